@@ -1,0 +1,1 @@
+"""The `qconvert` command: Typer commands and Rich output. It holds no numerics."""

@@ -1,0 +1,3 @@
+from qconvert_cli.main import run
+
+run()

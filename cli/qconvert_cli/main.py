@@ -1,0 +1,209 @@
+"""The commands. Each is one library call and one summary."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import qconvert
+from qconvert.catalogue import catalogue
+from qconvert.inspection import inspect_checkpoint
+from qconvert.layouts import LAYOUTS
+from qconvert.loading import DTYPE_NAMES
+from qconvert.loading import dequantize as dequantize_checkpoint
+from qconvert_cli import summaries
+from qconvert_cli.terminal import VERIFICATION_FAILED, clear_errors, print_json, progress_bar
+
+app = typer.Typer(
+    help="Make model checkpoints small, and check the result.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="rich",
+)
+
+WHAT, HOW, WHICH, FOR_WHOM, RUNNING = "What", "How", "Which tensors", "For whom", "Running"
+
+
+def _option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+def _argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, show_default=False)
+
+
+_MODEL = "A .safetensors file, a model folder or a Hub id."
+Device = Annotated[str, _option(RUNNING, "auto (the default), cpu, cuda or cuda:N.", "--device", metavar="DEVICE")]
+Overwrite = Annotated[bool, _option(RUNNING, "Replace an earlier output, once the new one is whole.", "--overwrite")]
+AsJson = Annotated[bool, _option(RUNNING, "Print one JSON object in place of the summary.", "--json")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"qconvert {qconvert.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def quantize(
+    src: Annotated[str, _argument("SRC", _MODEL)],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="OUT", help="Where to write. By default NAME.SCHEME, in this folder."),
+    ] = None,
+    scheme: Annotated[
+        str | None,
+        _option(WHAT, "The number format: nf4 by default. See `qconvert schemes`.", "--scheme", "-s", metavar="NAME"),
+    ] = None,
+    group_size: Annotated[int | None, _option(WHAT, "Weights that share a scale: 64 by default.", metavar="N")] = None,
+    method: Annotated[
+        str | None, _option(HOW, "search (the default) tries many scales; rtn rounds plainly.", metavar="search|rtn")
+    ] = None,
+    balance: Annotated[
+        bool | None, _option(HOW, "Even out the columns first. On by default with search.", "--balance/--no-balance")
+    ] = None,
+    hadamard: Annotated[bool, _option(HOW, "Rotate the inputs, which spreads outliers.", "--hadamard")] = False,
+    rank: Annotated[int | None, _option(HOW, "Add an SVD correction of this rank.", metavar="N")] = None,
+    skip: Annotated[
+        list[str] | None, _option(WHICH, "Keep matching tensors or modules as they are. Repeatable.", metavar="GLOB")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        _option(WHICH, "Give matching tensors a scheme of their own. Repeatable.", "--set", metavar="GLOB=SCHEME"),
+    ] = None,
+    target_bits: Annotated[
+        float | None, _option(WHICH, "Mix schemes to reach this many bits a quantized weight.", metavar="B")
+    ] = None,
+    target_size: Annotated[
+        str | None, _option(WHICH, "Mix schemes so that the weights files fit a size, such as 6GB.", metavar="SIZE")
+    ] = None,
+    recipe: Annotated[
+        Path | None, _option(WHICH, "Read options and overrides from a file. Flags win.", metavar="FILE.toml")
+    ] = None,
+    layout: Annotated[
+        str | None, _option(FOR_WHOM, "The arrangement on disk: native by default.", metavar="|".join(LAYOUTS))
+    ] = None,
+    device: Device = "auto",
+    dry_run: Annotated[bool, _option(RUNNING, "Show the plan and the size, and convert nothing.", "--dry-run")] = False,
+    write_recipe: Annotated[
+        Path | None, _option(RUNNING, "With --dry-run, save the plan as a recipe.", metavar="FILE.toml")
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize a checkpoint."""
+    with clear_errors(as_json), progress_bar("Quantizing") as progress:
+        report = qconvert.quantize(
+            src,
+            output,
+            scheme=scheme,
+            group_size=group_size,
+            method=method,
+            balance=balance,
+            hadamard=hadamard or None,
+            rank=rank,
+            skip=skip or (),
+            set=assignments or (),
+            target_bits=target_bits,
+            target_size=target_size,
+            recipe=recipe,
+            layout=layout,
+            device=device,
+            dry_run=dry_run,
+            write_recipe=write_recipe,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        summaries.quantized(report, src)
+
+
+@app.command()
+def verify(
+    path: Annotated[str, _argument("OUT", "What `qconvert quantize` wrote.")],
+    original: Annotated[
+        str | None, _argument("ORIGINAL", "What it was made from. Without it, only integrity is checked.")
+    ] = None,
+    max_error: Annotated[
+        float | None, _option(WHAT, "Fail a tensor above this relative error, not its scheme's limit.", metavar="X")
+    ] = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Check a converted checkpoint against its original. Exits 1 if it fails."""
+    with clear_errors(as_json), progress_bar("Verifying") as progress:
+        result = qconvert.verify(path, original, max_error=max_error, device=device, progress=progress)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        summaries.verified(result)
+    if not result.ok:
+        raise typer.Exit(VERIFICATION_FAILED)
+
+
+@app.command()
+def inspect(path: Annotated[str, _argument("PATH", _MODEL)], as_json: AsJson = False) -> None:
+    """Show what a checkpoint holds, quantized or not."""
+    with clear_errors(as_json):
+        report = inspect_checkpoint(path)
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        summaries.inspected(report)
+
+
+@app.command()
+def dequantize(
+    src: Annotated[str, _argument("SRC", "What `qconvert quantize` wrote.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="Where to write.", show_default=False)],
+    dtype: Annotated[
+        str | None, _option(WHAT, f"{', '.join(DTYPE_NAMES)}. By default the source's.", "--dtype", metavar="DTYPE")
+    ] = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Turn a converted checkpoint back into an ordinary one."""
+    with clear_errors(as_json), progress_bar("Dequantizing") as progress:
+        report = dequantize_checkpoint(src, output, dtype=dtype, device=device, overwrite=overwrite, progress=progress)
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        summaries.dequantized(report)
+
+
+@app.command()
+def schemes(as_json: AsJson = False) -> None:
+    """List the schemes, with their size and typical error."""
+    if as_json:
+        print_json({"schemes": [vars(entry) for entry in catalogue()]})
+    else:
+        summaries.schemes(catalogue())
+
+
+def run() -> None:
+    """The entry point of the process."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` cleans up as Ctrl-C does
+    try:
+        app(prog_name="qconvert")
+    except SystemExit as stop:
+        if "torch" not in sys.modules or not isinstance(stop.code, int):
+            raise
+        # Everything is on disk. Unloading torch and CUDA in good order would take most of a second more.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(stop.code)

@@ -1,0 +1,158 @@
+"""What each command prints for people."""
+
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+from qconvert.catalogue import Entry
+from qconvert.layouts import LAYOUTS
+from qconvert.report import QuantizeReport, Report, TensorReport, VerifyReport
+from qconvert.wording import counted, size
+from qconvert_cli.terminal import console, plain
+
+_PROBLEMS_SHOWN = 20
+
+
+def _line(label: str, text: object, style: str = "") -> None:
+    console().print(Text.assemble((f"  {label:<10}", "bold"), plain(text, style)), soft_wrap=True)
+
+
+def _lines(label: str, texts: Iterable[object], style: str = "") -> None:
+    for index, text in enumerate(texts):
+        _line("" if index else label, text, style)
+
+
+def _title(text: str, style: str = "bold") -> None:
+    console().print(plain(text, style), soft_wrap=True)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int]) -> None:
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    screen = console()
+    with screen.capture() as captured:
+        screen.print(table)
+    print(re.sub(r" +$", "", captured.get(), flags=re.MULTILINE))
+
+
+def _tensor_table(report: Report) -> None:
+    """One row for tensors that differ only in a layer's or an expert's number."""
+    groups: dict[tuple[object, ...], list[TensorReport]] = defaultdict(list)
+    for t in report.tensors:
+        fate = t.scheme or (f"kept: {t.kept}" if t.kept else "")
+        shape = " x ".join(map(str, t.source.shape))
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", t.name), shape, t.source.dtype, t.role, fate].append(t)
+    rows = []
+    for (pattern, *facts, fate), group in groups.items():
+        bits = f"{group[0].bits_per_weight:.2f}" if group[0].scheme else ""
+        errors = [f"{tensor.error.relative:.4f}" for tensor in group if tensor.error]
+        stored = size(sum(tensor.stored_bytes for tensor in group))
+        name = pattern if len(group) > 1 else group[0].name
+        rows.append((name, len(group), *facts, stored, fate, bits, max(errors, default="")))
+    headings = ("Tensor", "Count", "Shape", "Dtype", "Role", "Size", "Scheme" if report.layout else "By default")
+    shown = len(headings) + bool(report.layout) + bool(report.error)
+    _table((*headings, "Bits", "Error")[:shown], (row[:shown] for row in rows), right=(1, 5, 7, 8))
+
+
+def _sizes(report: Report) -> None:
+    ratio = report.source_bytes / max(1, report.stored_bytes)
+    change = f"{ratio:.2f}x smaller" if ratio >= 1 else "larger than before"
+    _line("Size", f"{size(report.source_bytes)} -> {size(report.stored_bytes)}, {change}")
+    schemes = ", ".join(f"{n} as {name}" for name, n in Counter(t.scheme for t in report.quantized).most_common())
+    _line(
+        "Quantized",
+        f"{report.quantized_share:.1%} of the bytes, at {report.bits_per_weight:.3f} bits a weight: {schemes}",
+    )
+    kept = [
+        f"{reason}: {counted(len(group), 'tensor')}, {size(sum(tensor.stored_bytes for tensor in group))}"
+        for reason, group in report.kept().items()
+    ]
+    _lines("Kept", kept)
+
+
+def _errors(report: Report) -> None:
+    if error := report.error:
+        figures = f"SNR {error.snr_db:.1f} dB, cosine {error.cosine:.5f}, largest {error.largest:.3g}"
+        _line("Error", f"{error.relative:.4f} relative, {figures}")
+        worst = [
+            f"{t.error.relative:.4f}{'' if t.limit is None else f' (limit {t.limit:.4f})'}  {t.name}"
+            for t in report.worst()
+            if t.error
+        ]
+        _lines("Worst", worst)
+        holder = next(t for t in report.quantized if t.error and t.error.worst_row_relative is error.worst_row_relative)
+        _line("Worst row", f"{error.worst_row_relative:.4f}  row {error.worst_row} of {holder.name}")
+
+
+def _notes(report: Report) -> None:
+    _lines("Note", report.notes, "yellow")
+
+
+def quantized(report: QuantizeReport, source: str) -> None:
+    if report.dry_run:
+        _tensor_table(report)
+        _title(f"Would write {report.path} in the {report.layout} layout")
+    else:
+        _title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
+    _sizes(report)
+    _errors(report)
+    _notes(report)
+    if not report.dry_run and report.layout:
+        _line("Verify", shlex.join(["qconvert", "verify", str(report.path), source]))
+        example = LAYOUTS[report.layout if report.path.is_dir() else "native"].load_example
+        _line("Load", example.format(path=str(report.path)))
+
+
+def verified(report: VerifyReport) -> None:
+    if report.ok:
+        what = "are intact, and within their limits of the original" if report.compared else "are intact"
+        _title(f"OK: all {len(report.tensors)} tensors of {report.path} {what}", "bold green")
+    else:
+        _title(f"FAILED: {report.path} has {counted(len(report.problems), 'problem')}", "bold red")
+        if any(problem.kind == "original" for problem in report.problems):
+            _line("Cause", "This is not the original that was converted, or it has changed since.", "red")
+        for problem in report.problems[:_PROBLEMS_SHOWN]:
+            _line(problem.kind, problem.message, "red")
+        if hidden := report.problems[_PROBLEMS_SHOWN:]:
+            _line("", f"and {len(hidden)} more, which --json lists")
+    _errors(report)
+    if text := report.divergence:
+        _line("Text", f"KL {text.kl:.4f}, top-1 agreement {text.top1_agreement:.1%}, over {text.tokens:,} tokens")
+        _line("", f"perplexity {text.original_perplexity:.2f} -> {text.perplexity:.2f}")
+    _notes(report)
+
+
+def inspected(report: Report) -> None:
+    _tensor_table(report)
+    kind = f"the {report.layout} layout" if report.layout else "not quantized by qconvert"
+    values = sum(tensor.source.size for tensor in report.tensors)
+    _title(f"{report.path}: {counted(len(report.tensors), 'tensor')}, {values:,} values, {kind}")
+    if report.layout:
+        _sizes(report)
+        _errors(report)
+    else:
+        _line("Size", size(report.stored_bytes))
+    _notes(report)
+
+
+def dequantized(report: Report) -> None:
+    _title(f"Wrote {report.path}: {counted(len(report.tensors), 'tensor')}, {size(report.stored_bytes)}", "bold green")
+
+
+def schemes(entries: Sequence[Entry]) -> None:
+    rows = [
+        (e.name, f"{e.bits_per_weight:.2f}", f"{e.typical_error:.4f}", ", ".join(e.layouts), e.about) for e in entries
+    ]
+    _table(("Scheme", "Bits", "Error", "Layouts", "What it is"), rows, right=(1, 2))
+    console().print(
+        "Bits and relative error are for a Gaussian matrix 4096 wide, with the default method.\n"
+        "Any minifloat of 3 to 7 bits is named by its split: fp6-e3m2 is signed, fp6-e3m3 unsigned with an offset.\n"
+        "NAME:BLOCK changes the block: int4:128, int4:row, int4:column, int4:tensor, int4:32x32."
+    )

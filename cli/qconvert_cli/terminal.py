@@ -1,0 +1,68 @@
+"""Printing safely, showing progress, and turning errors into exit codes."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+from rich.text import Text
+
+from qconvert import QConvertError
+from qconvert.crew import Progress
+
+VERIFICATION_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def console(stderr: bool = False) -> Console:
+    """Without markup, since names come from files that anyone may have written. Piped tables are not squeezed."""
+    piped = not (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=240 if piped else None)
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text in which terminal escapes and other control characters are shown, not obeyed."""
+    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)), style)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+@contextmanager
+def clear_errors(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except (QConvertError, KeyboardInterrupt) as error:
+        stopped = isinstance(error, KeyboardInterrupt)
+        message = "Interrupted. Nothing half-written was left." if stopped else str(error)
+        console(stderr=True).print(Text.assemble(("Error: ", "bold red"), plain(message)), soft_wrap=True)
+        if as_json:
+            print_json({"ok": False, "message": message})
+        raise typer.Exit(INTERRUPTED if stopped else BAD_INPUT) from None
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress | None]:
+    """A bar on stderr, if that is a terminal. It appears at the first call, so that downloads can show theirs."""
+    screen = console(stderr=True)
+    if not screen.is_terminal:
+        yield None
+        return
+    columns = bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()
+    bar = bars.Progress(label, *columns, console=screen, transient=True, redirect_stdout=False)
+    task = bar.add_task(label, start=False)
+
+    def update(done: int, total: int) -> None:
+        if done == 0:
+            bar.start()
+            bar.reset(task, total=total)
+        bar.update(task, completed=done)
+
+    try:
+        yield update
+    finally:
+        bar.stop()

@@ -1,0 +1,1 @@
+"""Checkpoints as files: finding, reading, describing and publishing them. Free of torch."""

@@ -1,0 +1,103 @@
+"""Where an output goes, and what it may replace."""
+
+import os
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from qconvert.checkpoint.files import read_json
+from qconvert.checkpoint.folder import SUFFIX
+from qconvert.checkpoint.header import read_header
+from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, FOLDER_MANIFEST, KEY, manifest_beside
+from qconvert.checkpoint.source import PathLike
+from qconvert.errors import QConvertError
+from qconvert.wording import size
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    is_folder: bool
+
+    @classmethod
+    def choose(cls, output: PathLike | None, default_name: str, is_folder: bool) -> "Destination":
+        """A folder gives a folder. A file gives a file, which goes inside `output` unless that names one."""
+        if is_folder:
+            path = Path(default_name if output is None else output).expanduser()
+            if path.suffix == SUFFIX:
+                raise QConvertError(f"A folder or Hub id gives a folder, but the output {path} names a file.")
+            return cls(path, True)
+        path = Path(output or "").expanduser()
+        return cls(path if path.suffix == SUFFIX else path / (default_name + SUFFIX), False)
+
+    def check(self, sources: Collection[Path], names: Collection[str], overwrite: bool) -> None:
+        """Refuse to harm anything. `names` are the files that a new output folder will hold."""
+        real = self.path.resolve()
+        for source in sources:
+            if real == source.resolve() or real in source.resolve().parents:
+                raise QConvertError(f"The output {self.path} is the source, or holds it. Choose another with -o.")
+        if self.is_folder and (real == Path.cwd() or os.path.ismount(real)):
+            raise QConvertError(f"The output folder is put in place by a rename. Name a new one inside {self.path}.")
+
+        present = [self.path] if self.is_folder else [self.path, manifest_beside(self.path)]
+        present = [path for path in present if path.exists()]
+        if not present or (self.is_folder and self.path.is_dir() and not any(self.path.iterdir())):
+            return
+        if stranger := self._stranger(names):
+            raise QConvertError(
+                f"{stranger} exists and is not qconvert's own output, so even --overwrite leaves it alone. "
+                "Move it, or choose another output with -o."
+            )
+        if not overwrite:
+            raise QConvertError(f"{present[0]} exists. Replace it with --overwrite, or choose another with -o.")
+
+    def check_space(self, needed: int) -> None:
+        disk = next(folder for folder in self.path.resolve().parents if folder.exists())
+        free = shutil.disk_usage(disk).free
+        if needed > free:
+            raise QConvertError(f"The output needs {size(needed)}, and {disk} has {size(free)} free.")
+
+    def _stranger(self, names: Collection[str]) -> Path | None:
+        """Something in the way that is no part of an earlier output."""
+        if not self.is_folder:
+            manifest = manifest_beside(self.path)
+            if manifest.exists() and not _listed(manifest) and not _ours(self.path):
+                return manifest
+            damaged = self.path.is_file() and _listed(manifest) and _ours(self.path) is None
+            return self.path if self.path.exists() and not (_ours(self.path) or damaged) else None
+
+        listed = _listed(self.path / FOLDER_MANIFEST)
+        weights = [file for file in self.path.glob("*" + SUFFIX) if _ours(file)]
+        if not listed and not weights:
+            return self.path
+        known = {self.path / name for name in (*listed, *names, FOLDER_MANIFEST)}.union(weights)
+        files = (file for file in sorted(self.path.rglob("*")) if not file.is_dir())
+        return next((file for file in files if file not in known and file.name != ".DS_Store"), None)
+
+
+def check_side_output(file: Path, suffix: str, overwrite: bool) -> None:
+    """Check, before any work, where a recipe or a report is to go. The suffix keeps it off a checkpoint."""
+    if file.suffix.lower() != suffix:
+        raise QConvertError(f"{file} must be a name that ends in {suffix}.")
+    if not file.parent.is_dir():
+        raise QConvertError(f"The folder for {file} does not exist.")
+    if file.exists() and not overwrite:
+        raise QConvertError(f"{file} exists. Replace it with --overwrite, or choose another name.")
+
+
+def _ours(file: Path) -> bool | None:
+    """Whether qconvert wrote a weights file; None where that cannot be read."""
+    with suppress(QConvertError, OSError):
+        return not {KEY, DEQUANTIZED_KEY}.isdisjoint(read_header(file).metadata)
+    return None
+
+
+def _listed(manifest: Path) -> list[str]:
+    """The files that a manifest of ours names, itself included; nothing for any other file."""
+    with suppress(QConvertError, OSError, KeyError, TypeError):
+        document = read_json(manifest)
+        if document["format"] == KEY:
+            return [manifest.name, *map(str, document["shards"]), *document["side_files"]]
+    return []

@@ -1,0 +1,115 @@
+"""The description of a converted checkpoint, as its weights files' headers and its manifest carry it."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qconvert.checkpoint.files import checksum, contained
+from qconvert.checkpoint.header import Header
+from qconvert.checkpoint.record import Record
+from qconvert.errors import IntegrityError, QConvertError
+from qconvert.fields import Json, field, items, optional
+from qconvert.scheme import Scheme
+from qconvert.version import __version__
+
+FORMAT_VERSION = 1
+FOLDER_MANIFEST = "qconvert.json"
+KEY = "qconvert"
+"""The header metadata that describes a file. Every key of ours starts with it."""
+CHECKSUM_KEY = "qconvert.checksum"
+DEQUANTIZED_KEY = "qconvert.dequantized"
+
+
+def manifest_beside(weights: Path) -> Path:
+    return weights.with_suffix(".manifest.json")
+
+
+def foreign_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    """What is carried over from a header. Loaders look for `format`, so it is always there."""
+    return {"format": "pt"} | {k: v for k, v in metadata.items() if k.partition(".")[0] != KEY}
+
+
+def _metadata_checksum(metadata: Mapping[str, str]) -> str:
+    return checksum("".join(f"{k}\0{v}\0" for k, v in sorted(metadata.items()) if k != CHECKSUM_KEY).encode())
+
+
+def require_known_version(document: Json, where: Path) -> None:
+    version = field(document, "format_version", int)
+    if version > FORMAT_VERSION:
+        raise QConvertError(
+            f"{where} has format version {version}, and qconvert {__version__} reads up to version "
+            f"{FORMAT_VERSION}. Upgrade qconvert."
+        )
+    if version < 1:
+        raise ValueError("'format_version' is below 1")
+
+
+@dataclass(frozen=True)
+class Description:
+    """The records of a whole checkpoint or, read from one header, of one shard."""
+
+    layout: str
+    shards: tuple[str, ...]
+    """The weights files of a folder. Empty for a lone file, which may be renamed."""
+    id: str
+    """The same in all files of one conversion, so that a stray shard from another is noticed."""
+    records: Sequence[Record]
+    folds: Mapping[str, bytes]
+    """The vectors that records name, as float32."""
+
+    def _document(self, records: Sequence[Record]) -> Json:
+        schemes = {r.form.scheme.name: r.form.scheme for r in records if r.form}
+        return {
+            "format_version": FORMAT_VERSION,
+            "layout": self.layout,
+            "id": self.id,
+            "shards": list(self.shards),
+            "schemes": {name: scheme.to_json() for name, scheme in sorted(schemes.items())},
+            "tensors": {record.name: record.to_json() for record in records},
+        }
+
+    def to_json(self) -> Json:
+        return self._document(self.records)
+
+    def metadata(self, records: Sequence[Record], carried: Mapping[str, str]) -> dict[str, str]:
+        """The header metadata of the shard that holds `records`."""
+        document = self._document(records)
+        if used := sorted({name for record in records if record.fold for name in record.fold.vectors}):
+            document["folds"] = {name: base64.b64encode(self.folds[name]).decode() for name in used}
+        metadata = foreign_metadata(carried) | {KEY: json.dumps(document, separators=(",", ":"))}
+        return metadata | {CHECKSUM_KEY: _metadata_checksum(metadata)}
+
+    @classmethod
+    def from_header(cls, header: Header) -> Description:
+        if KEY not in header.metadata or header.metadata.get(CHECKSUM_KEY) != _metadata_checksum(header.metadata):
+            raise IntegrityError(f"{header.file} has a damaged header: its metadata fails its checksum.")
+        try:
+            document = json.loads(header.metadata[KEY])
+            require_known_version(document, header.file)
+            schemes = {name: Scheme.from_json(s, name) for name, s in field(document, "schemes", dict).items()}
+            records = [Record.from_json(name, r, schemes) for name, r in field(document, "tensors", dict).items()]
+            encoded = optional(document, "folds", dict, {})
+            folds = {name: base64.b64decode(field(encoded, name, str), validate=True) for name in encoded}
+            for record in records:
+                _check_fold(record, folds)
+            shards = tuple(contained(name, header.file) for name in items(document, "shards", str))
+            return cls(field(document, "layout", str), shards, field(document, "id", str), records, folds)
+        except (ValueError, RecursionError) as error:
+            raise IntegrityError(f"{header.file} describes itself wrongly: {error}.") from None
+
+
+def _check_fold(record: Record, folds: Mapping[str, bytes]) -> None:
+    if record.fold:
+        shape = record.source.shape
+        for name, axis in ((record.fold.rows, shape[:1]), (record.fold.columns, shape[-1:])):
+            if name is not None and (len(folds.get(name, b"")) / 4,) != axis:
+                raise ValueError(f"the fold vector {name} does not fit {record.name}")
+
+
+def conversion_id(records: Sequence[Record]) -> str:
+    ordered = sorted(records, key=lambda record: record.name)
+    return checksum("".join(part.checksum for r in ordered for _, part in sorted(r.parts.items())).encode())

@@ -1,0 +1,90 @@
+"""An ordinary checkpoint, opened from a file, a folder or a Hub id. Only headers are read."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from qconvert.checkpoint import folder, hub
+from qconvert.checkpoint.files import read_json
+from qconvert.checkpoint.header import Header, Placed, read_header
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST
+from qconvert.errors import QConvertError
+from qconvert.fields import Json
+
+PathLike = str | os.PathLike[str]
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    name: str
+    """What an output is named after."""
+    shards: tuple[Header, ...]
+    config: Json | None
+    is_folder: bool = False
+    index: str | None = None
+    side_files: tuple[str, ...] = ()
+
+    @cached_property
+    def tensors(self) -> dict[str, Placed]:
+        return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
+
+    def shard_names(self) -> tuple[str, ...]:
+        root = self.path if self.is_folder else self.path.parent
+        return tuple(shard.file.relative_to(root).as_posix() for shard in self.shards)
+
+
+def locate(where: PathLike) -> Path:
+    """A local path for a file, a folder or a Hub id."""
+    text = os.fspath(where)
+    path = Path(text).expanduser()
+    if text and path.exists():
+        return path
+    if hub.looks_like_id(text):
+        return hub.fetch(text)
+    raise QConvertError(f"'{text}' does not exist.")
+
+
+def open_checkpoint(where: PathLike) -> Checkpoint:
+    path = locate(where)
+    if not path.is_dir():
+        return Checkpoint(path, path.stem, (read_header(path),), _config(path.parent))
+
+    names = folder.list_files(path, FOLDER_MANIFEST)
+    entry = folder.entry_file(names, path)
+    index = entry if entry.endswith(folder.INDEX_SUFFIX) else None
+    shards = _indexed_shards(path / index) if index else (read_header(path / entry),)
+    weights = {shard.file for shard in shards}
+    side = tuple(
+        name for name in names if folder.is_side_file(name) and name != FOLDER_MANIFEST and path / name not in weights
+    )
+    return Checkpoint(path, _folder_name(path), shards, _config(path), True, index, side)
+
+
+def _config(root: Path) -> Json | None:
+    return read_json(root / CONFIG) if (root / CONFIG).is_file() else None
+
+
+def _folder_name(path: Path) -> str:
+    whole = Path(os.path.normpath(path.absolute()))
+    if whole.parent.name == "snapshots" and whole.parent.parent.name.startswith("models--"):
+        return whole.parent.parent.name.rpartition("--")[2]
+    return whole.name or "model"
+
+
+def _indexed_shards(index: Path) -> tuple[Header, ...]:
+    """The shards that an index names. It decides between copies of a tensor; one that it forgot is kept."""
+    homes = folder.weight_map(index)
+    files = sorted(set(homes.values()))
+    if missing := [name for name in files if not (index.parent / name).is_file()]:
+        raise QConvertError(f"{index} names shards that are missing: {', '.join(missing)}.")
+    headers = {name: read_header(index.parent / name) for name in files}
+    for tensor, file in homes.items():
+        if tensor not in headers[file].tensors:
+            raise QConvertError(f"{index} puts {tensor} in {file}, which does not hold it.")
+    return tuple(
+        replace(header, tensors={n: t for n, t in header.tensors.items() if homes.setdefault(n, file) == file})
+        for file, header in headers.items()
+    )

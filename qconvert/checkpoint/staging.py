@@ -1,0 +1,184 @@
+"""Building an output under a hidden name, and publishing it by rename once it is whole and on disk."""
+
+import fcntl
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qconvert.checkpoint.destination import Destination
+from qconvert.checkpoint.files import Sink, checksum, stream, whole_file
+from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, manifest_beside
+from qconvert.errors import QConvertError
+
+LONE_FILE = Path("weights.safetensors")
+"""The name under which a lone file is planned and staged."""
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class _Flusher:
+    """Pushes written files to the disk while the run goes on, so that little is left to flush at its end."""
+
+    def __init__(self) -> None:
+        self._dirty: dict[Path, None] = {}
+        self._changed = threading.Condition()
+        self._closing = False
+        self._failure: OSError | None = None
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def touch(self, file: Path) -> None:
+        with self._changed:
+            self._dirty[file] = None
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._dirty or self._closing)
+                if not self._dirty:
+                    return
+                del self._dirty[file := next(iter(self._dirty))]
+            try:
+                _sync(file)
+            except OSError as error:  # the kernel reports a failed write only once
+                self._failure = error
+
+    def finish(self, flush: bool) -> None:
+        with self._changed:
+            self._closing = True
+            if not flush:
+                self._dirty.clear()
+            self._changed.notify()
+        self._thread.join()
+        if flush and self._failure:
+            raise self._failure
+
+
+class Staging:
+    """An output in the making. Its methods may be called from several threads."""
+
+    def __init__(self, folder: Path, flusher: _Flusher) -> None:
+        self._folder, self._flusher = folder, flusher
+
+    def _open(self, name: Path) -> int:
+        (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return os.open(self._folder / name, os.O_WRONLY | os.O_CREAT, 0o666)
+
+    @contextmanager
+    def writing(self, name: Path, offset: int = 0) -> Iterator[Sink]:
+        descriptor = self._open(name)
+
+        def write(position: int, data: memoryview) -> None:
+            while data:
+                count = os.pwrite(descriptor, data, offset + position)
+                position, data = position + count, data[count:]
+                self._flusher.touch(self._folder / name)
+
+        try:
+            yield write
+        finally:
+            os.close(descriptor)
+
+    def write(self, name: Path, data: bytes) -> str:
+        with self.writing(name) as sink:
+            sink(0, memoryview(data))
+        return checksum(data)
+
+    def copy(self, source: Placed, target: Placed) -> str:
+        with self.writing(target.file, target.offset) as sink:
+            return stream(source, sink)
+
+    def copy_file(self, source: Path, name: Path) -> str:
+        with self.writing(name) as sink:
+            return stream(whole_file(source), sink)
+
+
+@contextmanager
+def staged(destination: Destination) -> Iterator[Staging]:
+    """Stage an output, and publish it if the block ends well. Nothing is left behind if it does not.
+
+    A lone file is staged as LONE_FILE, and its manifest, if it has one, as FOLDER_MANIFEST.
+    """
+    target = destination.path.resolve() if destination.is_folder else destination.path.absolute()
+    created = [folder for folder in target.parents if not folder.exists()]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    work = target.with_name(f".{target.name}.partial")
+    new, old = work / "new", work / "old"
+    try:
+        with _locked(work, target):
+            _clear(new, old, target)
+            flusher = _Flusher()
+            try:
+                new.mkdir()
+                yield Staging(new, flusher)
+                flusher.finish(flush=True)
+                if destination.is_folder:
+                    _publish_folder(new, old, target)
+                else:
+                    _publish_file(new, target)
+                _sync(target.parent)
+            finally:
+                flusher.finish(flush=False)
+                _clear(new, old, target)
+                work.rmdir()
+    except BaseException:
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+@contextmanager
+def _locked(work: Path, target: Path) -> Iterator[None]:
+    """Hold the work folder. The lock dies with its process, so a killed run blocks no later one."""
+    work.mkdir(exist_ok=True)
+    descriptor = os.open(work, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            taken = not os.path.samestat(os.fstat(descriptor), work.stat())
+        except (BlockingIOError, FileNotFoundError):
+            taken = True
+        except OSError:  # some network file systems have no locks
+            taken = False
+        if taken:
+            raise QConvertError(f"Another run is writing {target}. Wait for it, or choose another output with -o.")
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _clear(new: Path, old: Path, target: Path) -> None:
+    """Remove what is staged. An earlier output that was stopped between two renames is put back."""
+    if old.exists() and not target.exists():
+        old.rename(target)
+    for folder in (new, old):
+        if folder.exists():
+            shutil.rmtree(folder)
+
+
+def _publish_folder(new: Path, old: Path, target: Path) -> None:
+    for folder in (new, *(path for path in new.rglob("*") if path.is_dir())):
+        _sync(folder)
+    if target.exists():
+        target.rename(old)
+    new.rename(target)
+
+
+def _publish_file(new: Path, target: Path) -> None:
+    # Weights stand without a manifest, but not beside the wrong one: hence this order.
+    manifest_beside(target).unlink(missing_ok=True)
+    (new / LONE_FILE).replace(target)
+    if (new / FOLDER_MANIFEST).exists():
+        (new / FOLDER_MANIFEST).replace(manifest_beside(target))

@@ -1,0 +1,190 @@
+"""`quantize`: plan, stream the jobs into a staged output, and publish it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qconvert.checkpoint.destination import Destination, check_side_output
+from qconvert.checkpoint.files import json_bytes
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
+from qconvert.checkpoint.record import KEPT_PART
+from qconvert.checkpoint.source import PathLike, open_checkpoint
+from qconvert.checkpoint.staging import Staging, staged
+from qconvert.crew import Crew, Progress
+from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.plan import Job, Outcome, Plan, make_plan
+from qconvert.quality import ceiling
+from qconvert.recipe import Recipe, Settings
+from qconvert.report import QuantizeReport, TensorReport
+from qconvert.startup import start_device
+from qconvert.version import __version__
+
+if TYPE_CHECKING:
+    import torch
+
+
+def quantize(
+    src: PathLike,
+    output: PathLike | None = None,
+    *,
+    scheme: str | None = None,
+    group_size: int | None = None,
+    method: str | None = None,
+    balance: bool | None = None,
+    hadamard: bool | None = None,
+    rank: int | None = None,
+    skip: str | Iterable[str] = (),
+    set: str | Iterable[str] | Mapping[str, str] = (),
+    target_bits: float | None = None,
+    target_size: int | str | None = None,
+    recipe: PathLike | None = None,
+    layout: str | None = None,
+    device: str | torch.device = "auto",
+    dry_run: bool = False,
+    write_recipe: PathLike | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> QuantizeReport:
+    """Quantize a safetensors file, a model folder or a Hub id, and return a report.
+
+    The keywords are the flags of `qconvert quantize`. One that is None takes its value from the recipe
+    file, or else its default: the layout's usual scheme (nf4), the method "search", the layout "native".
+    `progress` is called with the bytes done and the bytes in all. Raises QConvertError on bad input.
+    """
+    started = time.perf_counter()
+    with explained_os_errors():
+        if write_recipe is not None:
+            if not dry_run:
+                raise QConvertError("--write-recipe goes with --dry-run. A real run keeps its recipe in the manifest.")
+            check_side_output(Path(write_recipe), ".toml", overwrite)
+        settings = Settings(scheme, group_size, method, balance, hadamard, rank)
+        options = Recipe() if recipe is None else Recipe.read(Path(recipe).expanduser())
+        options = options.with_flags(
+            settings, skip, set, layout=layout, target_bits=target_bits, target_size=target_size
+        )
+        plan = make_plan(open_checkpoint(src), options)
+        destination = Destination.choose(output, _default_name(plan), plan.source.is_folder)
+        if not dry_run:
+            _check(destination, plan, overwrite)
+        if options.has_budget:
+            from qconvert.budget import fit_budget
+
+            plan = fit_budget(plan, start_device(device), progress)
+
+        if write_recipe is not None:
+            Path(write_recipe).write_text(plan.resolved_recipe().to_toml(), encoding="utf-8")
+
+        outcomes, ran_on = [Outcome(job.record) for job in plan.jobs], None
+        if not dry_run:
+            side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
+            destination.check_space(plan.weights_bytes + side_bytes)
+            with staged(destination) as staging:
+                _check(destination, plan, overwrite)  # again, now that no other run can change the answer
+                outcomes, ran_on = _write(plan, staging, device, progress)
+
+    tensors = [
+        TensorReport.of(outcome.record, list(job.targets.values()), outcome.error)
+        for job, outcome in zip(plan.jobs, outcomes, strict=True)
+    ]
+    return QuantizeReport(
+        path=destination.path,
+        layout=plan.layout.name,
+        tensors=tensors,
+        notes=[*plan.notes, *_ruined(outcomes)],
+        dry_run=dry_run,
+        device=ran_on,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _default_name(plan: Plan) -> str:
+    scheme = "mixed" if plan.recipe.has_budget else plan.recipe.settings.scheme or plan.layout.default_scheme
+    suffix = "" if plan.layout.name == "native" else f"-{plan.layout.name}"
+    return f"{plan.source.name}.{scheme.strip().lower().replace(':', '-')}{suffix}"
+
+
+def _check(destination: Destination, plan: Plan, overwrite: bool) -> None:
+    names = [*plan.description.shards, *plan.written_files, *plan.copied_files]
+    destination.check([plan.source.path, *(shard.file for shard in plan.source.shards)], names, overwrite)
+
+
+def _source_bytes(job: Job) -> int:
+    return job.source.nbytes
+
+
+def _write(
+    plan: Plan, staging: Staging, device_name: str | torch.device, progress: Progress | None
+) -> tuple[list[Outcome], str]:
+    def copy(job: Job) -> Outcome:
+        checksum = staging.copy(job.source, job.targets[KEPT_PART])
+        return job.finished(checksum, {KEPT_PART: checksum})
+
+    def copy_file(name: str) -> tuple[str, str]:
+        return name, staging.copy_file(plan.source.path / name, Path(name))
+
+    surveyed = sum(plan.source.tensors[name].nbytes for link in plan.folding.links for name in link.readers)
+    with Crew(sum(map(_source_bytes, plan.jobs)) + surveyed, progress) as crew:
+        # Copies need no torch, so they go on during the seconds that it takes to import.
+        copies = crew.start(copy, [job for job in plan.jobs if job.record.copied], _source_bytes)
+        files = crew.start(copy_file, plan.copied_files, lambda _: 0)
+        device = start_device(device_name)
+        from qconvert.converter import Converter
+        from qconvert.fold_survey import fold_vectors
+
+        vectors = fold_vectors(plan, device, crew)
+        converter = Converter(device, plan.layout, vectors, staging)
+        work = [job for job in plan.jobs if not job.record.copied]
+        done = [*crew.start(converter, work, _source_bytes, device.threads)(), *copies()]
+        side_files = dict(files())
+
+    by_name = {outcome.record.name: outcome for outcome in done}
+    outcomes = [by_name[job.record.name] for job in plan.jobs]
+    side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
+    _describe(plan, outcomes, vectors, side_files, staging)
+    return outcomes, f"{device}, {device.kernels.NAME} kernels"
+
+
+def _describe(
+    plan: Plan,
+    outcomes: Sequence[Outcome],
+    vectors: Mapping[str, bytes],
+    side_files: Mapping[str, str],
+    staging: Staging,
+) -> None:
+    """Write the headers, now that the checksums are known, and the manifest."""
+    records = [outcome.record for outcome in outcomes]
+    description = replace(plan.description, id=conversion_id(records), records=records, folds=vectors)
+    for file, header in plan.headers(description).items():
+        staging.write(file, header)
+    manifest = {"format": KEY, "producer": f"qconvert {__version__}", **description.to_json()}
+    tensors = manifest.pop("tensors")
+    for outcome in outcomes:
+        if outcome.error:
+            tensors[outcome.record.name]["error"] = outcome.error.to_json()
+    manifest |= {
+        "recipe": plan.resolved_recipe().to_json(),
+        "quantization_config": plan.layout.config(records),
+        "side_files": dict(sorted(side_files.items())),
+        "tensors": tensors,
+    }
+    staging.write(Path(FOLDER_MANIFEST), json_bytes(manifest))
+
+
+def _ruined(outcomes: Sequence[Outcome]) -> list[str]:
+    """A warning about tensors that were rounded correctly, but to a scheme that is too coarse for them."""
+    ruined = [
+        (outcome.error.relative, outcome.record.name)
+        for outcome in outcomes
+        if outcome.error and outcome.record.form and outcome.error.relative > ceiling(outcome.record.form.scheme)
+    ]
+    if not ruined:
+        return []
+    error, name = max(ruined)
+    return [
+        f"WARNING: the scheme is too coarse for {len(ruined)} of the tensors, and `verify` will fail them. The worst "
+        f"is {name}, with a relative error of {error:.2f}. Use smaller blocks or more bits, with -s or --set."
+    ]

@@ -1,0 +1,200 @@
+"""A converted checkpoint, opened from its headers and checked against its manifest. Free of torch."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from qconvert import fields
+from qconvert.checkpoint import folder
+from qconvert.checkpoint.files import contained, read_json
+from qconvert.checkpoint.header import Header, Placed, read_header
+from qconvert.checkpoint.manifest import (
+    CHECKSUM_KEY,
+    FOLDER_MANIFEST,
+    KEY,
+    Description,
+    manifest_beside,
+    require_known_version,
+)
+from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.source import PathLike, locate
+from qconvert.errors import IntegrityError, QConvertError
+from qconvert.fields import Json
+from qconvert.layouts import LAYOUTS, Layout
+from qconvert.plan import stored_specs
+from qconvert.quality import Error
+from qconvert.report import Problem, TensorReport
+
+
+class NotConvertedError(QConvertError):
+    """The checkpoint may be sound, but qconvert did not quantize it."""
+
+
+@dataclass
+class Converted:
+    path: Path
+    layout: Layout = LAYOUTS["native"]
+    manifest: Json | None = None
+    headers: list[Header] = field(default_factory=list)
+    records: dict[str, Record] = field(default_factory=dict)
+    """Those whose parts are all there."""
+    parts: dict[str, dict[str, Placed]] = field(default_factory=dict)
+    vectors: dict[str, bytes] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    """What is wrong with the structure. Checksums are checked as the data is read."""
+
+    @property
+    def side_files(self) -> dict[str, str]:
+        return dict(self.manifest["side_files"]) if self.manifest else {}
+
+    def require_sound(self) -> None:
+        if self.problems:
+            more = f" `qconvert verify` lists {len(self.problems) - 1} more." if self.problems[1:] else ""
+            raise IntegrityError(self.problems[0].message + more)
+
+    def checksum_problem(self, record: Record, key: str, found: str) -> Problem | None:
+        if found == record.parts[key].checksum:
+            return None
+        part = self.parts[record.name][key]
+        return Problem("checksum", f"{part.name} in {part.file} fails its checksum: the file is damaged.", record.name)
+
+    def tensor_report(self, record: Record, error: Error | None = None, limit: float | None = None) -> TensorReport:
+        return TensorReport.of(record, list(self.parts[record.name].values()), error, limit)
+
+    def recorded_error(self, name: str) -> Error | None:
+        """What the manifest says was measured. For display only."""
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            return Error.from_json(self.manifest["tensors"][name]["error"]) if self.manifest else None
+        return None
+
+
+def open_converted(where: PathLike) -> Converted:
+    path = locate(where)
+    if path.name == FOLDER_MANIFEST:
+        path = path.parent
+    converted = Converted(path)
+    if path.is_dir() and (path / FOLDER_MANIFEST).exists():
+        manifest = _read_manifest(path / FOLDER_MANIFEST, converted)
+        files = [path / name for name in manifest["shards"]] if manifest and manifest["shards"] else []
+    else:
+        manifest, files = None, []
+    known_to_be_ours = bool(manifest or converted.problems)
+
+    if not files:
+        files = [_first_weights_file(path) if path.is_dir() else path]
+        if not known_to_be_ours and manifest_beside(files[0]).exists():
+            manifest = _read_manifest(manifest_beside(files[0]), converted)
+            known_to_be_ours = True
+        if not known_to_be_ours and {KEY, CHECKSUM_KEY}.isdisjoint(read_header(files[0]).metadata):
+            raise NotConvertedError(f"{path} was not quantized by qconvert: it has no manifest, and no header of ours.")
+        with suppress(QConvertError):  # met again, and reported, below
+            shards = Description.from_header(read_header(files[0])).shards
+            if len(shards) > 1:
+                converted.path = files[0].parent
+                files = [converted.path / name for name in shards]
+                if not manifest and not converted.problems and (converted.path / FOLDER_MANIFEST).exists():
+                    return open_converted(converted.path)
+
+    converted.manifest = manifest
+    conversion = manifest["id"] if manifest else None
+    for index, file in enumerate(files):
+        if opened := _open_shard(file, converted):
+            header, description = opened
+            conversion = conversion or description.id
+            if description.id != conversion or any(record.shard != index for record in description.records):
+                other = "the manifest" if manifest else "the other shards"
+                converted.problems.append(Problem("damaged", f"{file} does not belong with {other}."))
+                continue
+            converted.headers.append(header)
+            converted.vectors.update(description.folds)
+            converted.problems += _take_records(header, description, converted)
+    if manifest and not converted.problems:
+        converted.problems += _disagreements(manifest, converted)
+    return converted
+
+
+def _first_weights_file(path: Path) -> Path:
+    names = folder.list_files(path, FOLDER_MANIFEST)
+    entry = folder.entry_file(names, path)
+    if not entry.endswith(folder.INDEX_SUFFIX):
+        return path / entry
+    shards = sorted(set(folder.weight_map(path / entry).values()))
+    return path / next((name for name in shards if name in names), shards[0])
+
+
+def _read_manifest(file: Path, converted: Converted) -> Json | None:
+    try:
+        try:
+            manifest = read_json(file)
+        except QConvertError as error:
+            raise ValueError("it is not a JSON object") from error
+        require_known_version(manifest, file)
+        for name in (*fields.items(manifest, "shards", str), *fields.field(manifest, "side_files", dict)):
+            contained(name, file)
+        for key, kind in (("id", str), ("tensors", dict), ("schemes", dict)):
+            fields.field(manifest, key, kind)
+    except ValueError as error:
+        message = f"The manifest {file} is damaged: {error}. The weights load without it, once it is removed."
+        converted.problems.append(Problem("damaged", message))
+        return None
+    return manifest
+
+
+def _open_shard(file: Path, converted: Converted) -> tuple[Header, Description] | None:
+    if not file.is_file():
+        converted.problems.append(Problem("missing", f"The weights file {file} is missing."))
+        return None
+    try:
+        header = read_header(file)
+    except QConvertError as error:
+        converted.problems.append(Problem("damaged", str(error)))
+        return None
+    try:
+        description = Description.from_header(header)
+    except IntegrityError as error:
+        converted.problems.append(Problem("damaged", str(error)))
+        return None
+    if description.layout not in LAYOUTS:
+        raise QConvertError(f"{file} has the layout '{description.layout}', which is unknown here. Upgrade qconvert.")
+    converted.layout = LAYOUTS[description.layout]
+    return header, description
+
+
+def _take_records(header: Header, description: Description, converted: Converted) -> Iterator[Problem]:
+    """Match the file's tensors to its records, and keep the records that are whole."""
+    unclaimed = dict(header.tensors)
+    for record in description.records:
+        specs, found = stored_specs(record, converted.layout), {}
+        named = {key: part.name for key, part in record.parts.items()}
+        if not converted.layout.holds(record) or named != {key: spec.name for key, spec in specs.items()}:
+            yield Problem("damaged", f"{header.file} describes {record.name} wrongly.", record.name)
+            continue
+        for key, spec in specs.items():
+            if (part := unclaimed.pop(spec.name, None)) is None:
+                yield Problem("missing", f"{spec.name} is missing from {header.file}.", record.name)
+            elif (part.dtype, part.shape) != (spec.dtype, spec.shape):
+                have, want = (f"{s.dtype} {list(s.shape)}" for s in (part, spec))
+                yield Problem("damaged", f"{spec.name} in {header.file} is {have}, and should be {want}.", record.name)
+            else:
+                found[key] = part
+        if len(found) == len(specs):
+            converted.records[record.name], converted.parts[record.name] = record, found
+    for name in unclaimed:
+        yield Problem("extra", f"{header.file} holds {name}, which the conversion did not write.", name)
+
+
+def _disagreements(manifest: Json, converted: Converted) -> Iterator[Problem]:
+    listed = manifest["tensors"]
+    for name in sorted(listed.keys() - converted.records.keys()):
+        yield Problem("missing", f"{name} is in the manifest, but not in the weights.", name)
+    for name, record in converted.records.items():
+        entry = listed.get(name)
+        if entry is None:
+            yield Problem("extra", f"{name} is in the weights, but not in the manifest.", name)
+        elif not isinstance(entry, dict) or {k: v for k, v in entry.items() if k != "error"} != record.to_json():
+            yield Problem("damaged", f"The manifest and the weights file disagree about {name}.", name)
+    schemes = {r.form.scheme.name: r.form.scheme for r in converted.records.values() if r.form}
+    expected = {name: scheme.to_json() for name, scheme in schemes.items()}
+    if (manifest["schemes"], manifest.get("layout")) != (expected, converted.layout.name):
+        yield Problem("damaged", "The manifest and the weights files disagree about schemes or layout.")

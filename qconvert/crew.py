@@ -1,0 +1,90 @@
+"""Running jobs on threads, within a memory budget, with progress. Free of torch.
+
+Reading, hashing, writing and waiting for the GPU all release the interpreter lock, so threads overlap them.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Progress = Callable[[int, int], None]
+"""Called with the bytes done and the bytes in all, from any thread."""
+
+IN_FLIGHT_BYTES = 768 * 2**20
+"""Tensors held at once add up to no more than this. A larger one is handled alone."""
+
+
+class Crew:
+    """Leaving the `with` block drops the jobs that have not started, and waits for the others."""
+
+    def __init__(self, total_bytes: int, progress: Progress | None) -> None:
+        self._total, self._done, self._progress = total_bytes, 0, progress
+        self._pools: list[ThreadPoolExecutor] = []
+        self._futures: list[Future[Any]] = []
+        self._held = 0
+        self._stopping = False
+        self._changed = threading.Condition()
+        self._advance(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+        for pool in self._pools:
+            pool.shutdown(wait=False, cancel_futures=True)
+        for pool in self._pools:
+            pool.shutdown()
+
+    def start(
+        self, work: Callable[[Item], Result], items: Iterable[Item], size: Callable[[Item], int], threads: int = 0
+    ) -> Callable[[], list[Result]]:
+        """Start jobs, and return a function that waits for their results.
+
+        Give `threads` for jobs that hold their tensor in memory. Without it they are taken to stream.
+        """
+
+        def run(item: Item) -> Result:
+            held = size(item) if threads else 0
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._stopping or not held or not self._held or self._held + held <= IN_FLIGHT_BYTES
+                )
+                if self._stopping:
+                    raise InterruptedError
+                self._held += held
+            try:
+                result = work(item)
+            finally:
+                with self._changed:
+                    self._held -= held
+                    self._changed.notify_all()
+            self._advance(size(item))
+            return result
+
+        def results() -> list[Result]:
+            wait(self._futures, return_when=FIRST_EXCEPTION)
+            for future in self._futures:
+                if future.done():
+                    future.result()
+            return [future.result() for future in futures]
+
+        self._pools.append(ThreadPoolExecutor(threads or min(4, os.cpu_count() or 1)))
+        futures = [self._pools[-1].submit(run, item) for item in items]
+        self._futures += futures
+        return results
+
+    def _advance(self, count: int) -> None:
+        with self._changed:
+            self._done += count
+            if self._progress:
+                self._progress(self._done, self._total)

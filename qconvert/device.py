@@ -1,0 +1,158 @@
+"""The device that does the arithmetic, and moving tensors between it and files."""
+
+import itertools
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.files import CHUNK_BYTES, Sink, new_checksum, stream
+from qconvert.checkpoint.header import Placed
+from qconvert.errors import QConvertError
+from qconvert.kernels import Kernels, kernels_for
+from qconvert.weight import TORCH_DTYPES
+
+_PINNED_BYTES = 8 * 2**20
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    return tensor.numpy().data
+
+
+class Device:
+    """The CPU. Many threads may load and store at once, while one at a time computes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch = device
+        self.kernels: Kernels = kernels_for(device)
+        self.threads = 2  # one computes, on all of torch's threads, while the other reads or writes
+        self._computing = threading.Lock()
+
+    def __str__(self) -> str:
+        return str(self.torch)
+
+    @contextmanager
+    def computing(self, name: str) -> Iterator[Kernels]:
+        """A turn at the device. Taking turns keeps one tensor's temporaries alive, not every thread's."""
+        current = torch.cuda.device(self.torch) if self.torch.type == "cuda" else nullcontext()
+        with self._computing, current, _memory_explained(name):
+            yield self.kernels
+
+    def load(self, tensor: Placed) -> tuple[Tensor, str]:
+        """A tensor from its file, and the checksum of its bytes."""
+        with _memory_explained(tensor.name):
+            loaded = torch.empty(tensor.shape, dtype=TORCH_DTYPES[tensor.dtype], device=self.torch)
+        return loaded, self._fill(_bytes_of(loaded), tensor) if tensor.nbytes else stream(tensor)
+
+    def store(self, tensor: Tensor, sink: Sink) -> str:
+        """Write a tensor out, and return the checksum of its bytes."""
+        digest, position = new_checksum(), 0
+        for piece in self._drain(_bytes_of(tensor)):
+            digest.update(piece)
+            sink(position, piece)
+            position += len(piece)
+        return digest.hexdigest()
+
+    def wait(self) -> None:
+        """Return once all queued work is done, so that its results can be used on any stream."""
+
+    def _fill(self, data: Tensor, tensor: Placed) -> str:
+        memory = _memory(data)
+        return stream(tensor, buffer=lambda position: memory[position : position + CHUNK_BYTES])
+
+    def _drain(self, data: Tensor) -> Iterator[memoryview]:
+        memory = _memory(data)
+        return (memory[start : start + CHUNK_BYTES] for start in range(0, len(memory), CHUNK_BYTES))
+
+
+class _Lane:
+    """One thread's way to the GPU: a stream, and two pinned buffers, one in transit while the other is worked on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self.buffers = torch.empty(2, _PINNED_BYTES, dtype=torch.uint8, pin_memory=True).unbind()
+        self._copied = [torch.cuda.Event(blocking=True) for _ in self.buffers]  # type: ignore[no-untyped-call]
+
+    def buffer(self, position: int) -> memoryview:
+        """The buffer for the piece at `position`, once its last copy is over."""
+        slot = position // _PINNED_BYTES % 2
+        self._copied[slot].synchronize()
+        return _memory(self.buffers[slot])
+
+    def copy(self, data: Tensor, position: int, upward: bool) -> None:
+        slot = position // _PINNED_BYTES % 2
+        there = data[position : position + _PINNED_BYTES]
+        here = self.buffers[slot][: len(there)]
+        target, source = (there, here) if upward else (here, there)
+        target.copy_(source, non_blocking=True)
+        self._copied[slot].record(self.stream)
+
+
+class Gpu(Device):
+    """Kernels and allocations use the default stream. Copies run beside them, on a stream for each thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.threads = max(2, min(8, os.cpu_count() or 1))
+        self._local = threading.local()
+
+    def __str__(self) -> str:
+        return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
+
+    def wait(self) -> None:
+        torch.cuda.default_stream(self.torch).synchronize()
+
+    @contextmanager
+    def _lane(self) -> Iterator[_Lane]:
+        if not hasattr(self._local, "lane"):
+            self._local.lane = _Lane(self.torch)
+        lane: _Lane = self._local.lane
+        # Queued kernels may still be writing the tensor, or using the memory that it was just given.
+        lane.stream.wait_stream(torch.cuda.default_stream(self.torch))
+        try:
+            with torch.cuda.stream(lane.stream):
+                yield lane
+        finally:
+            lane.stream.synchronize()
+
+    def _fill(self, data: Tensor, tensor: Placed) -> str:
+        with self._lane() as lane:
+            return stream(tensor, lambda position, _: lane.copy(data, position, upward=True), lane.buffer)
+
+    def _drain(self, data: Tensor) -> Iterator[memoryview]:
+        with self._lane() as lane:
+            lane.copy(data, 0, upward=False)
+            for start, stop in itertools.pairwise([*range(0, len(data), _PINNED_BYTES), len(data)]):
+                if stop < len(data):
+                    lane.copy(data, stop, upward=False)
+                yield lane.buffer(start)[: stop - start]
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+@contextmanager
+def _memory_explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise QConvertError(f"The GPU ran out of memory at {name}. Free some, or use --device cpu.") from None
+
+
+def open_device(name: str | torch.device) -> Device:
+    text = str(name)
+    if text == "auto":
+        text = "cuda" if torch.cuda.is_available() else "cpu"
+    if text == "cpu":
+        return Device(torch.device("cpu"))
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", text)):
+        raise QConvertError(f"There is no device '{text}'. Choose from: auto, cpu, cuda, cuda:N.")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(match[1] or 0) >= count:
+        raise QConvertError(f"There is no device '{text}': torch sees {count} CUDA GPUs. --device cpu always works.")
+    return Gpu(torch.device("cuda", int(match[1]) if match[1] else torch.cuda.current_device()))

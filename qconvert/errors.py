@@ -1,0 +1,32 @@
+"""The errors that qconvert raises on purpose. Any other exception is a bug."""
+
+import difflib
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class QConvertError(Exception):
+    """Bad input or usage. The message names the cause and, where there is one, the way out."""
+
+
+class IntegrityError(QConvertError):
+    """A converted checkpoint is no longer what qconvert wrote."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names most like `word`."""
+    close = difflib.get_close_matches(word, list(known), n=3, cutoff=0.0)
+    return f"Nearest: {', '.join(close)}." if close else ""
+
+
+@contextmanager
+def explained_os_errors() -> Iterator[None]:
+    """Turn a failure of the file system into a message that names the file."""
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        hint = " Free some space, or choose another disk with -o." if full else ""
+        raise QConvertError(f"{where}{error.strerror or error}.{hint}") from error

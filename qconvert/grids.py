@@ -1,0 +1,165 @@
+"""Grids: the numbers that a code of 2 to 8 bits can stand for. Free of torch."""
+
+import math
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from qconvert.fields import Json, field, only
+
+
+def _float32(value: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", value))[0])
+
+
+@dataclass(frozen=True)
+class IntGrid:
+    """Consecutive integers. Code 0 is the lowest of them."""
+
+    bits: int
+    signed: bool
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.bits <= 8:
+            raise ValueError("an integer grid has 2 to 8 bits")
+
+    @property
+    def lowest(self) -> int:
+        return -(2 ** (self.bits - 1)) if self.signed else 0
+
+    @property
+    def top(self) -> float:
+        """The value that plain rounding maps a block's largest weight to."""
+        return self.values[-1]
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        return tuple(float(self.lowest + code) for code in range(2**self.bits))
+
+    def to_json(self) -> Json:
+        return {"kind": "int", "bits": self.bits, "signed": self.signed}
+
+
+@dataclass(frozen=True)
+class FloatGrid:
+    """A minifloat with subnormals. The `reserved` largest magnitudes stand for no number."""
+
+    exponent: int
+    mantissa: int
+    signed: bool = True
+    reserved: int = 0
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.exponent <= 5 and self.mantissa >= 0 and 3 <= self.bits <= 8):
+            raise ValueError("a minifloat has 3 to 8 bits, of which 1 to 5 are exponent")
+        if not 0 <= self.reserved <= 2**self.mantissa:
+            raise ValueError("a minifloat reserves one binade at most")
+
+    @property
+    def bits(self) -> int:
+        return self.signed + self.exponent + self.mantissa
+
+    @property
+    def top(self) -> float:
+        return self.values[2 ** (self.exponent + self.mantissa) - 1 - self.reserved]
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        bias, steps = 2 ** (self.exponent - 1) - 1, 2**self.mantissa
+        magnitudes = [
+            math.ldexp((e > 0) + m / steps, max(e, 1) - bias) for e in range(2**self.exponent) for m in range(steps)
+        ]
+        magnitudes[len(magnitudes) - self.reserved :] = [math.nan] * self.reserved
+        return (*magnitudes, *(-value for value in magnitudes if self.signed))
+
+    def to_json(self) -> Json:
+        return {
+            "kind": "float",
+            "exponent": self.exponent,
+            "mantissa": self.mantissa,
+            "signed": self.signed,
+            "reserved": self.reserved,
+        }
+
+
+@dataclass(frozen=True)
+class TableGrid:
+    """Any float32 values, listed by code."""
+
+    table: tuple[float, ...]
+    signed = True
+
+    def __post_init__(self) -> None:
+        if not 3 <= len(self.table) <= 256:
+            raise ValueError("a table has 3 to 256 values")
+        if not all(type(v) in (int, float) and (v == 0 or 1e-9 <= abs(v) <= 1e6) for v in self.table):
+            raise ValueError("a table's values are numbers: zero, or between 1e-9 and 1e6 in size")
+        object.__setattr__(self, "table", tuple(map(_float32, self.table)))
+        if 0 not in self.table or not min(self.table) < 0 < max(self.table):
+            raise ValueError("a table needs zero, a negative value and a positive value")
+        # The rounding kernel tells neighbours apart by a float's leading bits.
+        if any(b - a < 0.002 * max(abs(a), abs(b)) for a, b in pairwise(sorted(set(self.table)))):
+            raise ValueError("a table's values must differ by at least 0.2%")
+
+    @property
+    def bits(self) -> int:
+        return (len(self.table) - 1).bit_length()
+
+    @cached_property
+    def top(self) -> float:
+        return max(map(abs, self.table))
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        return self.table + (math.nan,) * (2**self.bits - len(self.table))
+
+    def to_json(self) -> Json:
+        return {"kind": "table", "values": list(self.table)}
+
+
+Grid = IntGrid | FloatGrid | TableGrid
+
+
+def levels(grid: Grid) -> list[float]:
+    """The grid's distinct numbers, in rising order."""
+    return sorted({value for value in grid.values if not math.isnan(value)})
+
+
+def grid_from_json(document: Json) -> Grid:
+    kind = field(document, "kind", str)
+    if kind == "int":
+        only(document, "kind", "bits", "signed")
+        return IntGrid(field(document, "bits", int), field(document, "signed", bool))
+    if kind == "float":
+        only(document, "kind", "exponent", "mantissa", "signed", "reserved")
+        exponent, mantissa, reserved = (field(document, k, int) for k in ("exponent", "mantissa", "reserved"))
+        return FloatGrid(exponent, mantissa, field(document, "signed", bool), reserved)
+    if kind == "table":
+        only(document, "kind", "values")
+        return TableGrid(tuple(field(document, "values", list)))
+    raise ValueError(f"'{kind}' is not a kind of grid")
+
+
+def _dynamic_values() -> tuple[float, ...]:
+    """Seven decades, each with twice the steps of the one below (Dettmers, arXiv 1511.04561)."""
+    positive = [
+        (0.1 + 0.9 * (step + 0.5) / 2**decade) * 10.0 ** (decade - 6)
+        for decade in range(7)
+        for step in range(2**decade)
+    ]
+    return tuple(sorted([0.0, 1.0, *positive, *(-value for value in positive)]))
+
+
+# NF4, FP4 and DYNAMIC hold bitsandbytes' values in bitsandbytes' order. Its FP4 is not E2M1.
+NF4 = TableGrid((
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+))  # fmt: skip
+FP4 = TableGrid(tuple(sign * v / 12 for sign in (1.0, -1.0) for v in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
+DYNAMIC = TableGrid(_dynamic_values())
+E2M1 = FloatGrid(2, 1)
+E4M3 = FloatGrid(4, 3, reserved=1)
+E5M2 = FloatGrid(5, 2, reserved=4)

@@ -1,0 +1,29 @@
+"""`inspect`: what a checkpoint holds, from its headers alone. Free of torch."""
+
+from qconvert.checkpoint.source import PathLike, open_checkpoint
+from qconvert.converted import NotConvertedError, open_converted
+from qconvert.errors import explained_os_errors
+from qconvert.report import Report, TensorReport
+from qconvert.roles import Model, quantized_by, rule_for
+
+
+def inspect_checkpoint(path: PathLike) -> Report:
+    with explained_os_errors():
+        try:
+            converted = open_converted(path)
+        except NotConvertedError:
+            return _ordinary(path)
+    converted.require_sound()
+    tensors = [converted.tensor_report(r, converted.recorded_error(name)) for name, r in converted.records.items()]
+    notes = [] if converted.manifest else ["There is no manifest, so the measured errors are not known."]
+    return Report(path=converted.path, layout=converted.layout.name, tensors=tensors, notes=notes)
+
+
+def _ordinary(path: PathLike) -> Report:
+    source = open_checkpoint(path)
+    model = Model(source.tensors, source.config)
+    rules = {name: rule_for(tensor, model) for name, tensor in source.tensors.items()}
+    tensors = [TensorReport(t, rules[name].role, t.nbytes, kept=rules[name].kept) for name, t in source.tensors.items()]
+    tool = quantized_by(model)
+    notes = [f"It was quantized by another tool ({tool}). Its tensors are listed as they are stored."] if tool else []
+    return Report(path=source.path, layout=None, tensors=tensors, notes=notes)

@@ -1,0 +1,73 @@
+"""qconvert's own layout: a quantized weight's fields, stored as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from qconvert.checkpoint.header import Spec
+from qconvert.checkpoint.manifest import FORMAT_VERSION
+from qconvert.checkpoint.record import Record
+from qconvert.fields import Json
+from qconvert.layouts.base import Layout
+from qconvert.scheme import Form, Scheme, packed_width
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from qconvert.kernels import Kernels
+    from qconvert.weight import QuantizedWeight
+
+
+def _scale_dtype(storage: str | Scheme) -> str:
+    return "U8" if isinstance(storage, Scheme) or storage == "E8M0" else storage
+
+
+class Native(Layout):
+    name = "native"
+    default_scheme = "nf4"
+    holds_extras = True
+    load_example = "qconvert.load_state_dict({path!r})"
+
+    def parts(self, name: str, form: Form) -> dict[str, Spec]:
+        scheme, (rows, columns) = form.scheme, form.shape
+        down, across = blocks = scheme.scale_shape(form.shape)
+        parts: dict[str, tuple[str, tuple[int, ...]]] = {"scale": (_scale_dtype(scheme.scale), blocks)}
+        if isinstance(nested := scheme.scale, Scheme):
+            parts["scale"] = "U8", (down, packed_width(across, nested.grid.bits))
+            parts["scale_scale"] = _scale_dtype(nested.scale), nested.scale_shape(blocks)
+        if scheme.zero:
+            parts["zero"] = "U8", (down, packed_width(across, scheme.grid.bits))
+        if form.column_scale:
+            parts["column_scale"] = "BF16", (columns,)
+        if form.rank:
+            parts["up"], parts["down"] = ("BF16", (rows, form.rank)), ("BF16", (form.rank, columns))
+        # The codes take the weight's own name, and one axis, which no weight has. A loader that does not
+        # know this layout then fails on the shape, where for a missing name it would use random weights.
+        codes = Spec(name, "U8", (rows * packed_width(columns, scheme.grid.bits),))
+        return {"codes": codes} | {key: Spec(f"{name}_{key}", *part) for key, part in parts.items()}
+
+    def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
+        from qconvert.weight import QuantizedWeight
+
+        parts = {"codes": weight.codes.view(-1)}
+        if isinstance(weight.scale, QuantizedWeight):
+            nested = self.write(weight.scale, kernels)
+            parts |= {"scale": weight.scale.codes, "scale_scale": nested["scale"]}
+        else:
+            parts["scale"] = weight.scale
+        extras = {"zero": weight.zero, "column_scale": weight.column_scale, "up": weight.up, "down": weight.down}
+        return parts | {key: tensor for key, tensor in extras.items() if tensor is not None}
+
+    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        from qconvert.weight import QuantizedWeight
+
+        scale: Tensor | QuantizedWeight = parts["scale"]
+        if isinstance(nested := form.scheme.scale, Scheme):
+            scale = QuantizedWeight(nested, form.scheme.scale_shape(form.shape), parts["scale"], parts["scale_scale"])
+        codes = parts["codes"].view(form.shape[0], -1)
+        zero, column_scale, up, down = (parts.get(key) for key in ("zero", "column_scale", "up", "down"))
+        return QuantizedWeight(form.scheme, form.shape, codes, scale, zero, column_scale, form.hadamard, up, down)
+
+    def config(self, records: Sequence[Record]) -> Json:
+        return {"quant_method": "qconvert", "format_version": FORMAT_VERSION}

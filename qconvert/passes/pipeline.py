@@ -1,0 +1,63 @@
+"""The passes in their order: transform, fit scales and round, correct."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qconvert.kernels import Kernels
+from qconvert.kernels.hadamard import rotate
+from qconvert.passes.balance import column_scales
+from qconvert.passes.lowrank import low_rank_factors
+from qconvert.passes.rounding import round_plainly, round_searched
+from qconvert.scheme import Form
+from qconvert.weight import QuantizedWeight
+
+METHODS = {"rtn": round_plainly, "search": round_searched}
+_ALTERNATIONS = 4
+
+
+def quantize_matrix(
+    matrix: Tensor, form: Form, method: str, kernels: Kernels, seed: int | None = None
+) -> QuantizedWeight:
+    """Quantize a finite [out, in] matrix. With a seed, rounding is stochastic."""
+    column_scale = None
+    if form.column_scale:
+        column_scale = column_scales(matrix, kernels).bfloat16()
+        matrix = matrix / column_scale.float()
+    if form.hadamard:
+        matrix = rotate(matrix.float(), form.hadamard)
+
+    rounder = partial(METHODS[method], scheme=form.scheme, kernels=kernels, seed=seed)
+    if form.rank:
+        weight = _corrected(matrix.float(), rounder, form.rank, 0 if method == "rtn" else _ALTERNATIONS, kernels)
+    else:
+        weight = rounder(matrix)
+    return replace(weight, column_scale=column_scale, hadamard=form.hadamard)
+
+
+def _corrected(
+    matrix: Tensor, rounder: Callable[[Tensor], QuantizedWeight], rank: int, alternations: int, kernels: Kernels
+) -> QuantizedWeight:
+    """Fit a low-rank pair to what rounding lost.
+
+    With alternations (LoftQ, arXiv 2310.08659), also take the pair out before rounding, and refit the two
+    in turn. The best result is kept, so alternating never does harm.
+    """
+
+    def attempt(target: Tensor) -> tuple[float, QuantizedWeight, Tensor, Tensor]:
+        weight = rounder(target)
+        residual = weight.decode(kernels).neg_().add_(matrix)
+        up, down = low_rank_factors(residual, rank)
+        residual.addmm_(up.float(), down.float(), alpha=-1)
+        return kernels.compare(residual, residual)[:, 0].sum().item(), weight, up, down
+
+    best = attempt(matrix)
+    if alternations:
+        up, down = low_rank_factors(matrix, rank)
+        for _ in range(alternations):
+            latest = attempt(torch.addmm(matrix, up.float(), down.float(), alpha=-1))
+            best, (up, down) = min(best, latest, key=lambda result: result[0]), latest[2:]
+    return replace(best[1], up=best[2], down=best[3])

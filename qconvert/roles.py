@@ -1,0 +1,168 @@
+"""What each tensor is, judged from names, shapes and config.json, and whether it is quantized by default."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from qconvert.checkpoint.header import FLOAT_DTYPES, Spec
+from qconvert.checkpoint.record import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED
+from qconvert.fields import Json
+
+
+class Model:
+    """Facts about the whole checkpoint that a rule may need."""
+
+    def __init__(self, tensors: Mapping[str, Spec], config: Json | None) -> None:
+        self.tensors = tensors
+        self.config = config or {}
+
+    def setting(self, *keys: str) -> object:
+        """The first of some config values that is set, at the top or for the text model."""
+        text = self.config.get("text_config")
+        scopes = [self.config, text if isinstance(text, dict) else {}]
+        return next((scope[key] for scope in scopes for key in keys if scope.get(key) is not None), None)
+
+    @cached_property
+    def has_conv1d(self) -> bool:
+        """GPT-2's Conv1D and other models' Linear share names, but only Conv1D widens along its second axis."""
+        widening = [t.shape for name, t in self.tensors.items() if name.endswith("c_fc.weight") and len(t.shape) == 2]
+        widening += [
+            t.shape for name, t in self.tensors.items() if name.endswith("c_attn.weight") and len(t.shape) == 2
+        ]
+        if known := [rows < columns for rows, columns in widening if rows != columns]:
+            return known[0]
+        return self.setting("model_type") in ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+
+    @cached_property
+    def generates_text(self) -> bool:
+        return any(re.search(r"(^|\.)(lm_head|embed_tokens|tok_embeddings|wte)\.", name) for name in self.tensors)
+
+    @cached_property
+    def names_weights(self) -> bool:
+        return any(name.endswith("weight") for name in self.tensors)
+
+
+Test = Callable[[Spec, Model], object]
+
+
+def _named(pattern: str) -> Test:
+    """Matches whole dot-separated words of a name, so that `gate` is not found in `gate_proj`."""
+    regex = re.compile(rf"(^|\.)({pattern})(\.|$)", re.IGNORECASE)
+    return lambda tensor, _: regex.search(tensor.name)
+
+
+def _all(*tests: Test) -> Test:
+    return lambda tensor, model: all(test(tensor, model) for test in tests)
+
+
+def _axes(*counts: int) -> Test:
+    return lambda tensor, _: len(tensor.shape) in counts
+
+
+def _outside_blocks(tensor: Spec, _: Model) -> bool:
+    return len(tensor.shape) == 2 and not re.search(r"(^|\.)\d+\.", tensor.name)
+
+
+def _row_for_each_token(tensor: Spec, model: Model) -> bool:
+    rows, columns = tensor.shape
+    if isinstance(tokens := model.setting("vocab_size"), int):
+        return tokens <= rows <= tokens * 1.02 and rows != columns
+    return rows >= 20_000 and rows >= 6 * columns
+
+
+def _experts_inputs_first(tensor: Spec, model: Model) -> bool:
+    """Fused experts are [experts, out, in] in most models, and [experts, in, out] in a few."""
+    if re.match("gpt_oss|llama4|qwen3_vl_moe|aria", str(model.setting("model_type"))):
+        return True
+    hidden = model.setting("hidden_size")
+    inward = 1 if "down" in tensor.name else 2
+    return tensor.shape[inward] != hidden == tensor.shape[3 - inward]
+
+
+@dataclass(frozen=True)
+class Rule:
+    role: str
+    kept: str | None
+    """Why such a tensor is kept by default, or None to quantize it."""
+    test: Test
+    possible: bool = True
+    """Whether --set can have it quantized all the same."""
+
+
+_EXPERTS = _named(r"\w*experts?")
+_FUSED_EXPERTS = _all(_axes(3), _named(r"\w*experts?|(in|out)put_linear"))
+_CONV1D = _all(_axes(2), _named(r"c_attn|q_attn|c_fc|c_proj"), lambda _, model: model.has_conv1d)
+
+# The first rule that matches decides.
+RULES = (
+    Rule("data", "not a 16-, 32- or 64-bit float", lambda t, _: t.dtype not in FLOAT_DTYPES, possible=False),
+    Rule("data", "empty", lambda t, _: t.size == 0, possible=False),
+    Rule("bias", "bias or mask", _named(r"\w*(bias|mask)$"), possible=False),
+    Rule("norm", "norm", _named(r"(\w*norm\w*|ln(_\w+|\d*)|bn\d*)\.(weight|gamma|beta|scale)$"), possible=False),
+    Rule("vector", "vector or scalar", _axes(0, 1), possible=False),
+    Rule("head", "output head", _named(
+        r"lm_head|embed_out|classifier|score|qa_outputs|pooler|output_layer|^(output|head|proj_out|cls)"
+    )),
+    Rule("embedding", "embedding", _named(
+        r"(\w*embed(dings?|_\w+)?|\w*emb|wte|wpe|shared|relative_attention_bias|codebook)(\.\d+)?\.weight$"
+    )),
+    Rule("embedding", "embedding", _all(_outside_blocks, _row_for_each_token)),
+    Rule("head", "output head", _all(_outside_blocks, lambda t, model: t.shape[0] == model.setting("num_classes"))),
+    Rule("router", "router of experts", _named(r"router|shared_expert_gate|(mlp|\w*moe|ffn|feed_forward)\.gate")),
+    Rule("vision", "vision or audio tower of a language model", _all(
+        _named(r"vision_\w+|visual|audio_tower|\w*modal_projector|mm_projector|connector"),
+        lambda _, model: model.generates_text,
+    )),
+    Rule("linear", "T5's wo, which overflows in float16", _all(
+        _named(r"DenseReluDense\.wo"), lambda t, _: t.dtype == "F16"
+    )),
+    Rule("expert", None, _FUSED_EXPERTS),
+    Rule("parameter", "not a layer's weight", lambda t, model: (
+        model.names_weights and "weight" not in t.name.rpartition(".")[2]
+    )),
+    Rule("convolution", "input or depthwise convolution", lambda t, _: len(t.shape) > 2 and t.shape[1] <= 4),
+    Rule("small", "too small to gain from", lambda t, _: t.shape[0] < 8 or math.prod(t.shape[1:]) < 16),
+    Rule("convolution", None, lambda t, _: len(t.shape) > 2),
+    Rule("expert", None, _EXPERTS),
+    Rule("linear", None, lambda *_: True),
+)  # fmt: skip
+
+
+def rule_for(tensor: Spec, model: Model) -> Rule:
+    return next(rule for rule in RULES if rule.test(tensor, model))
+
+
+def view_for(tensor: Spec, model: Model) -> str:
+    """How a tensor becomes an [out, in] matrix, so that blocks run along the layer's inputs."""
+    if _FUSED_EXPERTS(tensor, model):
+        return TRANSPOSED if _experts_inputs_first(tensor, model) else COLUMNS_LAST
+    return TRANSPOSED if _CONV1D(tensor, model) else ROWS_FIRST
+
+
+_QUANTIZED_NAMES = {
+    "AWQ or GPTQ": r"qweight",
+    "bitsandbytes": r"weight\.absmax|SCB",
+    "compressed-tensors": r"weight_packed",
+    "block FP8": r"weight_scale_inv",
+    "optimum-quanto": r"weight\._data",
+    "ComfyUI": r"comfy_quant|scaled_fp8",
+    "MXFP4": r"\w+_proj_blocks",
+}
+
+
+def quantized_by(model: Model) -> str | None:
+    """The name of the quantization that a checkpoint already has, if any."""
+    if config := model.setting("quantization_config", "quantization"):
+        return str(config.get("quant_method", "a quantization_config") if isinstance(config, dict) else config)
+    names = "\n".join(model.tensors)
+    for layout, pattern in _QUANTIZED_NAMES.items():
+        if re.search(rf"(^|\.)({pattern})(\.|$)", names, re.MULTILINE):
+            return layout
+    for name, tensor in model.tensors.items():
+        stem = name.removesuffix("weight")
+        scaled = stem != name and any(stem + s in model.tensors for s in ("weight_scale", "scale", "scales"))
+        if tensor.dtype.startswith(("F4", "F6")) or (scaled and tensor.dtype not in FLOAT_DTYPES):
+            return f"{tensor.dtype} weights with scales"
+    return None

@@ -1,0 +1,81 @@
+"""The quantized weight: the one record at which every pass, layout and kernel meets, and its only decode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qconvert.kernels import Kernels
+from qconvert.kernels.hadamard import rotate
+from qconvert.scheme import Scheme, Shape2
+
+TORCH_DTYPES = {
+    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
+    "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64, "I64": torch.int64, "C64": torch.complex64,
+    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """A matrix [out, in], as it is stored.
+
+        core = (grid[codes] - grid[zero]) * scale
+        y    = (x @ T) @ (core + up @ down).T
+
+    T multiplies by `column_scale`, and then rotates runs of `hadamard` columns.
+    """
+
+    scheme: Scheme
+    shape: Shape2
+    codes: Tensor
+    scale: Tensor | QuantizedWeight
+    zero: Tensor | None = None
+    column_scale: Tensor | None = None
+    hadamard: int = 0
+    up: Tensor | None = None
+    down: Tensor | None = None
+
+    def scales(self, kernels: Kernels) -> Tensor:
+        """Each block's scale, in float32."""
+        if isinstance(self.scale, QuantizedWeight):
+            return self.scale.decode(kernels)
+        if self.scheme.scale == "E8M0":
+            return self.scale.view(torch.float8_e8m0fnu).float()
+        return self.scale.float()
+
+    def decode(self, kernels: Kernels, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The ordinary matrix that this stands for. It is worked out in float32, and never overflows `dtype`."""
+        zero = self.zero
+        if zero is not None:
+            zero = kernels.unpack(zero, self.scheme.scale_shape(self.shape)[1], self.scheme.grid.bits)
+        bare = self.up is None and self.column_scale is None and not self.hadamard
+        matrix = kernels.dequantize(
+            self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if bare else torch.float32
+        )
+        if bare:
+            return matrix
+        if self.up is not None and self.down is not None:
+            matrix.addmm_(self.up.float(), self.down.float())
+        if self.hadamard:
+            matrix = rotate(matrix, self.hadamard)
+        if self.column_scale is not None:
+            matrix *= self.column_scale.float()
+        return narrowed(matrix, dtype)
+
+
+def narrowed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float32 tensor as `dtype`, held to its finite range. May overwrite `matrix`."""
+    limit = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    return matrix.clamp_(-limit, limit).to(dtype)
+
+
+def stored_scale(scale: Tensor, storage: str) -> Tensor:
+    """Float32 scales, already rounded for `storage`, in the type that files hold."""
+    if storage == "E8M0":
+        return (scale.view(torch.int32) >> 23).to(torch.uint8)
+    return scale.to(TORCH_DTYPES[storage])
