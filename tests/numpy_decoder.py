@@ -1,0 +1,276 @@
+"""A decoder for the qconvert format, written from formats/SPEC.md alone.
+
+It shows that the specification is enough, so it must not import or copy from the package.
+Whatever it refuses raises ValueError.
+"""
+
+import base64
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+Json = dict[str, Any]
+
+# NumPy has no BF16 or 8-bit floats: they are read as integers and widened in Tensor.array.
+DTYPES = {
+    "BOOL": "?",
+    **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    "C64": "<c8",
+    "BF16": "<u2",
+    "F8_E4M3": "u1",
+    "F8_E5M2": "u1",
+}
+E4M3 = {"kind": "float", "exponent": 4, "mantissa": 3, "signed": True, "reserved": 1}
+
+RECORD_KEYS = {"dtype", "shape", "role", "shard", "source_checksum", "parts", "scheme", "fold"}
+KEPT_KEYS = RECORD_KEYS | {"kept"}
+QUANTIZED_KEYS = RECORD_KEYS | {"view", "rounding", "rank", "column_scale", "hadamard"}
+GRID_KEYS = {
+    "int": {"kind", "bits", "signed"},
+    "table": {"kind", "values"},
+    "float": {"kind", "exponent", "mantissa", "signed", "reserved"},
+}
+
+
+class Tensor(NamedTuple):
+    """A tensor as its file holds it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    def array(self) -> np.ndarray:
+        """Return the values: floats as float32, others in their own dtype."""
+        require(self.dtype in DTYPES, f"unknown dtype {self.dtype}")
+        values = np.frombuffer(self.data, DTYPES[self.dtype])
+        if self.dtype == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        elif self.dtype == "F8_E5M2":
+            values = (values.astype(np.uint16) << 8).view(np.float16)
+        elif self.dtype == "F8_E4M3":
+            values = grid_values(E4M3)[values]
+        return values.astype(np.float32 if values.dtype.kind == "f" else values.dtype).reshape(self.shape)
+
+
+Parts = dict[str, Tensor]
+
+
+def require(condition: bool, problem: str) -> None:
+    """Refuse the file unless the condition holds."""
+    if not condition:
+        raise ValueError(problem)
+
+
+def checksum(data: bytes) -> str:
+    """Return XXH3-64 as 16 hexadecimal digits."""
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def metadata_checksum(metadata: dict[str, str]) -> str:
+    """Return what the `qconvert.checksum` entry should be."""
+    entries = (f"{key}\0{value}\0" for key, value in sorted(metadata.items()) if key != "qconvert.checksum")
+    return checksum("".join(entries).encode())
+
+
+def read_safetensors(file: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return a file's tensors by name, and its metadata."""
+    content = Path(file).read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    require(start <= len(content), f"{file}: the header runs past the end")
+    header, body = json.loads(content[8:start].decode()), content[start:]
+    metadata = header.pop("__metadata__", {})
+    tensors = {}
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        require(0 <= begin <= end <= len(body), f"{file}: {name} runs past the end")
+        tensors[name] = Tensor(entry["dtype"], tuple(entry["shape"]), body[begin:end])
+    return tensors, metadata
+
+
+def check_keys(entry: Json, known: set[str]) -> None:
+    """Refuse a key that the specification does not name."""
+    require(entry.keys() <= known, f"unknown keys {sorted(entry.keys() - known)}")
+
+
+def check_scheme(scheme: Json) -> None:
+    """Refuse unknown keys in a scheme, in its grid and in the scheme of its scales."""
+    check_keys(scheme, {"grid", "block", "scale", "zero"})
+    require(scheme["grid"]["kind"] in GRID_KEYS, "unknown kind of grid")
+    check_keys(scheme["grid"], GRID_KEYS[scheme["grid"]["kind"]])
+    if isinstance(inner := scheme["scale"], dict):
+        require(not inner["zero"] and isinstance(inner["scale"], str), "quantized scales must have plain scales alone")
+        check_scheme(inner)
+
+
+def grid_values(grid: Json) -> np.ndarray:
+    """Return the number that each of the 2^b codes stands for, or NaN where there is none."""
+    if grid["kind"] == "int":
+        count = 2 ** grid["bits"]
+        return np.arange(count, dtype=np.float32) - (count // 2 if grid["signed"] else 0)
+    if grid["kind"] == "table":
+        count = len(grid["values"])
+        return np.array(grid["values"] + [np.nan] * (2 ** (count - 1).bit_length() - count), np.float32)
+    steps, bias = 2 ** grid["mantissa"], 2 ** (grid["exponent"] - 1) - 1
+    e, m = np.divmod(np.arange(2 ** grid["exponent"] * steps), steps)
+    sizes = np.where(e == 0, m / steps * 2.0 ** (1 - bias), (1 + m / steps) * 2.0 ** (e - bias))
+    sizes[len(sizes) - grid["reserved"] :] = np.nan
+    return np.concatenate([sizes, -sizes] if grid["signed"] else [sizes]).astype(np.float32)
+
+
+def take(parts: Parts, key: str, dtype: str, *shape: int) -> np.ndarray:
+    """Remove a part and return its values. No checksum covers its dtype and shape, so they are checked here."""
+    part = parts.pop(key)
+    require((part.dtype, part.shape) == (dtype, shape), f"part {key} should be {dtype} {list(shape)}")
+    return part.array()
+
+
+def unpack(parts: Parts, key: str, grid: Json, rows: int, columns: int) -> np.ndarray:
+    """Return the numbers that a part's packed rows stand for."""
+    values = grid_values(grid)
+    b = (len(values) - 1).bit_length()
+    size = math.ceil(columns * b / 8)
+    packed = take(parts, key, "U8", *([rows * size] if key == "codes" else [rows, size]))
+    bits = np.unpackbits(packed.reshape(rows, size), axis=1, count=columns * b, bitorder="little")
+    numbers = values[bits.reshape(rows, columns, b) @ (1 << np.arange(b))]
+    require(not np.isnan(numbers).any(), f"part {key} has a code that stands for no number")
+    return numbers
+
+
+def blocks(scheme: Json, n: int, k: int) -> tuple[int, int, Any]:
+    """Return R, C, and the index that spreads an R x C matrix over the n x k weights."""
+    height, width = (axis if side == -1 else side for side, axis in zip(scheme["block"], (n, k), strict=True))
+    return math.ceil(n / height), math.ceil(k / width), np.ix_(np.arange(n) // height, np.arange(k) // width)
+
+
+def native_matrix(parts: Parts, scheme: Json, n: int, k: int, codes: str = "codes", scale: str = "scale") -> np.ndarray:
+    """Do step 1 for the native layout, on weights or on quantized scales."""
+    r, c, spread = blocks(scheme, n, k)
+    if isinstance(scheme["scale"], dict):
+        scales = native_matrix(parts, scheme["scale"], r, c, "scale", "scale_scale")
+    elif scheme["scale"] == "E8M0":
+        scales = np.ldexp(np.float32(1), take(parts, scale, "U8", r, c).astype(np.int32) - 127)
+    else:
+        scales = take(parts, scale, scheme["scale"], r, c)
+    zeros = unpack(parts, "zero", scheme["grid"], r, c)[spread] if scheme["zero"] else 0
+    return (unpack(parts, codes, scheme["grid"], n, k) - zeros) * scales[spread]
+
+
+def awq_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
+    """Do step 1 for the awq layout."""
+    _, c, spread = blocks(scheme, n, k)
+    shifts = 4 * np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
+
+    def numbers(key: str, rows: int) -> np.ndarray:
+        codes = (take(parts, key, "I32", rows, n // 8)[:, :, None] >> shifts) & 15
+        return grid_values(scheme["grid"])[codes.reshape(rows, n).T]
+
+    return (numbers("qweight", k) - numbers("qzeros", c)[spread]) * take(parts, "scales", "F16", c, n).T[spread]
+
+
+LAYOUTS = {"native": native_matrix, "awq": awq_matrix}
+
+
+def rotate(x: np.ndarray, widest: int) -> None:
+    """Do step 3, in place."""
+    start = 0
+    while start < x.shape[1]:
+        w = 2 ** (min(widest, x.shape[1] - start).bit_length() - 1)
+        h = np.array([[(-1) ** (i & j).bit_count() for j in range(w)] for i in range(w)], np.float32)
+        x[:, start : start + w] = x[:, start : start + w] @ (h / np.sqrt(np.float32(w)))
+        start += w
+
+
+def dequantize(record: Json, parts: Parts, description: Json) -> np.ndarray:
+    """Do steps 1 to 5."""
+    shape, view = record["shape"], record["view"]
+    require(view in ("rows-first", "columns-last", "transposed"), f"unknown view {view}")
+    if view == "transposed":
+        shape = [*shape[:-2], shape[-1], shape[-2]]
+    cut = 1 if view == "rows-first" else -1
+    n, k = math.prod(shape[:cut]), math.prod(shape[cut:])
+    x = LAYOUTS[description["layout"]](parts, description["schemes"][record["scheme"]], n, k)
+    if rank := record.get("rank", 0):
+        x += take(parts, "up", "BF16", n, rank) @ take(parts, "down", "BF16", rank, k)
+    if widest := record.get("hadamard", 0):
+        rotate(x, widest)
+    if record.get("column_scale", False):
+        x *= take(parts, "column_scale", "BF16", k)
+    x = x.reshape(shape)
+    return x.swapaxes(-1, -2) if view == "transposed" else x
+
+
+def unfold(x: np.ndarray, fold: Json, folds: dict[str, str]) -> np.ndarray:
+    """Do step 6."""
+    check_keys(fold, {"rows", "columns", "offset"})
+    rows, columns = (
+        np.frombuffer(base64.b64decode(folds[fold[key]]), "<f4") if key in fold else np.ones(1, np.float32)
+        for key in ("rows", "columns")
+    )
+    offset = np.float32(fold.get("offset", 0))
+    return (x + offset) / rows.reshape(-1, *[1] * (x.ndim - 1)) * columns - offset
+
+
+def decode_record(record: Json, stored: dict[str, Tensor], description: Json) -> np.ndarray:
+    """Return one source tensor. The wanted dtype of step 7 is float32."""
+    parts = {key: stored[part["name"]] for key, part in record["parts"].items()}
+    kept = record["scheme"] is None
+    x = take(parts, "data", record["dtype"], *record["shape"]) if kept else dequantize(record, parts, description)
+    require(not parts, f"unknown parts {sorted(parts)}")
+    if "fold" in record:
+        x = unfold(x, record["fold"], description["folds"])
+    elif kept:
+        return x  # The source's own bytes: a mask keeps its infinities.
+    return np.clip(x, np.finfo(np.float32).min, np.finfo(np.float32).max)
+
+
+def read_description(stored: dict[str, Tensor], metadata: dict[str, str]) -> Json:
+    """Return a weights file's description, after the checks that need no other file."""
+    require(metadata.get("qconvert.checksum") == metadata_checksum(metadata), "wrong metadata checksum")
+    description = json.loads(metadata["qconvert"])
+    require(description["format_version"] == 1, "unknown format version")
+    require(description["layout"] in LAYOUTS, "unknown layout")
+    for scheme in description["schemes"].values():
+        check_scheme(scheme)
+    for record in description["tensors"].values():
+        check_keys(record, KEPT_KEYS if record["scheme"] is None else QUANTIZED_KEYS)
+    parts = [part for record in description["tensors"].values() for part in record["parts"].values()]
+    require(sorted(part["name"] for part in parts) == sorted(stored), "each tensor must be a part of one record")
+    for part in parts:
+        require(checksum(stored[part["name"]].data) == part["checksum"], f"wrong checksum of {part['name']}")
+    return description
+
+
+def decode_files(path: Path) -> dict[str, np.ndarray]:
+    """Check that the weights files make one whole conversion, and decode them."""
+    files, folder = {}, path.is_dir()
+    for file in path.rglob("*.safetensors") if folder else [path]:
+        stored, metadata = read_safetensors(file)
+        if "qconvert" in metadata:  # Any other is a side file, or is missed below as a shard.
+            files[file] = stored, read_description(stored, metadata)
+    require(bool(files), f"{path} has no description")
+
+    records = {name: record for _, description in files.values() for name, record in description["tensors"].items()}
+    sums = [part["checksum"] for name in sorted(records) for _, part in sorted(records[name]["parts"].items())]
+    tensors = {}
+    for file, (stored, description) in files.items():
+        shards = [path / shard for shard in description["shards"]] or [path]
+        require(sorted(shards) == sorted(files), "the weights files are not those that shards names")
+        require(description["id"] == checksum("".join(sums).encode()), "wrong conversion id")
+        for name, record in description["tensors"].items():
+            require(record["shard"] == shards.index(file), f"{name} is in the wrong shard")
+            tensors[name] = decode_record(record, stored, description)
+    return tensors
+
+
+def decode(path: str | Path) -> dict[str, np.ndarray]:
+    """Return every source tensor of a converted file or folder: floats as float32, others in their own dtype."""
+    try:
+        return decode_files(Path(path))
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{path}: malformed header: {error!r}") from error
