@@ -59,8 +59,8 @@ class Converted:
         part = self.parts[record.name][key]
         return Problem("checksum", f"{part.name} in {part.file} fails its checksum: the file is damaged.", record.name)
 
-    def tensor_report(self, record: Record, error: Error | None = None, limit: float | None = None) -> TensorReport:
-        return TensorReport.of(record, list(self.parts[record.name].values()), error, limit)
+    def tensor_report(self, record: Record, error: Error | None) -> TensorReport:
+        return TensorReport.of(record, list(self.parts[record.name].values()), error)
 
     def recorded_error(self, name: str) -> Error | None:
         """What the manifest says was measured. For display only."""

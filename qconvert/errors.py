@@ -20,6 +20,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"Nearest: {', '.join(close)}." if close else ""
 
 
+def first_line(error: Exception) -> str:
+    """The gist of another library's error."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 @contextmanager
 def explained_os_errors() -> Iterator[None]:
     """Turn a failure of the file system into a message that names the file."""

@@ -9,7 +9,7 @@ from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.finding import Finding
 from qconvert.kernels import reference
-from qconvert.measure import decoded_matrix, measure
+from qconvert.measure import decoded_matrix, histogram, measure
 from qconvert.quality import ceiling
 from qconvert.reader import Reader
 from qconvert.report import Problem
@@ -21,6 +21,7 @@ class Examiner:
     reader: Reader
     sources: Mapping[str, Placed]
     max_error: float | None
+    histograms: bool
 
     def __call__(self, record: Record) -> Finding:
         device, source = self.reader.device, self.sources[record.name]
@@ -39,7 +40,10 @@ class Examiner:
             # Decoded by the torch twin on any device, so that a fault in a Triton kernel cannot vouch for itself.
             weight = self.reader.converted.layout.read(record.form, parts, reference)
             decoded = decoded_matrix(weight, fold, reference)
-            found = measure(to_matrix(tensor, record.view), decoded, weight, fold, record.rounding, kernels)
+            matrix = to_matrix(tensor, record.view)
+            found = measure(matrix, decoded, weight, fold, record.rounding, kernels)
+            if self.histograms:
+                finding.histogram = histogram(matrix, decoded, found.error)
 
         scheme = record.form.scheme
         finding.error = found.error

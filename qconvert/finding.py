@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.record import Record
-from qconvert.quality import Error
+from qconvert.quality import Error, Histogram
 from qconvert.report import Problem
 
 
@@ -13,6 +13,7 @@ class Finding:
     problems: list[Problem] = field(default_factory=list)
     error: Error | None = None
     limit: float | None = None
+    histogram: Histogram | None = None
 
     def check_original(self, record: Record, source: Placed, checksum: str) -> None:
         if checksum != record.source_checksum:

@@ -104,7 +104,7 @@ def plan_folds(model: Model, choices: Mapping[str, Choice]) -> Folding:
 
 def _links(block: Mapping[str, Spec], family: Family, model: Model) -> Iterator[Link]:
     for norm, pattern in (("input_layernorm", family.attention_readers), (family.mlp_norm, _MLP_READERS)):
-        if norm in block and len(block[norm].shape) == 1:
+        if norm and norm in block and len(block[norm].shape) == 1:
             readers = tuple(tensor.name for key, tensor in block.items() if re.fullmatch(pattern, key))
             yield Link(block[norm], readers, block[norm].size, family.norm_offset)
 

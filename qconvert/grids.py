@@ -62,7 +62,7 @@ class FloatGrid:
 
     @property
     def top(self) -> float:
-        return self.values[2 ** (self.exponent + self.mantissa) - 1 - self.reserved]
+        return self.values[(1 << self.exponent + self.mantissa) - 1 - self.reserved]
 
     @cached_property
     def values(self) -> tuple[float, ...]:
@@ -112,7 +112,7 @@ class TableGrid:
 
     @cached_property
     def values(self) -> tuple[float, ...]:
-        return self.table + (math.nan,) * (2**self.bits - len(self.table))
+        return self.table + (math.nan,) * ((1 << self.bits) - len(self.table))
 
     def to_json(self) -> Json:
         return {"kind": "table", "values": list(self.table)}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.files import json_bytes
 from qconvert.checkpoint.folder import index_bytes
-from qconvert.checkpoint.header import FLOAT_DTYPES, Spec, lay_out
+from qconvert.checkpoint.header import FLOAT_DTYPES, Placed, Spec, lay_out
 from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, foreign_metadata
 from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, open_checkpoint
@@ -76,7 +76,8 @@ def dequantize(
         for record in converted.records.values():
             cast = DTYPE_NAMES[dtype] if dtype and record.source.dtype in FLOAT_DTYPES else record.source.dtype
             specs[files[record.shard]].append(replace(record.source, dtype=cast))
-        written, targets = _side_files(source, specs, dtype), {}
+        written = _side_files(source, specs, dtype)
+        targets: dict[str, Placed] = {}
         for file, header in zip(files, converted.headers, strict=True):
             written[file], placed = lay_out(
                 file, specs[file], foreign_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}

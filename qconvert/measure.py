@@ -10,7 +10,7 @@ from torch import Tensor
 from qconvert.kernels import Kernels
 from qconvert.kernels.blocks import to_blocks
 from qconvert.kernels.hadamard import rotate, stretches
-from qconvert.quality import Error, rounding_bound
+from qconvert.quality import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
 from qconvert.views import Rescaling
 from qconvert.weight import QuantizedWeight
 
@@ -42,6 +42,17 @@ def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> Error:
     source_norm, decoded_norm, error_norm = (math.sqrt(energy.sum()) for energy in (before, after, lost))
     worst = int(rows.argmax())
     return Error(source_norm, decoded_norm, error_norm, float(largest.max()), worst, math.sqrt(rows[worst]))
+
+
+def histogram(source: Tensor, decoded: Tensor, error: Error) -> Histogram:
+    """From rows spread over the matrix, a million weights or so."""
+    rms, step = error.source_norm / math.sqrt(source.numel()) or 1.0, max(1, source.numel() // 2**20)
+
+    def shares(matrix: Tensor) -> list[float]:
+        values = (matrix[::step].double() / rms).nan_to_num_().clamp_(-HISTOGRAM_REACH, HISTOGRAM_REACH)
+        return (values.histc(HISTOGRAM_BINS, -HISTOGRAM_REACH, HISTOGRAM_REACH) / values.numel()).tolist()
+
+    return Histogram(shares(source), shares(decoded))
 
 
 def _scale_norm(source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels) -> float:

@@ -64,6 +64,23 @@ class Error:
         )
 
 
+HISTOGRAM_REACH, HISTOGRAM_BINS = 6, 121
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """The share of weights in each bin, from -HISTOGRAM_REACH to +HISTOGRAM_REACH times the source's RMS."""
+
+    before: Sequence[float]
+    after: Sequence[float]
+
+    @classmethod
+    def pooled(cls, sized: Sequence[tuple[Histogram, int]]) -> Histogram:
+        total, bins = sum(size for _, size in sized), range(HISTOGRAM_BINS)
+        before = [sum(histogram.before[i] * size for histogram, size in sized) / total for i in bins]
+        return cls(before, [sum(histogram.after[i] * size for histogram, size in sized) / total for i in bins])
+
+
 def json_number(value: float) -> float | None:
     """Nine digits, or null for what JSON cannot hold."""
     return float(f"{value:.9g}") if math.isfinite(value) else None

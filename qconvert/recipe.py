@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ METHODS = ("search", "rtn")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
-def _check(name: str, value: object, kind: type, low: float | None = None, among: Iterable[str] = ()) -> None:
+def _check(name: str, value: object, kind: type, low: float | None = None, among: Collection[str] = ()) -> None:
     if value is None:
         return
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -101,6 +101,12 @@ class Recipe:
         _check("target_bits", self.target_bits, float, low=1)
         if self.target_bits is not None and self.target_size is not None:
             raise QConvertError("Give --target-bits or --target-size, not both.")
+        if self.has_budget and (self.settings.scheme or self.settings.group_size):
+            raise QConvertError("A budget picks schemes and group sizes itself. Drop yours, or pin tensors with --set.")
+        if self.has_budget and not LAYOUTS[self.layout].holds_extras:
+            raise QConvertError(
+                f"A budget mixes schemes, which --layout {self.layout} cannot hold. Use --layout native."
+            )
         custom = self.custom_schemes()
         for settings in (self.settings, *(override.settings for override in self.overrides)):
             if settings.scheme is not None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from qconvert.checkpoint.header import Spec
 from qconvert.checkpoint.record import Record
 from qconvert.fields import Json
-from qconvert.quality import Error, json_number
+from qconvert.quality import Error, Histogram, json_number
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,16 @@ class TensorReport:
     kept: str | None = None
     error: Error | None = None
     limit: float | None = None
+    histogram: Histogram | None = None
 
     @classmethod
-    def of(
-        cls, record: Record, stored: Sequence[Spec], error: Error | None, limit: float | None = None
-    ) -> TensorReport:
+    def of(cls, record: Record, stored: Sequence[Spec], error: Error | None) -> TensorReport:
         scheme = None
         if form := record.form:
             balanced = form.column_scale or (record.fold and record.fold.columns)
             extras = {"balance": balanced, "hadamard": form.hadamard, f"rank{form.rank}": form.rank}
             scheme = " +".join([form.scheme.name, *(name for name, present in extras.items() if present)])
-        return cls(record.source, record.role, sum(s.nbytes for s in stored), scheme, record.kept, error, limit)
+        return cls(record.source, record.role, sum(s.nbytes for s in stored), scheme, record.kept, error)
 
     @property
     def name(self) -> str:

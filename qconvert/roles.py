@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from qconvert.checkpoint.header import FLOAT_DTYPES, Spec
+from qconvert.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES, Spec
 from qconvert.checkpoint.record import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED
 from qconvert.fields import Json
 
@@ -163,6 +163,6 @@ def quantized_by(model: Model) -> str | None:
     for name, tensor in model.tensors.items():
         stem = name.removesuffix("weight")
         scaled = stem != name and any(stem + s in model.tensors for s in ("weight_scale", "scale", "scales"))
-        if tensor.dtype.startswith(("F4", "F6")) or (scaled and tensor.dtype not in FLOAT_DTYPES):
+        if DTYPE_BITS[tensor.dtype] < 8 or (scaled and tensor.dtype not in FLOAT_DTYPES):
             return f"{tensor.dtype} weights with scales"
     return None

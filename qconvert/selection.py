@@ -16,6 +16,7 @@ from qconvert.roles import Model, rule_for, view_for
 from qconvert.scheme import Form, Scheme
 
 HADAMARD_RUN = 64
+_SHORT_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,11 @@ def _settle_group(layout: Layout, schemes: dict[Settings, Scheme], widths: Mappi
 
 def _quantized(choice: Choice, settings: Settings, scheme: Scheme, layout: Layout) -> Choice:
     shape, method = matrix_shape(choice.tensor.shape, choice.view), settings.method or "search"
-    balance = method != "rtn" if settings.balance is None else settings.balance
+    balance = settings.balance
+    if balance is None:
+        # Scaling a column up raises the scale of any block where it holds a large weight. A short block
+        # contains that harm, and a rotation spreads it thin; a whole row would pay for it.
+        balance = method != "rtn" and bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
     form = Form(
         scheme,
         shape,

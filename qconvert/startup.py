@@ -1,4 +1,4 @@
-"""Getting to a working device quickly. Importing torch is half of a conversion's time, so other set-up runs beside it."""
+"""Getting to a working device quickly. Importing torch is half of a run, so other set-up goes on beside it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ if TYPE_CHECKING:
 
 
 def _wake_cuda(index: int) -> None:
-    """Start the driver and the context that torch will adopt. If this fails, torch finds out and says why."""
-    with suppress(OSError, AttributeError):
+    """Start the driver, the context that torch will adopt, and Triton. A failure is met again, and reported, later."""
+    with suppress(Exception):
         driver, card, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
         if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(card), index) == 0:
             driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), card)
+            from triton.runtime.cache import triton_key
+
+            triton_key()  # hashes Triton's own library, once, to name its cache
 
 
 def start_device(name: str | torch.device) -> Device:

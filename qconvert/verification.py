@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.files import stream, whole_file
+from qconvert import page
+from qconvert.checkpoint.destination import check_side_output
+from qconvert.checkpoint.files import read_text, stream, whole_file
 from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.manifest import KEY
 from qconvert.checkpoint.record import KEPT_PART, Record
@@ -15,7 +18,8 @@ from qconvert.converted import Converted, open_converted
 from qconvert.crew import Crew, Progress
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.finding import Finding
-from qconvert.report import Problem, VerifyReport
+from qconvert.loading import load_state_dict
+from qconvert.report import Divergence, Problem, VerifyReport
 from qconvert.startup import start_device
 
 if TYPE_CHECKING:
@@ -27,41 +31,93 @@ def verify(
     original: PathLike | None = None,
     *,
     max_error: float | None = None,
+    text: PathLike | None = None,
+    max_kl: float | None = None,
+    report: PathLike | None = None,
     device: str | torch.device = "auto",
     progress: Progress | None = None,
 ) -> VerifyReport:
     """Check a converted checkpoint, and with `original` measure every tensor against its source.
 
     What is wrong with the checkpoint is in the result's `problems`, and makes `ok` false. `max_error`
-    replaces the schemes' own limits on a tensor's relative error. Raises QConvertError on bad input.
+    replaces the schemes' own limits on a tensor's relative error. With the file `text` both models are
+    run, and `max_kl` limits their divergence. `report` names an HTML page to write. Raises QConvertError
+    on bad input.
     """
-    if max_error is not None and not max_error >= 0:
-        raise QConvertError(f"--max-error must be 0 or more, not {max_error}.")
-    if max_error is not None and original is None:
-        raise QConvertError("--max-error needs the original to measure against: qconvert verify OUT ORIGINAL.")
+    _check_options(original, max_error, text, max_kl)
     with explained_os_errors():
+        if report is not None:
+            _check_page(Path(report))
         converted = open_converted(path)
         source = None if original is None else open_checkpoint(original)
         if source and KEY in source.shards[0].metadata:
             raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
+        run_both = _text_run(converted, source, Path(text), device) if source and text is not None else None
+
         problems = [*converted.problems, *_side_file_problems(converted)]
         pairs: dict[str, Placed] = {}
         if source:
             problems += _pair_up(converted, source, pairs)
-        findings = _examine(converted, pairs, max_error, device, progress)
+        findings = _examine(converted, pairs, max_error, report is not None, device, progress)
+        problems += [problem for name in converted.records for problem in findings[name].problems]
 
-    notes = [] if source else ["Only integrity was checked. Give the original too, to measure accuracy."]
-    if converted.manifest is None and not converted.problems:
-        notes.append("There is no manifest. The weights were checked by their own headers, and other files not at all.")
-    return VerifyReport(
-        path=converted.path,
-        layout=converted.layout.name,
-        tensors=[
-            converted.tensor_report(r, findings[n].error, findings[n].limit) for n, r in converted.records.items()
-        ],
-        notes=notes,
-        problems=[*problems, *(problem for name in converted.records for problem in findings[name].problems)],
-        compared=source is not None,
+        notes = [] if source else ["Only integrity was checked. Give the original too, to measure accuracy."]
+        if converted.manifest is None and not converted.problems:
+            notes.append("There is no manifest: the weights were checked by their headers, and other files not at all.")
+        divergence = None
+        if run_both and any(problem.kind != "error" for problem in problems):
+            notes.append("The models were not run on the text, since the files are not sound.")
+        elif run_both:
+            divergence = run_both()
+            if max_kl is not None and not divergence.kl <= max_kl:
+                problems.append(Problem("kl", f"The KL divergence is {divergence.kl:.4g}; --max-kl is {max_kl:.4g}."))
+
+        tensors = [
+            replace(converted.tensor_report(record, found.error), limit=found.limit, histogram=found.histogram)
+            for record, found in ((record, findings[name]) for name, record in converted.records.items())
+        ]
+        result = VerifyReport(
+            path=converted.path,
+            layout=converted.layout.name,
+            tensors=tensors,
+            notes=notes,
+            problems=problems,
+            compared=source is not None,
+            divergence=divergence,
+        )
+        if report is not None:
+            Path(report).write_text(page.render(result), encoding="utf-8", errors="replace")
+    return result
+
+
+def _check_options(original: object, max_error: float | None, text: object, max_kl: float | None) -> None:
+    for flag, limit in (("--max-error", max_error), ("--max-kl", max_kl)):
+        if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+            raise QConvertError(f"{flag} must be a number, 0 or more, not {limit!r}.")
+    if max_kl is not None and text is None:
+        raise QConvertError("--max-kl needs --text FILE, to run the models on.")
+    for flag, value in (("--max-error", max_error), ("--text", text)):
+        if value is not None and original is None:
+            raise QConvertError(f"{flag} needs the original to measure against: qconvert verify OUT ORIGINAL.")
+
+
+def _check_page(file: Path) -> None:
+    check_side_output(file, ".html", overwrite=True)
+    if file.exists() and not file.read_text(errors="replace").startswith(page.SIGNATURE):
+        raise QConvertError(f"{file} exists, and is not an earlier report. Choose another name.")
+
+
+def _text_run(
+    converted: Converted, source: Checkpoint, text: Path, device: str | torch.device
+) -> Callable[[], Divergence]:
+    """Get ready to run both models, so that a bad text or architecture is refused before any work."""
+    words, opened = read_text(text), start_device(device)
+    from qconvert.divergence import Evaluator, compare_models
+
+    evaluator = Evaluator(source, opened.torch)
+    windows = evaluator.windows(words)
+    return lambda: compare_models(
+        evaluator, windows, lambda: load_state_dict(converted.path, dtype=evaluator.dtype, device=evaluator.device)
     )
 
 
@@ -91,8 +147,8 @@ def _pair_up(converted: Converted, source: Checkpoint, pairs: dict[str, Placed])
 
 
 def _examine(
-    converted: Converted, pairs: dict[str, Placed], max_error: float | None, device: str | torch.device,
-    progress: Progress | None,
+    converted: Converted, pairs: dict[str, Placed], max_error: float | None, histograms: bool,
+    device: str | torch.device, progress: Progress | None,
 ) -> dict[str, Finding]:  # fmt: skip
     def size(record: Record) -> int:
         stored = sum(part.nbytes for part in converted.parts[record.name].values())
@@ -117,6 +173,6 @@ def _examine(
             from qconvert.examiner import Examiner
             from qconvert.reader import Reader
 
-            examiner = Examiner(Reader(converted, opened), pairs, max_error)
+            examiner = Examiner(Reader(converted, opened), pairs, max_error, histograms)
             findings = crew.start(examiner, decoded, size, opened.threads)()
         return dict(zip((record.name for record in (*decoded, *hashed)), (*findings, *hashing()), strict=True))

@@ -141,12 +141,26 @@ def verify(
     max_error: Annotated[
         float | None, _option(WHAT, "Fail a tensor above this relative error, not its scheme's limit.", metavar="X")
     ] = None,
+    text: Annotated[
+        Path | None, _option(WHAT, "Run both models on a text: KL divergence, perplexity, agreement.", metavar="FILE")
+    ] = None,
+    max_kl: Annotated[float | None, _option(WHAT, "Fail above this KL divergence on --text.", metavar="X")] = None,
+    report: Annotated[Path | None, _option(WHAT, "Write a page of tables and charts.", metavar="FILE.html")] = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Check a converted checkpoint against its original. Exits 1 if it fails."""
     with clear_errors(as_json), progress_bar("Verifying") as progress:
-        result = qconvert.verify(path, original, max_error=max_error, device=device, progress=progress)
+        result = qconvert.verify(
+            path,
+            original,
+            max_error=max_error,
+            text=text,
+            max_kl=max_kl,
+            report=report,
+            device=device,
+            progress=progress,
+        )
     if as_json:
         print_json(result.to_dict())
     else:

@@ -44,7 +44,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Seq
 
 def _tensor_table(report: Report) -> None:
     """One row for tensors that differ only in a layer's or an expert's number."""
-    groups: dict[tuple[object, ...], list[TensorReport]] = defaultdict(list)
+    groups: dict[tuple[str, ...], list[TensorReport]] = defaultdict(list)
     for t in report.tensors:
         fate = t.scheme or (f"kept: {t.kept}" if t.kept else "")
         shape = " x ".join(map(str, t.source.shape))

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from qconvert.checkpoint import folder
-from qconvert.errors import QConvertError
+from qconvert.errors import QConvertError, first_line
 
 
 def looks_like_id(text: str) -> bool:
@@ -37,7 +37,7 @@ def fetch(text: str) -> Path:
         try:
             return Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
         except (OSError, ValueError):
-            raise QConvertError(f"{missing} the Hub did not give it: {_first_line(error)}") from None
+            raise QConvertError(f"{missing} the Hub did not give it: {first_line(error)}") from None
 
     def download(name: str, at: str | None = info.sha) -> Path:
         try:
@@ -45,7 +45,7 @@ def fetch(text: str) -> Path:
         except errors.GatedRepoError:
             raise _gated(repo) from None
         except Exception as error:
-            raise QConvertError(f"Could not download {name} of {repo}: {_first_line(error)}") from error
+            raise QConvertError(f"Could not download {name} of {repo}: {first_line(error)}") from error
 
     names = [sibling.rfilename for sibling in info.siblings or []]
     entry = folder.entry_file(names, repo)
@@ -61,7 +61,3 @@ def fetch(text: str) -> Path:
 
 def _gated(repo: str) -> QConvertError:
     return QConvertError(f"{repo} is gated. Accept its terms on huggingface.co/{repo}, then run `hf auth login`.")
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -20,7 +20,8 @@ NAME = "triton"
 
 _TILE = 4096
 """Elements for one program of four warps."""
-_TILE_WIDTH = 1024
+_TILE_WIDTHS = (256, 1024, _TILE)
+"""A tile of one row is fastest. Few widths mean few variants to compile."""
 _WIDEST_FUSED_BLOCK = 16384
 """Up to here a block stays in registers between finding its scale and rounding it."""
 _SEARCH_PIECE = 64
@@ -60,7 +61,7 @@ def _mantissa(scheme: Scheme) -> int:
 def _tiling(shape: Shape2, scheme: Scheme, whole_block: int = 0) -> tuple[int, Constants]:
     """The number of programs, and their tile. `whole_block` is the span that holds one block, if it must."""
     height, width = scheme.block
-    columns = max(whole_block, _TILE_WIDTH if shape[1] > 256 else 256)
+    columns = max(whole_block, next((w for w in _TILE_WIDTHS if shape[1] <= 2 * w), _TILE))
     span = whole_block or (columns if width == WHOLE else math.gcd(width, columns))
     rows = max(1, _TILE // columns)
     tile = {"ROWS": rows, "SPANS": columns // span, "SPAN": span, "num_warps": max(4, columns // 1024)}
@@ -160,7 +161,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
     launch(
         programs.try_scales, count, blocks, trials.plain, middle, trials.candidates, sums, cells, values, rough,
         *blocks.shape, len(blocks) * parts, TOP=grid.top, ROUGH_SHIFT=tables(grid, device).rough_shift,
-        TRIALS=tried, enable_fp_fusion=True, **constants, **tile,
+        EMPHASIS=trials.emphasis, TRIALS=tried, enable_fp_fusion=True, **constants, **tile,
     )  # fmt: skip
 
     scale = torch.empty_like(trials.plain)

@@ -37,6 +37,8 @@ class Trials:
 
     candidates: Tensor
     """Rows of (factor on the plain scale, nudge to the zero point)."""
+    emphasis: float
+    """The squared error of a weight x, in units of the plain scale, counts `1 + emphasis * x * x` times."""
     plain: Tensor
     """The scale that plain rounding takes."""
     middle: Tensor

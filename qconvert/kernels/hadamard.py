@@ -1,5 +1,6 @@
 """The block Hadamard rotation. It is a small matrix product, which the BLAS of either device does well."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -22,7 +23,7 @@ def _sylvester(size: int, device: torch.device) -> Tensor:
     matrix = torch.ones(1, 1, dtype=torch.float32)
     while len(matrix) < size:
         matrix = torch.kron(matrix.new_tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (matrix * size**-0.5).to(device)
+    return (matrix / math.sqrt(size)).to(device)
 
 
 def rotate(matrix: Tensor, widest: int) -> Tensor:

@@ -303,9 +303,10 @@ def try_scales(
     blocks: tl.tensor, plains: tl.tensor, middles: tl.tensor, candidates: tl.tensor, sums: tl.tensor,
     cells: tl.tensor, values: tl.tensor, rough: tl.tensor, count: tl.tensor, size: tl.tensor, stride: tl.tensor,
     BITS: tl.constexpr, LOWEST: tl.constexpr, SHIFT: tl.constexpr, TOP: tl.constexpr, ROUGH_SHIFT: tl.constexpr,
-    TRIALS: tl.constexpr, SPLIT: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr, RUN: tl.constexpr,
+    EMPHASIS: tl.constexpr, TRIALS: tl.constexpr, SPLIT: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Round under each candidate, and store the sums of x * q and q * q, from which its error follows.
+    """Round under each candidate, and store the weighted sums of x * q and q * q, from which its error follows.
 
     A piece is read as several runs of one vector load each. One thread then holds all of it, and sums it
     without exchanging anything with its neighbours.
@@ -317,7 +318,7 @@ def try_scales(
     runs = ()
     for run in tl.static_range(PIECE // RUN):
         place = start + run * RUN + tl.arange(0, RUN)[None, :]
-        runs = runs + (_load_run(blocks, block, place, count, size) * unit[:, None],)
+        runs = runs + (_load_run(blocks, block, place, count, size) * unit[:, None],)  # type: ignore[assignment]  # noqa: RUF005
 
     out = sums + piece
     for trial in range(TRIALS):
@@ -337,8 +338,9 @@ def try_scales(
                 q = _look_up(rough, q.to(tl.uint32, bitcast=True) >> ROUGH_SHIFT)
             if middles is not None:
                 q -= offset
-            cross += runs[run] * q
-            power += q * q
+            weighted = (runs[run] * runs[run] * EMPHASIS + 1.0) * q
+            cross += weighted * runs[run]
+            power += weighted * q
         tl.store(out, tl.sum(cross, 1), block < count)
         out += stride
         tl.store(out, tl.sum(power, 1), block < count)

@@ -181,13 +181,15 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
         if scheme.zero:
             zeros = nearest(grid.top / 2 - trials.middle[slab] * unit[slab] / factors + nudges, grid)
             offsets = value_of(zeros, grid)[..., None]
+        importance = (x * x).mul_(trials.emphasis).add_(1)
         cross, power = x.new_empty(2, len(factors), len(x))
         for i, factor in enumerate(factors.reciprocal()):
             if scheme.zero:
                 q = _roughly_nearest((x * factor).add_(offsets[i]), grid).sub_(offsets[i])
             else:
                 q = _roughly_nearest(x * factor, grid)
-            cross[i], power[i] = (x * q).sum(dim=1), q.square_().sum(dim=1)
+            weighted = importance * q
+            power[i], cross[i] = q.mul_(weighted).sum(dim=1), weighted.mul_(x).sum(dim=1)
 
         fitted = storable(cross / power.clamp(min=SMALLEST_SCALE) * trials.plain[slab], scheme.scale)
         if isinstance(scheme.scale, Scheme) and trials.outer is not None:

@@ -39,7 +39,7 @@ class Tables:
     def _tensor(self, array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
-    def _nearest(self, raw: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    def _nearest(self, raw: NDArray[np.integer]) -> NDArray[np.uint32]:
         codes: NDArray[np.uint32] = self._order[np.searchsorted(self._thresholds, raw.view(np.float32))]
         return codes.astype(np.uint32)
 

@@ -15,32 +15,40 @@ from qconvert.passes.rounding import round_plainly, round_searched
 from qconvert.scheme import Form
 from qconvert.weight import QuantizedWeight
 
-METHODS = {"rtn": round_plainly, "search": round_searched}
 _ALTERNATIONS = 4
+
+Rounder = Callable[[Tensor], QuantizedWeight]
 
 
 def quantize_matrix(
     matrix: Tensor, form: Form, method: str, kernels: Kernels, seed: int | None = None
 ) -> QuantizedWeight:
     """Quantize a finite [out, in] matrix. With a seed, rounding is stochastic."""
-    column_scale = None
-    if form.column_scale:
-        column_scale = column_scales(matrix, kernels).bfloat16()
-        matrix = matrix / column_scale.float()
-    if form.hadamard:
-        matrix = rotate(matrix.float(), form.hadamard)
-
-    rounder = partial(METHODS[method], scheme=form.scheme, kernels=kernels, seed=seed)
+    column_scale = column_scales(matrix, kernels).bfloat16() if form.column_scale else None
+    matrix = transformed(matrix, column_scale, form.hadamard)
+    rounded = rounder(form, method, kernels, seed)
     if form.rank:
-        weight = _corrected(matrix.float(), rounder, form.rank, 0 if method == "rtn" else _ALTERNATIONS, kernels)
+        weight = _corrected(matrix.float(), rounded, form.rank, 0 if method == "rtn" else _ALTERNATIONS, kernels)
     else:
-        weight = rounder(matrix)
+        weight = rounded(matrix)
     return replace(weight, column_scale=column_scale, hadamard=form.hadamard)
 
 
-def _corrected(
-    matrix: Tensor, rounder: Callable[[Tensor], QuantizedWeight], rank: int, alternations: int, kernels: Kernels
-) -> QuantizedWeight:
+def transformed(matrix: Tensor, column_scale: Tensor | None, hadamard: int) -> Tensor:
+    """The matrix as it is rounded."""
+    if column_scale is not None:
+        matrix = matrix / column_scale.float()
+    return rotate(matrix.float(), hadamard) if hadamard else matrix
+
+
+def rounder(form: Form, method: str, kernels: Kernels, seed: int | None = None) -> Rounder:
+    if method == "rtn":
+        return partial(round_plainly, scheme=form.scheme, kernels=kernels, seed=seed)
+    search = partial(round_searched, scheme=form.scheme, kernels=kernels, seed=seed)
+    return partial(search, emphasis=0.0) if form.hadamard else search  # after a rotation, no weight is special
+
+
+def _corrected(matrix: Tensor, rounded: Rounder, rank: int, alternations: int, kernels: Kernels) -> QuantizedWeight:
     """Fit a low-rank pair to what rounding lost.
 
     With alternations (LoftQ, arXiv 2310.08659), also take the pair out before rounding, and refit the two
@@ -48,7 +56,7 @@ def _corrected(
     """
 
     def attempt(target: Tensor) -> tuple[float, QuantizedWeight, Tensor, Tensor]:
-        weight = rounder(target)
+        weight = rounded(target)
         residual = weight.decode(kernels).neg_().add_(matrix)
         up, down = low_rank_factors(residual, rank)
         residual.addmm_(up.float(), down.float(), alpha=-1)

@@ -28,8 +28,14 @@ def round_plainly(matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int | 
     return weight
 
 
-def round_searched(matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int | None = None) -> QuantizedWeight:
-    """Try several scales for each block, and round against the best as it will be stored."""
+def round_searched(
+    matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int | None = None, emphasis: float = 4.0
+) -> QuantizedWeight:
+    """Try several scales for each block, and round against the best as it will be stored.
+
+    The squared error of a block's largest weight counts `1 + emphasis` times, and that of a zero once. Models
+    depend on their large weights: a search that treats all alike can lower the weight error and still harm them.
+    """
     shape = scheme.scale_shape(shape_of(matrix))
     blocks = to_blocks(matrix, scheme)
     low, high = kernels.ranges(blocks)
@@ -41,6 +47,7 @@ def round_searched(matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int |
         _, outer, _ = kernels.quantize(plain.view(shape) * max(abs(factor) for factor, _ in tried), nested)
     trials = Trials(
         _on_device(tried, matrix.device),
+        emphasis / (scheme.grid.top / (2 if scheme.zero else 1)) ** 2,
         plain,
         low * 0.5 + high * 0.5 if scheme.zero else plain,
         spread(outer, nested, shape).reshape(-1).contiguous() if nested and outer is not None else None,
