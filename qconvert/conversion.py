@@ -14,13 +14,13 @@ from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
 from qconvert.checkpoint.record import KEPT_PART
 from qconvert.checkpoint.source import PathLike, open_checkpoint
 from qconvert.checkpoint.staging import Staging, staged
-from qconvert.crew import Crew, Progress
+from qconvert.engine.crew import Crew, Progress
+from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.plan import Job, Outcome, Plan, make_plan
-from qconvert.quality import ceiling
-from qconvert.recipe import Recipe, Settings
-from qconvert.report import QuantizeReport, TensorReport
-from qconvert.startup import start_device
+from qconvert.planning.plan import Job, Outcome, Plan, make_plan
+from qconvert.planning.recipe import Recipe, Settings
+from qconvert.reports.report import QuantizeReport, TensorReport
+from qconvert.schemes.quality import ceiling
 from qconvert.version import __version__
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def quantize(
         if not dry_run:
             _check(destination, plan, overwrite)
         if options.has_budget:
-            from qconvert.budget import fit_budget
+            from qconvert.engine.budget import fit_budget
 
             plan = fit_budget(plan, start_device(device), progress)
 
@@ -132,8 +132,8 @@ def _write(
         copies = crew.start(copy, [job for job in plan.jobs if job.record.copied], _source_bytes)
         files = crew.start(copy_file, plan.copied_files, lambda _: 0)
         device = start_device(device_name)
-        from qconvert.converter import Converter
-        from qconvert.fold_survey import fold_vectors
+        from qconvert.engine.converter import Converter
+        from qconvert.engine.fold_survey import fold_vectors
 
         vectors = fold_vectors(plan, device, crew)
         converter = Converter(device, plan.layout, vectors, staging)

@@ -22,9 +22,9 @@ from qconvert.checkpoint.source import PathLike, locate
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout
-from qconvert.plan import stored_specs
-from qconvert.quality import Error
-from qconvert.report import Problem, TensorReport
+from qconvert.planning.plan import stored_specs
+from qconvert.reports.report import Problem, TensorReport
+from qconvert.schemes.quality import Error
 
 
 class NotConvertedError(QConvertError):

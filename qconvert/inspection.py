@@ -3,8 +3,8 @@
 from qconvert.checkpoint.source import PathLike, open_checkpoint
 from qconvert.converted import NotConvertedError, open_converted
 from qconvert.errors import explained_os_errors
-from qconvert.report import Report, TensorReport
-from qconvert.roles import Model, quantized_by, rule_for
+from qconvert.planning.roles import Model, quantized_by, rule_for
+from qconvert.reports.report import Report, TensorReport
 
 
 def inspect_checkpoint(path: PathLike) -> Report:

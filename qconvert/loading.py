@@ -15,10 +15,10 @@ from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, open_checkpoint
 from qconvert.checkpoint.staging import LONE_FILE, staged
 from qconvert.converted import open_converted
-from qconvert.crew import Crew, Progress
+from qconvert.engine.crew import Crew, Progress
+from qconvert.engine.startup import start_device
 from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
-from qconvert.report import Report, TensorReport
-from qconvert.startup import start_device
+from qconvert.reports.report import Report, TensorReport
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +44,7 @@ def load_state_dict(
         converted = open_converted(path)
         converted.require_sound()
         opened = start_device(device)
-        from qconvert.reader import Reader
+        from qconvert.engine.reader import Reader
 
         reader, records = Reader(converted, opened), converted.records
         with Crew(0, None) as crew:
@@ -96,7 +96,7 @@ def dequantize(
         ):
             check()
             opened = start_device(device)
-            from qconvert.reader import Reader
+            from qconvert.engine.reader import Reader
             from qconvert.weight import TORCH_DTYPES
 
             reader = Reader(converted, opened)

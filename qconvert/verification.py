@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert import page
 from qconvert.checkpoint.destination import check_side_output
 from qconvert.checkpoint.files import read_text, stream, whole_file
 from qconvert.checkpoint.header import Placed
@@ -15,12 +14,13 @@ from qconvert.checkpoint.manifest import KEY
 from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import Checkpoint, PathLike, open_checkpoint
 from qconvert.converted import Converted, open_converted
-from qconvert.crew import Crew, Progress
+from qconvert.engine.crew import Crew, Progress
+from qconvert.engine.finding import Finding
+from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.finding import Finding
 from qconvert.loading import load_state_dict
-from qconvert.report import Divergence, Problem, VerifyReport
-from qconvert.startup import start_device
+from qconvert.reports import page
+from qconvert.reports.report import Divergence, Problem, VerifyReport
 
 if TYPE_CHECKING:
     import torch
@@ -112,7 +112,7 @@ def _text_run(
 ) -> Callable[[], Divergence]:
     """Get ready to run both models, so that a bad text or architecture is refused before any work."""
     words, opened = read_text(text), start_device(device)
-    from qconvert.divergence import Evaluator, compare_models
+    from qconvert.engine.divergence import Evaluator, compare_models
 
     evaluator = Evaluator(source, opened.torch)
     windows = evaluator.windows(words)
@@ -170,8 +170,8 @@ def _examine(
         hashing, findings = crew.start(by_checksums, hashed, size), []
         if decoded:
             opened = start_device(device)
-            from qconvert.examiner import Examiner
-            from qconvert.reader import Reader
+            from qconvert.engine.examiner import Examiner
+            from qconvert.engine.reader import Reader
 
             examiner = Examiner(Reader(converted, opened), pairs, max_error, histograms)
             findings = crew.start(examiner, decoded, size, opened.threads)()

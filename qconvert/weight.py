@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qconvert.kernels import Kernels
 from qconvert.kernels.hadamard import rotate
-from qconvert.scheme import Scheme, Shape2
+from qconvert.schemes.scheme import Scheme, Shape2
 
 TORCH_DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from qconvert.catalogue import Entry
 from qconvert.layouts import LAYOUTS
-from qconvert.report import QuantizeReport, Report, TensorReport, VerifyReport
+from qconvert.reports.catalogue import Entry
+from qconvert.reports.report import QuantizeReport, Report, TensorReport, VerifyReport
 from qconvert.wording import counted, size
 from qconvert_cli.terminal import console, plain
 

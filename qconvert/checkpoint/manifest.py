@@ -13,7 +13,7 @@ from qconvert.checkpoint.header import Header
 from qconvert.checkpoint.record import Record
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, field, items, optional
-from qconvert.scheme import Scheme
+from qconvert.schemes.scheme import Scheme
 from qconvert.version import __version__
 
 FORMAT_VERSION = 1

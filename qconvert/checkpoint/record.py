@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from qconvert.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES, Spec
 from qconvert.fields import Json, field, items, only, optional
-from qconvert.scheme import Form, Scheme, Shape2
+from qconvert.schemes.scheme import Form, Scheme, Shape2
 
 ROWS_FIRST, COLUMNS_LAST, TRANSPOSED = VIEWS = ("rows-first", "columns-last", "transposed")
 ROUNDINGS = ("nearest", "stochastic")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qconvert.kernels import reference
 from qconvert.kernels.blocks import Trials
-from qconvert.scheme import Scheme
+from qconvert.schemes.scheme import Scheme
 
 
 class Kernels(Protocol):

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.grids import Grid, IntGrid
 from qconvert.kernels import programs
 from qconvert.kernels.blocks import Trials, shape_of, to_blocks
 from qconvert.kernels.reference import MANTISSA_BITS, plain_scale
 from qconvert.kernels.tables import tables
-from qconvert.scheme import WHOLE, Scheme, Shape2, ceil_div, packed_width
+from qconvert.schemes.grids import Grid, IntGrid
+from qconvert.schemes.scheme import WHOLE, Scheme, Shape2, ceil_div, packed_width
 
 NAME = "triton"
 

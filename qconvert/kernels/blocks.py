@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.scheme import Scheme, Shape2
+from qconvert.schemes.scheme import Scheme, Shape2
 
 
 def shape_of(matrix: Tensor) -> Shape2:

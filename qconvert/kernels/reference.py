@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qconvert.grids import Grid, IntGrid
 from qconvert.kernels.blocks import Trials, shape_of, spread, to_blocks
 from qconvert.kernels.tables import tables
-from qconvert.scheme import Scheme, packed_width
+from qconvert.schemes.grids import Grid, IntGrid
+from qconvert.schemes.scheme import Scheme, packed_width
 
 NAME = "torch"
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qconvert.grids import FloatGrid, Grid, levels
+from qconvert.schemes.grids import FloatGrid, Grid, levels
 
 
 class Tables:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.header import Spec
 from qconvert.checkpoint.record import ROWS_FIRST, Record
 from qconvert.fields import Json
-from qconvert.grids import IntGrid
 from qconvert.layouts.base import Layout
-from qconvert.scheme import Form, Scheme
+from qconvert.schemes.grids import IntGrid
+from qconvert.schemes.scheme import Form, Scheme
 
 if TYPE_CHECKING:
     from torch import Tensor

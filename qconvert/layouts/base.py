@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.header import Spec
 from qconvert.checkpoint.record import Record
 from qconvert.fields import Json
-from qconvert.scheme import Form, Scheme
+from qconvert.schemes.scheme import Form, Scheme
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,7 +10,7 @@ from qconvert.checkpoint.manifest import FORMAT_VERSION
 from qconvert.checkpoint.record import Record
 from qconvert.fields import Json
 from qconvert.layouts.base import Layout
-from qconvert.scheme import Form, Scheme, packed_width
+from qconvert.schemes.scheme import Form, Scheme, packed_width
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,6 +4,7 @@ Columns with small weights tend to meet large activations. Scaling them up befor
 the precision that they need, with no data.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -14,12 +15,15 @@ from qconvert.kernels import Kernels
 _ROUNDS = 2
 _CAP = 16.0
 """A weight counts as four times its row's typical size at most, so that one outlier cannot coarsen a whole column."""
-_LIMIT = 16.0
+_LIMIT = math.log(16)
+_TOLERATED = math.log(1.5)
+"""A large column is scaled down only by what it has beyond this. Scaling down costs it precision, and
+in some models (GPT-2) the slightly large columns are those that meet the largest activations."""
 _NO_CAP = 1e30
 
 
 def column_scales(matrix: Tensor, kernels: Kernels) -> Tensor:
-    """The float32 factors to divide the columns by. Their geometric mean is about 1."""
+    """The float32 factors to divide the columns by. An ordinary column gets 1."""
     height, width = matrix.shape
     low, high = kernels.ranges(matrix)
     unit = torch.maximum(high, -low).clamp_(min=1e-30).reciprocal_()  # keeps each row's squares in range
@@ -30,12 +34,11 @@ def column_scales(matrix: Tensor, kernels: Kernels) -> Tensor:
         energy = kernels.energy(matrix, rows, inverse, 0, _CAP)
         live = energy > 0
         logs = torch.where(live, logs + 0.5 * (energy / height).log(), 0.0)
-        logs = torch.where(live, logs - logs.sum() / live.sum().clamp(min=1), 0.0).clamp_(-2.77, 2.77)
-    return logs.exp()
+        logs = torch.where(live, logs - logs.sum() / live.sum().clamp(min=1), 0.0).clamp_(-_LIMIT, _LIMIT)
+    return (logs - logs.clamp(0, _TOLERATED)).exp()
 
 
 def pooled(scales: Tensor, weights: Sequence[int]) -> Tensor:
     """One vector for matrices that must share it, as if they were stacked. `scales` has a row for each."""
     shares = scales.new_tensor(weights) / sum(weights)
-    logs = (scales.square() * shares[:, None]).sum(dim=0).log() / 2
-    return (logs - logs.mean()).exp()
+    return (scales.square() * shares[:, None]).sum(dim=0).sqrt()

@@ -12,7 +12,7 @@ from qconvert.kernels.hadamard import rotate
 from qconvert.passes.balance import column_scales
 from qconvert.passes.lowrank import low_rank_factors
 from qconvert.passes.rounding import round_plainly, round_searched
-from qconvert.scheme import Form
+from qconvert.schemes.scheme import Form
 from qconvert.weight import QuantizedWeight
 
 _ALTERNATIONS = 4

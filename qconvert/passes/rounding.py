@@ -6,11 +6,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qconvert.grids import FloatGrid, IntGrid, levels
 from qconvert.kernels import Kernels
 from qconvert.kernels.blocks import Trials, shape_of, spread, to_blocks
 from qconvert.kernels.reference import plain_scale
-from qconvert.scheme import Scheme
+from qconvert.schemes.grids import FloatGrid, IntGrid, levels
+from qconvert.schemes.scheme import Scheme
 from qconvert.weight import QuantizedWeight, stored_scale
 
 

@@ -1,0 +1,39 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OUTPUT := out/$(notdir $(patsubst %/,%,$(MODEL)))
+
+.PHONY: run test lint bench
+
+run: $(VENV)/.run
+	$(BIN)/qconvert quantize "$(MODEL)" -o "$(OUTPUT)" --overwrite
+	$(BIN)/qconvert verify "$(OUTPUT)" "$(MODEL)"
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(SUITES)
+
+$(VENV)/.run: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 --editable .
+	touch $@
+
+# Peers whose own requirements clash with ours, or would pull in far more than is used, come without them.
+$(VENV)/.dev: $(VENV)/.run
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps autoawq==0.2.7.post3
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable ".[dev]" llmcompressor==0.15.0 termcolor
+	$(BIN)/pip install --quiet --no-deps hqq==0.2.8 sdnq==0.3.0 optimum-quanto==0.2.7
+	touch $@

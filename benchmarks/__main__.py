@@ -1,0 +1,54 @@
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import conversion
+
+SUITES = {
+    "kernels": "the conversion kernels (GPU)",
+    "conversion": "an 8B checkpoint from end to end (GPU; needs 30 GB of disk)",
+    "cpu": "a small real model from end to end, on the CPU",
+    "accuracy": "KL divergence under many options (needs --wiki)",
+    "families": "KL divergence of the defaults on other architectures (needs --wiki)",
+}
+FAMILIES = ["openai-community/gpt2", "EleutherAI/pythia-160m", "google-bert/bert-base-uncased", "google/flan-t5-small"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Each suite runs beside its peers.")
+    listing = "; ".join(f"{name}: {about}" for name, about in SUITES.items())
+    parser.add_argument(
+        "suites", nargs="*", default=["kernels", "conversion"], help=f"{listing}. Default: the first two"
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="for cpu and accuracy")
+    parser.add_argument("--models", nargs="+", default=FAMILIES, help="for families")
+    parser.add_argument("--wiki", type=Path, help="the test split of WikiText-2, as one text file")
+    parser.add_argument("--code", type=Path, help="a file of source code; by default five of this Python's modules")
+    parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure; by default the temporary one")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - SUITES.keys():
+        parser.error(f"there is no suite {unknown.pop()}")
+    if {"accuracy", "families"} & set(options.suites) and not options.wiki:
+        parser.error("this suite needs --wiki")
+
+    # Suites that import torch into this process go last, where they cannot add to a child's measured memory.
+    for suite in sorted(options.suites, key=list(SUITES).index):
+        with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+            if suite == "kernels":
+                subprocess.run([sys.executable, "-c", "from benchmarks import kernels; kernels.run()"], check=True)
+            elif suite == "conversion":
+                conversion.run_on_gpu(Path(scratch))
+            elif suite == "cpu":
+                conversion.run_on_cpu(Path(scratch), options.model)
+            else:
+                from benchmarks import accuracy
+
+                if suite == "accuracy":
+                    accuracy.run(options.model, options.wiki, options.code)
+                else:
+                    accuracy.run_families(options.models, options.wiki, options.code)
+
+
+main()

@@ -1,0 +1,142 @@
+"""KL divergence from the original model, beside the peers that need no data. docs/benchmarks.md gives the method."""
+
+import importlib.util
+import random
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qconvert
+from benchmarks.accuracy_peers import BASELINE, PEERS
+from benchmarks.table import print_table, verdict
+from qconvert.checkpoint.source import open_checkpoint
+from qconvert.engine.device import open_device
+from qconvert.engine.divergence import Evaluator, divergence
+from qconvert.engine.views import from_matrix, to_matrix
+from qconvert.planning.plan import make_plan
+from qconvert.planning.recipe import Recipe
+
+CODE_MODULES = ("argparse", "difflib", "statistics", "pathlib", "dataclasses")
+Row = tuple[str, ...]
+Scores = tuple[float, float]
+
+# Options, and where there is one the bar for SmolLM2-135M: bits, KL on the wiki text, KL on code.
+RUNS: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] = {
+    "defaults": ({}, (4.2, 0.130, 0.135)),
+    "--hadamard": ({"hadamard": True}, (4.2, 0.112, 0.130)),
+    "-s int4 --rank 32": ({"scheme": "int4", "rank": 32}, (5.85, 0.130, 0.130)),
+    "-s int3 --hadamard": ({"scheme": "int3", "hadamard": True}, (3.35, 0.60, 0.65)),
+    "--method rtn": ({"method": "rtn"}, None),
+    "--no-balance": ({"balance": False}, None),
+    "--layout awq": ({"layout": "awq"}, None),
+    "--layout awq --method rtn": ({"layout": "awq", "method": "rtn"}, None),
+    "-s nvfp4": ({"scheme": "nvfp4"}, None),
+    "-s mxfp4": ({"scheme": "mxfp4"}, None),
+    "-s int6": ({"scheme": "int6"}, None),
+    "-s int8-row": ({"scheme": "int8-row"}, None),
+    "-s fp8": ({"scheme": "fp8"}, None),
+}
+
+
+class Bench:
+    """One model, with its original's predictions on both texts."""
+
+    def __init__(self, model: str, wiki: Path, code: Path | None) -> None:
+        self._source = open_checkpoint(model)
+        self._evaluator = Evaluator(self._source, open_device("auto").torch)
+        library = Path(sysconfig.get_path("stdlib"))
+        files = [code] if code else [library / f"{name}.py" for name in CODE_MODULES]
+        texts = wiki.read_text(encoding="utf-8"), "".join(file.read_text(encoding="utf-8") for file in files)
+        self._windows = [self._evaluator.windows(text, count) for text, count in zip(texts, (32, 16), strict=True)]
+        self._weights = self._evaluator.original_weights()
+        original = self._evaluator.model(self._weights)
+        self._expected = [list(self._evaluator.predictions(original, windows)) for windows in self._windows]
+        self.records = [job.record for job in make_plan(self._source, Recipe()).jobs if job.record.form]
+
+    def _score(self, weights: Mapping[str, Tensor]) -> Scores:
+        model = self._evaluator.model(weights)
+        wiki, code = (
+            divergence(expected, self._evaluator.predictions(model, windows)).kl
+            for expected, windows in zip(self._expected, self._windows, strict=True)
+        )
+        return wiki, code
+
+    def peer(self, name: str) -> Scores:
+        """On the very tensors that qconvert quantizes."""
+        weights = dict(self._weights)
+        for record in self.records:
+            matrix = to_matrix(weights[record.name], record.view).to(self._evaluator.device, torch.float32)
+            with torch.no_grad():
+                weights[record.name] = from_matrix(PEERS[name][2](matrix).float().contiguous(), record)
+        return self._score(weights)
+
+    def bits(self, **options: Any) -> float:
+        return qconvert.quantize(self._source.path, dry_run=True, **options).bits_per_weight or 0.0
+
+    def ours(self, **options: Any) -> tuple[float, Scores]:
+        """From the files on disk."""
+        with tempfile.TemporaryDirectory() as scratch:
+            report = qconvert.quantize(self._source.path, Path(scratch) / "model", **options)
+            weights = qconvert.load_state_dict(report.path, dtype=torch.float32, device=self._evaluator.device)
+        return report.bits_per_weight or 0.0, self._score(weights)
+
+
+def _row(name: str, bits: float | str, scores: Scores, *rest: str) -> Row:
+    return name, bits if isinstance(bits, str) else f"{bits:.3f}", *(f"{kl:#.3g}" for kl in scores), *rest
+
+
+def _blind_mix(bench: Bench, bits: float, seed: int) -> dict[str, str]:
+    """The default scheme, with tensors picked at random for int3 until it fits."""
+    names = [record.name for record in bench.records]
+    random.Random(seed).shuffle(names)
+    low, high = 1, len(names)
+    while low < high:
+        middle = (low + high) // 2
+        fits = bench.bits(set=dict.fromkeys(names[:middle], "int3")) <= bits
+        low, high = (low, middle) if fits else (middle + 1, high)
+    return dict.fromkeys(names[:low], "int3")
+
+
+def _rows(bench: Bench) -> Iterator[Row]:
+    for name, (package, nominal, _) in PEERS.items():
+        if importlib.util.find_spec(package):
+            yield _row(name, nominal, bench.peer(name), "", "")
+        else:
+            yield name, nominal, "", "", "", "not installed"
+    for name, (options, bar) in RUNS.items():
+        bits, scores = bench.ours(**options)
+        met = verdict(all(got <= limit for got, limit in zip((bits, *scores), bar, strict=True))) if bar else ""
+        yield _row(f"qconvert {name}", bits, scores, " / ".join(map(str, bar or ())), met)
+
+    blind = [bench.ours(set=_blind_mix(bench, 3.7, seed)) for seed in range(3)]
+    for seed, (bits, scores) in enumerate(blind):
+        yield _row(f"qconvert, nf4 and int3 mixed at random ({seed + 1})", bits, scores, "", "")
+    bits, scores = bench.ours(target_bits=3.7)
+    better = all(ours < theirs for _, other in blind for ours, theirs in zip(scores, other, strict=True))
+    yield _row("qconvert --target-bits 3.7", bits, scores, "the random mixes", verdict(better and 3.626 <= bits <= 3.7))
+
+
+def run(model: str, wiki: Path, code: Path | None) -> None:
+    print_table(
+        f"Accuracy: {model}", ("Run", "Bits", "KL, wiki", "KL, code", "Bar", ""), _rows(Bench(model, wiki, code))
+    )
+
+
+def run_families(models: list[str], wiki: Path, code: Path | None) -> None:
+    def row(model: str) -> Row:
+        bench = Bench(model, wiki, code)
+        theirs, (_, ours) = bench.peer(BASELINE), bench.ours()
+        ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+        pairs = (" / ".join(f"{value:#.3g}" for value in pair) for pair in (theirs, ours, ratios))
+        return model, *pairs, verdict(max(ratios) <= 1.03)
+
+    print_table(
+        "The defaults on other families: KL, wiki / code",
+        ("Model", BASELINE, "qconvert", "Ratio", "Bar: 1.03"),
+        map(row, models),
+    )

@@ -1,0 +1,123 @@
+"""Whole conversions, each in a process of its own with its start-up, beside the peers.
+
+This process never imports torch: a child's peak memory would start from its parent's.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.table import print_table, verdict
+from qconvert.checkpoint.source import locate
+
+QCONVERT = ("-m", "qconvert_cli")
+PEERS = {"bitsandbytes": "transformers + bitsandbytes NF4", "llmcompressor": "llm-compressor model_free_ptq W4A16"}
+HEADINGS = ("Run", "Wall, s", "Peak RSS, GB", "Peak GPU, GB")
+
+
+@dataclass(frozen=True, order=True)
+class Usage:
+    seconds: float
+    ram: float
+    gpu: float
+
+    def row(self, name: str) -> tuple[str, ...]:
+        return name, f"{self.seconds:.1f}", f"{self.ram:.2f}", f"{self.gpu:.2f}"
+
+
+@contextmanager
+def _gpu_memory() -> Iterator[list[float]]:
+    """Samples, in GB, of all that is in use on the first card: the CUDA context too."""
+    samples = [0.0]
+    if not shutil.which("nvidia-smi"):
+        yield samples
+        return
+    query = ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "100"]
+    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watcher:
+        try:
+            yield samples
+        finally:
+            watcher.terminate()
+            samples += [int(line) * 2**20 / 1e9 for line in watcher.communicate()[0].split() if line.isdigit()]
+
+
+def measure(*arguments: object, **environment: str) -> Usage:
+    os.sync()  # what an earlier run left unflushed is not this one's to wait for
+    command = [sys.executable, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log, _gpu_memory() as samples:
+        started = time.perf_counter()
+        child = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
+        _, status, resources = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - started
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode:
+            log.seek(0)
+            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
+    return Usage(seconds, resources.ru_maxrss * 1024 / 1e9, max(samples))
+
+
+class _Bench:
+    def __init__(self, scratch: Path, device: str) -> None:
+        self.output, self._device = scratch / "output", device
+
+    def ours(self, source: Path, *flags: str, runs: int = 1, **environment: str) -> Usage:
+        """The median run."""
+        usages = []
+        for _ in range(runs):
+            shutil.rmtree(self.output, ignore_errors=True)
+            command = ("quantize", source, "-o", self.output, "--device", self._device, *flags)
+            usages.append(measure(*QCONVERT, *command, **environment))
+        return sorted(usages)[runs // 2]
+
+    def peer(self, name: str, source: Path) -> Usage:
+        shutil.rmtree(self.output, ignore_errors=True)
+        return measure("-m", "benchmarks.peers", name, source, self.output, self._device)
+
+
+def run_on_gpu(scratch: Path) -> None:
+    bench, large, small = _Bench(scratch, "cuda:0"), scratch / "8b", scratch / "3-layers"
+    for folder, layers in ((large, 32), (small, 3)):
+        measure("-m", "benchmarks.synthetic", folder, layers)
+    for name in PEERS:  # so that everyone's libraries are in the page cache and compiled to bytecode
+        measure("-c", f"import {name}, transformers.models.llama.modeling_llama")
+    cache = {"TRITON_CACHE_DIR": str(scratch / "triton")}
+
+    results = {"qconvert, cold kernel cache": bench.ours(large, runs=1, **cache)}
+    ours = results["qconvert"] = bench.ours(large, runs=3, **cache)
+    measure(*QCONVERT, "verify", bench.output, large, **cache)
+    results["qconvert verify"] = measure(*QCONVERT, "verify", bench.output, large, **cache)
+    tenth = results["qconvert, 3 layers of the 32"] = bench.ours(small, runs=1, **cache)
+    peers = {title: bench.peer(name, large) for name, title in PEERS.items()}
+    print_table(
+        "Whole conversion: Llama-3.1-8B's shapes, 16.06 GB, default options",
+        HEADINGS,
+        (usage.row(name) for name, usage in (peers | results).items()),
+    )
+
+    speed = min(peers.values()).seconds / ours.seconds
+    growth = max(ours.ram / tenth.ram, ours.gpu / tenth.gpu)
+    bars = [
+        ("Speed over the faster peer", f"{speed:.2f}x", "2.5x", verdict(speed >= 2.5)),
+        ("Peak RSS", f"{ours.ram:.2f} GB", "2.5 GB", verdict(ours.ram <= 2.5)),
+        ("Peak GPU", f"{ours.gpu:.2f} GB", "3 GB", verdict(ours.gpu <= 3)),
+        ("Peak memory for ten times the layers", f"{growth:.2f}x", "1.2x", verdict(growth <= 1.2)),
+    ]
+    print_table("Bars", ("", "Measured", "Bar", ""), bars)
+
+
+def run_on_cpu(scratch: Path, model: str) -> None:
+    bench, source = _Bench(scratch, "cpu"), locate(model)
+    peer = sorted(bench.peer("bitsandbytes", source) for _ in range(3))[1]
+    plain, default = bench.ours(source, "--method", "rtn", runs=3), bench.ours(source, runs=3)
+    rows = [(*peer.row(PEERS["bitsandbytes"])[:3], "", "", "")]
+    for name, usage, bar in (("qconvert --method rtn", plain, 1), ("qconvert", default, 3)):
+        ratio = usage.seconds / peer.seconds
+        rows.append((*usage.row(name)[:3], f"{ratio:.2f}x", f"{bar}x", verdict(ratio <= bar)))
+    print_table(f"On {os.cpu_count()} CPU cores: {model}", (*HEADINGS[:3], "Time over the peer's", "Bar", ""), rows)

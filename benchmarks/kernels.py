@@ -1,0 +1,95 @@
+"""The conversion kernels on one GPU, beside bitsandbytes and torch."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.table import print_table, verdict
+from qconvert.kernels import kernels_for
+from qconvert.passes.lowrank import low_rank_factors
+from qconvert.passes.rounding import round_plainly, round_searched
+from qconvert.schemes.presets import PRESETS
+
+SHAPE = (14336, 4096)
+RANK = 32
+Row = tuple[str, ...]
+
+
+def microseconds(function: Callable[[Any], object], inputs: Sequence[Any]) -> float:
+    """The median GPU time of a call. Inputs rotate, so that none is in the cache.
+
+    The GPU is kept busy while calls are queued, which hides the launch cost of Python for everyone alike.
+    """
+    busy = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    times = []
+    for _ in range(12):
+        start, end = (torch.Event(enable_timing=True) for _ in range(2))
+        for _ in range(4):
+            busy @ busy
+        start.record()
+        for item in inputs:
+            function(item)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1000 / len(inputs))
+    return statistics.median(times[2:])
+
+
+def _row(name: str, peer: str, theirs: float, ours: float, bar: float, also: bool = True) -> Row:
+    ratio = theirs / ours
+    return name, f"{peer} {theirs:.0f}", f"{ours:.0f}", f"{ratio:.2f}x", f"{bar}x", verdict(ratio >= bar and also)
+
+
+def _rounding_rows(weights: list[Tensor]) -> Iterator[Row]:
+    import bitsandbytes.functional as bnb
+
+    kernels = kernels_for(weights[0].device)
+
+    def ours(method: Callable[..., object], scheme: str) -> float:
+        return microseconds(lambda weight: method(weight, PRESETS[scheme], kernels), weights)
+
+    # Ours double quantize their scales. bitsandbytes is timed without that, which is its faster form.
+    four_bit = {kind: partial(bnb.quantize_4bit, blocksize=64, quant_type=kind) for kind in ("nf4", "fp4")}
+    theirs = {kind: microseconds(function, weights) for kind, function in four_bit.items()}
+    for kind in four_bit:
+        yield _row(f"{kind} quantize, plain", "bitsandbytes", theirs[kind], ours(round_plainly, kind), 5)
+    yield _row("nf4 quantize, scale search", "bitsandbytes", theirs["nf4"], ours(round_searched, "nf4"), 0.5)
+
+    unpacking = microseconds(lambda pair: bnb.dequantize_4bit(*pair), [four_bit["nf4"](weight) for weight in weights])
+    packed = [round_plainly(weight, PRESETS["nf4"], kernels) for weight in weights]
+    decoding = microseconds(lambda weight: weight.decode(kernels, torch.bfloat16), packed)
+    yield _row("nf4 dequantize", "bitsandbytes", unpacking, decoding, 1.1)
+
+    rowwise = microseconds(bnb.int8_vectorwise_quant, [weight.half() for weight in weights])  # it takes only float16
+    yield _row("int8-row quantize", "bitsandbytes", rowwise, ours(round_plainly, "int8-row"), 2)
+    _, state = bnb.quantize_blockwise(weights[0], blocksize=256)
+    blockwise = microseconds(partial(bnb.quantize_blockwise, code=state.code, blocksize=256), weights)
+    yield _row("dynamic8 quantize", "bitsandbytes", blockwise, ours(round_plainly, "dynamic8"), 2)
+
+
+def _low_rank_rows(noise: Tensor) -> Iterator[Row]:
+    """On noise, as rounding leaves it, and on a matrix whose singular values fall off as a trained weight's do."""
+    falling = torch.arange(1, SHAPE[1] + 1, device=noise.device) ** -0.5
+    mixing = torch.linalg.qr(torch.randn(SHAPE[1], SHAPE[1], device=noise.device)).Q
+    for name, matrix in (("flat", noise), ("falling", (noise * falling) @ mixing)):
+        peer = partial(torch.svd_lowrank, q=RANK, niter=8)
+        (u, s, v), (up, down) = peer(matrix), low_rank_factors(matrix, RANK)
+        excess = ((matrix - up.float() @ down.float()).norm() / (matrix - (u * s) @ v.T).norm()).item() - 1
+        times = (microseconds(function, [matrix] * 2) for function in (peer, partial(low_rank_factors, rank=RANK)))
+        label = f"rank {RANK}, {name} spectrum (residual {excess:+.2%})"
+        yield _row(label, "svd_lowrank", next(times), next(times), 2, excess <= 0.01)
+
+
+def run() -> None:
+    torch.manual_seed(0)
+    weights = [(torch.randn(SHAPE, device="cuda") * 0.02).bfloat16() for _ in range(4)]
+    copy = microseconds(torch.clone, weights)
+    print_table(
+        f"Kernels: {SHAPE[0]} x {SHAPE[1]} bf16 on {torch.cuda.get_device_name()}, where a copy takes {copy:.0f} us",
+        ("Kernel", "Peer, us", "qconvert, us", "Speed", "Bar", ""),
+        (*_rounding_rows(weights), *_low_rank_rows(weights[0].float())),
+    )

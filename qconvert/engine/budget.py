@@ -1,0 +1,162 @@
+"""Fitting a budget: the scheme for each tensor that gives the least total error within a size."""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+
+from qconvert.engine.converter import finite_matrix
+from qconvert.engine.crew import Crew, Progress
+from qconvert.engine.device import Device
+from qconvert.engine.measure import error_between
+from qconvert.errors import QConvertError
+from qconvert.passes.balance import column_scales
+from qconvert.passes.pipeline import rounder, transformed
+from qconvert.planning.plan import Job, Plan, make_plan
+from qconvert.planning.recipe import Override, Recipe, Settings
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import Form
+from qconvert.wording import size
+
+# Neighbours are at most 0.4 bits apart from 3 to 5 bits, where budgets mostly lie.
+LADDER = (
+    "int2-sym", "int2", "int2:32", "int3-sym:128", "int3-sym", "int3", "int3-sym:32", "int3:32", "nf4:128", "nf4",
+    "nf4:32", "nf4:16", "int5-sym:128", "int5-sym", "int5", "int6-sym", "int6", "int7-sym", "int8-sym",
+)  # fmt: skip
+_SAMPLED_WEIGHTS = 2**17
+_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True, order=True)
+class Option:
+    nbytes: int
+    loss: float
+    scheme: str
+
+
+def fit_budget(plan: Plan, device: Device, progress: Progress | None) -> Plan:
+    """The plan with a scheme for each tensor that no override pinned, spelled out in its recipe."""
+    free = [job for job in plan.jobs if job.record.form and not job.choice.pinned]
+    sizes = {job.record.name: {name: _bytes(plan, job, name) for name in LADDER} for job in free}
+    smallest = _with_schemes(plan, {name: min(own, key=own.__getitem__) for name, own in sizes.items()})
+    limit = plan.recipe.target_size or math.floor((plan.recipe.target_bits or 0) * _weights(plan) / 8)
+    if (least := _use(smallest, plan.recipe)) > limit:
+        raise QConvertError(f"The budget cannot be met: the smallest mix takes {_shown(least, plan)}.{_hint(plan)}")
+
+    with Crew(sum(job.source.nbytes for job in free), progress) as crew:
+        losses = crew.start(lambda job: _losses(job, device), free, lambda job: job.source.nbytes, device.threads)()
+    options = {
+        job.record.name: [Option(sizes[job.record.name][scheme], loss, scheme) for scheme, loss in own.items()]
+        for job, own in zip(free, losses, strict=True)
+    }
+    # Headers grow a little with the mix, so for a size the first try may overshoot. The room is then bisected.
+    fitted, used = smallest, least
+    low = sum(min(own.values()) for own in sizes.values())
+    high = room = low + limit - least
+    while low < high:
+        tried = _with_schemes(plan, allocate(options, room))
+        if (needs := _use(tried, plan.recipe)) > limit:
+            high = room - 1
+        else:
+            fitted, used, low = tried, needs, room
+            if used >= limit * (1 - _TOLERANCE / 4):
+                break
+        room = (low + high + 1) // 2
+    if used < limit * (1 - _TOLERANCE):
+        note = f"The result takes only {_shown(used, plan)}: no larger mix of schemes fits the budget."
+        return replace(fitted, notes=[*fitted.notes, note])
+    return fitted
+
+
+def _form(job: Job, scheme: str) -> Form:
+    assert job.record.form is not None
+    return replace(job.record.form, scheme=parse_scheme(scheme))
+
+
+def _bytes(plan: Plan, job: Job, scheme: str) -> int:
+    return sum(spec.nbytes for spec in plan.layout.parts(job.record.name, _form(job, scheme)).values())
+
+
+def _weights(plan: Plan) -> int:
+    return sum(job.source.size for job in plan.jobs if job.record.form)
+
+
+def _use(plan: Plan, asked: Recipe) -> int:
+    """The bytes that count: those of the weights files for a size, and those of the quantized tensors for bits."""
+    if asked.target_size:
+        return plan.weights_bytes
+    return sum(part.nbytes for job in plan.jobs if job.record.form for part in job.targets.values())
+
+
+def _shown(nbytes: int, plan: Plan) -> str:
+    return size(nbytes) if plan.recipe.target_size else f"{8 * nbytes / _weights(plan):.3f} bits a weight"
+
+
+def _hint(plan: Plan) -> str:
+    kept = sum(job.source.nbytes for job in plan.jobs if job.record.kept)
+    return f" Kept tensors take {size(kept)} of that; --set can quantize them." if plan.recipe.target_size else ""
+
+
+def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:
+    ordered = sorted(schemes, key=lambda name: LADDER.index(schemes[name]))
+    overrides = tuple(Override(tuple(names), Settings(s)) for s, names in groupby(ordered, schemes.__getitem__))
+    recipe = replace(plan.recipe, overrides=plan.recipe.overrides + overrides, target_bits=None, target_size=None)
+    return make_plan(plan.source, recipe)
+
+
+def _losses(job: Job, device: Device) -> dict[str, float]:
+    """What each scheme would cost the model, from rounding a sample of the tensor's rows."""
+    assert job.record.form is not None
+    tensor, _ = device.load(job.source)
+    with device.computing(job.record.name) as kernels:
+        matrix = finite_matrix(tensor, job.source, job.record.view)
+        scales = column_scales(matrix, kernels) if job.record.form.column_scale else None
+        count = min(len(matrix), max(16, _SAMPLED_WEIGHTS // matrix.shape[1]))
+        rows = torch.arange(count, device=matrix.device) * len(matrix) // count
+        sample = transformed(matrix[rows], scales, job.record.form.hadamard)
+        losses = {}
+        for scheme in LADDER:
+            weight = rounder(_form(job, scheme), job.choice.method, kernels)(sample)
+            losses[scheme] = error_between(sample, weight.decode(kernels), kernels).relative ** 2 * _sensitivity(job)
+    return losses
+
+
+def _sensitivity(job: Job) -> float:
+    """How much a tensor's squared relative error is taken to matter.
+
+    With no data this is a rule of thumb. In a large layer each weight matters less, but not in full
+    proportion, so the square root is taken. An expert sees only a share of the tokens.
+    """
+    if job.record.role != "expert":
+        return math.sqrt(job.source.size)
+    experts = job.source.shape[0] if len(job.source.shape) == 3 else 1
+    return experts * math.sqrt(job.source.size / experts) / 8
+
+
+def allocate(options: Mapping[str, Sequence[Option]], room: int) -> dict[str, str]:
+    """Start each tensor at its smallest option, and keep taking the step that removes most loss a byte."""
+    chosen = {name: min(own) for name, own in options.items()}
+    room -= sum(option.nbytes for option in chosen.values())
+    steps: list[tuple[float, str, Option]] = []
+
+    def offer(name: str) -> None:
+        now = chosen[name]
+        better = [
+            ((option.loss - now.loss) / max(1, option.nbytes - now.nbytes), name, option)
+            for option in options[name]
+            if option.loss < now.loss and option.nbytes - now.nbytes <= room
+        ]
+        if better:
+            heapq.heappush(steps, min(better))
+
+    for name in options:
+        offer(name)
+    while steps:
+        _, name, option = heapq.heappop(steps)
+        if (cost := option.nbytes - chosen[name].nbytes) <= room:
+            chosen[name], room = option, room - cost
+        offer(name)
+    return {name: option.scheme for name, option in chosen.items()}

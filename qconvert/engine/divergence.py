@@ -1,0 +1,155 @@
+"""Running a quantized model beside its original on a text. Needs the transformers extra."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from qconvert.checkpoint.source import Checkpoint
+from qconvert.errors import QConvertError, first_line
+from qconvert.reports.report import Divergence
+
+WINDOW, WINDOWS = 512, 32
+_SHORTEST = 8
+_MASK_EVERY = 7
+
+Prediction = tuple[Tensor, Tensor]
+"""Log-probabilities [tokens, vocabulary], and the token that each row should have predicted."""
+
+
+class Evaluator:
+    """A language model's architecture and tokenizer, to be run with one set of weights after another.
+
+    Causal models predict each next token, masked ones every seventh token, and encoder-decoder models
+    the second half of a window from the first.
+    """
+
+    def __init__(self, source: Checkpoint, device: torch.device) -> None:
+        try:
+            import transformers
+        except ImportError:
+            raise QConvertError('--text needs transformers. In the checkout: pip install ".[transformers]"') from None
+        folder = source.path if source.is_folder else source.path.parent
+        self._source = source
+        with _quiet_and_explained(f"transformers cannot open the configuration and tokenizer in {folder}"):
+            self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        classes = {
+            "seq2seq": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+            "masked": transformers.MODEL_FOR_MASKED_LM_MAPPING,
+            "causal": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        }
+        kind = next((kind for kind, known in classes.items() if type(self._config) in known), None)
+        if kind is None or (kind == "causal" and getattr(self._config, "is_encoder_decoder", False)):
+            raise QConvertError(f"--text runs language models, and {self._config.model_type} is not one.")
+        self._kind, self._class = kind, classes[kind][type(self._config)]
+        self.device, self.dtype = _placement(sum(tensor.size for tensor in source.tensors.values()), device)
+
+    def windows(self, text: str, count: int = WINDOWS) -> Tensor:
+        """Up to `count` windows, spread evenly over the text."""
+        with _quiet_and_explained("The tokenizer failed"):
+            tokens = torch.tensor(self._tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long)
+        if len(tokens) < _SHORTEST:
+            raise QConvertError(f"The text gives {len(tokens)} tokens, and at least {_SHORTEST} are needed.")
+        length = min(WINDOW, len(tokens), getattr(self._config, "max_position_embeddings", WINDOW) - 2 * self._masked)
+        whole = tokens[: len(tokens) // length * length].view(-1, length)
+        return whole[:: max(1, len(whole) // count)][:count]
+
+    @property
+    def _masked(self) -> bool:
+        return self._kind == "masked"
+
+    def original_weights(self) -> dict[str, Tensor]:
+        return {
+            name: t
+            for shard in self._source.shards
+            for name, t in load_file(shard.file).items()
+            if name in shard.tensors
+        }
+
+    def model(self, weights: Mapping[str, Tensor]) -> Any:
+        with _quiet_and_explained(f"transformers cannot build {self._class.__name__} from these weights"):
+            model, info = self._class.from_pretrained(
+                None, config=self._config, state_dict=dict(weights), dtype=self.dtype, output_loading_info=True
+            )
+        if missing := sorted(info["missing_keys"]):
+            raise QConvertError(f"--text runs {self._class.__name__}, and the checkpoint lacks its {missing[0]}.")
+        return model.to(self.device).eval()
+
+    @torch.no_grad()
+    def predictions(self, model: Any, windows: Tensor) -> Iterator[Prediction]:
+        for window in windows.to(self.device):
+            if self._kind == "causal":
+                logits, targets = model(window[None], use_cache=False).logits[0, :-1], window[1:]
+            elif self._masked:
+                tokenizer, hidden = self._tokenizer, window.clone()
+                hidden[::_MASK_EVERY] = tokenizer.mask_token_id
+                framed = torch.cat(
+                    [hidden.new_tensor([tokenizer.cls_token_id]), hidden, hidden.new_tensor([tokenizer.sep_token_id])]
+                )
+                logits, targets = model(framed[None]).logits[0, 1:-1:_MASK_EVERY], window[::_MASK_EVERY]
+            else:
+                given, targets = window.chunk(2)
+                logits = model(given[None], labels=targets[None]).logits[0]
+            yield logits.float().log_softmax(dim=-1), targets
+
+
+def divergence(original: Iterable[Prediction], quantized: Iterable[Prediction]) -> Divergence:
+    sums, tokens = torch.zeros(4, dtype=torch.float64), 0
+    for (before, _), (after, targets) in zip(original, quantized, strict=True):
+        before = before.to(after.device)
+        kl = torch.where(before.isinf(), 0.0, before.exp() * (before - after)).sum(dim=1)
+        losses = (-scores.gather(1, targets[:, None])[:, 0] for scores in (before, after))
+        sums += torch.stack([kl, *losses, before.argmax(dim=1) == after.argmax(dim=1)]).double().sum(dim=1).cpu()
+        tokens += len(targets)
+    kl_mean, loss_before, loss_after, agreement = (sums / tokens).tolist()
+    return Divergence(kl_mean, math.exp(min(loss_before, 700)), math.exp(min(loss_after, 700)), agreement, tokens)
+
+
+def compare_models(evaluator: Evaluator, windows: Tensor, quantized: Callable[[], Mapping[str, Tensor]]) -> Divergence:
+    """One model is in memory at a time. Meanwhile the original's predictions wait in temporary files."""
+    with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch:
+        files = [Path(scratch) / f"{index}.pt" for index in range(len(windows))]
+        model = evaluator.model(evaluator.original_weights())
+        for file, prediction in zip(files, evaluator.predictions(model, windows), strict=True):
+            with file.open("wb") as stream:
+                torch.save(prediction, stream)
+        del model
+        stored = (torch.load(file, weights_only=True) for file in files)
+        return divergence(stored, evaluator.predictions(evaluator.model(quantized()), windows))
+
+
+def _placement(parameters: int, device: torch.device) -> tuple[torch.device, torch.dtype]:
+    """float32 if there is room, else bfloat16; on the CPU if the GPU has room for neither."""
+    rooms = [(torch.device("cpu"), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))]
+    if device.type == "cuda":
+        rooms.insert(0, (device, torch.cuda.mem_get_info(device)[0]))
+    for place, room in rooms:
+        for dtype in (torch.float32, torch.bfloat16):
+            if parameters * dtype.itemsize * 1.2 + 2e9 < room:
+                return place, dtype
+    raise QConvertError(f"--text has to hold the model's {parameters:,} weights in memory, and there is too little.")
+
+
+@contextmanager
+def _quiet_and_explained(failure: str) -> Iterator[None]:
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # transformers has no exception type of its own
+        raise QConvertError(f"{failure}: {first_line(error)}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

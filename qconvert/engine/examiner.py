@@ -1,0 +1,57 @@
+"""The part of `verify` that needs torch: decoding one tensor and measuring it against its source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.record import KEPT_PART, Record
+from qconvert.engine.finding import Finding
+from qconvert.engine.measure import decoded_matrix, histogram, measure
+from qconvert.engine.reader import Reader
+from qconvert.engine.views import to_matrix
+from qconvert.kernels import reference
+from qconvert.reports.report import Problem
+from qconvert.schemes.quality import ceiling
+
+
+@dataclass(frozen=True)
+class Examiner:
+    reader: Reader
+    sources: Mapping[str, Placed]
+    max_error: float | None
+    histograms: bool
+
+    def __call__(self, record: Record) -> Finding:
+        device, source = self.reader.device, self.sources[record.name]
+        parts, problems = self.reader.parts(record)
+        finding = Finding(problems)
+        tensor, checksum = device.load(source)
+        finding.check_original(record, source, checksum)
+
+        with device.computing(record.name) as kernels:
+            fold = self.reader.fold(record)
+            if record.form is None:
+                assert fold is not None
+                expected = fold.apply(tensor).to(tensor.dtype)
+                finding.check_kept(record, torch.allclose(parts[KEPT_PART], expected, 0, 0, equal_nan=True))
+                return finding
+            # Decoded by the torch twin on any device, so that a fault in a Triton kernel cannot vouch for itself.
+            weight = self.reader.converted.layout.read(record.form, parts, reference)
+            decoded = decoded_matrix(weight, fold, reference)
+            matrix = to_matrix(tensor, record.view)
+            found = measure(matrix, decoded, weight, fold, record.rounding, kernels)
+            if self.histograms:
+                finding.histogram = histogram(matrix, decoded, found.error)
+
+        scheme = record.form.scheme
+        finding.error = found.error
+        finding.limit = min(ceiling(scheme), found.bound) if self.max_error is None else self.max_error
+        if not found.error.relative <= finding.limit:
+            whose = f"the limit for {scheme.name}" if self.max_error is None else "--max-error"
+            message = (
+                f"{record.name} has a relative error of {found.error.relative:.4g}; {whose} is {finding.limit:.4g}."
+            )
+            finding.problems.append(Problem("error", message, record.name))
+        return finding

@@ -1,0 +1,27 @@
+"""What `verify` finds out about one tensor. Free of torch."""
+
+from dataclasses import dataclass, field
+
+from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.record import Record
+from qconvert.reports.report import Problem
+from qconvert.schemes.quality import Error, Histogram
+
+
+@dataclass
+class Finding:
+    problems: list[Problem] = field(default_factory=list)
+    error: Error | None = None
+    limit: float | None = None
+    histogram: Histogram | None = None
+
+    def check_original(self, record: Record, source: Placed, checksum: str) -> None:
+        if checksum != record.source_checksum:
+            message = f"{record.name} in {source.file} is not the tensor that was converted."
+            self.problems.append(Problem("original", message, record.name))
+
+    def check_kept(self, record: Record, same: bool) -> None:
+        if not same:
+            self.problems.append(
+                Problem("kept", f"{record.name} was kept, but differs from the original.", record.name)
+            )

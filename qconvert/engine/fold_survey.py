@@ -1,0 +1,50 @@
+"""Finding the vectors of a plan's folds.
+
+A vector is shared by several tensors. Finding all vectors in a pass of their own costs a second read,
+and in return no job needs more than one tensor in memory, however many experts read a norm.
+"""
+
+import torch
+from torch import Tensor
+
+from qconvert.engine.converter import finite_matrix
+from qconvert.engine.crew import Crew
+from qconvert.engine.device import Device
+from qconvert.engine.views import Rescaling
+from qconvert.passes.balance import column_scales, pooled
+from qconvert.planning.folding import Link
+from qconvert.planning.plan import Plan
+
+
+def fold_vectors(plan: Plan, device: Device, crew: Crew) -> dict[str, bytes]:
+    jobs = {job.record.name: job for job in plan.jobs}
+
+    def survey(name: str) -> Tensor:
+        tensor, _ = device.load(jobs[name].source)
+        with device.computing(name) as kernels:
+            return column_scales(finite_matrix(tensor, jobs[name].source, jobs[name].record.view), kernels).cpu()
+
+    names = [name for link in plan.folding.links for name in link.readers]
+    found = dict(zip(names, crew.start(survey, names, lambda n: jobs[n].source.nbytes, device.threads)(), strict=True))
+
+    vectors = {}
+    for link in plan.folding.links:
+        # Each reader's scales as [repeats, length]: heads that share a head of v vote on one vector.
+        votes = [found[name].view(-1, link.repeats, link.head_size).transpose(0, 1).flatten(1) for name in link.readers]
+        sizes = [jobs[name].source.size for name in link.readers for _ in range(link.repeats)]
+        scales = pooled(torch.cat(votes), sizes)
+        if link.norm_offset is not None:
+            scales = _exact_for(device.load(jobs[link.feeder.name].source)[0].cpu(), scales, link)
+        rows = torch.cat([scales.new_ones(link.feeder.shape[0] - link.length), scales])
+        columns = scales.view(-1, 1, link.head_size).expand(-1, link.repeats, -1).reshape(-1)
+        vectors[link.rows_vector], vectors[link.columns_vector] = rows.numpy().tobytes(), columns.numpy().tobytes()
+    return vectors
+
+
+def _exact_for(norm: Tensor, scales: Tensor, link: Link) -> Tensor:
+    """The nearest scales that the norm's dtype can take without rounding, so that the fold changes nothing."""
+    offset = link.norm_offset or 0
+    folded = Rescaling(rows=scales, offset=offset).apply(norm).to(norm.dtype)
+    exact = ((folded.double() + offset) / (norm.double() + offset)).float()
+    usable = (exact > scales / 2) & (exact < scales * 2)
+    return torch.where(usable, exact, torch.where(norm.double() + offset == 0, scales, 1.0))

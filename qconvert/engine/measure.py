@@ -1,0 +1,82 @@
+"""Measuring a quantized weight against its source. `quantize` and `verify` judge by the same code."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qconvert.engine.views import Rescaling
+from qconvert.kernels import Kernels
+from qconvert.kernels.blocks import to_blocks
+from qconvert.kernels.hadamard import rotate, stretches
+from qconvert.schemes.quality import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
+from qconvert.weight import QuantizedWeight
+
+
+@dataclass(frozen=True)
+class Measurement:
+    error: Error
+    bound: float
+    """The most relative error that correct rounding of this source could have given."""
+
+
+def decoded_matrix(weight: QuantizedWeight, fold: Rescaling | None, kernels: Kernels) -> Tensor:
+    matrix = weight.decode(kernels)
+    return fold.undo(matrix) if fold else matrix
+
+
+def measure(
+    source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: Rescaling | None, rounding: str, kernels: Kernels
+) -> Measurement:
+    error = error_between(source, decoded, kernels)
+    scale_norm = _scale_norm(source, weight, fold or Rescaling(), kernels) / (error.source_norm or 1.0)
+    return Measurement(error, rounding_bound(weight.scheme, scale_norm, rounding))
+
+
+def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> Error:
+    before, after, lost, largest = kernels.compare(source, decoded).cpu().numpy().T
+    with np.errstate(invalid="ignore"):
+        rows = np.divide(lost, before, out=(lost != 0).astype(np.float64), where=before != 0)
+    source_norm, decoded_norm, error_norm = (math.sqrt(energy.sum()) for energy in (before, after, lost))
+    worst = int(rows.argmax())
+    return Error(source_norm, decoded_norm, error_norm, float(largest.max()), worst, math.sqrt(rows[worst]))
+
+
+def histogram(source: Tensor, decoded: Tensor, error: Error) -> Histogram:
+    """From rows spread over the matrix, a million weights or so."""
+    rms, step = error.source_norm / math.sqrt(source.numel()) or 1.0, max(1, source.numel() // 2**20)
+
+    def shares(matrix: Tensor) -> list[float]:
+        values = (matrix[::step].double() / rms).nan_to_num_().clamp_(-HISTOGRAM_REACH, HISTOGRAM_REACH)
+        return (values.histc(HISTOGRAM_BINS, -HISTOGRAM_REACH, HISTOGRAM_REACH) / values.numel()).tolist()
+
+    return Histogram(shares(source), shares(decoded))
+
+
+def _scale_norm(source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels) -> float:
+    """The norm of every weight's plain scale: found where the rounding took place, and weighed as in the source."""
+    scheme, (rows, columns) = weight.scheme, weight.shape
+    row_gain, column_gain = (source.new_ones(n, dtype=torch.float64) for n in (rows, columns))
+    matrix = source
+    if fold.rows is not None or fold.columns is not None:
+        matrix = fold.apply(matrix)
+        row_gain = row_gain if fold.rows is None else fold.rows.double() ** -2
+        column_gain = column_gain if fold.columns is None else fold.columns.double() ** 2
+    if weight.column_scale is not None:
+        matrix = matrix / weight.column_scale.float()
+        column_gain = column_gain * weight.column_scale.double() ** 2
+    if weight.hadamard:
+        matrix = rotate(matrix.float(), weight.hadamard)
+        for stretch, size in stretches(columns, weight.hadamard):
+            runs = column_gain[stretch].view(-1, size)
+            runs.copy_(runs.mean(dim=1, keepdim=True))
+
+    low, high = (end.double() for end in kernels.ranges(to_blocks(matrix, scheme)))
+    reach = (high - low if scheme.zero else torch.maximum(high, -low)).view(scheme.scale_shape(weight.shape))
+    down, across = (
+        torch.nn.functional.pad(gain, (0, -len(gain) % side)).view(-1, side).sum(dim=1)
+        for gain, side in zip((row_gain, column_gain), scheme.block_for(weight.shape), strict=True)
+    )
+    return math.sqrt((reach * reach * down[:, None] * across).sum().item()) / scheme.grid.top

@@ -1,0 +1,235 @@
+"""Recipe: every option that shapes an output, from flags and from a TOML file. Free of torch."""
+
+from __future__ import annotations
+
+import json
+import re
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from qconvert import fields as read
+from qconvert.checkpoint.files import read_text
+from qconvert.checkpoint.record import ROUNDINGS
+from qconvert.errors import QConvertError, nearest
+from qconvert.fields import Json
+from qconvert.layouts import LAYOUTS
+from qconvert.schemes.grids import TableGrid
+from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
+from qconvert.schemes.scheme import Scheme
+
+METHODS = ("search", "rtn")
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def _check(name: str, value: object, kind: type, low: float | None = None, among: Collection[str] = ()) -> None:
+    if value is None:
+        return
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    if type(value) is not kind and (kind, type(value)) != (float, int):
+        raise QConvertError(f"The option '{name}' takes {words[kind]}, not {value!r}.")
+    if low is not None and isinstance(value, int | float) and not low <= value < 2**31:
+        raise QConvertError(f"The option '{name}' must be at least {low} (and below 2^31), not {value}.")
+    if among and value not in among:
+        raise QConvertError(f"There is no {name} '{value}'. Choose from: {', '.join(among)}.")
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as `6GB` or `1.5 GiB`."""
+    match = re.fullmatch(r"(\d{1,15}\.?\d*) ?([kmgt]i?)?b?", str(size).strip().lower())
+    if not match or float(match[1]) <= 0:
+        raise QConvertError(f"'{size}' is not a size. Write it like 6GB, 750MB or 1.5GiB.")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that may differ from tensor to tensor. None leaves the choice to the next level."""
+
+    scheme: str | None = None
+    group_size: int | None = None
+    method: str | None = None
+    balance: bool | None = None
+    hadamard: bool | None = None
+    rank: int | None = None
+    rounding: str | None = None
+
+    def __post_init__(self) -> None:
+        _check("scheme", self.scheme, str)
+        _check("group_size", self.group_size, int, low=1)
+        _check("method", self.method, str, among=METHODS)
+        _check("balance", self.balance, bool)
+        _check("hadamard", self.hadamard, bool)
+        _check("rank", self.rank, int, low=0)
+        _check("rounding", self.rounding, str, among=ROUNDINGS)
+
+    def to_json(self) -> Json:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+    def under(self, other: Settings) -> Settings:
+        """These settings, where `other` has none."""
+        return replace(self, **other.to_json())
+
+
+_SETTINGS = tuple(option.name for option in fields(Settings))
+
+
+@dataclass(frozen=True)
+class Override:
+    match: tuple[str, ...]
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    settings: Settings = Settings()
+    layout: str = "native"
+    skip: tuple[str, ...] = ()
+    overrides: tuple[Override, ...] = ()
+    """Later ones win."""
+    seed: int = 0
+    target_bits: float | None = None
+    target_size: int | None = None
+    tables: Mapping[str, Json] = field(default_factory=dict)
+    """The user's own schemes, by name."""
+
+    def __post_init__(self) -> None:
+        _check("layout", self.layout, str, among=LAYOUTS)
+        _check("seed", self.seed, int, low=0)
+        _check("target_bits", self.target_bits, float, low=1)
+        if self.target_bits is not None and self.target_size is not None:
+            raise QConvertError("Give --target-bits or --target-size, not both.")
+        if self.has_budget and (self.settings.scheme or self.settings.group_size):
+            raise QConvertError("A budget picks schemes and group sizes itself. Drop yours, or pin tensors with --set.")
+        if self.has_budget and not LAYOUTS[self.layout].holds_extras:
+            raise QConvertError(
+                f"A budget mixes schemes, which --layout {self.layout} cannot hold. Use --layout native."
+            )
+        custom = self.custom_schemes()
+        for settings in (self.settings, *(override.settings for override in self.overrides)):
+            if settings.scheme is not None:
+                scheme = parse_scheme(settings.scheme, None, custom)
+                if settings.group_size and (":" in settings.scheme or not scheme.grouped):
+                    raise QConvertError(
+                        f"--group-size does not apply to {settings.scheme}, which has a block of its own. "
+                        "Choose a grouped scheme, such as nf4, int4 or int8."
+                    )
+
+    @property
+    def has_budget(self) -> bool:
+        return self.target_bits is not None or self.target_size is not None
+
+    def custom_schemes(self) -> dict[str, Scheme]:
+        return {name: _table_scheme(name, table) for name, table in self.tables.items()}
+
+    def with_flags(
+        self, settings: Settings, skip: str | Iterable[str], assignments: str | Iterable[str] | Mapping[str, str],
+        **options: Any,
+    ) -> Recipe:  # fmt: skip
+        """This recipe under the options of a command, which win where they are not None."""
+        if isinstance(assignments, Mapping):
+            pairs = list(assignments.items())
+        else:
+            pairs = [_assignment(text) for text in _texts("set", assignments)]
+        overrides = tuple(Override(_texts("set", glob), Settings(scheme)) for glob, scheme in pairs)
+        options = {key: value for key, value in options.items() if value is not None}
+        if "target_size" in options:
+            options["target_size"] = parse_size(options["target_size"])
+        if options.keys() & {"target_bits", "target_size"}:
+            options = {"target_bits": None, "target_size": None} | options
+        return replace(
+            self,
+            settings=self.settings.under(settings),
+            skip=self.skip + _texts("skip", skip),
+            overrides=self.overrides + overrides,
+            **options,
+        )
+
+    def to_json(self) -> Json:
+        optional = {
+            "seed": self.seed,
+            "target_bits": self.target_bits,
+            "target_size": self.target_size,
+            "skip": list(self.skip),
+            "tables": dict(self.tables),
+            "override": [{"match": list(o.match), **o.settings.to_json()} for o in self.overrides],
+        }
+        return {**self.settings.to_json(), "layout": self.layout, **{k: v for k, v in optional.items() if v}}
+
+    def to_toml(self) -> str:
+        def lines(table: Json) -> list[str]:
+            # JSON's strings, numbers and arrays are TOML's too.
+            long = {key for key, value in table.items() if isinstance(value, list) and len(value) > 1}
+            return [
+                f"{key} = {json.dumps(value, ensure_ascii=False, indent=4 if key in long else None)}"
+                for key, value in table.items()
+            ]
+
+        document = self.to_json()
+        sections = [(f"[tables.{name}]", table) for name, table in document.pop("tables", {}).items()]
+        sections += [("[[override]]", override) for override in document.pop("override", [])]
+        return "\n".join([*lines(document), *(x for title, t in sections for x in ("", title, *lines(t))), ""])
+
+    @classmethod
+    def read(cls, file: Path) -> Recipe:
+        try:
+            text = read_text(file)
+            return cls._from_json(tomllib.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise QConvertError(f"The recipe {file} cannot be used: {error}.") from None
+        except QConvertError as error:
+            raise QConvertError(f"The recipe {file} cannot be used. {error}") from None
+
+    @classmethod
+    def _from_json(cls, document: Json) -> Recipe:
+        plain = ("layout", "seed", "target_bits")
+        overrides = tuple(
+            Override(_texts("match", entry.get("match")), _settings(entry, "match"))
+            for entry in (read.items(document, "override", dict) if "override" in document else ())
+        )
+        return cls(
+            _settings(document, *plain, "target_size", "skip", "override", "tables"),
+            skip=_texts("skip", document.get("skip", ())),
+            overrides=overrides,
+            target_size=parse_size(document["target_size"]) if "target_size" in document else None,
+            tables=read.optional(document, "tables", dict, {}),
+            **{key: document[key] for key in plain if key in document},
+        )
+
+
+def _settings(document: Json, *others: str) -> Settings:
+    for key in document:
+        if key not in (*_SETTINGS, *others):
+            raise QConvertError(f"There is no option '{key}' here. {nearest(key, (*_SETTINGS, *others))}")
+    return Settings(**{key: value for key, value in document.items() if key in _SETTINGS})
+
+
+def _texts(option: str, value: object) -> tuple[str, ...]:
+    texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(text, str) for text in texts):
+        raise QConvertError(f"The option '{option}' takes text, or a list of texts.")
+    return tuple(map(str, texts))
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    glob, _, scheme = text.rpartition("=")
+    if not glob or not scheme:
+        raise QConvertError(f"--set takes GLOB=SCHEME, such as '*.down_proj=int8-row', not '{text}'.")
+    return glob, scheme
+
+
+def _table_scheme(name: str, table: Json) -> Scheme:
+    """A user's own values, with the blocks and scales of nf4 unless the table gives others."""
+    try:
+        if name in PRESETS or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+            raise ValueError("its name must be new, and of small letters, digits, '-' and '_'")
+        grid = TableGrid(tuple(read.field(table, "values", list)))
+        read.only(table, "values", "block", "scale")
+        scheme = replace(PRESETS["nf4"], grid=grid)
+        if "scale" in table:
+            scheme = replace(scheme, scale=read.field(table, "scale", str).upper())
+        return replace(with_block(scheme, str(table.get("block", 64))), name=name)
+    except ValueError as error:
+        raise QConvertError(f"The table '{name}' cannot be used: {error}.") from None

@@ -1,0 +1,1 @@
+"""What commands return and show. Free of torch."""

@@ -1,0 +1,52 @@
+"""What `qconvert schemes` lists. Free of torch."""
+
+from dataclasses import dataclass
+
+from qconvert.layouts import LAYOUTS
+from qconvert.schemes.grids import DYNAMIC, FP4, NF4, FloatGrid, Grid, IntGrid
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import WHOLE, Scheme
+
+WIDTH = 4096
+
+# Relative error on a Gaussian matrix of that width, with scale search. A test measures each again.
+TYPICAL_ERRORS = {
+    "nf4": 0.0836, "fp4": 0.114, "int2": 0.373, "int3": 0.183, "int4": 0.0885,
+    "int5": 0.0429, "int6": 0.0211, "int7": 0.0105, "int8": 0.00528, "int2-sym": 0.373,
+    "int3-sym": 0.184, "int4-sym": 0.0917, "int5-sym": 0.0457, "int6-sym": 0.0227, "int7-sym": 0.0115,
+    "int8-sym": 0.00577, "int8-row": 0.0087, "int8-global": 0.0105, "dynamic8": 0.0107, "fp8": 0.026,
+    "fp8-e5m2": 0.0515, "fp8-block": 0.0262, "mxfp8": 0.0265, "mxfp4": 0.112, "nvfp4": 0.0827,
+}  # fmt: skip
+
+_TABLES: dict[Grid, str] = {NF4: "NormalFloat table", FP4: "bitsandbytes' FP4 table", DYNAMIC: "dynamic 8-bit table"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    bits_per_weight: float
+    typical_error: float
+    layouts: list[str]
+    about: str
+
+
+def _about(scheme: Scheme) -> str:
+    grid, (rows, columns) = scheme.grid, scheme.block
+    if isinstance(grid, IntGrid):
+        numbers = "symmetric integers" if grid.signed else "integers with a zero point"
+    else:
+        numbers = f"E{grid.exponent}M{grid.mantissa} floats" if isinstance(grid, FloatGrid) else _TABLES[grid]
+    block = {(WHOLE, WHOLE): "the tensor", (1, WHOLE): "each row"}.get(scheme.block)
+    block = block or (f"{columns} weights" if rows == 1 else f"{rows} x {columns} weights")
+    scale = "double-quantized" if isinstance(scheme.scale, Scheme) else scheme.scale
+    return f"{numbers}; one {scale} scale for {block}"
+
+
+def catalogue() -> list[Entry]:
+    entries = []
+    for name, error in TYPICAL_ERRORS.items():
+        scheme = parse_scheme(name)
+        bits = 8 * scheme.stored_bytes((WIDTH, WIDTH)) / WIDTH**2
+        layouts = [layout.name for layout in LAYOUTS.values() if not layout.refusal(scheme)]
+        entries.append(Entry(name, bits, error, layouts, _about(scheme)))
+    return entries

@@ -1,0 +1,173 @@
+"""What `quantize`, `verify` and `inspect` return. Free of torch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qconvert.checkpoint.header import Spec
+from qconvert.checkpoint.record import Record
+from qconvert.fields import Json
+from qconvert.schemes.quality import Error, Histogram, json_number
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    source: Spec
+    role: str
+    stored_bytes: int
+    scheme: str | None = None
+    """With its extras, as in `nf4 +balance +rank32`. None for a kept tensor."""
+    kept: str | None = None
+    error: Error | None = None
+    limit: float | None = None
+    histogram: Histogram | None = None
+
+    @classmethod
+    def of(cls, record: Record, stored: Sequence[Spec], error: Error | None) -> TensorReport:
+        scheme = None
+        if form := record.form:
+            balanced = form.column_scale or (record.fold and record.fold.columns)
+            extras = {"balance": balanced, "hadamard": form.hadamard, f"rank{form.rank}": form.rank}
+            scheme = " +".join([form.scheme.name, *(name for name, present in extras.items() if present)])
+        return cls(record.source, record.role, sum(s.nbytes for s in stored), scheme, record.kept, error)
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.stored_bytes / max(1, self.source.size)
+
+    def to_dict(self) -> Json:
+        return {
+            "name": self.name,
+            "dtype": self.source.dtype,
+            "shape": list(self.source.shape),
+            "role": self.role,
+            "scheme": self.scheme,
+            "kept": self.kept,
+            "source_bytes": self.source.nbytes,
+            "stored_bytes": self.stored_bytes,
+            "error": self.error.to_json() if self.error else None,
+            "limit": None if self.limit is None else json_number(self.limit),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """A checkpoint, tensor by tensor. Sizes count tensor data, without headers and side files."""
+
+    path: Path
+    layout: str | None
+    """None for a checkpoint that qconvert did not quantize."""
+    tensors: Sequence[TensorReport]
+    notes: Sequence[str] = ()
+
+    @property
+    def quantized(self) -> list[TensorReport]:
+        return [tensor for tensor in self.tensors if tensor.scheme]
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(tensor.source.nbytes for tensor in self.tensors)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(tensor.stored_bytes for tensor in self.tensors)
+
+    @property
+    def bits_per_weight(self) -> float | None:
+        """Over the quantized tensors, counting scales, zero points and low-rank factors."""
+        count = sum(tensor.source.size for tensor in self.quantized)
+        return 8 * sum(tensor.stored_bytes for tensor in self.quantized) / count if count else None
+
+    @property
+    def quantized_share(self) -> float:
+        """Of the source's bytes."""
+        return sum(tensor.source.nbytes for tensor in self.quantized) / max(1, self.source_bytes)
+
+    @property
+    def error(self) -> Error | None:
+        """Over all quantized tensors, where it was measured."""
+        errors = [tensor.error for tensor in self.quantized if tensor.error]
+        return Error.overall(errors) if errors else None
+
+    def kept(self) -> dict[str, list[TensorReport]]:
+        """The kept tensors by reason, most bytes first."""
+        groups = defaultdict(list)
+        for tensor in self.tensors:
+            if tensor.kept:
+                groups[tensor.kept].append(tensor)
+        return dict(sorted(groups.items(), key=lambda group: -sum(t.stored_bytes for t in group[1])))
+
+    def worst(self, count: int = 3) -> list[TensorReport]:
+        measured = [(tensor.error.relative, tensor) for tensor in self.quantized if tensor.error]
+        return [tensor for _, tensor in sorted(measured, key=lambda pair: -pair[0])[:count]]
+
+    def to_dict(self) -> Json:
+        """What `--json` prints."""
+        return {
+            "path": str(self.path),
+            "layout": self.layout,
+            "source_bytes": self.source_bytes,
+            "stored_bytes": self.stored_bytes,
+            "bits_per_weight": self.bits_per_weight,
+            "quantized_share": self.quantized_share,
+            "error": error.to_json() if (error := self.error) else None,
+            "notes": list(self.notes),
+            "tensors": [tensor.to_dict() for tensor in self.tensors],
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeReport(Report):
+    dry_run: bool
+    device: str | None
+    """Where the arithmetic ran, and on which kernels."""
+    seconds: float
+
+    def to_dict(self) -> Json:
+        return {"dry_run": self.dry_run, "device": self.device, "seconds": self.seconds, **super().to_dict()}
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    """One of: damaged, checksum, missing, extra, original, kept, error, kl."""
+    message: str
+    tensor: str | None = None
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The quantized model beside the original on a text."""
+
+    kl: float
+    """KL(original ‖ quantized), in nats per token."""
+    original_perplexity: float
+    perplexity: float
+    top1_agreement: float
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport(Report):
+    problems: Sequence[Problem]
+    compared: bool
+    """False if no original was given, and only integrity was checked."""
+    divergence: Divergence | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_dict(self) -> Json:
+        text = self.divergence and {
+            key: value if isinstance(value, int) else json_number(value) for key, value in vars(self.divergence).items()
+        }
+        problems = [vars(problem) for problem in self.problems]
+        return {"ok": self.ok, "compared": self.compared, "problems": problems, "text": text, **super().to_dict()}

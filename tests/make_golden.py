@@ -1,0 +1,84 @@
+"""Write the golden files of the current format version: python tests/make_golden.py
+
+Files that exist are left as they are. Once released they never change, since they stand for what users have stored.
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import qconvert
+from checkpoints import llama_config, llama_tensors, write_folder
+from qconvert.checkpoint.manifest import FORMAT_VERSION
+from qconvert.schemes.presets import PRESETS
+
+GOLDEN = Path(__file__).parents[1] / "formats" / f"v{FORMAT_VERSION}"
+
+SCHEMES = [*PRESETS, "fp6-e3m2", "fp5-e2m3", "int3:5x7", "int4:column", "mine"]
+EVERY_SCHEME = "\n".join(
+    [
+        "balance = false",
+        "[tables.mine]",
+        "values = [0, 1, -1, 0.25, -0.25, 0.6, -0.6]",
+        "block = 16",
+        'scale = "F16"',
+        *(f'[[override]]\nmatch = "layers.{i}"\nscheme = "{scheme}"' for i, scheme in enumerate(SCHEMES)),
+    ]
+)
+EVERY_PASS = """
+[[override]]
+match = "h.0.mlp"
+scheme = "int4"
+rank = 3
+hadamard = true
+[[override]]
+match = "conv"
+method = "rtn"
+rounding = "stochastic"
+scheme = "int8-row"
+"""
+
+
+def cases():
+    """For each name: the source's tensors, its config if it is a folder, and the recipe."""
+    torch.manual_seed(0)
+    yield (
+        "schemes",
+        {f"layers.{i}.weight": torch.randn(9, 75).bfloat16() for i in range(len(SCHEMES))},
+        None,
+        EVERY_SCHEME,
+    )
+    tensors = {
+        "h.0.mlp.c_fc.weight": (torch.randn(19, 40) * torch.rand(19, 1)).half(),
+        "h.0.mlp.c_fc.bias": torch.randn(40).half(),
+        "h.1.experts.up_proj": torch.randn(2, 5, 32),
+        "conv.weight": torch.randn(8, 5, 3, 3).double(),
+        "steps": torch.tensor(7),
+    }
+    yield "passes", tensors, None, EVERY_PASS
+    config = llama_config(layers=1, hidden=32, inner=32, vocab=16) | {"model_type": "gemma"}
+    yield "awq", llama_tensors(config), config, 'layout = "awq"'
+
+
+def main():
+    for name, tensors, config, recipe in cases():
+        case = GOLDEN / name
+        if case.exists():
+            continue
+        case.mkdir(parents=True)
+        suffix = "" if config else ".safetensors"
+        source, output = case / f"source{suffix}", case / f"converted{suffix}"
+        if config:
+            write_folder(source, tensors, config, shards=2)
+        else:
+            save_file(tensors, source)
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch) / "recipe.toml").write_text(recipe)
+            qconvert.quantize(source, output, recipe=file, device="cpu")
+        save_file(qconvert.load_state_dict(output, dtype=torch.float32), case / "decoded.safetensors")
+
+
+if __name__ == "__main__":
+    main()
