@@ -34,6 +34,9 @@ scheme = "int4"
 rank = 3
 hadamard = true
 [[override]]
+match = "h.1"
+scheme = "nf4:8"
+[[override]]
 match = "conv"
 method = "rtn"
 rounding = "stochastic"
@@ -51,15 +54,18 @@ def cases():
         EVERY_SCHEME,
     )
     tensors = {
-        "h.0.mlp.c_fc.weight": (torch.randn(19, 40) * torch.rand(19, 1)).half(),
-        "h.0.mlp.c_fc.bias": torch.randn(40).half(),
+        "h.0.mlp.c_proj.weight": (torch.randn(139, 12) * torch.rand(139, 1)).half(),
+        "h.0.mlp.c_proj.bias": torch.randn(12).half(),
         "h.1.experts.up_proj": torch.randn(2, 5, 32),
+        "h.1.experts.down_proj": torch.randn(2, 18, 32),
+        "zeros.weight": torch.zeros(8, 16),
+        "narrow": torch.randn(4).to(torch.float8_e4m3fn),
         "conv.weight": torch.randn(8, 5, 3, 3).double(),
         "steps": torch.tensor(7),
     }
-    yield "passes", tensors, None, EVERY_PASS
-    config = llama_config(layers=1, hidden=32, inner=32, vocab=16) | {"model_type": "gemma"}
-    yield "awq", llama_tensors(config), config, 'layout = "awq"'
+    yield "passes", tensors, {"model_type": "gpt2", "hidden_size": 32}, EVERY_PASS
+    config = llama_config(layers=1, hidden=32, inner=64, vocab=16) | {"model_type": "gemma"}
+    yield "awq", llama_tensors(config), config, 'layout = "awq"\ngroup_size = 32'
 
 
 def main():
@@ -73,7 +79,7 @@ def main():
         if config:
             write_folder(source, tensors, config, shards=2)
         else:
-            save_file(tensors, source)
+            save_file(tensors, source, {"note": "é"})
         with tempfile.TemporaryDirectory() as scratch:
             (file := Path(scratch) / "recipe.toml").write_text(recipe)
             qconvert.quantize(source, output, recipe=file, device="cpu")
