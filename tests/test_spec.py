@@ -181,7 +181,7 @@ def test_manifest_error_figures(case, manifest):
         error = record["error"]
         # Rows may tie, so any of the worst will do.
         assert rows[error.pop("worst_row")] == pytest.approx(max(rows), rel=1e-5), name
-        assert error == pytest.approx(expected, rel=1e-5), name
+        assert error == {key: value and pytest.approx(value, rel=1e-5) for key, value in expected.items()}, name
 
 
 def test_flipped_byte_in_any_part_is_refused(copy):
