@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
+from torch import Tensor
 
 from qconvert.engine.converter import finite_matrix
 from qconvert.engine.crew import Crew, Progress
@@ -116,24 +117,26 @@ def _losses(job: Job, device: Device) -> dict[str, float]:
         scales = column_scales(matrix, kernels) if job.record.form.column_scale else None
         count = min(len(matrix), max(16, _SAMPLED_WEIGHTS // matrix.shape[1]))
         rows = torch.arange(count, device=matrix.device) * len(matrix) // count
-        sample = transformed(matrix[rows], scales, job.record.form.hadamard)
+        matrix = transformed(matrix, scales, job.record.form.hadamard)
+        sample, sensitivity = matrix[rows], _sensitivity(job, kernels.compare(matrix, matrix)[:, 0])
         losses = {}
         for scheme in LADDER:
             weight = rounder(_form(job, scheme), job.choice.method, kernels)(sample)
-            losses[scheme] = error_between(sample, weight.decode(kernels), kernels).relative ** 2 * _sensitivity(job)
+            losses[scheme] = error_between(sample, weight.decode(kernels), kernels).relative ** 2 * sensitivity
     return losses
 
 
-def _sensitivity(job: Job) -> float:
-    """How much a tensor's squared relative error is taken to matter.
+def _sensitivity(job: Job, row_energies: Tensor) -> float:
+    """How much a tensor's squared relative error is taken to matter. With no data, this is a rule of thumb.
 
-    With no data this is a rule of thumb. In a large layer each weight matters less, but not in full
-    proportion, so the square root is taken. An expert sees only a share of the tokens.
+    In a large layer each weight matters a little less. A layer with a few outsized rows makes the model's
+    outsized activations, and matters more. An expert sees only a share of the tokens.
     """
-    if job.record.role != "expert":
-        return math.sqrt(job.source.size)
-    experts = job.source.shape[0] if len(job.source.shape) == 3 else 1
-    return experts * math.sqrt(job.source.size / experts) / 8
+    shares = row_energies / row_energies.sum().clamp(min=1e-300)
+    unevenness = min(100.0, max(1.0, len(shares) * shares.square().sum().item()))
+    expert = job.record.role == "expert"
+    layers = job.source.shape[0] if expert and len(job.source.shape) == 3 else 1
+    return layers * math.pow(job.source.size / layers, 0.75) * math.sqrt(unevenness) / (8 if expert else 1)
 
 
 def allocate(options: Mapping[str, Sequence[Option]], room: int) -> dict[str, str]:
