@@ -12,7 +12,7 @@ from qconvert.checkpoint.destination import Destination, check_side_output
 from qconvert.checkpoint.files import json_bytes
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
 from qconvert.checkpoint.record import KEPT_PART
-from qconvert.checkpoint.source import PathLike, open_checkpoint
+from qconvert.checkpoint.source import PathLike, local_path, open_checkpoint
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
@@ -62,7 +62,7 @@ def quantize(
                 raise QConvertError("--write-recipe goes with --dry-run. A real run keeps its recipe in the manifest.")
             check_side_output(Path(write_recipe), ".toml", overwrite)
         settings = Settings(scheme, group_size, method, balance, hadamard, rank)
-        options = Recipe() if recipe is None else Recipe.read(Path(recipe).expanduser())
+        options = Recipe() if recipe is None else Recipe.read(local_path(recipe))
         options = options.with_flags(
             settings, skip, set, layout=layout, target_bits=target_bits, target_size=target_size
         )

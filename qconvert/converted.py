@@ -1,5 +1,6 @@
 """A converted checkpoint, opened from its headers and checked against its manifest. Free of torch."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from qconvert import fields
 from qconvert.checkpoint import folder
-from qconvert.checkpoint.files import contained, read_json
+from qconvert.checkpoint.files import contained, read_json, stream, whole_file
 from qconvert.checkpoint.header import Header, Placed, read_header
 from qconvert.checkpoint.manifest import (
     CHECKSUM_KEY,
@@ -45,8 +46,25 @@ class Converted:
     """What is wrong with the structure. Checksums are checked as the data is read."""
 
     @property
-    def side_files(self) -> dict[str, str]:
-        return dict(self.manifest["side_files"]) if self.manifest else {}
+    def shard_names(self) -> list[str]:
+        """Within the folder; nothing for a lone file."""
+        return [header.file.relative_to(self.path).as_posix() for header in self.headers if self.path.is_dir()]
+
+    def side_file_problems(self) -> Iterator[Problem]:
+        """What has become of the folder's other files since the conversion. Loading does not depend on them."""
+        if not self.manifest or not self.manifest["shards"]:
+            return
+        for name, checksum in self.manifest["side_files"].items():
+            if not (file := self.path / name).is_file():
+                yield Problem("missing", f"{file} is missing.")
+            elif stream(whole_file(file)) != checksum:
+                yield Problem("checksum", f"{file} has changed since the conversion.")
+        _, old = folder.split_others(
+            folder.list_files(self.path), [*self.manifest["shards"], *self.manifest["side_files"]]
+        )
+        for name in old:
+            if name.endswith((folder.SUFFIX, folder.INDEX_SUFFIX)) and "/" not in name:
+                yield Problem("extra", f"{self.path / name} is not of this conversion, and a loader may prefer it.")
 
     def require_sound(self) -> None:
         if self.problems:
@@ -96,6 +114,8 @@ def open_converted(where: PathLike) -> Converted:
                 if not manifest and not converted.problems and (converted.path / FOLDER_MANIFEST).exists():
                     return open_converted(converted.path)
 
+    if manifest and not manifest["shards"]:  # a lone file, perhaps found in the folder that was given
+        converted.path = files[0]
     converted.manifest = manifest
     conversion = manifest["id"] if manifest else None
     for index, file in enumerate(files):
@@ -115,7 +135,9 @@ def open_converted(where: PathLike) -> Converted:
 
 
 def _first_weights_file(path: Path) -> Path:
-    names = folder.list_files(path, FOLDER_MANIFEST)
+    names = folder.list_files(path)
+    if first := next((name for name in names if re.search(r"^[^/]*-0*1-of-\d+\.safetensors$", name)), None):
+        return path / first
     entry = folder.entry_file(names, path)
     if not entry.endswith(folder.INDEX_SUFFIX):
         return path / entry

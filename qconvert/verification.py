@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.destination import check_side_output
-from qconvert.checkpoint.files import read_text, stream, whole_file
+from qconvert.checkpoint.files import read_text, stream
 from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.manifest import KEY
 from qconvert.checkpoint.record import KEPT_PART, Record
@@ -54,7 +54,7 @@ def verify(
             raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
         run_both = _text_run(converted, source, Path(text), device) if source and text is not None else None
 
-        problems = [*converted.problems, *_side_file_problems(converted)]
+        problems = [*converted.problems, *converted.side_file_problems()]
         pairs: dict[str, Placed] = {}
         if source:
             problems += _pair_up(converted, source, pairs)
@@ -119,15 +119,6 @@ def _text_run(
     return lambda: compare_models(
         evaluator, windows, lambda: load_state_dict(converted.path, dtype=evaluator.dtype, device=evaluator.device)
     )
-
-
-def _side_file_problems(converted: Converted) -> Iterator[Problem]:
-    for name, checksum in converted.side_files.items():
-        file = converted.path / Path(name)
-        if not file.is_file():
-            yield Problem("missing", f"{file} is missing.")
-        elif stream(whole_file(file)) != checksum:
-            yield Problem("checksum", f"{file} has changed since the conversion.")
 
 
 def _pair_up(converted: Converted, source: Checkpoint, pairs: dict[str, Placed]) -> Iterator[Problem]:

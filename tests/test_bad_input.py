@@ -37,8 +37,8 @@ def entry(begin, end, shape=(1,), dtype="F32"):
 def test_a_weight_that_is_not_finite(value, options, source_file, refused):
     (source_file.parent / "config.json").write_text('{"model_type": "llama"}')
     resave(source_file, lambda tensors: tensors[WEIGHT][3, 4:6].fill_(value))
-    refused(source_file, rf"model.safetensors: {WEIGHT} has 2 values that are NaN or Inf", **options)
-    assert qconvert.quantize(source_file, skip=WEIGHT, **options).path.exists()
+    refused(source_file.parent, rf"model.safetensors: {WEIGHT} has 2 values that are NaN or Inf", **options)
+    assert qconvert.quantize(source_file.parent, skip=WEIGHT, **options).path.exists()
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e8])
@@ -118,6 +118,7 @@ def test_a_wrong_option(options, message, source_folder, refused):
 
 def test_a_source_that_is_not_there(refused, tmp_path):
     refused("absent.safetensors", "does not exist")
+    refused("~nobody-here/model", "does not exist")
     (tmp_path / "old").mkdir()
     (tmp_path / "old/pytorch_model.bin").touch()
     refused("old", "no .safetensors file, only pytorch_model.bin")

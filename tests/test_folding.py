@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import qconvert
-from checkpoints import relative_error, resave
+from checkpoints import llama_config, relative_error, resave
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.converted import open_converted
 from qconvert.engine.views import Rescaling
@@ -100,17 +100,34 @@ def test_the_stored_tensors_run_as_they_are_and_match_the_loaders():
     )
 
 
-@pytest.mark.parametrize("change", [{"model_type": "novel"}, {"auto_map": {}}], ids=str)
-def test_an_unknown_architecture_is_not_folded(change, source_folder):
-    config = source_folder / "config.json"
-    config.write_text(json.dumps(open_checkpoint(source_folder).config | change))
-    report = qconvert.quantize(source_folder, layout="awq")
-    assert "not balanced" in report.notes[0]
-    assert not open_converted(report.path).vectors
+def folded_names(source, **options):
+    report = qconvert.quantize(source, layout="awq", **options)
+    return {name for name, record in open_converted(report.path).records.items() if record.fold}, " ".join(report.notes)
+
+
+def test_an_unknown_architecture_is_not_folded(source_folder):
+    (source_folder / "config.json").write_text(json.dumps(llama_config() | {"model_type": "novel"}))
+    names, notes = folded_names(source_folder)
+    assert not names and "fold scales into novel" in notes
+
+
+def test_a_lone_file_is_not_folded_since_it_may_be_one_shard(source_folder):
+    names, notes = folded_names(source_folder / "model-00002-of-00003.safetensors")
+    assert not names and "whole folder" in notes
 
 
 def test_a_layer_with_an_unknown_tensor_is_not_folded(source_file):
-    (source_file.parent / "config.json").write_text('{"model_type": "llama"}')
+    (source_file.parent / "config.json").write_text(json.dumps(llama_config()))
     resave(source_file, lambda tensors: tensors.update({"model.layers.1.side.weight": torch.randn(64, 64)}))
-    records = open_converted(qconvert.quantize(source_file, layout="awq").path).records
-    assert {name.split(".")[2] for name, record in records.items() if record.fold} == {"0"}
+    assert {name.split(".")[2] for name in folded_names(source_file.parent)[0]} == {"0"}
+
+
+def test_a_skipped_tensor_is_not_rescaled(source_folder):
+    names, _ = folded_names(source_folder, skip="*.v_proj")
+    assert names and not any("self_attn" in name or "input_layernorm" in name for name in names)
+
+
+def test_kept_fused_experts_are_in_the_config():
+    saved_model("qwen3_moe", save_original_format=False)
+    config = open_checkpoint(qconvert.quantize("source", layout="awq").path).config["quantization_config"]
+    assert {"model.layers.0.mlp.experts", "model.layers.0.mlp.gate"} <= set(config["modules_to_not_convert"])

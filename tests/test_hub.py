@@ -1,5 +1,6 @@
 """Hub ids, against a stand-in for the Hub's client."""
 
+import shutil
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -42,3 +43,17 @@ def test_a_failure_gets_a_plain_message(kind, message, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "model_info", fail)
     with pytest.raises(qconvert.QConvertError, match=message):
         qconvert.quantize("owner/name")
+
+
+def test_without_a_network_the_cache_serves(source_folder, tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError
+
+    cached = tmp_path / "cache/models--owner--name"
+    shutil.copytree(source_folder, cached / "snapshots/abc")
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("abc")
+    (tmp_path / "owner").mkdir()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub, "model_info", offline)
+    assert qconvert.quantize("owner/name").path.name == "name.nf4"

@@ -8,7 +8,7 @@ from checkpoints import child_environment, llama_config, llama_tensors, write_fo
 
 SCRIPT = """
 import sys, qconvert
-report = qconvert.quantize(sys.argv[1], method="rtn", device="cpu")
+report = qconvert.quantize(sys.argv[1], device="cpu")
 assert qconvert.verify(report.path, sys.argv[1], device="cpu").ok
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """

@@ -12,7 +12,7 @@ import pytest
 
 import qconvert
 from checkpoints import child_environment, contents
-from qconvert.loading import dequantize
+from qconvert.restoring import dequantize
 
 
 @pytest.fixture(params=["source_file", "source_folder"])
@@ -64,6 +64,11 @@ def test_a_users_file_in_an_earlier_output_is_not_lost(source_folder, harmless):
     output = qconvert.quantize(source_folder).path
     (output / "notes.txt").write_text("mine")
     harmless("notes.txt exists", source_folder, overwrite=True)
+
+
+def test_a_folder_that_merely_holds_outputs_is_not_replaced(source_folder, source_file, harmless):
+    dequantize(qconvert.quantize(source_file).path, "results")
+    harmless("not qconvert's own output", source_folder, "results", overwrite=True)
 
 
 def test_an_empty_folder_may_be_the_output(source_folder):

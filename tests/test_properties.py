@@ -89,6 +89,7 @@ def test_any_matrix_comes_back_within_the_bound(seed):
     found = measure(matrix, decoded, weight, None, "nearest" if noise is None else "stochastic", reference)
     assert found.error.relative == pytest.approx(relative_error(decoded, matrix))
     assert found.error.relative <= found.bound
+    assert found.ruined_row is None
     assert not decoded[3].any()
     assert weight.decode(reference, matrix.dtype).isfinite().all()
 

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 import qconvert
 from checkpoints import ROOT, contents, flip_in_tensor, relative_error, resave
 from qconvert.checkpoint.source import open_checkpoint
-from qconvert.loading import dequantize
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Recipe
+from qconvert.restoring import dequantize
 
 
 @pytest.mark.parametrize(
@@ -79,12 +79,23 @@ def test_a_file_goes_inside_an_output_that_is_no_file_name(source_file):
 
 
 def test_a_folder_keeps_its_side_files_but_not_its_old_weights(source_folder):
-    for name in ("1_Pooling/config.json", "chat_template.jinja", "pytorch_model.bin", "stray.safetensors", ".git/HEAD"):
+    carried = [
+        "chat_template.jinja",
+        "2_Dense/pytorch_model.bin",
+        "sparse_linear.pt",
+        "mtp.safetensors",
+        "faiss.index.json",
+    ]
+    old = ["pytorch_model.bin", "pytorch_model.bin.index.json", "model-00001-of-00009.safetensors", "onnx/config.json"]
+    for name in (*carried, *old, ".git/HEAD"):
         (source_folder / name).parent.mkdir(exist_ok=True)
         (source_folder / name).write_text("text")
     before = contents(source_folder)
-    after = contents(qconvert.quantize(source_folder).path)
-    assert before.keys() - after.keys() == {"pytorch_model.bin", "stray.safetensors", ".git/HEAD"}
+    report = qconvert.quantize(source_folder)
+    after = contents(report.path)
+    assert before.keys() - after.keys() == {*old, ".git/HEAD"}
+    assert all(name in report.notes[0] for name in old)
+    assert qconvert.verify(report.path).ok
     assert after.keys() - before.keys() == {"qconvert.json"}
     assert after["tokenizer.json"] == before["tokenizer.json"]
     assert json.loads(after["config.json"])["quantization_config"]["quant_method"] == "qconvert"
@@ -205,3 +216,29 @@ def test_golden_files_still_open(case, device):
     loaded = qconvert.load_state_dict(converted, dtype=torch.float32, device=device)
     torch.testing.assert_close(loaded, load_file(case / "decoded.safetensors"), check_device=False)
     assert qconvert.verify(converted, source).ok
+
+
+def test_earlier_outputs_inside_the_source_are_not_carried_over(source_folder):
+    expected = contents(qconvert.quantize(source_folder, source_folder / "small").path)
+    dequantize(source_folder / "small", source_folder / "plain")
+    qconvert.quantize(source_folder / "model-00002-of-00003.safetensors", source_folder / "part.safetensors")
+    assert contents(qconvert.quantize(source_folder, "again").path) == expected
+
+
+def test_dequantize_goes_by_the_headers_and_tells_of_changed_side_files(source_folder, source_file):
+    converted = qconvert.quantize(source_folder).path
+    (converted / "tokenizer.json").write_text("{")
+    assert "tokenizer.json has changed" in dequantize(converted, "first").notes[0]
+    for name in ("qconvert.json", "model.safetensors.index.json"):
+        (converted / name).unlink()
+    assert contents(dequantize(converted, "second").path) == contents(Path("first"))
+
+    qconvert.quantize(source_file, "holder")
+    assert list(contents(dequantize("holder", "third").path.parent)) == ["model.nf4.dequantized.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_values_beyond_float16_are_not_cast_silently(name, source_file):
+    resave(source_file, lambda tensors: tensors[name].mul_(1e7))
+    with pytest.raises(qconvert.QConvertError, match=f"{name} has values beyond"):
+        qconvert.load_state_dict(qconvert.quantize(source_file).path, dtype=torch.float16)

@@ -59,6 +59,12 @@ def test_flags_win_over_the_file(source_file):
     assert schemes(report).items() >= {"up_proj": "fp4 +balance", "down_proj": "fp8"}.items()
 
 
+@pytest.mark.parametrize("text", ["target_bits = 3.7", "group_size = 32"])
+def test_a_scheme_flag_sets_aside_what_contradicts_it(text, source_file):
+    report = qconvert.quantize(source_file, recipe=recipe(text), scheme="int8-row", dry_run=True)
+    assert {tensor.scheme for tensor in report.quantized} == {"int8-row"}
+
+
 def test_a_recipe_survives_being_written():
     first = Recipe.read(recipe(RECIPE.replace("*.q_proj", 'é\\"\\\\😀')))
     assert Recipe.read(recipe(first.to_toml())) == first

@@ -48,6 +48,14 @@ def test_roles(name, shape, role, quantized):
     assert (rule.role, rule.kept is None) == (role, quantized)
 
 
+@pytest.mark.parametrize(
+    ("neighbour", "role"), [("mixer.experts.0.up_proj.weight", "router"), ("mixer.up.weight", "linear")]
+)
+def test_a_gate_is_a_router_where_there_are_experts(neighbour, role):
+    model = model_of({"mixer.gate.weight": (64, 64), neighbour: (64, 64)})
+    assert rule_for(model.tensors["mixer.gate.weight"], model).role == role
+
+
 def test_a_vision_model_on_its_own_is_quantized():
     model = model_of({(name := "vision_model.encoder.layers.0.mlp.fc1.weight"): (256, 64)})
     assert rule_for(model.tensors[name], model).kept is None

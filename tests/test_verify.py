@@ -227,3 +227,18 @@ def test_wrong_usage(output, source_file):
     ]:
         with pytest.raises(qconvert.QConvertError, match=message):
             qconvert.verify(*arguments, **options)
+
+
+def test_one_wiped_row_under_right_checksums(output, source_file):
+    forge(output, lambda tensors: tensors[f"{WEIGHT}_scale_scale"][5].zero_())
+    report = qconvert.verify(output, source_file)
+    assert report.worst(1)[0].error.relative < report.worst(1)[0].limit
+    assert [problem.message.split(" of ")[0] for problem in report.problems] == ["Row 5"]
+
+
+def test_a_stray_weights_file_that_a_loader_might_prefer(source_folder, source_file):
+    output = qconvert.quantize(source_folder).path
+    shutil.copy(source_file, output / "adapter_model.safetensors")
+    assert qconvert.verify(output).ok
+    shutil.copy(source_file, output / "model.safetensors")
+    assert found(qconvert.verify(output)) == {("extra", None)}

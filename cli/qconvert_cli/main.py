@@ -12,8 +12,8 @@ import qconvert
 from qconvert.inspection import inspect_checkpoint
 from qconvert.layouts import LAYOUTS
 from qconvert.loading import DTYPE_NAMES
-from qconvert.loading import dequantize as dequantize_checkpoint
 from qconvert.reports.catalogue import catalogue
+from qconvert.restoring import dequantize as dequantize_checkpoint
 from qconvert_cli import summaries
 from qconvert_cli.terminal import VERIFICATION_FAILED, clear_errors, print_json, progress_bar
 

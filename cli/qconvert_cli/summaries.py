@@ -144,6 +144,7 @@ def inspected(report: Report) -> None:
 
 def dequantized(report: Report) -> None:
     _title(f"Wrote {report.path}: {counted(len(report.tensors), 'tensor')}, {size(report.stored_bytes)}", "bold green")
+    _notes(report)
 
 
 def schemes(entries: Sequence[Entry]) -> None:

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from qconvert.checkpoint.files import read_json
 from qconvert.checkpoint.folder import SUFFIX
-from qconvert.checkpoint.header import read_header
-from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, FOLDER_MANIFEST, KEY, manifest_beside
-from qconvert.checkpoint.source import PathLike
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, manifest_beside, written_by_us
+from qconvert.checkpoint.source import PathLike, local_path
 from qconvert.errors import QConvertError
 from qconvert.wording import size
 
@@ -25,11 +24,11 @@ class Destination:
     def choose(cls, output: PathLike | None, default_name: str, is_folder: bool) -> "Destination":
         """A folder gives a folder. A file gives a file, which goes inside `output` unless that names one."""
         if is_folder:
-            path = Path(default_name if output is None else output).expanduser()
+            path = local_path(default_name if output is None else output)
             if path.suffix == SUFFIX:
                 raise QConvertError(f"A folder or Hub id gives a folder, but the output {path} names a file.")
             return cls(path, True)
-        path = Path(output or "").expanduser()
+        path = local_path(output or "")
         return cls(path if path.suffix == SUFFIX else path / (default_name + SUFFIX), False)
 
     def check(self, sources: Collection[Path], names: Collection[str], overwrite: bool) -> None:
@@ -63,16 +62,16 @@ class Destination:
         """Something in the way that is no part of an earlier output."""
         if not self.is_folder:
             manifest = manifest_beside(self.path)
-            if manifest.exists() and not _listed(manifest) and not _ours(self.path):
+            if manifest.exists() and not _listed(manifest) and not written_by_us(self.path):
                 return manifest
-            damaged = self.path.is_file() and _listed(manifest) and _ours(self.path) is None
-            return self.path if self.path.exists() and not (_ours(self.path) or damaged) else None
+            damaged = self.path.is_file() and _listed(manifest) and written_by_us(self.path) is None
+            return self.path if self.path.exists() and not (written_by_us(self.path) or damaged) else None
 
+        # A dequantized folder has no manifest, and is known by holding nothing but what would replace it.
         listed = _listed(self.path / FOLDER_MANIFEST)
-        weights = [file for file in self.path.glob("*" + SUFFIX) if _ours(file)]
-        if not listed and not weights:
+        if not listed and not any(written_by_us(self.path / name) for name in names if name.endswith(SUFFIX)):
             return self.path
-        known = {self.path / name for name in (*listed, *names, FOLDER_MANIFEST)}.union(weights)
+        known = {self.path / name for name in (*(listed or names), FOLDER_MANIFEST)}
         files = (file for file in sorted(self.path.rglob("*")) if not file.is_dir())
         return next((file for file in files if file not in known and file.name != ".DS_Store"), None)
 
@@ -85,13 +84,6 @@ def check_side_output(file: Path, suffix: str, overwrite: bool) -> None:
         raise QConvertError(f"The folder for {file} does not exist.")
     if file.exists() and not overwrite:
         raise QConvertError(f"{file} exists. Replace it with --overwrite, or choose another name.")
-
-
-def _ours(file: Path) -> bool | None:
-    """Whether qconvert wrote a weights file; None where that cannot be read."""
-    with suppress(QConvertError, OSError):
-        return not {KEY, DEQUANTIZED_KEY}.isdisjoint(read_header(file).metadata)
-    return None
 
 
 def _listed(manifest: Path) -> list[str]:

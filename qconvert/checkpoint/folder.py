@@ -1,27 +1,32 @@
-"""Which of a model folder's files are its weights, and which travel with them. Works on names alone."""
+"""Which of a model folder's files are its weights, and which travel with them."""
 
+import re
 from collections.abc import Collection, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from qconvert.checkpoint.files import contained, json_bytes, read_json
 from qconvert.checkpoint.header import Spec
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, MANIFEST_SUFFIX, written_by_us
 from qconvert.errors import QConvertError
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
-_USUAL_STEMS = ("model", "diffusion_pytorch_model")
-_TORCH_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt")
-_WEIGHTS = (SUFFIX, *_TORCH_WEIGHTS, ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite")
-_OTHER_COPIES = ("onnx", "openvino", "coreml", "original", "metal")
+USUAL_ENTRIES = tuple(
+    stem + suffix for stem in ("model", "diffusion_pytorch_model") for suffix in (INDEX_SUFFIX, SUFFIX)
+)
+_WHOLE_MODELS = (".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite")
+_TENSOR_FILES = (SUFFIX, ".bin", ".pt", ".pth")
+_MAIN_WEIGHTS = re.compile(
+    r"(?<!adapter_)model|weights|consolidated|checkpoint|\d-of-\d|optimizer|rng_state|^scheduler"
+)
+_OTHER_COPIES = re.compile(r"(onnx|openvino|coreml|original|metal|checkpoint-\d+)/")
 
 
 def entry_file(names: Collection[str], where: object) -> str:
     """The index, or the one weights file, that says what the checkpoint is."""
     top = sorted(name for name in names if "/" not in name)
-    for stem in _USUAL_STEMS:
-        for name in (stem + INDEX_SUFFIX, stem + SUFFIX):
-            if name in top:
-                return name
+    if usual := [name for name in USUAL_ENTRIES if name in top]:
+        return usual[0]
     found = [name for name in top if name.endswith(INDEX_SUFFIX)] or [name for name in top if name.endswith(SUFFIX)]
     if len(found) == 1:
         return found[0]
@@ -29,7 +34,7 @@ def entry_file(names: Collection[str], where: object) -> str:
         raise QConvertError(f"{where} holds {', '.join(found[:4])}, and no index joins them. Give one of the files.")
     if parts := sorted({name.partition("/")[0] for name in names if name.endswith(SUFFIX)}):
         raise QConvertError(f"{where} has no weights of its own. Give one of its folders: {', '.join(parts[:6])}.")
-    other = next((name for name in top if name.endswith(_WEIGHTS)), None)
+    other = next((name for name in top if name.endswith(_TENSOR_FILES + _WHOLE_MODELS)), None)
     raise QConvertError(f"{where} holds no .safetensors file" + (f", only {other}." if other else "."))
 
 
@@ -49,28 +54,50 @@ def index_bytes(shards: Mapping[Path, Collection[Spec]]) -> bytes:
     return json_bytes({"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))})
 
 
-def is_side_file(name: str) -> bool:
-    """Whether a file is carried over: all but old weights, their indexes, and training leftovers.
+def is_old_weights(name: str, names: Collection[str]) -> bool:
+    """Whether a file, unless it is the checkpoint itself, is another copy of its weights or a training leftover.
 
-    Safetensors in a subfolder belong to another component of the model, and are carried too.
+    Other tensor files, such as an extra head or the only weights of a component's folder, are part of the model.
     """
-    path = PurePosixPath(name)
-    if any(part.startswith(".") for part in path.parts):
+    parent, _, file = name.removesuffix(".index.json").rpartition("/")
+    if _OTHER_COPIES.match(name) or file.endswith(_WHOLE_MODELS):
+        return True
+    if not file.endswith(_TENSOR_FILES):
         return False
-    if len(path.parts) > 1:
-        if path.parts[0] in _OTHER_COPIES or path.parts[0].startswith("checkpoint-"):
-            return False
-        if name.endswith((SUFFIX, INDEX_SUFFIX)):
-            return True
-    return not name.removesuffix(".index.json").endswith(_WEIGHTS) and ".index." not in path.name
+    if not parent:
+        return (
+            bool(_MAIN_WEIGHTS.search(file))
+            or file != name
+            or f"{file.rpartition('.')[0]}{SUFFIX}" in set(names) - {name}
+        )
+    return not file.endswith(SUFFIX) and any(
+        other.startswith(f"{parent}/") and other.endswith(SUFFIX) for other in names
+    )
 
 
-def list_files(folder: Path, skip_marker: str) -> list[str]:
-    """Relative paths of a folder's files, leaving out hidden folders and those that hold `skip_marker`."""
+def split_others(names: Collection[str], weights: Collection[str]) -> tuple[list[str], list[str]]:
+    """Of a folder's files but its `weights`: those that are carried over, and the old weights that are not."""
+    others = [name for name in names if name not in weights and not re.search(r"(^|/)\.", name)]
+    old = [name for name in others if is_old_weights(name, names)]
+    return [name for name in others if name not in old and name != FOLDER_MANIFEST], old
+
+
+def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
+    """Relative paths of a folder's files, without hidden folders and without those that qconvert wrote."""
     names: list[str] = []
+    above = (*above, folder.resolve())
     for entry in sorted(folder.iterdir()):
         if not entry.is_dir():
             names.append(entry.name)
-        elif not (entry.name.startswith(".") or entry.is_symlink() or (entry / skip_marker).exists()):
-            names += [f"{entry.name}/{name}" for name in list_files(entry, skip_marker)]
+        elif not (
+            entry.name.startswith(".") or entry.resolve() in above or any(map(written_by_us, entry.glob("*" + SUFFIX)))
+        ):
+            names += [f"{entry.name}/{name}" for name in list_files(entry, above)]
     return names
+
+
+def side_files(folder: Path, weights: Collection[str]) -> tuple[list[str], list[str]]:
+    """`split_others` for a local folder, in which outputs of earlier runs may lie."""
+    names = list_files(folder)
+    outputs = [name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX) and written_by_us(folder / name)]
+    return split_others(names, {*weights, *(stem + suffix for stem in outputs for suffix in (SUFFIX, MANIFEST_SUFFIX))})

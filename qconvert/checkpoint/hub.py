@@ -10,10 +10,8 @@ from qconvert.errors import QConvertError, first_line
 
 def looks_like_id(text: str) -> bool:
     """Whether a path that does not exist could be `name` or `owner/name`, with or without `@revision`."""
-    return (
-        re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", text) is not None
-        and not text.endswith((folder.SUFFIX, ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf"))
-        and not Path(text.partition("/")[0]).exists()
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", text) is not None and not text.endswith(
+        (folder.SUFFIX, ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
     )
 
 
@@ -34,10 +32,10 @@ def fetch(text: str) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise QConvertError(f"{missing} no model on the Hub. If it is private, run `hf auth login`.") from None
     except Exception as error:  # offline, refused or down; the types belong to the HTTP client of the day
-        try:
-            return Path(hub.snapshot_download(repo, revision=revision, local_files_only=True))
-        except (OSError, ValueError):
-            raise QConvertError(f"{missing} the Hub did not give it: {first_line(error)}") from None
+        for name in folder.USUAL_ENTRIES:
+            if isinstance(cached := hub.try_to_load_from_cache(repo, name, revision=revision), str):
+                return Path(cached).parent
+        raise QConvertError(f"{missing} the Hub did not give it: {first_line(error)}") from None
 
     def download(name: str, at: str | None = info.sha) -> Path:
         try:
@@ -51,7 +49,7 @@ def fetch(text: str) -> Path:
     entry = folder.entry_file(names, repo)
     # Asking by the user's own revision records it in the cache, for later runs without a network.
     first = download(entry, revision)
-    needed = {name for name in names if folder.is_side_file(name)}
+    needed = set(folder.split_others(names, [entry])[0])
     if entry.endswith(folder.INDEX_SUFFIX):
         needed |= set(folder.weight_map(first).values())
     with ThreadPoolExecutor(8) as pool:

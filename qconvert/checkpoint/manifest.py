@@ -5,11 +5,12 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.checkpoint.files import checksum, contained
-from qconvert.checkpoint.header import Header
+from qconvert.checkpoint.header import Header, read_header
 from qconvert.checkpoint.record import Record
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, field, items, optional
@@ -18,6 +19,7 @@ from qconvert.version import __version__
 
 FORMAT_VERSION = 1
 FOLDER_MANIFEST = "qconvert.json"
+MANIFEST_SUFFIX = ".manifest.json"
 KEY = "qconvert"
 """The header metadata that describes a file. Every key of ours starts with it."""
 CHECKSUM_KEY = "qconvert.checksum"
@@ -25,7 +27,14 @@ DEQUANTIZED_KEY = "qconvert.dequantized"
 
 
 def manifest_beside(weights: Path) -> Path:
-    return weights.with_suffix(".manifest.json")
+    return weights.with_suffix(MANIFEST_SUFFIX)
+
+
+def written_by_us(file: Path) -> bool | None:
+    """Whether qconvert wrote a weights file; None where that cannot be read."""
+    with suppress(QConvertError, OSError):
+        return not {KEY, DEQUANTIZED_KEY}.isdisjoint(read_header(file).metadata)
+    return None
 
 
 def foreign_metadata(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from qconvert.checkpoint import folder, hub
 from qconvert.checkpoint.files import read_json
 from qconvert.checkpoint.header import Header, Placed, read_header
-from qconvert.checkpoint.manifest import FOLDER_MANIFEST
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 
@@ -26,20 +25,25 @@ class Checkpoint:
     is_folder: bool = False
     index: str | None = None
     side_files: tuple[str, ...] = ()
+    old_weights: tuple[str, ...] = ()
 
     @cached_property
     def tensors(self) -> dict[str, Placed]:
         return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
 
     def shard_names(self) -> tuple[str, ...]:
-        root = self.path if self.is_folder else self.path.parent
-        return tuple(shard.file.relative_to(root).as_posix() for shard in self.shards)
+        """Within the folder; nothing for a lone file."""
+        return tuple(shard.file.relative_to(self.path).as_posix() for shard in self.shards if self.is_folder)
+
+
+def local_path(where: PathLike) -> Path:
+    return Path(os.path.expanduser(where))  # noqa: PTH111 (Path's own method raises for an unknown user)
 
 
 def locate(where: PathLike) -> Path:
     """A local path for a file, a folder or a Hub id."""
     text = os.fspath(where)
-    path = Path(text).expanduser()
+    path = local_path(text)
     if text and path.exists():
         return path
     if hub.looks_like_id(text):
@@ -50,20 +54,16 @@ def locate(where: PathLike) -> Path:
 def open_checkpoint(where: PathLike) -> Checkpoint:
     path = locate(where)
     if not path.is_dir():
-        return Checkpoint(path, path.stem, (read_header(path),), _config(path.parent))
+        return Checkpoint(path, path.stem, (read_header(path),), read_config(path.parent))
 
-    names = folder.list_files(path, FOLDER_MANIFEST)
-    entry = folder.entry_file(names, path)
+    entry = folder.entry_file(folder.list_files(path), path)
     index = entry if entry.endswith(folder.INDEX_SUFFIX) else None
     shards = _indexed_shards(path / index) if index else (read_header(path / entry),)
-    weights = {shard.file for shard in shards}
-    side = tuple(
-        name for name in names if folder.is_side_file(name) and name != FOLDER_MANIFEST and path / name not in weights
-    )
-    return Checkpoint(path, _folder_name(path), shards, _config(path), True, index, side)
+    side, old = folder.side_files(path, [entry, *(shard.file.relative_to(path).as_posix() for shard in shards)])
+    return Checkpoint(path, _folder_name(path), shards, read_config(path), True, index, tuple(side), tuple(old))
 
 
-def _config(root: Path) -> Json | None:
+def read_config(root: Path) -> Json | None:
     return read_json(root / CONFIG) if (root / CONFIG).is_file() else None
 
 

@@ -54,13 +54,18 @@ class Evaluator:
 
     def windows(self, text: str, count: int = WINDOWS) -> Tensor:
         """Up to `count` windows, spread evenly over the text."""
+        tokenizer = self._tokenizer
         with _quiet_and_explained("The tokenizer failed"):
-            tokens = torch.tensor(self._tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long)
+            tokens = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long)
+            # Models that were trained to start with a mark, such as Gemma, do badly without it.
+            marked = self._kind == "causal" and tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
         if len(tokens) < _SHORTEST:
             raise QConvertError(f"The text gives {len(tokens)} tokens, and at least {_SHORTEST} are needed.")
-        length = min(WINDOW, len(tokens), getattr(self._config, "max_position_embeddings", WINDOW) - 2 * self._masked)
+        room = getattr(self._config, "max_position_embeddings", WINDOW) - 2 * self._masked - marked
+        length = min(WINDOW, len(tokens), room)
         whole = tokens[: len(tokens) // length * length].view(-1, length)
-        return whole[:: max(1, len(whole) // count)][:count]
+        chosen = whole[:: max(1, len(whole) // count)][:count]
+        return torch.nn.functional.pad(chosen, (1, 0), value=tokenizer.bos_token_id) if marked else chosen
 
     @property
     def _masked(self) -> bool:
@@ -81,24 +86,26 @@ class Evaluator:
             )
         if missing := sorted(info["missing_keys"]):
             raise QConvertError(f"--text runs {self._class.__name__}, and the checkpoint lacks its {missing[0]}.")
-        return model.to(self.device).eval()
+        with _quiet_and_explained(f"The model cannot be put on {self.device}"):
+            return model.to(self.device).eval()
 
-    @torch.no_grad()
     def predictions(self, model: Any, windows: Tensor) -> Iterator[Prediction]:
         for window in windows.to(self.device):
-            if self._kind == "causal":
-                logits, targets = model(window[None], use_cache=False).logits[0, :-1], window[1:]
-            elif self._masked:
-                tokenizer, hidden = self._tokenizer, window.clone()
-                hidden[::_MASK_EVERY] = tokenizer.mask_token_id
-                framed = torch.cat(
-                    [hidden.new_tensor([tokenizer.cls_token_id]), hidden, hidden.new_tensor([tokenizer.sep_token_id])]
-                )
-                logits, targets = model(framed[None]).logits[0, 1:-1:_MASK_EVERY], window[::_MASK_EVERY]
-            else:
-                given, targets = window.chunk(2)
-                logits = model(given[None], labels=targets[None]).logits[0]
-            yield logits.float().log_softmax(dim=-1), targets
+            with _quiet_and_explained("The model failed on the text"), torch.no_grad():
+                logits, targets = self._predict(model, window)
+                scores = logits.float().log_softmax(dim=-1)
+            yield scores, targets
+
+    def _predict(self, model: Any, window: Tensor) -> tuple[Tensor, Tensor]:
+        if self._kind == "causal":
+            return model(window[None], use_cache=False).logits[0, :-1], window[1:]
+        if self._masked:
+            tokenizer = self._tokenizer
+            framed = window.new_tensor([tokenizer.cls_token_id, *window.tolist(), tokenizer.sep_token_id])
+            framed[1:-1:_MASK_EVERY] = tokenizer.mask_token_id
+            return model(framed[None]).logits[0, 1:-1:_MASK_EVERY], window[::_MASK_EVERY]
+        given, targets = window.chunk(2)
+        return model(given[None], labels=targets[None]).logits[0], targets
 
 
 def divergence(original: Iterable[Prediction], quantized: Iterable[Prediction]) -> Divergence:

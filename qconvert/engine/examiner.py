@@ -54,4 +54,7 @@ class Examiner:
                 f"{record.name} has a relative error of {found.error.relative:.4g}; {whose} is {finding.limit:.4g}."
             )
             finding.problems.append(Problem("error", message, record.name))
+        elif found.ruined_row is not None and self.max_error is None:
+            message = f"Row {found.ruined_row} of {record.name} is further off than {scheme.name} can explain."
+            finding.problems.append(Problem("error", message, record.name))
         return finding

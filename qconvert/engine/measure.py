@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qconvert.engine.views import Rescaling
@@ -14,12 +15,16 @@ from qconvert.kernels.hadamard import rotate, stretches
 from qconvert.schemes.quality import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
 from qconvert.weight import QuantizedWeight
 
+_ROW_MARGIN = 3.0
+
 
 @dataclass(frozen=True)
 class Measurement:
     error: Error
     bound: float
     """The most relative error that correct rounding of this source could have given."""
+    ruined_row: int | None
+    """A row whose error is far beyond its share of that bound. A few such rows vanish in the whole."""
 
 
 def decoded_matrix(weight: QuantizedWeight, fold: Rescaling | None, kernels: Kernels) -> Tensor:
@@ -30,13 +35,22 @@ def decoded_matrix(weight: QuantizedWeight, fold: Rescaling | None, kernels: Ker
 def measure(
     source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: Rescaling | None, rounding: str, kernels: Kernels
 ) -> Measurement:
-    error = error_between(source, decoded, kernels)
-    scale_norm = _scale_norm(source, weight, fold or Rescaling(), kernels) / (error.source_norm or 1.0)
-    return Measurement(error, rounding_bound(weight.scheme, scale_norm, rounding))
+    sums = kernels.compare(source, decoded).cpu().numpy()
+    scales = _scale_energies(source, weight, fold or Rescaling(), kernels).cpu().numpy()
+    error = _error(sums)
+    bound = rounding_bound(weight.scheme, math.sqrt(scales.sum()) / (error.source_norm or 1.0), rounding)
+    with np.errstate(invalid="ignore"):
+        shares = np.maximum(sums[:, 0], np.maximum(sums[:, 0].mean(), scales / scales.sum() * sums[:, 0].sum()))
+        ruined = np.flatnonzero(sums[:, 2] > (_ROW_MARGIN * bound) ** 2 * shares)
+    return Measurement(error, bound, int(ruined[0]) if len(ruined) else None)
 
 
 def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> Error:
-    before, after, lost, largest = kernels.compare(source, decoded).cpu().numpy().T
+    return _error(kernels.compare(source, decoded).cpu().numpy())
+
+
+def _error(sums: NDArray[np.float64]) -> Error:
+    before, after, lost, largest = sums.T
     with np.errstate(invalid="ignore"):
         rows = np.divide(lost, before, out=(lost != 0).astype(np.float64), where=before != 0)
     source_norm, decoded_norm, error_norm = (math.sqrt(energy.sum()) for energy in (before, after, lost))
@@ -55,8 +69,8 @@ def histogram(source: Tensor, decoded: Tensor, error: Error) -> Histogram:
     return Histogram(shares(source), shares(decoded))
 
 
-def _scale_norm(source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels) -> float:
-    """The norm of every weight's plain scale: found where the rounding took place, and weighed as in the source."""
+def _scale_energies(source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels) -> Tensor:
+    """Each row's sum of its weights' squared plain scales: found as they were rounded, weighed as in the source."""
     scheme, (rows, columns) = weight.scheme, weight.shape
     row_gain, column_gain = (source.new_ones(n, dtype=torch.float64) for n in (rows, columns))
     matrix = source
@@ -75,8 +89,7 @@ def _scale_norm(source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernel
 
     low, high = (end.double() for end in kernels.ranges(to_blocks(matrix, scheme)))
     reach = (high - low if scheme.zero else torch.maximum(high, -low)).view(scheme.scale_shape(weight.shape))
-    down, across = (
-        torch.nn.functional.pad(gain, (0, -len(gain) % side)).view(-1, side).sum(dim=1)
-        for gain, side in zip((row_gain, column_gain), scheme.block_for(weight.shape), strict=True)
-    )
-    return math.sqrt((reach * reach * down[:, None] * across).sum().item()) / scheme.grid.top
+    height, width = scheme.block_for(weight.shape)
+    across = torch.nn.functional.pad(column_gain, (0, -columns % width)).view(-1, width).sum(dim=1)
+    energies = (reach * reach * across).sum(dim=1) / (scheme.grid.top * scheme.grid.top)
+    return energies[:, None].expand(-1, height).reshape(-1)[:rows] * row_gain

@@ -8,8 +8,9 @@ from torch import Tensor
 from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.converted import Converted
 from qconvert.engine.device import Device
+from qconvert.engine.measure import decoded_matrix
 from qconvert.engine.views import Rescaling, from_matrix
-from qconvert.errors import IntegrityError
+from qconvert.errors import IntegrityError, QConvertError
 from qconvert.reports.report import Problem
 from qconvert.weight import TORCH_DTYPES, narrowed
 
@@ -40,8 +41,18 @@ class Reader:
         with self.device.computing(record.name) as kernels:
             fold = self.fold(record)
             if record.form is None:
-                return (fold.undo(parts[KEPT_PART]) if fold else parts[KEPT_PART]).to(dtype)
+                tensor = fold.undo(parts[KEPT_PART]) if fold else parts[KEPT_PART]
+                return _half(tensor, record) if dtype == torch.float16 != own else tensor.to(dtype)
             weight = self.converted.layout.read(record.form, parts, kernels)
-            if fold:
-                return from_matrix(narrowed(fold.undo(weight.decode(kernels)), dtype), record)
-            return from_matrix(weight.decode(kernels, dtype), record)
+            if dtype == torch.float16 != own:
+                return from_matrix(_half(decoded_matrix(weight, fold, kernels), record), record)
+            matrix = narrowed(decoded_matrix(weight, fold, kernels), dtype) if fold else weight.decode(kernels, dtype)
+            return from_matrix(matrix, record)
+
+
+def _half(tensor: Tensor, record: Record) -> Tensor:
+    """As float16, which a wider source may not fit. A mask's stand-in for minus infinity becomes the real one."""
+    half, wide = tensor.half(), tensor.float()
+    if (half.isinf() & (wide.abs() < 1e30)).any():
+        raise QConvertError(f"{record.name} has values beyond the range of float16. Ask for bfloat16 or float32.")
+    return half

@@ -87,6 +87,7 @@ class Awq(Layout):
             for record in records
             if record.kept and len(record.source.shape) == 2 and record.name.endswith(".weight")
         }
+        kept |= {r.name.rpartition(".")[0] for r in records if r.role == "expert" and len(r.source.shape) == 3}
         return {
             "quant_method": "awq",
             "bits": 4,

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from qconvert.checkpoint.header import FLOAT_DTYPES, Spec
 from qconvert.checkpoint.record import Fold
 from qconvert.planning.roles import Model
-from qconvert.planning.selection import Choice
+from qconvert.planning.selection import SKIPPED, Choice
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,13 @@ class Folding:
     notes: list[str] = field(default_factory=list)
 
 
-def plan_folds(model: Model, choices: Mapping[str, Choice]) -> Folding:
+def plan_folds(model: Model, choices: Mapping[str, Choice], whole: bool) -> Folding:
     if not any(choice.balance for choice in choices.values()):
         return Folding()
+    if not whole:  # it may be one shard, which holds a norm but not all that read it
+        return Folding(notes=["Columns were not balanced: scales are folded only in a model's whole folder."])
     kind = str(model.config.get("model_type", "an unnamed architecture"))
-    if kind not in FAMILIES or "auto_map" in model.config:  # a model's own code may be wired differently
+    if kind not in FAMILIES:
         return Folding(notes=[f"Columns were not balanced: qconvert does not know how to fold scales into {kind}."])
     family, folding = FAMILIES[kind], Folding()
 
@@ -96,7 +98,8 @@ def plan_folds(model: Model, choices: Mapping[str, Choice]) -> Folding:
         for link in _links(block, family, model):
             width = link.length * link.repeats
             voters = tuple(name for name in link.readers if choices[name].balance)
-            if voters and all(model.tensors[name].shape[-1:] == (width,) for name in link.readers):
+            untouchable = any(choices[name].kept == SKIPPED for name in (link.feeder.name, *link.readers))
+            if voters and not untouchable and all(model.tensors[name].shape[-1:] == (width,) for name in link.readers):
                 _add(folding, link, model)
                 folding.links.append(replace(link, readers=voters))
     return folding

@@ -98,7 +98,7 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
     if tool := quantized_by(model):
         raise QConvertError(f"{source.path} is already quantized ({tool}). Convert the original model instead.")
     choices, notes = choose(model, recipe)
-    folding = Folding() if layout.holds_extras else plan_folds(model, choices)
+    folding = Folding() if layout.holds_extras else plan_folds(model, choices, source.is_folder)
 
     records: list[Record] = []
     specs: dict[str, dict[str, Spec]] = {}
@@ -115,7 +115,7 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
                     culprit = name if c.form else owner
                     raise QConvertError(f"{owner} and {name} would both be stored as {part.name}. --skip {culprit}.")
 
-    names = source.shard_names() if source.is_folder else ()
+    names = source.shard_names()
     blank_folds = {name: bytes(4 * length) for name, length in folding.lengths.items()}
     description = Description(layout.name, names, BLANK, records, blank_folds)
     shards, jobs, held = [], [], _by_shard(records)
@@ -138,6 +138,9 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
         )
     if source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
+    if old := source.old_weights:
+        more = f" and {len(old) - 5} more" if old[5:] else ""
+        notes.append(f"Not carried over, as other copies of the weights: {', '.join(old[:5])}{more}.")
     copied = [name for name in source.side_files if name not in written]
     return Plan(source, recipe, jobs, shards, description, folding, written, copied, [*notes, *folding.notes])
 

@@ -113,7 +113,7 @@ class Recipe:
                 scheme = parse_scheme(settings.scheme, None, custom)
                 if settings.group_size and (":" in settings.scheme or not scheme.grouped):
                     raise QConvertError(
-                        f"--group-size does not apply to {settings.scheme}, which has a block of its own. "
+                        f"A group size does not apply to {settings.scheme}, which has a block of its own. "
                         "Choose a grouped scheme, such as nf4, int4 or int8."
                     )
 
@@ -137,11 +137,15 @@ class Recipe:
         options = {key: value for key, value in options.items() if value is not None}
         if "target_size" in options:
             options["target_size"] = parse_size(options["target_size"])
-        if options.keys() & {"target_bits", "target_size"}:
+        # What a flag contradicts gives way: a budget and a scheme exclude each other, and a scheme brings its block.
+        own, budget = self.settings, options.keys() & {"target_bits", "target_size"}
+        if budget or settings.scheme:
+            own = replace(own, scheme=None, group_size=None)
+        if budget or settings.scheme or settings.group_size:
             options = {"target_bits": None, "target_size": None} | options
         return replace(
             self,
-            settings=self.settings.under(settings),
+            settings=own.under(settings),
             skip=self.skip + _texts("skip", skip),
             overrides=self.overrides + overrides,
             **options,

@@ -40,6 +40,10 @@ class Model:
         return any(re.search(r"(^|\.)(lm_head|embed_tokens|tok_embeddings|wte)\.", name) for name in self.tensors)
 
     @cached_property
+    def has_experts(self) -> bool:
+        return any("experts." in name for name in self.tensors)
+
+    @cached_property
     def names_weights(self) -> bool:
         return any(name.endswith("weight") for name in self.tensors)
 
@@ -111,8 +115,9 @@ RULES = (
     Rule("embedding", "embedding", _all(_outside_blocks, _row_for_each_token)),
     Rule("head", "output head", _all(_outside_blocks, lambda t, model: t.shape[0] == model.setting("num_classes"))),
     Rule("router", "router of experts", _named(r"router|shared_expert_gate|(mlp|\w*moe|ffn|feed_forward)\.gate")),
+    Rule("router", "router of experts", _all(_named("gate"), lambda _, model: model.has_experts)),
     Rule("vision", "vision or audio tower of a language model", _all(
-        _named(r"vision_\w+|visual|audio_tower|\w*modal_projector|mm_projector|connector"),
+        _named(r"vision_\w+|visual|audio_tower|\w*modal_projector|mm_projector|connector|(image|audio)_embed"),
         lambda _, model: model.generates_text,
     )),
     Rule("linear", "T5's wo, which overflows in float16", _all(

@@ -15,6 +15,7 @@ from qconvert.planning.roles import Model, rule_for, view_for
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form, Scheme
 
+SKIPPED = "skipped on request"
 HADAMARD_RUN = 64
 _SHORT_BLOCK = 256
 
@@ -74,7 +75,7 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
                 own[name], kept[name] = own[name].under(override.settings), None
     for glob in recipe.skip:
         for name in names.matching(glob, "--skip"):
-            kept[name] = kept[name] or "skipped on request"
+            kept[name] = SKIPPED
 
     views = {name: view_for(tensor, model) for name, tensor in model.tensors.items() if kept[name] is None}
     for name, view in views.items():

@@ -32,7 +32,8 @@ class TensorReport:
             balanced = form.column_scale or (record.fold and record.fold.columns)
             extras = {"balance": balanced, "hadamard": form.hadamard, f"rank{form.rank}": form.rank}
             scheme = " +".join([form.scheme.name, *(name for name, present in extras.items() if present)])
-        return cls(record.source, record.role, sum(s.nbytes for s in stored), scheme, record.kept, error)
+        kept = f"{record.kept}, rescaled by a fold" if record.kept and record.fold else record.kept
+        return cls(record.source, record.role, sum(s.nbytes for s in stored), scheme, kept, error)
 
     @property
     def name(self) -> str:
