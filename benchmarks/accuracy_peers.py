@@ -19,7 +19,8 @@ def _bitsandbytes(weight: Tensor, kind: str) -> Tensor:
 def _hqq(weight: Tensor, bits: int) -> Tensor:
     from hqq.core.quantize import Quantizer
 
-    codes, meta = Quantizer.quantize(weight, bits, group_size=64, axis=1, bitpack=False, device=str(weight.device))
+    options = {"group_size": 64, "axis": 1, "round_zero": bits == 4}  # as its BaseQuantizeConfig sets them
+    codes, meta = Quantizer.quantize(weight, bits, bitpack=False, device=str(weight.device), **options)
     decoded: Tensor = (codes - meta["zero"]) * meta["scale"]
     return decoded.view(weight.shape)
 

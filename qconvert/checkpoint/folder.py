@@ -87,11 +87,10 @@ def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
     names: list[str] = []
     above = (*above, folder.resolve())
     for entry in sorted(folder.iterdir()):
+        loops = any(place.is_relative_to(entry.resolve()) for place in above)
         if not entry.is_dir():
             names.append(entry.name)
-        elif not (
-            entry.name.startswith(".") or entry.resolve() in above or any(map(written_by_us, entry.glob("*" + SUFFIX)))
-        ):
+        elif not (entry.name.startswith(".") or loops or any(map(written_by_us, entry.glob("*" + SUFFIX)))):
             names += [f"{entry.name}/{name}" for name in list_files(entry, above)]
     return names
 
