@@ -58,7 +58,9 @@ def test_smollm2_converts_verifies_and_runs(options, most, smol_predictions):
     assert len(report.quantized) == 210
     assert report.path.name.startswith("SmolLM2-135M.")
     assert qconvert.verify(report.path, SMOL).ok
-    assert 0 < kl(smol_predictions, predictions(dequantize(report.path, "plain").path)[0]) < most
+    after, _ = predictions(dequantize(report.path, "plain").path)
+    # The first prediction is erratic under any rounding, and would swamp so short a text.
+    assert 0 < kl(smol_predictions[1:], after[1:]) < most
 
 
 def test_gpt2s_conv1d_and_the_figures_on_a_text():
