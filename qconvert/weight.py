@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qconvert.kernels import Kernels
 from qconvert.kernels.hadamard import rotate
+from qconvert.kernels.reference import largest_finite
 from qconvert.schemes.scheme import Scheme, Shape2
 
 TORCH_DTYPES = {
@@ -70,7 +71,7 @@ class QuantizedWeight:
 
 def narrowed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """A float32 tensor as `dtype`, held to its finite range. May overwrite `matrix`."""
-    limit = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    limit = largest_finite(dtype)
     return matrix.clamp_(-limit, limit).to(dtype)
 
 

@@ -87,10 +87,11 @@ def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
     names: list[str] = []
     above = (*above, folder.resolve())
     for entry in sorted(folder.iterdir()):
-        loops = any(place.is_relative_to(entry.resolve()) for place in above)
         if not entry.is_dir():
             names.append(entry.name)
-        elif not (entry.name.startswith(".") or loops or any(map(written_by_us, entry.glob("*" + SUFFIX)))):
+            continue
+        loops = any(place.is_relative_to(entry.resolve()) for place in above)
+        if not (entry.name.startswith(".") or loops or any(map(written_by_us, entry.glob("*" + SUFFIX)))):
             names += [f"{entry.name}/{name}" for name in list_files(entry, above)]
     return names
 
@@ -98,5 +99,6 @@ def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
 def side_files(folder: Path, weights: Collection[str]) -> tuple[list[str], list[str]]:
     """`split_others` for a local folder, in which outputs of earlier runs may lie."""
     names = list_files(folder)
-    outputs = [name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX) and written_by_us(folder / name)]
+    others = (name for name in names if name.endswith(SUFFIX) and name not in weights)
+    outputs = [name.removesuffix(SUFFIX) for name in others if written_by_us(folder / name)]
     return split_others(names, {*weights, *(stem + suffix for stem in outputs for suffix in (SUFFIX, MANIFEST_SUFFIX))})

@@ -22,7 +22,7 @@ from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form
 from qconvert.wording import size
 
-# Neighbours are at most 0.4 bits apart from 3 to 5 bits, where budgets mostly lie.
+# By rising size, and densest from 3 to 5 bits, where budgets mostly lie.
 LADDER = (
     "int2-sym", "int2", "int2:32", "int3-sym:128", "int3-sym", "int3", "int3-sym:32", "int3:32", "nf4:128", "nf4",
     "nf4:32", "nf4:16", "int5-sym:128", "int5-sym", "int5", "int6-sym", "int6", "int7-sym", "int8-sym",

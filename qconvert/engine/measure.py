@@ -11,7 +11,8 @@ from torch import Tensor
 from qconvert.engine.views import Rescaling
 from qconvert.kernels import Kernels
 from qconvert.kernels.blocks import to_blocks
-from qconvert.kernels.hadamard import rotate, stretches
+from qconvert.kernels.hadamard import stretches
+from qconvert.passes.pipeline import transformed
 from qconvert.schemes.quality import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
 from qconvert.weight import QuantizedWeight
 
@@ -78,11 +79,10 @@ def _scale_energies(source: Tensor, weight: QuantizedWeight, fold: Rescaling, ke
         matrix = fold.apply(matrix)
         row_gain = row_gain if fold.rows is None else fold.rows.double() ** -2
         column_gain = column_gain if fold.columns is None else fold.columns.double() ** 2
+    matrix = transformed(matrix, weight.column_scale, weight.hadamard)
     if weight.column_scale is not None:
-        matrix = matrix / weight.column_scale.float()
         column_gain = column_gain * weight.column_scale.double() ** 2
     if weight.hadamard:
-        matrix = rotate(matrix.float(), weight.hadamard)
         for stretch, size in stretches(columns, weight.hadamard):
             runs = column_gain[stretch].view(-1, size)
             runs.copy_(runs.mean(dim=1, keepdim=True))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qconvert.kernels import programs
 from qconvert.kernels.blocks import Trials, shape_of, to_blocks
-from qconvert.kernels.reference import MANTISSA_BITS, plain_scale
+from qconvert.kernels.reference import MANTISSA_BITS, largest_finite, plain_scale
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
 from qconvert.schemes.scheme import WHOLE, Scheme, Shape2, ceil_div, packed_width
@@ -141,7 +141,7 @@ def dequantize(
     matrix = codes.new_empty(rows, columns, dtype=dtype)
     count, tile = _tiling((rows, columns), scheme)
     _, values = _lookups(scheme.grid, codes.device)
-    limit = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    limit = largest_finite(dtype)
     launch(
         programs.dequantize, count, codes, scale, zero, values, matrix, rows, columns, width,
         LIMIT=limit, **_grid_constants(scheme.grid, codes.device), **tile,

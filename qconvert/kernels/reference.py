@@ -73,6 +73,11 @@ def value_of(codes: Tensor, grid: Grid) -> Tensor:
     return _take(tables(grid, codes.device).values, codes)
 
 
+def largest_finite(dtype: torch.dtype) -> float:
+    """The most that a float32 result may be, if it is to stay finite as `dtype`."""
+    return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+
+
 def inverse(scale: Tensor) -> Tensor:
     return torch.where(scale.abs() >= SMALLEST_SCALE, scale.reciprocal(), 0.0)
 
@@ -150,7 +155,7 @@ def dequantize(
 ) -> Tensor:
     shape = (codes.shape[0], columns)
     offset = None if zero is None else value_of(zero, scheme.grid)
-    limit = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    limit = largest_finite(dtype)
     matrix = codes.new_empty(shape, dtype=dtype)
     for slab in _slabs(*shape, codes.device):
         values = value_of(unpack(codes[slab], columns, scheme.grid.bits), scheme.grid)
