@@ -1,0 +1,1 @@
+"""Modules that compute with weights as they are stored, and the operators under them."""
