@@ -33,6 +33,7 @@ def quantize(
     *,
     scheme: str | None = None,
     group_size: int | None = None,
+    activations: str | None = None,
     method: str | None = None,
     balance: bool | None = None,
     hadamard: bool | None = None,
@@ -61,7 +62,7 @@ def quantize(
             if not dry_run:
                 raise QConvertError("--write-recipe goes with --dry-run. A real run keeps its recipe in the manifest.")
             check_side_output(Path(write_recipe), ".toml", overwrite)
-        settings = Settings(scheme, group_size, method, balance, hadamard, rank)
+        settings = Settings(scheme, group_size, method, balance, hadamard, rank, activations=activations)
         options = Recipe() if recipe is None else Recipe.read(local_path(recipe))
         options = options.with_flags(
             settings, skip, set, layout=layout, target_bits=target_bits, target_size=target_size

@@ -30,7 +30,7 @@ E4M3 = {"kind": "float", "exponent": 4, "mantissa": 3, "signed": True, "reserved
 
 RECORD_KEYS = {"dtype", "shape", "role", "shard", "source_checksum", "parts", "scheme", "fold"}
 KEPT_KEYS = RECORD_KEYS | {"kept"}
-QUANTIZED_KEYS = RECORD_KEYS | {"view", "rounding", "rank", "column_scale", "hadamard"}
+QUANTIZED_KEYS = RECORD_KEYS | {"view", "rounding", "rank", "column_scale", "hadamard", "activations"}
 GRID_KEYS = {
     "int": {"kind", "bits", "signed"},
     "table": {"kind", "values"},

@@ -68,6 +68,9 @@ def quantize(
         _option(WHAT, "The number format: nf4 by default. See `qconvert schemes`.", "--scheme", "-s", metavar="NAME"),
     ] = None,
     group_size: Annotated[int | None, _option(WHAT, "Weights that share a scale: 64 by default.", metavar="N")] = None,
+    activations: Annotated[
+        str | None, _option(WHAT, "Round each layer's input to 8 bits too, for faster batches.", metavar="int8|fp8")
+    ] = None,
     method: Annotated[
         str | None, _option(HOW, "search (the default) tries many scales; rtn rounds plainly.", metavar="search|rtn")
     ] = None,
@@ -110,6 +113,7 @@ def quantize(
             output,
             scheme=scheme,
             group_size=group_size,
+            activations=activations,
             method=method,
             balance=balance,
             hadamard=hadamard or None,

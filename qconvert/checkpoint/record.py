@@ -78,7 +78,7 @@ class Record:
             "scheme": self.form.scheme.name if self.form else None,
         }
         if self.form:
-            extras = {"rank": self.form.rank, "column_scale": self.form.column_scale, "hadamard": self.form.hadamard}
+            extras = {key: getattr(self.form, key) for key in ("rank", "column_scale", "hadamard", "activations")}
             document |= {"view": self.view, "rounding": self.rounding, **{k: v for k, v in extras.items() if v}}
         else:
             document["kept"] = self.kept
@@ -92,7 +92,7 @@ class Record:
         source = Spec(name, field(document, "dtype", str), items(document, "shape", int))
         only(
             document, "dtype", "shape", "role", "scheme", "view", "rounding", "rank", "column_scale", "hadamard",
-            "kept", "fold", "shard", "source_checksum", "parts",
+            "activations", "kept", "fold", "shard", "source_checksum", "parts",
         )  # fmt: skip
         if source.dtype not in DTYPE_BITS:
             raise ValueError(f"{name} has an unknown dtype")
@@ -111,6 +111,7 @@ class Record:
                 optional(document, "rank", int, 0),
                 optional(document, "column_scale", bool, False),
                 optional(document, "hadamard", int, 0),
+                optional(document, "activations", str, "") or None,
             )
         fold = None
         if folded := optional(document, "fold", dict, {}):

@@ -12,7 +12,7 @@ from qconvert.engine.measure import decoded_matrix
 from qconvert.engine.views import Rescaling, from_matrix
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.reports.report import Problem
-from qconvert.weight import TORCH_DTYPES, narrowed
+from qconvert.weight import TORCH_DTYPES, QuantizedWeight, narrowed
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,25 @@ class Reader:
                 problems.append(problem)
         return tensors, problems
 
+    def sound_parts(self, record: Record) -> dict[str, Tensor]:
+        parts, problems = self.parts(record)
+        if problems:
+            raise IntegrityError(problems[0].message)
+        return parts
+
+    def weight(self, record: Record) -> QuantizedWeight:
+        """A quantized tensor, whatever its layout, with any fold still in it."""
+        assert record.form is not None
+        parts = self.sound_parts(record)
+        with self.device.computing(record.name) as kernels:
+            return self.converted.layout.read(record.form, parts, kernels)
+
     def fold(self, record: Record) -> Rescaling | None:
         return Rescaling.of(record.fold, self.converted.vectors, self.device.torch) if record.fold else None
 
     def tensor(self, record: Record, dtype: torch.dtype | None) -> Tensor:
         """The ordinary tensor, in the source's shape and with any fold undone. `dtype` applies to floats."""
-        parts, problems = self.parts(record)
-        if problems:
-            raise IntegrityError(problems[0].message)
+        parts = self.sound_parts(record)
         own = TORCH_DTYPES[record.source.dtype]
         dtype = dtype if dtype is not None and own.is_floating_point else own
         with self.device.computing(record.name) as kernels:

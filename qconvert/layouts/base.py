@@ -25,6 +25,8 @@ class Layout(ABC):
     default_scheme: str
     holds_extras: bool
     """Whether there is a place for column scales, a rotation and a low-rank pair."""
+    activations: tuple[str, ...] = ()
+    """The 8-bit types that its runtimes can round a layer's input to."""
     group_sizes: tuple[int, ...] = ()
     """If not empty, one of these serves the whole model, and must divide every width."""
     load_example: str
@@ -48,6 +50,7 @@ class Layout(ABC):
             return True
         return (
             (self.holds_extras or not (form.rank or form.column_scale or form.hadamard))
+            and form.activations in (None, *self.activations)
             and self.adapt(form.scheme) == form.scheme
             and not (self.refusal(form.scheme) or self.leaves(record.source, record.role, record.view))
         )

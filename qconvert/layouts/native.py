@@ -10,7 +10,7 @@ from qconvert.checkpoint.manifest import FORMAT_VERSION
 from qconvert.checkpoint.record import Record
 from qconvert.fields import Json
 from qconvert.layouts.base import Layout
-from qconvert.schemes.scheme import Form, Scheme, packed_width
+from qconvert.schemes.scheme import ACTIVATIONS, Form, Scheme, packed_width
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +27,7 @@ class Native(Layout):
     name = "native"
     default_scheme = "nf4"
     holds_extras = True
+    activations = ACTIVATIONS
     load_example = "qconvert.load_state_dict({path!r})"
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:

@@ -18,7 +18,7 @@ from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
-from qconvert.schemes.scheme import Scheme
+from qconvert.schemes.scheme import ACTIVATIONS, Scheme
 
 METHODS = ("search", "rtn")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -55,6 +55,7 @@ class Settings:
     hadamard: bool | None = None
     rank: int | None = None
     rounding: str | None = None
+    activations: str | None = None
 
     def __post_init__(self) -> None:
         _check("scheme", self.scheme, str)
@@ -64,6 +65,7 @@ class Settings:
         _check("hadamard", self.hadamard, bool)
         _check("rank", self.rank, int, low=0)
         _check("rounding", self.rounding, str, among=ROUNDINGS)
+        _check("activations", self.activations, str, among=(*ACTIVATIONS, "none"))
 
     def to_json(self) -> Json:
         return {key: value for key, value in vars(self).items() if value is not None}

@@ -108,6 +108,11 @@ def _scheme(settings: Settings, layout: Layout, custom: Mapping[str, Scheme]) ->
     for option in ("rank", "hadamard"):
         if getattr(settings, option) and not layout.holds_extras:
             raise QConvertError(f"--layout {layout.name} has no place for --{option}. Drop it, or use --layout native.")
+    if settings.activations not in (None, "none", *layout.activations):
+        raise QConvertError(
+            f"--layout {layout.name} has no place for --activations {settings.activations}. "
+            "Drop it, or use --layout native."
+        )
     return layout.adapt(scheme)
 
 
@@ -139,11 +144,13 @@ def _quantized(choice: Choice, settings: Settings, scheme: Scheme, layout: Layou
         # Scaling a column up raises the scale of any block where it holds a large weight. A short block
         # contains that harm, and a rotation spreads it thin; a whole row would pay for it.
         balance = method != "rtn" and bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
+    multiplies = choice.role not in ("embedding", "convolution")
     form = Form(
         scheme,
         shape,
         rank=min(settings.rank or 0, *shape),
         column_scale=balance and layout.holds_extras,
         hadamard=HADAMARD_RUN if settings.hadamard else 0,
+        activations=settings.activations if multiplies and settings.activations != "none" else None,
     )
     return replace(choice, form=form, method=method, rounding=settings.rounding or "nearest", balance=balance)

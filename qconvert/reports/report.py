@@ -31,6 +31,7 @@ class TensorReport:
         if form := record.form:
             balanced = form.column_scale or (record.fold and record.fold.columns)
             extras = {"balance": balanced, "hadamard": form.hadamard, f"rank{form.rank}": form.rank}
+            extras[f"{form.activations}-activations"] = form.activations
             scheme = " +".join([form.scheme.name, *(name for name, present in extras.items() if present)])
         kept = f"{record.kept}, rescaled by a fold" if record.kept and record.fold else record.kept
         return cls(record.source, record.role, sum(s.nbytes for s in stored), scheme, kept, error)

@@ -12,6 +12,7 @@ Shape2 = tuple[int, int]
 WHOLE = -1
 """A block side that spans the whole axis."""
 
+ACTIVATIONS = ("int8", "fp8")
 SCALE_BITS = {"F32": 32, "F16": 16, "BF16": 16, "E8M0": 8}
 
 
@@ -99,9 +100,20 @@ class Form:
     column_scale: bool = False
     hadamard: int = 0
     """The widest run of columns that is rotated together, or 0."""
+    activations: str | None = None
+    """The 8-bit type that a layer's input is rounded to, row by row, as it runs. Decoding ignores it."""
 
     def __post_init__(self) -> None:
         if min(self.shape) < 1 or not 0 <= self.rank <= min(self.shape):
             raise ValueError("a quantized matrix is not empty, and its rank is at most its shorter side")
         if not 0 <= self.hadamard <= 4096 or self.hadamard & (self.hadamard - 1):
             raise ValueError("a Hadamard block is a power of two, up to 4096")
+        if self.activations not in (None, *ACTIVATIONS):
+            raise ValueError(f"activations are one of {', '.join(ACTIVATIONS)}")
+
+    def to_json(self) -> Json:
+        return {**vars(self), "scheme": self.scheme.to_json(), "shape": list(self.shape)}
+
+    @classmethod
+    def from_json(cls, document: Json) -> Form:
+        return cls(**{**document, "scheme": Scheme.from_json(document["scheme"]), "shape": tuple(document["shape"])})
