@@ -1,13 +1,27 @@
-"""Quantize model checkpoints, verify the result, and load it.
+"""Quantize model checkpoints, verify the result, and run it.
 
 The names in `__all__` are the public interface. Everything else in this package is private.
-Importing it does not import torch.
+Importing it does not import torch. It lets transformers and diffusers open converted models.
 """
 
 from qconvert.conversion import quantize
 from qconvert.errors import IntegrityError, QConvertError
+from qconvert.integrations.registration import register as _register
 from qconvert.loading import load_state_dict
+from qconvert.running import dequantize_model, from_pretrained, load_into
 from qconvert.verification import verify
 from qconvert.version import __version__
 
-__all__ = ["IntegrityError", "QConvertError", "__version__", "load_state_dict", "quantize", "verify"]
+__all__ = [
+    "IntegrityError",
+    "QConvertError",
+    "__version__",
+    "dequantize_model",
+    "from_pretrained",
+    "load_into",
+    "load_state_dict",
+    "quantize",
+    "verify",
+]
+
+_register()

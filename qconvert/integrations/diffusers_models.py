@@ -1,0 +1,101 @@
+"""Loading the models of diffusers, which places and offloads the tensors that our reader gives it."""
+
+import re
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.files import json_bytes
+from qconvert.checkpoint.folder import index_bytes
+from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.source import CONFIG
+from qconvert.converted import Converted
+from qconvert.errors import QConvertError
+from qconvert.fields import Json
+from qconvert.integrations.diffusers_quantizer import Config, Quantizer
+from qconvert.integrations.filling import install
+from qconvert.integrations.library import Library, some
+from qconvert.integrations.quantizers import loading_from
+from qconvert.integrations.reading import Supply
+from qconvert.nn.matching import Source
+
+
+class Diffusers(Library):
+    model: Any
+
+    def sources(self, records: Mapping[str, Record]) -> dict[str, Source]:
+        sources = super().sources(records)
+        self.model._fix_state_dict_keys_on_load(sources)
+        return sources
+
+    def unexcused(self, missing: Collection[str], extra: Collection[str]) -> tuple[set[str], set[str]]:
+        patterns = self.model._keys_to_ignore_on_load_unexpected or ()
+        return set(missing), {name for name in extra if not any(re.search(pattern, name) for pattern in patterns)}
+
+    def mark(self) -> None:
+        self.model.hf_quantizer = Quantizer(Config())
+
+    def unmark(self) -> None:
+        if isinstance(vars(self.model).get("hf_quantizer"), Quantizer):
+            del self.model.hf_quantizer
+            vars(self.model).pop("quantization_method", None)
+            config = {k: v for k, v in self.model.config.items() if k != "quantization_config"}
+            self.model._internal_dict = type(self.model.config)(config)
+
+
+class Feed:
+    """Swaps quantized layers into a blank model, and then stands in for each shard that diffusers has opened."""
+
+    def __init__(self, model: Any, converted: Converted, keep_in_float32: Collection[str]) -> None:
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and not set(name.split(".")).isdisjoint(keep_in_float32):
+                tensor.data = tensor.data.float()
+        found = Diffusers(model).match(converted.records)
+        for entry in found.entries:
+            if entry.packed:
+                install(entry, entry.packed.blanks())
+        self._entries, self._supply, self._sharded = found.entries, Supply(converted), len(converted.headers) > 1
+        absent = {slot.name for slot in found.missing}
+        self.keys = [name for name in model.state_dict() if name not in absent] + found.extra
+
+    def shard(self, stored: Collection[str]) -> dict[str, Tensor]:
+        named = {}
+        for entry in self._entries:
+            if self._sharded and next(iter(entry.source.records[0].parts.values())).name not in stored:
+                continue
+            for attribute, tensor in self._supply.read(entry, torch.device("cpu")).items():
+                for slot in (entry.slot, *entry.tied):
+                    own = slot.attribute + attribute.removeprefix(entry.slot.attribute)
+                    if entry.packed and own in slot.module._buffers:  # diffusers would cast the scales
+                        slot.module._buffers[own] = tensor
+                    else:
+                        named[slot.beside(own)] = tensor
+        return named
+
+
+def from_pretrained(converted: Converted, config: Json, options: dict[str, Any]) -> Any:
+    name = str(config["_class_name"])
+    if not hasattr(diffusers, name):
+        raise QConvertError(
+            f"{converted.path} holds a {name}, which diffusers {diffusers.__version__} lacks. "
+            "Build it, and use load_into."
+        )
+    wants_info = options.pop("output_loading_info", False)
+    # diffusers takes its config, and with it the quantizer, only from a folder. This one names ours, for any layout.
+    with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch, loading_from(converted):
+        folder, shards = Path(scratch), {}
+        (folder / CONFIG).write_bytes(json_bytes(config | {"quantization_config": {"quant_method": "qconvert"}}))
+        for number, header in enumerate(converted.headers):
+            shards[file := Path(f"{number}.safetensors")] = header.tensors.values()
+            (folder / file).symlink_to(header.file.absolute())
+        (folder / diffusers.utils.SAFE_WEIGHTS_INDEX_NAME).write_bytes(index_bytes(shards))
+        model, info = getattr(diffusers, name).from_pretrained(scratch, output_loading_info=True, **options)
+    if missing := info["missing_keys"]:
+        raise QConvertError(f"{converted.path} does not fit {name}: it lacks {some(missing)}.")
+    model.register_to_config(_name_or_path=str(converted.path))
+    return (model, info) if wants_info else model

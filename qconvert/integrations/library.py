@@ -1,0 +1,50 @@
+"""What a model's library does to a checkpoint as it loads it. A plain torch module does next to nothing."""
+
+import warnings
+from collections.abc import Collection, Mapping
+
+from torch import Tensor, nn
+
+from qconvert.checkpoint.record import Record
+from qconvert.nn.matching import Match, Source, match
+
+
+class Library:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def sources(self, records: Mapping[str, Record]) -> dict[str, Source]:
+        """By the names that the model gives its tensors."""
+        return {name: Source.of(record) for name, record in records.items()}
+
+    def ties(self) -> Mapping[str, str]:
+        """For tensors that the model means to tie, those that they follow."""
+        return {}
+
+    def unexcused(self, missing: Collection[str], extra: Collection[str]) -> tuple[set[str], set[str]]:
+        """Without the names that the library is known to do without."""
+        return set(missing), set(extra)
+
+    def rebuilt_buffers(self, module: nn.Module) -> dict[str, Tensor]:
+        """Values for those of a module's buffers on the meta device that the library can work out."""
+        return {}
+
+    def mark(self) -> None:
+        """Tell the library that the model has quantized layers."""
+
+    def unmark(self) -> None:
+        """Tell it that they are gone."""
+
+    def match(self, records: Mapping[str, Record]) -> Match:
+        found = match(self.model, self.sources(records), self.ties())
+        if found.decoded:
+            warnings.warn(
+                f"{type(self.model).__name__} cannot use {some(found.decoded)} as quantized, and holds floats instead.",
+                stacklevel=2,
+            )
+        return found
+
+
+def some(names: Collection[str]) -> str:
+    first = sorted(names)[:3]
+    return ", ".join(first) + (f" and {len(names) - len(first)} more" if len(names) > len(first) else "")

@@ -1,0 +1,52 @@
+"""Registering with transformers and diffusers as they are imported, without importing them. Free of torch."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_QUANTIZERS = {
+    "transformers.quantizers.auto": "qconvert.integrations.transformers_quantizer",
+    "diffusers.quantizers.auto": "qconvert.integrations.diffusers_quantizer",
+}
+
+
+def _register(registry: ModuleType) -> None:
+    # A release without the classes that we extend must still import. It then refuses our checkpoints.
+    with suppress(ImportError, AttributeError):
+        ours = importlib.import_module(_QUANTIZERS[registry.__name__])
+        registry.AUTO_QUANTIZER_MAPPING["qconvert"] = ours.Quantizer
+        registry.AUTO_QUANTIZATION_CONFIG_MAPPING["qconvert"] = ours.Config
+
+
+class _ThenRegister(Loader):
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _register(module)
+
+
+class _Watcher(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _QUANTIZERS:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)) and spec.loader:
+                spec.loader = _ThenRegister(spec.loader)
+                return spec
+        return None
+
+
+def register() -> None:
+    sys.meta_path.insert(0, _Watcher())
+    for name in _QUANTIZERS.keys() & sys.modules.keys():
+        _register(sys.modules[name])

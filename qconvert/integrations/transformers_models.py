@@ -1,0 +1,117 @@
+"""How transformers renames, merges, ties and rebuilds a model's tensors, asked of transformers itself."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from qconvert.checkpoint.record import Record
+from qconvert.errors import QConvertError, first_line
+from qconvert.integrations.library import Library
+from qconvert.integrations.transformers_quantizer import Config, Quantizer
+from qconvert.nn.matching import Source, slots_of
+
+
+class Transformers(Library):
+    model: Any
+    conversions: Sequence[Any] = ()
+    """Those that the checkpoint needed, which `save_pretrained` undoes."""
+
+    def sources(self, records: Mapping[str, Record]) -> dict[str, Source]:
+        conversions = get_model_conversion_mapping(self.model)
+        renamings = [entry for entry in conversions if isinstance(entry, loading.WeightRenaming)]
+        converters = [entry for entry in conversions if isinstance(entry, loading.WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        slots, prefix = slots_of(self.model), self.model.base_model_prefix
+
+        sources: dict[str, Source] = {}
+        gathered: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+        for name in sorted(records, key=loading.dot_natural_key):
+            target, pattern = loading.rename_source_key(name, renamings, converters, prefix, slots)
+            if target not in slots and name in slots:
+                target, pattern = name, None
+            if pattern is not None and target in slots:
+                gathered[target][pattern].append(records[name])
+            else:
+                sources[name if target in sources else target] = Source.of(records[name])
+        for target, found in gathered.items():
+            sources.update(self._rearranged(by_pattern[next(iter(found))], target, found))
+        self.conversions = [conversion for conversion in conversions if conversion.was_used()]
+        return sources
+
+    def _rearranged(
+        self, converter: Any, first: str, found: Mapping[str, list[Record]]
+    ) -> Iterator[tuple[str, Source]]:
+        patterns = [pattern for pattern in converter.source_patterns if pattern in found]
+        bands = tuple(tuple(found[pattern]) for pattern in patterns)
+
+        def convert(tensors: list[list[Tensor]]) -> dict[str, Tensor]:
+            fresh = copy.deepcopy(converter)
+            fresh.collected_tensors.update(zip(patterns, tensors, strict=True))
+            made = fresh.convert(first, model=self.model, config=self.model.config)
+            return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+        def assemble(name: str, tensors: list[list[Tensor]]) -> Tensor:
+            return convert(tensors)[name].clone()
+
+        blanks = [[torch.empty(record.source.shape, device="meta") for record in band] for band in bands]
+        try:
+            made = convert(blanks)
+        except (RuntimeError, ValueError) as error:
+            raise QConvertError(f"The checkpoint's tensors do not make up {first}: {first_line(error)}") from error
+        for position, (name, blank) in enumerate(made.items()):
+            kind = _kind(converter.operations, bands, blank)
+            yield name, Source(bands, tuple(blank.shape), kind, partial(assemble, name), position)
+
+    def ties(self) -> Mapping[str, str]:
+        return dict(self.model.get_expanded_tied_weights_keys(all_submodels=True))
+
+    def unexcused(self, missing: Collection[str], extra: Collection[str]) -> tuple[set[str], set[str]]:
+        report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(extra))
+        self.model._adjust_missing_and_unexpected_keys(report)
+        return report.missing_keys, report.unexpected_keys
+
+    def rebuilt_buffers(self, module: nn.Module) -> dict[str, Tensor]:
+        """The model initializes a copy of the module twice, over different fillings. What agrees was written."""
+        blank = {name: buffer for name, buffer in module._buffers.items() if buffer is not None and buffer.is_meta}
+        ghosts = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in module.parameters()}
+        tries = []
+        for filling in (0, 1):
+            twin = copy.deepcopy(module, dict(ghosts))
+            twin._buffers.update({name: torch.full_like(b, filling, device="cpu") for name, b in blank.items()})
+            self.model._init_weights(twin)
+            tries.append({name: twin.get_buffer(name) for name in blank})
+        return {name: value for name, value in tries[0].items() if torch.equal(value, tries[1][name])}
+
+    def mark(self) -> None:
+        if not isinstance(getattr(self.model, "hf_quantizer", None), Quantizer):
+            self.model.hf_quantizer = Quantizer(Config())
+
+    def unmark(self) -> None:
+        if isinstance(quantizer := getattr(self.model, "hf_quantizer", None), Quantizer):
+            quantizer.remove_quantization_config(self.model)
+            vars(self.model.config).pop("_is_quantized", None)
+            self.model.all_tied_weights_keys = self.ties()
+
+
+def _kind(
+    operations: Sequence[Any], bands: Sequence[Sequence[Record]], result: Tensor
+) -> Literal["same", "stacked", "transposed", "chunk", "other"]:
+    steps = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in operations]
+    if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        return "stacked"
+    if [len(band) for band in bands] != [1]:
+        return "other"
+    if steps == [("Chunk", 0)]:
+        return "chunk"
+    if steps == [("Transpose", None)] and result.dim() == 3 and {operations[0].dim0, operations[0].dim1} == {1, 2}:
+        skipped = operations[0].check_dims and tuple(result.shape) == bands[0][0].source.shape
+        return "same" if skipped else "transposed"
+    return "other"

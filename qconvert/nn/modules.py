@@ -1,0 +1,171 @@
+"""Making a module hold a parameter quantized, and making it an ordinary one again.
+
+The module is not replaced. It gets a subclass of its class, so its hooks, attributes and identity stay, and code that
+looks for an `nn.Linear`, as peft does, still finds one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from types import MethodType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from qconvert.errors import QConvertError
+from qconvert.nn.deferred import Deferred
+from qconvert.nn.layers import layer_for
+from qconvert.nn.packed import Packed
+
+
+class Quantized(nn.Module):
+    """What every module with a quantized parameter has in common."""
+
+    _packed: dict[str, Packed]
+    _recipe: tuple[type[nn.Module], type[nn.Module] | None, tuple[str, ...]]
+    """The arguments of `_subclass`."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Stored tensors move, and are never cast."""
+        held = (tensors_of(self, name).values() for name in self._packed)
+        stored = {id(tensor): tensor for tensors in held for tensor in tensors}
+        for name, packed in self._packed.items():
+            like = packed.pieces[0].parts(self).codes.new_empty(0, dtype=packed.dtype)
+            self._packed[name] = replace(packed, dtype=fn(like).dtype)
+
+        def without_casts(tensor: Tensor) -> Tensor:
+            if id(tensor) not in stored:
+                return fn(tensor)
+            moved = fn(data := tensor.view(torch.uint8))
+            if moved is data:
+                return tensor
+            return moved.view(tensor.dtype) if moved.dtype == torch.uint8 else tensor.to(moved.device)
+
+        super()._apply(without_casts, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning another quantized weight ties the two. Assigning a parameter makes the layer a float one."""
+        if name not in vars(self).get("_packed", ()):
+            super().__setattr__(name, value)
+        elif isinstance(value, Deferred):
+            share(self, name, value.module, value.attribute)
+        elif isinstance(value, nn.Parameter) or value is None:
+            unpack(self, name, value)
+        else:
+            raise TypeError(f"cannot assign '{type(value).__name__}' as parameter '{name}'")
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, self._recipe, self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def _get_name(self) -> str:
+        return f"Quantized{type(self).__name__}"
+
+    def extra_repr(self) -> str:
+        schemes = dict.fromkeys(piece.form.scheme.name for packed in self._packed.values() for piece in packed.pieces)
+        return ", ".join(filter(None, [super().extra_repr(), f"scheme={'+'.join(schemes)}"]))
+
+
+def _weight(name: str) -> property:
+    def get(self: Quantized) -> Tensor:
+        if torch.compiler.is_compiling():  # the compiler drops a decode of which only the dtype or shape is used
+            return self._packed[name].decode(self)
+        return Deferred(self, name, self._packed[name])
+
+    return property(get)
+
+
+@cache
+def _subclass(base: type[nn.Module], layer: type[nn.Module] | None, names: tuple[str, ...]) -> type[Quantized]:
+    bases: tuple[type, ...]
+    if layer is None:
+        bases = (base,)
+    elif issubclass(layer, base):
+        bases = (layer,)
+    elif layer.__base__ is nn.Module:
+        bases = layer, base
+    else:  # a subclass, such as a scaled embedding, keeps its own `forward`, and finds ours as its `super()`
+        bases = base, layer
+    # The name stays, since libraries look modules up by it.
+    members = {"__module__": __name__, "_recipe": (base, layer, names), **{name: _weight(name) for name in names}}
+    return type(base.__name__, (Quantized, *(kind for kind in bases if kind is not nn.Module)), members)
+
+
+def _blank(*recipe: Any) -> Quantized:
+    return object.__new__(_subclass(*recipe))
+
+
+def packed_of(module: nn.Module) -> dict[str, Packed]:
+    return module._packed if isinstance(module, Quantized) else {}
+
+
+def tensors_of(module: nn.Module, name: str) -> dict[str, Tensor]:
+    """The stored tensors of a quantized parameter."""
+    found = {key: module._parameters.get(key, module._buffers.get(key)) for key in packed_of(module)[name].names}
+    return {key: tensor for key, tensor in found.items() if tensor is not None}
+
+
+def _become(module: nn.Module, packed: dict[str, Packed]) -> None:
+    base = module._recipe[0] if isinstance(module, Quantized) else type(module)
+    if packed:
+        vars(module)["_packed"] = packed
+        recipe: tuple[Any, ...] = base, layer_for(module, base, packed), tuple(packed)
+        module.__class__ = _subclass(*recipe)
+    else:
+        vars(module).pop("_packed", None)
+        module.__class__ = base
+    if "_old_forward" in vars(module):  # what an accelerate hook calls
+        vars(module)["_old_forward"] = MethodType(type(module).forward, module)
+
+
+def _release(module: nn.Module, name: str) -> dict[str, Packed]:
+    """Drop what holds `name` now, and return the module's other quantized parameters."""
+    others = dict(packed_of(module))
+    for key in others.pop(name).names if name in others else [name]:
+        module._parameters.pop(key, None)
+        module._buffers.pop(key, None)
+    return others
+
+
+def pack(module: nn.Module, name: str, packed: Packed, tensors: Mapping[str, Tensor]) -> None:
+    others = _release(module, name)
+    codes = {piece.names[0] for piece in packed.pieces}
+    for key in packed.names:
+        if key in codes:
+            given = tensors[key]
+            module._parameters[key] = given if isinstance(given, nn.Parameter) else nn.Parameter(given, False)
+        else:
+            module._buffers[key] = tensors.get(key)
+    _become(module, others | {name: packed})
+
+
+def share(module: nn.Module, name: str, owner: nn.Module, owners_name: str) -> None:
+    """Tie a parameter to a quantized one."""
+    tensors = {name + key[len(owners_name) :]: tensor for key, tensor in tensors_of(owner, owners_name).items()}
+    pack(module, name, packed_of(owner)[owners_name].renamed(owners_name, name), tensors)
+
+
+def unpack(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """Put an ordinary parameter in a quantized one's place."""
+    _become(module, _release(module, name))
+    module.register_parameter(name, parameter)
+
+
+def unpack_all(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Decode every quantized parameter, one at a time. Tied ones stay tied."""
+    work = [(path, module, name) for path, module in model.named_modules() for name in packed_of(module)]
+    groups: dict[int, list[tuple[nn.Module, str]]] = {}
+    for path, module, name in work:
+        codes = packed_of(module)[name].pieces[0].parts(module).codes
+        if codes.is_meta:
+            raise QConvertError(f"{path or 'The model'} is offloaded. Load the model without offloading, to decode it.")
+        groups.setdefault(id(codes), []).append((module, name))
+    for group in groups.values():
+        module, name = group[0]
+        packed = packed_of(module)[name]
+        parameter = nn.Parameter(replace(packed, dtype=dtype or packed.dtype).decode(module))
+        for module, name in group:
+            unpack(module, name, parameter)

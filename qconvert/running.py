@@ -1,0 +1,108 @@
+"""`load_into`, `from_pretrained` and `dequantize_model`: models that run while their weights stay quantized."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate, read_config
+from qconvert.converted import open_converted
+from qconvert.errors import QConvertError, explained_os_errors, first_line
+
+if TYPE_CHECKING:
+    import torch
+
+Model = TypeVar("Model", bound="torch.nn.Module")
+
+_PIPELINE = "model_index.json"
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+
+
+def load_into(model: Model, path: PathLike, *, device: str | torch.device | int | None = None) -> Model:
+    """Load a converted checkpoint into a model, which may be on the meta device, and return that model.
+
+    Quantized weights stay so. The other tensors take the dtypes that the model has. All go to `device`, or else to
+    where the model has them, and to the CPU from meta. Raises QConvertError if a tensor is missing, left over, of
+    another shape or damaged; the model is then unchanged.
+    """
+    inner = _unwrapped(model, "load_into")
+    from qconvert.integrations.filling import fill
+
+    with explained_os_errors():
+        converted = open_converted(path)
+        converted.require_sound()
+        fill(inner, converted, device)
+    return model
+
+
+def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
+    """The transformers or diffusers model, or the diffusers pipeline, that a converted checkpoint holds.
+
+    Its weights stay quantized. The keywords, such as `dtype` and `device_map`, go to that library's `from_pretrained`.
+    """
+    with explained_os_errors():
+        place = _located(path, kwargs)
+        if (place / _PIPELINE).is_file():
+            _require("diffusers", place)
+            import diffusers
+
+            return diffusers.DiffusionPipeline.from_pretrained(place, **kwargs)
+        converted = open_converted(place)
+        converted.require_sound()
+        folder = converted.path if converted.path.is_dir() else converted.path.parent
+        config = read_config(folder) or {}
+
+    if "_class_name" in config:
+        _require("diffusers", place)
+        from qconvert.integrations import diffusers_models
+
+        return diffusers_models.from_pretrained(converted, config, kwargs)
+    if "model_type" in config or "config" in kwargs:
+        _require("transformers", place)
+        from qconvert.integrations import transformers_feed
+
+        return transformers_feed.from_pretrained(converted, folder, kwargs)
+    raise QConvertError(
+        f"{folder} has no {CONFIG} that names a model of transformers or diffusers. Build the model, and use load_into."
+    )
+
+
+def dequantize_model(model: Model) -> Model:
+    """Turn a loaded model's quantized layers into the float layers that they stand for, and return that model."""
+    inner = _unwrapped(model, "dequantize_model")
+    from qconvert.integrations.filling import to_float
+
+    to_float(inner)
+    return model
+
+
+def _unwrapped(model: object, function: str) -> torch.nn.Module:
+    """Without the wrapper of `torch.compile`, whose names no checkpoint has."""
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise QConvertError(f"The first argument of {function} is a torch.nn.Module, not a {type(model).__name__}.")
+    return getattr(model, "_orig_mod", model)
+
+
+def _located(path: PathLike, options: dict[str, Any]) -> Path:
+    """Takes the options that say where the checkpoint is out of `options`."""
+    hub = {key: value for key in _HUB_OPTIONS if (value := options.pop(key, None)) is not None}
+    subfolder = options.pop("subfolder", None) or ""
+    if local_path(path).exists() or not (hub or subfolder):
+        return locate(path) / subfolder
+    from huggingface_hub import snapshot_download
+
+    repo, _, revision = os.fspath(path).partition("@")
+    hub.setdefault("revision", revision or None)
+    try:
+        return Path(snapshot_download(repo, allow_patterns=str(Path(subfolder, "*")), **hub)) / subfolder
+    except Exception as error:  # the types belong to the HTTP client of the day
+        raise QConvertError(f"'{path}' is no folder here, and the Hub did not give it: {first_line(error)}") from error
+
+
+def _require(library: str, place: Path) -> None:
+    if importlib.util.find_spec(library) is None:
+        raise QConvertError(f'{place} needs {library}. In the checkout: pip install ".[{library}]"')
