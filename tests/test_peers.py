@@ -117,8 +117,11 @@ def test_transformers_reads_the_awq_config(source_folder):
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "int8-row"])
-def test_transformers_refuses_native_output(scheme, source_folder):
+def test_transformers_refuses_native_output(scheme, source_folder, monkeypatch):
     transformers = pytest.importorskip("transformers")
+    monkeypatch.delitem(
+        pytest.importorskip("transformers.quantizers.auto").AUTO_QUANTIZATION_CONFIG_MAPPING, "qconvert"
+    )
     output = qconvert.quantize(source_folder, scheme=scheme).path
     with pytest.raises(RuntimeError, match="mismatch"):
         transformers.AutoModelForCausalLM.from_pretrained(output)
