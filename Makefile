@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUTPUT := out/$(notdir $(patsubst %/,%,$(MODEL)))
+GPTQMODEL_NEEDS := defuser==0.0.28 device-smi==0.5.7 dill==0.4.1 logbar==0.4.15 pypcre==0.6.4 threadpoolctl==3.8.0 tokenicer==0.0.14 torchao==0.18.0
 
 .PHONY: run test lint bench
 
@@ -28,12 +29,15 @@ $(VENV)/.run: pyproject.toml
 	touch $@
 
 # Peers whose own requirements clash with ours, or would pull in far more than is used, come without them.
+# gptqmodel goes in a folder of its own, since peft would import it, and it patches transformers and Triton.
 $(VENV)/.dev: $(VENV)/.run
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps autoawq==0.2.7.post3
+	$(BIN)/pip install --quiet --no-deps autoawq==0.2.7.post3 comfy-kitchen==0.2.44 optimum==2.3.0 \
+		optimum-quanto==0.2.7 sdnq==0.3.0
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(VENV)/gptqmodel gptqmodel==7.7.0 $(GPTQMODEL_NEEDS)
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable ".[dev]" llmcompressor==0.15.0 termcolor
-	$(BIN)/pip install --quiet --no-deps hqq==0.2.8 sdnq==0.3.0 optimum-quanto==0.2.7
+	$(BIN)/pip install --quiet --no-deps hqq==0.2.8
 	touch $@

@@ -12,13 +12,16 @@ from qconvert.checkpoint.destination import Destination, check_side_output
 from qconvert.checkpoint.files import json_bytes
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
 from qconvert.checkpoint.record import KEPT_PART
-from qconvert.checkpoint.source import PathLike, local_path, open_checkpoint
+from qconvert.checkpoint.source import CONFIG, PathLike, local_path, open_checkpoint
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.layouts import LAYOUTS
 from qconvert.planning.plan import Job, Outcome, Plan, make_plan
 from qconvert.planning.recipe import Recipe, Settings
+from qconvert.planning.roles import Model, quantized_by
+from qconvert.planning.selection import scheme_text
 from qconvert.reports.report import QuantizeReport, TensorReport
 from qconvert.schemes.quality import ceiling
 from qconvert.version import __version__
@@ -67,8 +70,13 @@ def quantize(
         options = options.with_flags(
             settings, skip, set, layout=layout, target_bits=target_bits, target_size=target_size
         )
-        plan = make_plan(open_checkpoint(src), options)
-        destination = Destination.choose(output, _default_name(plan), plan.source.is_folder)
+        source = open_checkpoint(src)
+        if KEY in source.shards[0].metadata:
+            raise QConvertError(f"{source.path} is already quantized, by qconvert. Convert the original model instead.")
+        if tool := quantized_by(Model(source.tensors, source.config)):
+            raise QConvertError(f"{source.path} is already quantized ({tool}). Convert the original model instead.")
+        plan = make_plan(source, options)
+        destination = Destination.choose(output, _default_name(plan), plan.is_folder)
         if not dry_run:
             _check(destination, plan, overwrite)
         if options.has_budget:
@@ -94,6 +102,7 @@ def quantize(
     return QuantizeReport(
         path=destination.path,
         layout=plan.layout.name,
+        loading=_loading(plan, destination.path),
         tensors=tensors,
         notes=[*plan.notes, *_ruined(outcomes)],
         dry_run=dry_run,
@@ -103,13 +112,20 @@ def quantize(
 
 
 def _default_name(plan: Plan) -> str:
-    scheme = "mixed" if plan.recipe.has_budget else plan.recipe.settings.scheme or plan.layout.default_scheme
+    scheme = "mixed" if plan.recipe.has_budget else plan.recipe.settings.scheme
+    scheme = scheme or ("repacked" if plan.repacks else scheme_text(plan.recipe.settings, plan.layout))
     suffix = "" if plan.layout.name == "native" else f"-{plan.layout.name}"
     return f"{plan.source.name}.{scheme.strip().lower().replace(':', '-')}{suffix}"
 
 
+def _loading(plan: Plan, path: Path) -> list[str]:
+    """Without its config, a checkpoint in a runtime's layout opens only here."""
+    complete = plan.layout.one_file or CONFIG in plan.written_files
+    return (plan.layout if complete else LAYOUTS["native"]).loading(str(path), plan.description.records)
+
+
 def _check(destination: Destination, plan: Plan, overwrite: bool) -> None:
-    names = [*plan.description.shards, *plan.written_files, *plan.copied_files]
+    names = [*plan.description.shards, plan.description.adapter, *plan.written_files, *plan.copied_files]
     destination.check([plan.source.path, *(shard.file for shard in plan.source.shards)], names, overwrite)
 
 
@@ -127,18 +143,20 @@ def _write(
     def copy_file(name: str) -> tuple[str, str]:
         return name, staging.copy_file(plan.source.path / name, Path(name))
 
-    surveyed = sum(plan.source.tensors[name].nbytes for link in plan.folding.links for name in link.readers)
+    surveys = [*(link.readers for link in plan.folding.links), *plan.scale_sharers]
+    surveyed = sum(plan.source.tensors[name].nbytes for names in surveys for name in names)
     with Crew(sum(map(_source_bytes, plan.jobs)) + surveyed, progress) as crew:
         # Copies need no torch, so they go on during the seconds that it takes to import.
-        copies = crew.start(copy, [job for job in plan.jobs if job.record.copied], _source_bytes)
+        copies = crew.start(copy, [job for job in plan.jobs if job.copied], _source_bytes)
         files = crew.start(copy_file, plan.copied_files, lambda _: 0)
         device = start_device(device_name)
         from qconvert.engine.converter import Converter
         from qconvert.engine.fold_survey import fold_vectors
+        from qconvert.engine.scale_survey import shared_scales
 
         vectors = fold_vectors(plan, device, crew)
-        converter = Converter(device, plan.layout, vectors, staging)
-        work = [job for job in plan.jobs if not job.record.copied]
+        converter = Converter(device, plan.layout, vectors, shared_scales(plan, vectors, device, crew), staging)
+        work = [job for job in plan.jobs if not job.copied]
         done = [*crew.start(converter, work, _source_bytes, device.threads)(), *copies()]
         side_files = dict(files())
 

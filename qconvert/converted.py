@@ -1,10 +1,13 @@
 """A converted checkpoint, opened from its headers and checked against its manifest. Free of torch."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qconvert import fields
 from qconvert.checkpoint import folder
@@ -22,10 +25,16 @@ from qconvert.checkpoint.record import Record
 from qconvert.checkpoint.source import PathLike, locate
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
-from qconvert.layouts import LAYOUTS, Layout
-from qconvert.planning.plan import stored_specs
+from qconvert.layouts import LAYOUTS, Layout, adapter
+from qconvert.planning.plan import adapter_specs, stored_specs
 from qconvert.reports.report import Problem, TensorReport
 from qconvert.schemes.quality import Error
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from qconvert.kernels import Kernels
+    from qconvert.weight import QuantizedWeight
 
 
 class NotConvertedError(QConvertError):
@@ -38,6 +47,8 @@ class Converted:
     layout: Layout = LAYOUTS["native"]
     manifest: Json | None = None
     headers: list[Header] = field(default_factory=list)
+    adapter: Header | None = None
+    """The LoRA adapter that holds the low-rank pairs, where the layout does not."""
     records: dict[str, Record] = field(default_factory=dict)
     """Those whose parts are all there."""
     parts: dict[str, dict[str, Placed]] = field(default_factory=dict)
@@ -49,6 +60,17 @@ class Converted:
     def shard_names(self) -> list[str]:
         """Within the folder; nothing for a lone file."""
         return [header.file.relative_to(self.path).as_posix() for header in self.headers if self.path.is_dir()]
+
+    @property
+    def own_files(self) -> list[str]:
+        """The folder's other files that make sense only beside the quantized weights."""
+        if isinstance(self.layout, Layout) and self.adapter:
+            return [adapter.place(self.layout, name) for name in (adapter.WEIGHTS, adapter.CONFIG)]
+        return []
+
+    def weight(self, record: Record, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        assert record.form is not None
+        return self.layout.read_corrected(record.form, parts, kernels)
 
     def side_file_problems(self) -> Iterator[Problem]:
         """What has become of the folder's other files since the conversion. Loading does not depend on them."""
@@ -107,8 +129,8 @@ def open_converted(where: PathLike) -> Converted:
         if not known_to_be_ours and {KEY, CHECKSUM_KEY}.isdisjoint(read_header(files[0]).metadata):
             raise NotConvertedError(f"{path} was not quantized by qconvert: it has no manifest, and no header of ours.")
         with suppress(QConvertError):  # met again, and reported, below
-            shards = Description.from_header(read_header(files[0])).shards
-            if len(shards) > 1:
+            shards = (description := Description.from_header(read_header(files[0]))).shards
+            if len(shards) > 1 or description.adapter:
                 converted.path = files[0].parent
                 files = [converted.path / name for name in shards]
                 if not manifest and not converted.problems and (converted.path / FOLDER_MANIFEST).exists():
@@ -128,7 +150,14 @@ def open_converted(where: PathLike) -> Converted:
                 continue
             converted.headers.append(header)
             converted.vectors.update(description.folds)
+            if description.adapter and not converted.headers[1:]:
+                converted.problems += _open_adapter(file.parent / description.adapter, description, converted)
             converted.problems += _take_records(header, description, converted)
+    if converted.adapter and not converted.problems:
+        claimed = {part.name for parts in converted.parts.values() for part in parts.values()}
+        for name in sorted(converted.adapter.tensors.keys() - claimed):
+            message = f"{converted.adapter.file} holds {name}, which the conversion did not write."
+            converted.problems.append(Problem("extra", message, name))
     if manifest and not converted.problems:
         converted.problems += _disagreements(manifest, converted)
     return converted
@@ -183,6 +212,21 @@ def _open_shard(file: Path, converted: Converted) -> tuple[Header, Description] 
     return header, description
 
 
+def _open_adapter(file: Path, description: Description, converted: Converted) -> Iterator[Problem]:
+    if not file.is_file():
+        yield Problem("missing", f"The adapter {file} is missing.")
+        return
+    try:
+        header = read_header(file)
+    except QConvertError as error:
+        yield Problem("damaged", str(error))
+        return
+    if header.metadata != description.adapter_metadata():
+        yield Problem("damaged", f"{file} does not belong with the weights.")
+    else:
+        converted.adapter = header
+
+
 def _take_records(header: Header, description: Description, converted: Converted) -> Iterator[Problem]:
     """Match the file's tensors to its records, and keep the records that are whole."""
     unclaimed = dict(header.tensors)
@@ -192,12 +236,16 @@ def _take_records(header: Header, description: Description, converted: Converted
         if not converted.layout.holds(record) or named != {key: spec.name for key, spec in specs.items()}:
             yield Problem("damaged", f"{header.file} describes {record.name} wrongly.", record.name)
             continue
+        in_adapter = adapter_specs(record, converted.layout)
         for key, spec in specs.items():
-            if (part := unclaimed.pop(spec.name, None)) is None:
-                yield Problem("missing", f"{spec.name} is missing from {header.file}.", record.name)
+            if (home := converted.adapter if key in in_adapter else header) is None:
+                continue  # named already
+            unclaimed.pop(spec.name, None)
+            if (part := home.tensors.get(spec.name)) is None:
+                yield Problem("missing", f"{spec.name} is missing from {home.file}.", record.name)
             elif (part.dtype, part.shape) != (spec.dtype, spec.shape):
                 have, want = (f"{s.dtype} {list(s.shape)}" for s in (part, spec))
-                yield Problem("damaged", f"{spec.name} in {header.file} is {have}, and should be {want}.", record.name)
+                yield Problem("damaged", f"{spec.name} in {home.file} is {have}, and should be {want}.", record.name)
             else:
                 found[key] = part
         if len(found) == len(specs):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.header import FLOAT_DTYPES
+from qconvert.checkpoint.header import DTYPE_NAMES
 from qconvert.checkpoint.source import PathLike
 from qconvert.converted import open_converted
 from qconvert.engine.crew import Crew
@@ -13,8 +13,6 @@ from qconvert.errors import QConvertError, explained_os_errors
 
 if TYPE_CHECKING:
     import torch
-
-DTYPE_NAMES = dict(zip(("float64", "float32", "float16", "bfloat16"), FLOAT_DTYPES, strict=True))
 
 
 def load_state_dict(

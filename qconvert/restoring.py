@@ -7,7 +7,7 @@ from pathlib import Path
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.files import json_bytes
-from qconvert.checkpoint.header import FLOAT_DTYPES, Placed, Spec, lay_out
+from qconvert.checkpoint.header import DTYPE_NAMES, FLOAT_DTYPES, Placed, Spec, lay_out
 from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, foreign_metadata
 from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import CONFIG, PathLike, read_config
@@ -16,7 +16,6 @@ from qconvert.converted import Converted, open_converted
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
 from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
-from qconvert.loading import DTYPE_NAMES
 from qconvert.reports.report import Report, TensorReport
 
 
@@ -49,7 +48,8 @@ def dequantize(
             metadata = foreign_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
             written[file], placed = lay_out(file, specs[file], metadata)
             targets |= placed
-        copied = folder.side_files(converted.path, list(map(str, written)))[0] if is_folder else []
+        dropped = [*map(str, written), *converted.own_files]
+        copied = folder.side_files(converted.path, dropped)[0] if is_folder else []
 
         guard = [converted.path], [*map(str, written), *copied], overwrite
         destination.check(*guard)

@@ -38,7 +38,7 @@ def test_a_weight_that_is_not_finite(value, options, source_file, refused):
     (source_file.parent / "config.json").write_text('{"model_type": "llama"}')
     resave(source_file, lambda tensors: tensors[WEIGHT][3, 4:6].fill_(value))
     refused(source_file.parent, rf"model.safetensors: {WEIGHT} has 2 values that are NaN or Inf", **options)
-    assert qconvert.quantize(source_file.parent, skip=WEIGHT, **options).path.exists()
+    assert qconvert.quantize(source_file.parent, skip="model.layers.1.mlp", **options).path.exists()
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e8])
@@ -85,7 +85,7 @@ def test_a_file_that_is_not_what_it_seems(data, message, tmp_path, refused):
         ({"scheme": "int4:0"}, "a block has two sides"),
         ({"scheme": "int4:wide"}, "a block is tensor, row"),
         ({"method": "best"}, "Choose from: search, rtn"),
-        ({"layout": "gguf"}, "Choose from: native, awq"),
+        ({"layout": "gguf"}, "Choose from: native, bnb"),
         ({"device": "tpu"}, "no device 'tpu'"),
         ({"device": "cuda:99"}, "no device 'cuda:99'"),
         ({"rank": -1}, "at least 0"),
@@ -98,7 +98,6 @@ def test_a_file_that_is_not_what_it_seems(data, message, tmp_path, refused):
         ({"set": "lm_head"}, "GLOB=SCHEME"),
         ({"set": "*norm*=int8"}, "no matrix"),
         ({"layout": "awq", "scheme": "nf4"}, "only grouped int4. Use -s int4"),
-        ({"layout": "awq", "rank": 8}, "no place for --rank"),
         ({"layout": "awq", "hadamard": True}, "no place for --hadamard"),
         ({"layout": "awq", "group_size": 128}, "does not divide .* These fit: 64, 32"),
         ({"layout": "awq", "set": "*.q_proj=int4:32"}, "one group size"),

@@ -123,7 +123,7 @@ def test_a_layer_with_an_unknown_tensor_is_not_folded(source_file):
 
 
 def test_a_skipped_tensor_is_not_rescaled(source_folder):
-    names, _ = folded_names(source_folder, skip="*.v_proj")
+    names, _ = folded_names(source_folder, skip="*.[qkv]_proj")
     assert names and not any("self_attn" in name or "input_layernorm" in name for name in names)
 
 

@@ -1,14 +1,13 @@
 """Our rounding and packing against code that others wrote."""
 
-import importlib.util
 import json
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import qconvert
+from peer_modules import autoawq
 from qconvert.kernels import kernels_for, reference
 from qconvert.passes.rounding import round_plainly
 from qconvert.schemes.grids import DYNAMIC
@@ -86,17 +85,7 @@ def test_mxfp4_has_the_standards_scales_and_compressed_tensors_rounding():
     assert torch.equal(ours.decode(reference), compressed_tensors_rounding(weight, "MXFP4A16", scale))
 
 
-@pytest.fixture
-def autoawq_packing():
-    """One module of AutoAWQ, by its path: the package as a whole does not import beside transformers 5."""
-    if not (package := importlib.util.find_spec("awq")):
-        pytest.skip("needs autoawq")
-    spec = importlib.util.spec_from_file_location("packing", Path(package.origin).parent / "utils/packing_utils.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
-def test_autoawq_decodes_the_awq_layout(source_file, tensors, autoawq_packing):
+def test_autoawq_decodes_the_awq_layout(source_file, tensors):
     output = qconvert.quantize(source_file, layout="awq", group_size=32).path
     stored, ours = load_file(output), qconvert.load_state_dict(output, dtype=torch.float16)
     config = json.loads(output.with_suffix(".manifest.json").read_text())["quantization_config"]
@@ -104,7 +93,7 @@ def test_autoawq_decodes_the_awq_layout(source_file, tensors, autoawq_packing):
     assert len(modules) == 14
     for module in modules:
         parts = (stored[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales"))
-        theirs = autoawq_packing.dequantize_gemm(*parts, config["bits"], config["group_size"]).T
+        theirs = autoawq("utils.packing_utils").dequantize_gemm(*parts, config["bits"], config["group_size"]).T
         assert torch.equal(theirs, ours[f"{module}.weight"])
 
 

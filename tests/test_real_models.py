@@ -49,7 +49,6 @@ def smol_predictions():
         ({"scheme": "int8-row", "method": "rtn"}, 0.01),
         ({"scheme": "int8-global", "method": "rtn"}, 0.1),
         ({"scheme": "int4", "method": "rtn", "rank": 32}, 0.3),
-        ({"layout": "awq"}, 0.25),
     ],
     ids=str,
 )

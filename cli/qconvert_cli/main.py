@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import qconvert
+from qconvert.checkpoint.header import DTYPE_NAMES
 from qconvert.inspection import inspect_checkpoint
 from qconvert.layouts import LAYOUTS
-from qconvert.loading import DTYPE_NAMES
 from qconvert.reports.catalogue import catalogue
 from qconvert.restoring import dequantize as dequantize_checkpoint
 from qconvert_cli import summaries
@@ -65,7 +65,13 @@ def quantize(
     ] = None,
     scheme: Annotated[
         str | None,
-        _option(WHAT, "The number format: nf4 by default. See `qconvert schemes`.", "--scheme", "-s", metavar="NAME"),
+        _option(
+            WHAT,
+            "The number format: nf4, or the layout's own. See `qconvert schemes`.",
+            "--scheme",
+            "-s",
+            metavar="NAME",
+        ),
     ] = None,
     group_size: Annotated[int | None, _option(WHAT, "Weights that share a scale: 64 by default.", metavar="N")] = None,
     activations: Annotated[
@@ -96,7 +102,7 @@ def quantize(
         Path | None, _option(WHICH, "Read options and overrides from a file. Flags win.", metavar="FILE.toml")
     ] = None,
     layout: Annotated[
-        str | None, _option(FOR_WHOM, "The arrangement on disk: native by default.", metavar="|".join(LAYOUTS))
+        str | None, _option(FOR_WHOM, f"The runtime's format: {', '.join(LAYOUTS)}. By default native.", metavar="NAME")
     ] = None,
     device: Device = "auto",
     dry_run: Annotated[bool, _option(RUNNING, "Show the plan and the size, and convert nothing.", "--dry-run")] = False,

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from qconvert.layouts import LAYOUTS
 from qconvert.reports.catalogue import Entry
 from qconvert.reports.report import QuantizeReport, Report, TensorReport, VerifyReport
 from qconvert.wording import counted, size
@@ -106,8 +105,7 @@ def quantized(report: QuantizeReport, source: str) -> None:
     _notes(report)
     if not report.dry_run and report.layout:
         _line("Verify", shlex.join(["qconvert", "verify", str(report.path), source]))
-        example = LAYOUTS[report.layout if report.path.is_dir() else "native"].load_example
-        _line("Load", example.format(path=str(report.path)))
+        _lines("Load", report.loading)
 
 
 def verified(report: VerifyReport) -> None:

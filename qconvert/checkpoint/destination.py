@@ -91,5 +91,6 @@ def _listed(manifest: Path) -> list[str]:
     with suppress(QConvertError, OSError, KeyError, TypeError):
         document = read_json(manifest)
         if document["format"] == KEY:
-            return [manifest.name, *map(str, document["shards"]), *document["side_files"]]
+            adapter = [str(document["adapter"])] if "adapter" in document else []
+            return [manifest.name, *map(str, document["shards"]), *adapter, *document["side_files"]]
     return []

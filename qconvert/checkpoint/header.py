@@ -23,6 +23,7 @@ DTYPE_BITS = {
     **{"F6_E2M3": 6, "F6_E3M2": 6, "F4": 4},
 }
 FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+DTYPE_NAMES = dict(zip(("float64", "float32", "float16", "bfloat16"), FLOAT_DTYPES, strict=True))
 
 _IMPOSTORS = (
     (b"version https://git-lfs", "is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`."),

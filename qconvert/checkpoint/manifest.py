@@ -24,6 +24,7 @@ KEY = "qconvert"
 """The header metadata that describes a file. Every key of ours starts with it."""
 CHECKSUM_KEY = "qconvert.checksum"
 DEQUANTIZED_KEY = "qconvert.dequantized"
+ADAPTER_KEY = "qconvert.adapter"
 
 
 def manifest_beside(weights: Path) -> Path:
@@ -33,7 +34,7 @@ def manifest_beside(weights: Path) -> Path:
 def written_by_us(file: Path) -> bool | None:
     """Whether qconvert wrote a weights file; None where that cannot be read."""
     with suppress(QConvertError, OSError):
-        return not {KEY, DEQUANTIZED_KEY}.isdisjoint(read_header(file).metadata)
+        return not {KEY, DEQUANTIZED_KEY, ADAPTER_KEY}.isdisjoint(read_header(file).metadata)
     return None
 
 
@@ -69,6 +70,8 @@ class Description:
     records: Sequence[Record]
     folds: Mapping[str, bytes]
     """The vectors that records name, as float32."""
+    adapter: str = ""
+    """The file that holds the low-rank pairs, if the weights files have no place for them."""
 
     def _document(self, records: Sequence[Record]) -> Json:
         schemes = {r.form.scheme.name: r.form.scheme for r in records if r.form}
@@ -77,6 +80,7 @@ class Description:
             "layout": self.layout,
             "id": self.id,
             "shards": list(self.shards),
+            **({"adapter": self.adapter} if self.adapter else {}),
             "schemes": {name: scheme.to_json() for name, scheme in sorted(schemes.items())},
             "tensors": {record.name: record.to_json() for record in records},
         }
@@ -92,6 +96,9 @@ class Description:
         metadata = foreign_metadata(carried) | {KEY: json.dumps(document, separators=(",", ":"))}
         return metadata | {CHECKSUM_KEY: _metadata_checksum(metadata)}
 
+    def adapter_metadata(self) -> dict[str, str]:
+        return {"format": "pt", ADAPTER_KEY: self.id}
+
     @classmethod
     def from_header(cls, header: Header) -> Description:
         if KEY not in header.metadata or header.metadata.get(CHECKSUM_KEY) != _metadata_checksum(header.metadata):
@@ -106,7 +113,8 @@ class Description:
             for record in records:
                 _check_fold(record, folds)
             shards = tuple(contained(name, header.file) for name in items(document, "shards", str))
-            return cls(field(document, "layout", str), shards, field(document, "id", str), records, folds)
+            adapter = contained(field(document, "adapter", str), header.file) if "adapter" in document else ""
+            return cls(field(document, "layout", str), shards, field(document, "id", str), records, folds, adapter)
         except (ValueError, RecursionError) as error:
             raise IntegrityError(f"{header.file} describes itself wrongly: {error}.") from None
 

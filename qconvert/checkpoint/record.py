@@ -54,7 +54,7 @@ class Record:
     role: str
     parts: Mapping[str, Part]
     form: Form | None = None
-    """None for a tensor that is kept; `kept` then says why."""
+    """None for a tensor that is kept, and `kept` then says why; and for one in a format that can only be decoded."""
     kept: str | None = None
     view: str = ROWS_FIRST
     rounding: str = "nearest"
@@ -68,7 +68,7 @@ class Record:
     @property
     def copied(self) -> bool:
         """Whether the stored bytes are the source's."""
-        return self.form is None and self.fold is None
+        return self.kept is not None and self.fold is None
 
     def to_json(self) -> Json:
         document: Json = {

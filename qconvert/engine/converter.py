@@ -7,19 +7,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qconvert.checkpoint.files import checksum
 from qconvert.checkpoint.header import Placed
-from qconvert.checkpoint.record import KEPT_PART
+from qconvert.checkpoint.record import KEPT_PART, ROWS_FIRST
 from qconvert.checkpoint.staging import Staging
 from qconvert.engine.device import Device
-from qconvert.engine.measure import decoded_matrix, measure
+from qconvert.engine.measure import decoded_matrix, error_between, measure
 from qconvert.engine.views import Rescaling, to_matrix
 from qconvert.errors import QConvertError
 from qconvert.kernels import Kernels
 from qconvert.layouts import Layout
+from qconvert.layouts.encoded import Encoded
 from qconvert.passes.pipeline import quantize_matrix
+from qconvert.passes.recast import recast
 from qconvert.planning.plan import Job, Outcome
+from qconvert.planning.repacking import REPACK
 from qconvert.schemes.quality import Error
-from qconvert.weight import TORCH_DTYPES
+from qconvert.weight import TORCH_DTYPES, QuantizedWeight
+
+_SCALE_ROUNDING = 2.0**-8
+"""The most that repacking may lose, where a layout stores scales in a narrower float."""
 
 
 def finite_matrix(tensor: Tensor, source: Placed, view: str) -> Tensor:
@@ -40,41 +47,71 @@ class Converter:
     device: Device
     layout: Layout
     vectors: Mapping[str, bytes]
+    outer_scales: Mapping[str, float]
     staging: Staging
 
     def __call__(self, job: Job) -> Outcome:
-        tensor, source_checksum = self.device.load(job.source)
-        with self.device.computing(job.source.name) as kernels:
-            parts, error = self._convert(tensor, job, kernels)
-        del tensor
+        parts, source_checksum, error = self._repacked(job) if job.choice.method == REPACK else self._converted(job)
+        constants = self.layout.constants(job.record, job.record.form) if job.record.form else {}
         checksums = {}
         for key, target in job.targets.items():
-            part = parts.pop(key)
-            assert (part.dtype, part.shape, part.is_contiguous()) == (TORCH_DTYPES[target.dtype], target.shape, True)
             with self.staging.writing(target.file, target.offset) as sink:
+                if key in constants:
+                    sink(0, memoryview(constants[key].data))
+                    checksums[key] = checksum(constants[key].data)
+                    continue
+                part, dtype = parts.pop(key), TORCH_DTYPES[target.dtype]
+                assert (part.dtype, part.shape, part.is_contiguous()) == (dtype, target.shape, True)
                 checksums[key] = self.device.store(part, sink)
         return job.finished(source_checksum, checksums, error)
 
-    def _convert(self, tensor: Tensor, job: Job, kernels: Kernels) -> tuple[dict[str, Tensor], Error | None]:
-        record = job.record
-        fold = Rescaling.of(record.fold, self.vectors, tensor.device) if record.fold else None
-        if record.form is None:
-            assert fold is not None
-            folded = fold.apply(tensor).to(tensor.dtype)
-            if not torch.equal(folded.isfinite(), tensor.isfinite()):
-                raise QConvertError(f"Folding column scales into {record.name} overflows it. Use --no-balance.")
-            return {KEPT_PART: folded}, None
+    def _converted(self, job: Job) -> tuple[dict[str, Tensor], str, Error | None]:
+        record, (tensor, source_checksum) = job.record, self.device.load(job.source)
+        with self.device.computing(record.name) as kernels:
+            fold = Rescaling.of(record.fold, self.vectors, tensor.device) if record.fold else None
+            if record.form is None:
+                stored = (fold.apply(tensor) if fold else tensor).to(TORCH_DTYPES[record.source.dtype])
+                if not torch.equal(stored.isfinite(), tensor.isfinite()):
+                    cause = "Folding column scales into" if fold else "Decoding"
+                    raise QConvertError(f"{cause} {record.name} overflows it." + " Use --no-balance." * bool(fold))
+                return {KEPT_PART: stored}, source_checksum, None
 
-        source = finite_matrix(tensor, job.source, record.view)
-        seed = job.seed if record.rounding == "stochastic" else None
-        weight = quantize_matrix(fold.apply(source) if fold else source, record.form, job.choice.method, kernels, seed)
-        found = measure(source, decoded_matrix(weight, fold, kernels), weight, fold, record.rounding, kernels)
-        if not found.error.relative <= found.bound:
+            source = finite_matrix(tensor, job.source, record.view)
+            seed = job.seed if record.rounding == "stochastic" else None
+            outer = None
+            if record.name in self.outer_scales:
+                outer = source.new_full((1, 1), self.outer_scales[record.name], dtype=torch.float32)
+            folded = fold.apply(source) if fold else source
+            weight = quantize_matrix(folded, record.form, job.choice.method, kernels, seed, outer)
+            del folded
+            found = measure(source, decoded_matrix(weight, fold, kernels), weight, fold, record.rounding, kernels)
+            self._require_within(found.bound, found.error, source, weight, record.name)
+            return self._parts(weight, record.name, kernels), source_checksum, found.error
+
+    def _repacked(self, job: Job) -> tuple[dict[str, Tensor], str, Error]:
+        assert isinstance(job.source, Encoded) and job.record.form is not None
+        parts, source_checksum = self.device.load_parts(job.source)
+        with self.device.computing(job.record.name) as kernels:
+            before = job.source.weight(parts, kernels)
+            source = finite_matrix(before.decode(kernels), job.source, ROWS_FIRST)
+            weight = recast(before, job.record.form.scheme, kernels)
+            error = error_between(source, weight.decode(kernels), kernels)
+            self._require_within(_SCALE_ROUNDING, error, source, weight, job.record.name)
+            return self._parts(weight, job.record.name, kernels), source_checksum, error
+
+    def _require_within(self, bound: float, error: Error, source: Tensor, weight: QuantizedWeight, name: str) -> None:
+        if not error.relative <= bound:
             storage = weight.scheme.scale if isinstance(weight.scheme.scale, str) else "quantized"
             other = "" if self.layout.holds_extras else "Use --layout native, or "
             raise QConvertError(
-                f"{record.name} would come out with a relative error of {found.error.relative:.3g}, where "
-                f"{weight.scheme.name} should give at most {found.bound:.3g}. Its values reach "
-                f"{source.abs().max().item():.3g}, which {storage} scales cannot hold. {other}--skip '{record.name}'."
+                f"{name} would come out with a relative error of {error.relative:.3g}, where "
+                f"{weight.scheme.name} should give at most {bound:.3g}. Its values reach "
+                f"{source.abs().max().item():.3g}, which {storage} scales cannot hold. {other}--skip '{name}'."
             )
-        return self.layout.write(weight, kernels), found.error
+
+    def _parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:
+        pair = {key: factor for key, factor in (("up", weight.up), ("down", weight.down)) if factor is not None}
+        try:
+            return pair | self.layout.write(weight, kernels)
+        except QConvertError as error:
+            raise QConvertError(f"{name} cannot be stored: {error}. Use --layout native, or --skip '{name}'.") from None

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from qconvert.checkpoint.files import CHUNK_BYTES, Sink, new_checksum, stream
 from qconvert.checkpoint.header import Placed
-from qconvert.errors import QConvertError
+from qconvert.engine.views import shaped
+from qconvert.errors import IntegrityError, QConvertError
 from qconvert.kernels import Kernels, kernels_for
+from qconvert.layouts.encoded import Encoded
 from qconvert.weight import TORCH_DTYPES
 
 _PINNED_BYTES = 8 * 2**20
@@ -43,10 +45,24 @@ class Device:
             yield self.kernels
 
     def load(self, tensor: Placed) -> tuple[Tensor, str]:
-        """A tensor from its file, and the checksum of its bytes."""
+        """A tensor from its file, and the checksum of its bytes. An encoded one comes decoded, in float32."""
+        if isinstance(tensor, Encoded):
+            parts, checksum = self.load_parts(tensor)
+            with self.computing(tensor.name) as kernels:
+                return shaped(tensor.matrix(parts, kernels), tensor.shape, tensor.view), checksum
         with _memory_explained(tensor.name):
             loaded = torch.empty(tensor.shape, dtype=TORCH_DTYPES[tensor.dtype], device=self.torch)
         return loaded, self._fill(_bytes_of(loaded), tensor) if tensor.nbytes else stream(tensor)
+
+    def load_parts(self, tensor: Encoded) -> tuple[dict[str, Tensor], str]:
+        """The parts of an encoded tensor, and one checksum for them all."""
+        parts, checksums = {}, new_checksum()
+        for key, part in sorted(tensor.parts.items()):
+            parts[key], checksum = self.load(part)
+            if tensor.checksums.get(key, checksum) != checksum:
+                raise IntegrityError(f"{part.name} in {part.file} fails its checksum: the file is damaged.")
+            checksums.update(checksum.encode())
+        return parts, checksums.hexdigest()
 
     def store(self, tensor: Tensor, sink: Sink) -> str:
         """Write a tensor out, and return the checksum of its bytes."""

@@ -38,7 +38,7 @@ class Examiner:
                 finding.check_kept(record, torch.allclose(parts[KEPT_PART], expected, 0, 0, equal_nan=True))
                 return finding
             # Decoded by the torch twin on any device, so that a fault in a Triton kernel cannot vouch for itself.
-            weight = self.reader.converted.layout.read(record.form, parts, reference)
+            weight = self.reader.converted.weight(record, parts, reference)
             decoded = decoded_matrix(weight, fold, reference)
             matrix = to_matrix(tensor, record.view)
             found = measure(matrix, decoded, weight, fold, record.rounding, kernels)

@@ -36,10 +36,9 @@ class Reader:
 
     def weight(self, record: Record) -> QuantizedWeight:
         """A quantized tensor, whatever its layout, with any fold still in it."""
-        assert record.form is not None
         parts = self.sound_parts(record)
         with self.device.computing(record.name) as kernels:
-            return self.converted.layout.read(record.form, parts, kernels)
+            return self.converted.weight(record, parts, kernels)
 
     def fold(self, record: Record) -> Rescaling | None:
         return Rescaling.of(record.fold, self.converted.vectors, self.device.torch) if record.fold else None
@@ -54,7 +53,7 @@ class Reader:
             if record.form is None:
                 tensor = fold.undo(parts[KEPT_PART]) if fold else parts[KEPT_PART]
                 return _half(tensor, record) if dtype == torch.float16 != own else tensor.to(dtype)
-            weight = self.converted.layout.read(record.form, parts, kernels)
+            weight = self.converted.weight(record, parts, kernels)
             if dtype == torch.float16 != own:
                 return from_matrix(_half(decoded_matrix(weight, fold, kernels), record), record)
             matrix = narrowed(decoded_matrix(weight, fold, kernels), dtype) if fold else weight.decode(kernels, dtype)

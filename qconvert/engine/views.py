@@ -17,8 +17,11 @@ def to_matrix(tensor: Tensor, view: str) -> Tensor:
 
 
 def from_matrix(matrix: Tensor, record: Record) -> Tensor:
-    shape = record.source.shape
-    if record.view == TRANSPOSED:
+    return shaped(matrix, record.source.shape, record.view)
+
+
+def shaped(matrix: Tensor, shape: tuple[int, ...], view: str) -> Tensor:
+    if view == TRANSPOSED:
         return matrix.view(*shape[:-2], shape[-1], shape[-2]).mT.contiguous()
     return matrix.view(shape)
 

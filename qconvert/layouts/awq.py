@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import ROWS_FIRST, Record
+from qconvert.checkpoint.record import Record
 from qconvert.fields import Json
+from qconvert.layouts import adapter, bits, modules
 from qconvert.layouts.base import Layout
 from qconvert.schemes.grids import IntGrid
-from qconvert.schemes.scheme import Form, Scheme
+from qconvert.schemes.scheme import Form, Scheme, Shape2
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,46 +20,52 @@ if TYPE_CHECKING:
     from qconvert.kernels import Kernels
     from qconvert.weight import QuantizedWeight
 
+UINT4 = IntGrid(4, signed=False)
+_SCALED_ACTIVATIONS = ("bloom", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2")
+
 
 def _to_words(packed: Tensor, columns: int, kernels: Kernels) -> Tensor:
     """[out, columns] codes as int32 [columns, out / 8]. From its low nibble up a word holds 0 2 4 6 1 3 5 7."""
-    import torch
-
     codes = kernels.unpack(packed, columns, 4).view(-1, 4, 2, columns).permute(3, 0, 2, 1)
-    return kernels.pack(codes.contiguous().view(columns, -1), 4).view(torch.int32)
+    return bits.viewed(kernels.pack(codes.contiguous().view(columns, -1), 4), "I32")
 
 
 def _from_words(words: Tensor, kernels: Kernels) -> Tensor:
-    import torch
-
     columns, count = words.shape
-    codes = kernels.unpack(words.view(torch.uint8), count * 8, 4).view(columns, count, 2, 4).permute(1, 3, 2, 0)
+    codes = kernels.unpack(bits.viewed(words, "U8"), count * 8, 4).view(columns, count, 2, 4).permute(1, 3, 2, 0)
     return kernels.pack(codes.contiguous().view(-1, columns), 4)
 
 
 class Awq(Layout):
     name = "awq"
     default_scheme = "int4"
-    holds_extras = False
-    group_sizes = (128, 64, 32)
-    load_example = "transformers.AutoModelForCausalLM.from_pretrained({path!r})  # needs gptqmodel; vLLM loads it too"
+    group_sizes: tuple[int, ...] = (128, 64, 32)
+    adapter_folder: str | None = "adapter"
+    fuses = True
+    version = "gemm"
 
     def refusal(self, scheme: Scheme) -> str | None:
-        return None if scheme.grid == IntGrid(4, signed=False) and scheme.grouped else "it holds only grouped int4"
+        return None if scheme.grid == UINT4 and scheme.grouped else "it holds only grouped int4"
 
-    def adapt(self, scheme: Scheme) -> Scheme:
+    def adapt(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         return replace(scheme, scale="F16")
 
-    def leaves(self, tensor: Spec, role: str, view: str) -> str | None:
-        linear = len(tensor.shape) == 2 and view == ROWS_FIRST and tensor.name.endswith(".weight")
-        if not linear or role not in ("linear", "expert", "vision"):
-            return "AWQ runtimes quantize only a model's inner nn.Linear layers"
-        if tensor.shape[0] % 8 or tensor.shape[1] % min(self.group_sizes):
-            return "AWQ needs outputs in multiples of 8, and inputs in multiples of 32"
-        return None
+    def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
+        return {"group size": scheme.block}
+
+    def multiples(self, scheme: Scheme) -> Shape2:
+        return 8, min(self.group_sizes)
+
+    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+        return modules.stays_float32(tensor.name) or super().leaves(tensor, role, view, scheme)
+
+    def objection(self, model_type: str, role: str, scheme: Scheme) -> str | None:
+        if model_type in _SCALED_ACTIVATIONS:
+            return f"its runtimes look for scaled activation functions in {model_type}. Use --layout compressed-tensors"
+        return super().objection(model_type, role, scheme)
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        module, (rows, columns) = name.removesuffix(".weight"), form.shape
+        module, (rows, columns) = modules.module_of(name), form.shape
         groups = form.scheme.scale_shape(form.shape)[1]
         return {
             "qweight": Spec(f"{module}.qweight", "I32", (columns, rows // 8)),
@@ -67,7 +74,7 @@ class Awq(Layout):
         }
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        scales = weight.scales(kernels).half()
+        scales, _ = bits.stored_scales(weight)
         assert weight.zero is not None
         return {
             "qweight": _to_words(weight.codes, weight.shape[1], kernels),
@@ -76,24 +83,24 @@ class Awq(Layout):
         }
 
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-        from qconvert.weight import QuantizedWeight
-
         codes, zero = (_from_words(parts[key], kernels) for key in ("qweight", "qzeros"))
-        return QuantizedWeight(form.scheme, form.shape, codes, parts["scales"].T.contiguous(), zero)
+        return bits.assembled(form, codes, parts["scales"].T, zero)
 
     def config(self, records: Sequence[Record]) -> Json:
-        kept = {
-            record.name.removesuffix(".weight")
-            for record in records
-            if record.kept and len(record.source.shape) == 2 and record.name.endswith(".weight")
-        }
-        kept |= {r.name.rpartition(".")[0] for r in records if r.role == "expert" and len(r.source.shape) == 3}
         return {
             "quant_method": "awq",
             "bits": 4,
             "group_size": next(record.form.scheme.block[1] for record in records if record.form),
             "zero_point": True,
-            "version": "gemm",
-            # A tied head is a Linear too, though no tensor bears its name.
-            "modules_to_not_convert": sorted(kept | {"lm_head"}),
+            "version": self.version,
+            "modules_to_not_convert": modules.skip_list(records),
         }
+
+    def misreading(self, records: Sequence[Record]) -> str | None:
+        return modules.expert_warning(self.name) if modules.has_experts(records) else None
+
+    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+        lines = [modules.vllm_line(path, records, self.adapter_folder)]
+        if not self.misreading(records):
+            lines += [modules.transformers_line(path, "gptqmodel"), *adapter.loading(path, records, self)]
+        return lines

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
 
 from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.record import ROWS_FIRST, Record
 from qconvert.fields import Json
-from qconvert.schemes.scheme import Form, Scheme
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import Form, Scheme, Shape2
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,46 +20,105 @@ if TYPE_CHECKING:
     from qconvert.weight import QuantizedWeight
 
 
+@dataclass(frozen=True)
+class Constant(Spec):
+    """A part whose bytes follow from the record alone, such as a table or a marker."""
+
+    data: bytes
+
+
 class Layout(ABC):
     """How quantized weights are named and arranged in a file. A layout rearranges, and never rounds again."""
 
     name: str
     default_scheme: str
-    holds_extras: bool
-    """Whether there is a place for column scales, a rotation and a low-rank pair."""
-    activations: tuple[str, ...] = ()
-    """The 8-bit types that its runtimes can round a layer's input to."""
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Names that its runtimes' users give to what is another scheme here."""
+    activations: ClassVar[Mapping[str, str]] = {}
+    """The 8-bit types that its runtimes can round a layer's input to, each with the scheme that goes with it."""
     group_sizes: tuple[int, ...] = ()
-    """If not empty, one of these serves the whole model, and must divide every width."""
-    load_example: str
-    """Python that loads the output at `{path}`."""
+    """If not empty, a group has one of these sizes, and must divide the width."""
+    views: tuple[str, ...] = (ROWS_FIRST,)
+    holds_extras = False
+    """Whether there is a place for column scales, a rotation and a low-rank pair."""
+    adapter_folder: str | None = None
+    """Where its runtimes can apply a low-rank pair as a LoRA adapter: the adapter's place in the output."""
+    fuses = False
+    """Whether its runtimes join q, k and v, and gate and up, which must then be stored alike."""
+    one_file = False
+    """Whether a folder too becomes a lone file, which needs no config."""
 
     def refusal(self, scheme: Scheme) -> str | None:
         """Why the layout cannot hold a scheme, whatever its group size."""
         return None
 
-    def adapt(self, scheme: Scheme) -> Scheme:
-        """The scheme within the layout's limits, which the passes then keep to."""
+    def takes_activations(self, scheme: Scheme, kind: str) -> bool:
+        partner = self.activations.get(kind)
+        return partner is not None and not scheme.grouped and scheme.grid == parse_scheme(partner).grid
+
+    def adapt(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
+        """The scheme with scales that the layout can store for these matrices. The passes then keep to it."""
         return scheme
 
-    def leaves(self, tensor: Spec, role: str, view: str) -> str | None:
+    def preferred(self, scheme: Scheme, dtype: str) -> Scheme:
+        """The scheme with scales that its runtimes will not round, in a model of this dtype."""
+        return scheme
+
+    def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
+        """What its config states once for all tensors."""
+        return {}
+
+    def shares_tensor_scale(self, scheme: Scheme) -> bool:
+        """Whether layers that its runtimes fuse must have the same scale of scales."""
+        return False
+
+    def multiples(self, scheme: Scheme) -> Shape2:
+        """What a layer's outputs and inputs must be multiples of, under the smallest group."""
+        return 1, 1
+
+    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
         """Why the layout's runtimes need this tensor in floating point."""
+        linear = len(tensor.shape) == 2 and view in self.views and tensor.name.endswith(".weight")
+        if not linear or role not in ("linear", "expert", "vision"):
+            return f"{self.name} runtimes quantize only a model's inner nn.Linear layers"
+        sides = tensor.shape if view == ROWS_FIRST else tensor.shape[::-1]
+        for what, side, step in zip(("outputs", "inputs"), sides, self.multiples(scheme), strict=True):
+            if side % step:
+                return f"{self.name} needs {what} in multiples of {step}"
+        return None
+
+    def objection(self, model_type: str, role: str, scheme: Scheme) -> str | None:
+        """Why its runtimes would misread such a tensor in such a model, and a choice that works."""
+        if model_type == "falcon" and not (self.holds_extras or self.one_file):
+            return "transformers does not take Falcon's own Linear class for quantized. Use --layout native"
         return None
 
     def holds(self, record: Record) -> bool:
         """Whether a plan for this layout could have made the record."""
         if (form := record.form) is None:
             return True
+        scheme, group = form.scheme, form.scheme.block[1]
         return (
-            (self.holds_extras or not (form.rank or form.column_scale or form.hadamard))
-            and form.activations in (None, *self.activations)
-            and self.adapt(form.scheme) == form.scheme
-            and not (self.refusal(form.scheme) or self.leaves(record.source, record.role, record.view))
+            (self.holds_extras or not (form.column_scale or form.hadamard))
+            and (self.holds_extras or self.adapter_folder is not None or not form.rank)
+            and not self.refusal(scheme)
+            and (form.activations is None or self.takes_activations(scheme, form.activations))
+            and (not self.sizes_groups(scheme) or (group in self.group_sizes and form.shape[1] % group == 0))
+            and self.adapt(scheme, [form.shape]) == scheme
+            and not self.leaves(record.source, record.role, record.view, scheme)
         )
+
+    def sizes_groups(self, scheme: Scheme) -> bool:
+        """Whether `group_sizes` applies to the scheme."""
+        return bool(self.group_sizes) and scheme.grouped
 
     @abstractmethod
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        """The tensors that store a weight, by their role."""
+        """The tensors that store a weight's values, by their role."""
+
+    def constants(self, record: Record, form: Form) -> dict[str, Constant]:
+        """The tensors that its runtimes need beside `parts`."""
+        return {}
 
     @abstractmethod
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
@@ -67,6 +128,18 @@ class Layout(ABC):
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         """The inverse of `write`."""
 
+    def read_corrected(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        """`read`, with the low-rank pair wherever it was stored."""
+        return replace(self.read(form, parts, kernels), up=parts.get("up"), down=parts.get("down"))
+
     @abstractmethod
     def config(self, records: Sequence[Record]) -> Json:
         """The `quantization_config` entry of config.json."""
+
+    def misreading(self, records: Sequence[Record]) -> str | None:
+        """A warning, if one of its runtimes would load the output wrongly while others load it well."""
+        return None
+
+    @abstractmethod
+    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+        """Lines that load the output at `path`, one for each runtime that can."""

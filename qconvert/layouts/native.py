@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from qconvert.checkpoint.header import Spec
 from qconvert.checkpoint.manifest import FORMAT_VERSION
@@ -27,8 +27,13 @@ class Native(Layout):
     name = "native"
     default_scheme = "nf4"
     holds_extras = True
-    activations = ACTIVATIONS
-    load_example = "qconvert.load_state_dict({path!r})"
+    activations: ClassVar = dict.fromkeys(ACTIVATIONS, default_scheme)
+
+    def takes_activations(self, scheme: Scheme, kind: str) -> bool:
+        return True
+
+    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+        return None
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
         scheme, (rows, columns) = form.scheme, form.shape
@@ -72,3 +77,6 @@ class Native(Layout):
 
     def config(self, records: Sequence[Record]) -> Json:
         return {"quant_method": "qconvert", "format_version": FORMAT_VERSION}
+
+    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+        return [f"qconvert.load_state_dict({path!r})"]

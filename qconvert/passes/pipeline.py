@@ -21,12 +21,12 @@ Rounder = Callable[[Tensor], QuantizedWeight]
 
 
 def quantize_matrix(
-    matrix: Tensor, form: Form, method: str, kernels: Kernels, seed: int | None = None
+    matrix: Tensor, form: Form, method: str, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None
 ) -> QuantizedWeight:
-    """Quantize a finite [out, in] matrix. With a seed, rounding is stochastic."""
+    """Quantize a finite [out, in] matrix. With a seed, rounding is stochastic. `outer` is the scale of its scales."""
     column_scale = column_scales(matrix, kernels).bfloat16() if form.column_scale else None
     matrix = transformed(matrix, column_scale, form.hadamard)
-    rounded = rounder(form, method, kernels, seed)
+    rounded = rounder(form, method, kernels, seed, outer)
     if form.rank:
         weight = _corrected(matrix.float(), rounded, form.rank, 0 if method == "rtn" else _ALTERNATIONS, kernels)
     else:
@@ -41,10 +41,10 @@ def transformed(matrix: Tensor, column_scale: Tensor | None, hadamard: int) -> T
     return rotate(matrix.float(), hadamard) if hadamard else matrix
 
 
-def rounder(form: Form, method: str, kernels: Kernels, seed: int | None = None) -> Rounder:
+def rounder(form: Form, method: str, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None) -> Rounder:
     if method == "rtn":
-        return partial(round_plainly, scheme=form.scheme, kernels=kernels, seed=seed)
-    search = partial(round_searched, scheme=form.scheme, kernels=kernels, seed=seed)
+        return partial(round_plainly, scheme=form.scheme, kernels=kernels, seed=seed, outer=outer)
+    search = partial(round_searched, scheme=form.scheme, kernels=kernels, seed=seed, outer=outer)
     return partial(search, emphasis=0.0) if form.hadamard else search  # after a rotation, no weight is special
 
 

@@ -14,22 +14,33 @@ from qconvert.schemes.scheme import Scheme
 from qconvert.weight import QuantizedWeight, stored_scale
 
 
-def round_plainly(matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int | None = None) -> QuantizedWeight:
+def round_plainly(
+    matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None
+) -> QuantizedWeight:
     """Map each block's range onto the grid. With a seed, rounding is stochastic.
 
     Under double quantization the nearest codes are chosen before the scales are rounded, as
     bitsandbytes chooses them. Float scales (NVFP4) are too coarse for that, and are rounded first.
+    `outer` fixes the scales' own scales, which are otherwise fitted.
     """
     codes, scale, zero = kernels.quantize(matrix, scheme)
     nested = scheme.scale if isinstance(scheme.scale, Scheme) else None
-    weight = _assemble(matrix, scheme, codes, round_plainly(scale, nested, kernels) if nested else scale, zero, kernels)
+    stored: Tensor | QuantizedWeight = scale
+    if nested:
+        stored = round_plainly(scale, nested, kernels) if outer is None else _under(outer, scale, nested, kernels)
+    weight = _assemble(matrix, scheme, codes, stored, zero, kernels)
     if seed is not None or (nested and isinstance(nested.grid, FloatGrid)):
         return replace(weight, codes=kernels.encode(matrix, scheme, weight.scales(kernels), zero, seed))
     return weight
 
 
 def round_searched(
-    matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int | None = None, emphasis: float = 4.0
+    matrix: Tensor,
+    scheme: Scheme,
+    kernels: Kernels,
+    seed: int | None = None,
+    outer: Tensor | None = None,
+    emphasis: float = 4.0,
 ) -> QuantizedWeight:
     """Try several scales for each block, and round against the best as it will be stored.
 
@@ -42,8 +53,10 @@ def round_searched(
     plain, _ = plain_scale(low, high, scheme)
     tried = candidates(scheme, blocks.shape[1])
 
-    nested, outer = scheme.scale if isinstance(scheme.scale, Scheme) else None, None
-    if nested:  # fixed first, with room for the largest candidate, so that trials see the stored scale
+    nested = scheme.scale if isinstance(scheme.scale, Scheme) else None
+    if (
+        nested and outer is None
+    ):  # fixed first, with room for the largest candidate, so that trials see the stored scale
         _, outer, _ = kernels.quantize(plain.view(shape) * max(abs(factor) for factor, _ in tried), nested)
     trials = Trials(
         _on_device(tried, matrix.device),
@@ -57,9 +70,12 @@ def round_searched(
 
     codes = kernels.encode(matrix, scheme, scale, zero, seed)
     if nested and outer is not None:
-        quantized = _assemble(scale, nested, kernels.encode(scale, nested, outer, None), outer, None, kernels)
-        return _assemble(matrix, scheme, codes, quantized, zero, kernels)
+        return _assemble(matrix, scheme, codes, _under(outer, scale, nested, kernels), zero, kernels)
     return _assemble(matrix, scheme, codes, scale, zero, kernels)
+
+
+def _under(outer: Tensor, scale: Tensor, nested: Scheme, kernels: Kernels) -> QuantizedWeight:
+    return _assemble(scale, nested, kernels.encode(scale, nested, outer, None), outer, None, kernels)
 
 
 def _assemble(

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from qconvert.checkpoint.header import FLOAT_DTYPES, Spec
 from qconvert.checkpoint.record import Fold
+from qconvert.planning.repacking import REPACK
 from qconvert.planning.roles import Model
 from qconvert.planning.selection import SKIPPED, Choice
 
@@ -98,11 +99,15 @@ def plan_folds(model: Model, choices: Mapping[str, Choice], whole: bool) -> Fold
         for link in _links(block, family, model):
             width = link.length * link.repeats
             voters = tuple(name for name in link.readers if choices[name].balance)
-            untouchable = any(choices[name].kept == SKIPPED for name in (link.feeder.name, *link.readers))
+            untouchable = any(_untouchable(choices[name]) for name in (link.feeder.name, *link.readers))
             if voters and not untouchable and all(model.tensors[name].shape[-1:] == (width,) for name in link.readers):
                 _add(folding, link, model)
                 folding.links.append(replace(link, readers=voters))
     return folding
+
+
+def _untouchable(choice: Choice) -> bool:
+    return choice.kept == SKIPPED or choice.method == REPACK
 
 
 def _links(block: Mapping[str, Spec], family: Family, model: Model) -> Iterator[Link]:

@@ -1,24 +1,28 @@
 """Plan: a pure function of headers and recipe, which gives every job and every output byte offset. Free of torch."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qconvert.checkpoint.files import checksum, json_bytes
 from qconvert.checkpoint.folder import index_bytes
-from qconvert.checkpoint.header import Placed, Spec, lay_out
-from qconvert.checkpoint.manifest import KEY, Description
+from qconvert.checkpoint.header import Header, Placed, Spec, lay_out
+from qconvert.checkpoint.manifest import Description
 from qconvert.checkpoint.record import BLANK, KEPT_PART, Part, Record
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.checkpoint.staging import LONE_FILE
 from qconvert.errors import QConvertError
-from qconvert.layouts import LAYOUTS, Layout
+from qconvert.layouts import LAYOUTS, Layout, adapter
+from qconvert.layouts.encoded import Encoded
+from qconvert.layouts.modules import fused_into
 from qconvert.planning.folding import Folding, plan_folds
 from qconvert.planning.recipe import Recipe, Settings
-from qconvert.planning.roles import Model, quantized_by
-from qconvert.planning.selection import Choice, choose
+from qconvert.planning.repacking import REPACK
+from qconvert.planning.roles import Model
+from qconvert.planning.selection import Choice, choose, scheme_text
 from qconvert.schemes.quality import Error
+from qconvert.schemes.scheme import Form, Scheme
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ class Job:
     targets: Mapping[str, Placed]
     choice: Choice
     seed: int
+
+    @property
+    def copied(self) -> bool:
+        """Whether the source's bytes are all there is to write."""
+        return self.record.copied and not isinstance(self.source, Encoded)
 
     def finished(self, source_checksum: str, checksums: Mapping[str, str], error: Error | None = None) -> Outcome:
         parts = {key: Part(part.name, checksums[key]) for key, part in self.record.parts.items()}
@@ -61,6 +70,9 @@ class Plan:
     description: Description
     """With blank checksums and fold vectors."""
     folding: Folding
+    scale_sharers: Sequence[Sequence[str]]
+    """Sets of tensors whose scales must be quantized under one and the same scale."""
+    adapter: Shard | None
     written_files: Mapping[str, bytes]
     copied_files: Sequence[str]
     notes: Sequence[str]
@@ -71,78 +83,152 @@ class Plan:
 
     @property
     def weights_bytes(self) -> int:
-        return sum(shard.size for shard in self.shards)
+        return sum(shard.size for shard in (*self.shards, self.adapter) if shard)
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.description.shards)
+
+    @property
+    def repacks(self) -> bool:
+        return any(job.choice.method == REPACK for job in self.jobs)
 
     def resolved_recipe(self) -> Recipe:
         """The recipe with its defaults spelled out, so that it means the same to later releases."""
-        defaults = Settings(self.layout.default_scheme, method="search", rounding="nearest")
+        if self.repacks:
+            return self.recipe
+        defaults = Settings(scheme_text(self.recipe.settings, self.layout), method="search", rounding="nearest")
         return replace(self.recipe, settings=defaults.under(self.recipe.settings))
 
     def headers(self, description: Description) -> dict[Path, bytes]:
         """Each shard's opening bytes. Checksums have a fixed width, so these are as long as was planned."""
         records = _by_shard(description.records)
-        return {
+        headers = {
             shard.file: lay_out(shard.file, shard.specs, description.metadata(records[index], shard.carried))[0]
             for index, shard in enumerate(self.shards)
         }
+        if shard := self.adapter:
+            headers[shard.file] = lay_out(shard.file, shard.specs, description.adapter_metadata())[0]
+        return headers
 
 
 def stored_specs(record: Record, layout: Layout) -> dict[str, Spec]:
-    return layout.parts(record.name, record.form) if record.form else {KEPT_PART: record.source}
+    if (form := record.form) is None:
+        return {KEPT_PART: record.source}
+    return {**layout.parts(record.name, form), **layout.constants(record, form), **adapter_specs(record, layout)}
+
+
+def adapter_specs(record: Record, layout: Layout) -> dict[str, Spec]:
+    """Those of `stored_specs` that lie in the adapter's file, and not in the record's shard."""
+    return adapter.parts(record.name, record.form, layout) if record.form else {}
 
 
 def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
     layout, model = LAYOUTS[recipe.layout], Model(source.tensors, source.config)
-    if KEY in source.shards[0].metadata:
-        raise QConvertError(f"{source.path} is already quantized, by qconvert. Convert the original model instead.")
-    if tool := quantized_by(model):
-        raise QConvertError(f"{source.path} is already quantized ({tool}). Convert the original model instead.")
     choices, notes = choose(model, recipe)
     folding = Folding() if layout.holds_extras else plan_folds(model, choices, source.is_folder)
+    headers, names = source.shards, source.shard_names()
+    if layout.one_file:
+        headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
+    records, specs = _records(headers, choices, folding, layout)
 
+    in_adapter = [spec for record in records for spec in adapter_specs(record, layout).values()]
+    adapter_file = adapter.place(layout, adapter.WEIGHTS) if in_adapter else ""
+    blank_folds = {name: bytes(4 * length) for name, length in folding.lengths.items()}
+    description = Description(layout.name, names, BLANK, records, blank_folds, adapter_file)
+    placed: dict[str, Placed] = {}
+
+    def shard(file: Path, stored: Sequence[Spec], carried: Mapping[str, str], metadata: Mapping[str, str]) -> Shard:
+        start, places = lay_out(file, stored, metadata)
+        placed.update(places)
+        return Shard(file, stored, carried, len(start) + sum(spec.nbytes for spec in stored))
+
+    shards, held, elsewhere = [], _by_shard(records), set(in_adapter)
+    for index, header in enumerate(headers):
+        stored = [spec for record in held[index] for spec in specs[record.name].values() if spec not in elsewhere]
+        metadata = description.metadata(held[index], header.metadata)
+        shards.append(shard(Path(names[index]) if names else LONE_FILE, stored, header.metadata, metadata))
+    lora = shard(Path(adapter_file), in_adapter, {}, description.adapter_metadata()) if in_adapter else None
+    jobs = []
+    for record in records:
+        targets = {key: placed[part.name] for key, part in record.parts.items()}
+        seed = int(checksum(f"{recipe.seed} {record.name}".encode()), 16) % 2**31
+        jobs.append(Job(source.tensors[record.name], record, targets, choices[record.name], seed))
+
+    written = _written_files(source, description, shards)
+    copied = [name for name in source.side_files if names and name not in written]
+    notes += [*_notes_on_files(source, layout, written), *folding.notes]
+    notes += filter(None, [layout.misreading(records)])
+    return Plan(
+        source, recipe, jobs, shards, description, folding, _scale_sharers(jobs, layout), lora, written, copied, notes
+    )
+
+
+def _records(
+    headers: Sequence[Header], choices: Mapping[str, Choice], folding: Folding, layout: Layout
+) -> tuple[list[Record], dict[str, dict[str, Spec]]]:
     records: list[Record] = []
     specs: dict[str, dict[str, Spec]] = {}
     owners: dict[str, str] = {}
-    for index, header in enumerate(source.shards):
+    namesakes: dict[str, list[Scheme]] = defaultdict(list)
+    for index, header in enumerate(headers):
         for name, tensor in header.tensors.items():
             c = choices[name]
-            spec, fold = Spec(name, tensor.dtype, tensor.shape), folding.folds.get(name)
-            record = Record(spec, index, c.role, {}, c.form, c.kept, c.view, c.rounding, fold)
+            spec, form = Spec(name, tensor.dtype, tensor.shape), c.form and _labelled(c.form, namesakes)
+            record = Record(spec, index, c.role, {}, form, c.kept, c.view, c.rounding, folding.folds.get(name))
             specs[name] = stored_specs(record, layout)
             records.append(replace(record, parts={key: Part(part.name) for key, part in specs[name].items()}))
             for part in specs[name].values():
                 if (owner := owners.setdefault(part.name, name)) != name:
                     culprit = name if c.form else owner
                     raise QConvertError(f"{owner} and {name} would both be stored as {part.name}. --skip {culprit}.")
+    return records, specs
 
-    names = source.shard_names()
-    blank_folds = {name: bytes(4 * length) for name, length in folding.lengths.items()}
-    description = Description(layout.name, names, BLANK, records, blank_folds)
-    shards, jobs, held = [], [], _by_shard(records)
-    for index, header in enumerate(source.shards):
-        file = Path(names[index]) if names else LONE_FILE
-        stored = [spec for record in held[index] for spec in specs[record.name].values()]
-        start, placed = lay_out(file, stored, description.metadata(held[index], header.metadata))
-        shards.append(Shard(file, stored, header.metadata, len(start) + sum(spec.nbytes for spec in stored)))
-        for record in held[index]:
-            targets = {key: placed[part.name] for key, part in record.parts.items()}
-            seed = int(checksum(f"{recipe.seed} {record.name}".encode()), 16) % 2**31
-            jobs.append(Job(header.tensors[record.name], record, targets, choices[record.name], seed))
 
-    written = {}
-    if source.is_folder and source.config is not None:
-        written[CONFIG] = json_bytes(source.config | {"quantization_config": layout.config(records)})
-    elif not layout.holds_extras:
-        notes.append(
-            "Runtimes need a config.json: convert the model's folder, or copy the manifest's quantization_config."
-        )
-    if source.index:
+def _labelled(form: Form, namesakes: dict[str, list[Scheme]]) -> Form:
+    """Files list schemes by name. Those of a repacked source may share one, and differ in their scales."""
+    known = namesakes[form.scheme.name]
+    if form.scheme not in known:
+        known.append(form.scheme)
+    if index := known.index(form.scheme):
+        return replace(form, scheme=replace(form.scheme, name=f"{form.scheme.name}#{index + 1}"))
+    return form
+
+
+def _scale_sharers(jobs: Sequence[Job], layout: Layout) -> list[list[str]]:
+    sharers = defaultdict(list)
+    for job in jobs:
+        if (form := job.record.form) and job.choice.method != REPACK and layout.shares_tensor_scale(form.scheme):
+            sharers[fused_into(job.record.name) or job.record.name].append(job.record.name)
+    return list(sharers.values())
+
+
+def _written_files(source: Checkpoint, description: Description, shards: Sequence[Shard]) -> dict[str, bytes]:
+    layout, written = LAYOUTS[description.layout], {}
+    if description.shards and source.config is not None:
+        written[CONFIG] = json_bytes(source.config | {"quantization_config": layout.config(description.records)})
+    if description.shards and source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
+    if description.adapter:
+        way_out = "Drop --rank, or use --layout native."
+        if not source.is_folder:
+            raise QConvertError(f"--layout {layout.name} puts --rank in a LoRA adapter, in a model's folder. {way_out}")
+        if description.adapter in source.side_files:
+            raise QConvertError(f"{source.path} has a LoRA adapter where --rank would put one. {way_out}")
+        written[adapter.place(layout, adapter.CONFIG)] = json_bytes(adapter.config(description.records))
+    return written
+
+
+def _notes_on_files(source: Checkpoint, layout: Layout, written: Mapping[str, bytes]) -> Iterator[str]:
+    if layout.one_file:
+        if "_diffusers_version" in (source.config or {}):
+            yield "The tensors keep diffusers' names. ComfyUI loads a quantized model only under its own."
+        return
+    if CONFIG not in written and not layout.holds_extras:
+        yield "Runtimes need a config.json: convert the model's folder, or copy the manifest's quantization_config."
     if old := source.old_weights:
         more = f" and {len(old) - 5} more" if old[5:] else ""
-        notes.append(f"Not carried over, as other copies of the weights: {', '.join(old[:5])}{more}.")
-    copied = [name for name in source.side_files if name not in written]
-    return Plan(source, recipe, jobs, shards, description, folding, written, copied, [*notes, *folding.notes])
+        yield f"Not carried over, as other copies of the weights: {', '.join(old[:5])}{more}."
 
 
 def _by_shard(records: Sequence[Record]) -> dict[int, list[Record]]:

@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 from qconvert.checkpoint.header import Spec
 from qconvert.checkpoint.record import ROWS_FIRST, matrix_shape
 from qconvert.errors import QConvertError, nearest
-from qconvert.layouts import LAYOUTS, Layout
+from qconvert.layouts import LAYOUTS, Layout, adapter
+from qconvert.layouts.encoded import Encoded
+from qconvert.planning.constraints import check_alike, fused_sets, settle_group
 from qconvert.planning.recipe import Recipe, Settings
+from qconvert.planning.repacking import REPACK, repacked_forms
 from qconvert.planning.roles import Model, rule_for, view_for
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form, Scheme
+from qconvert.schemes.scheme import Form, Scheme, Shape2
 
 SKIPPED = "skipped on request"
 HADAMARD_RUN = 64
@@ -33,6 +36,10 @@ class Choice:
     """Whether columns are balanced: into `form.column_scale` if the layout has a place for it, else by a fold."""
     pinned: bool = False
     """Whether an override named its scheme, which a budget then leaves alone."""
+
+    @property
+    def shape(self) -> Shape2:
+        return matrix_shape(self.tensor.shape, self.view)
 
 
 class _Names:
@@ -60,11 +67,51 @@ class _Names:
 
 def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
     """A choice for each tensor, and notes for the user."""
-    layout, names = LAYOUTS[recipe.layout], _Names(model.tensors)
+    layout, custom = LAYOUTS[recipe.layout], recipe.custom_schemes()
+    repacked, notes = repacked_forms(model, recipe)
+    choices, own = _by_name(model, recipe, repacked)
+    repacked = {name: form for name, form in repacked.items() if name not in own and not choices[name].kept}
+    wanted = {n: recipe.settings.under(own.get(n, Settings())) for n, c in choices.items() if not c.kept}
+    wanted = {name: settings for name, settings in wanted.items() if name not in repacked}
+    schemes = {settings: _scheme(settings, layout, custom) for settings in dict.fromkeys(wanted.values())}
+    notes += sorted({_meaning(text, layout) for settings in schemes if (text := settings.scheme) in layout.aliases})
+
+    for name, settings in wanted.items():
+        choice = choices[name]
+        if why := layout.leaves(choice.tensor, choice.role, choice.view, schemes[settings]):
+            if rule_for(choice.tensor, model).kept:
+                raise QConvertError(f"--layout {layout.name} cannot hold {name}: {why}. Use --layout native.")
+            choices[name] = replace(choice, kept=why)
+    for names in fused_sets(wanted, layout):
+        if any(choices[name].kept for name in names):
+            choices |= {n: replace(choices[n], kept=choices[n].kept or "fused with a kept layer") for n in names}
+
+    sharing: dict[tuple[Scheme, str, bool], list[Choice]] = defaultdict(list)
+    for name, settings in wanted.items():
+        if not choices[name].kept:
+            explicit = bool(settings.group_size) or ":" in (settings.scheme or "")
+            sharing[schemes[settings], schemes[settings].name, explicit].append(choices[name])
+    everything = [choice for group in sharing.values() for choice in group]
+    for (scheme, _, explicit), group in sharing.items():
+        scheme, remarks = settle_group(layout, scheme, explicit, {c.tensor.name: c.shape[1] for c in group})
+        scheme = layout.adapt(layout.preferred(scheme, everything[0].tensor.dtype), [c.shape for c in everything])
+        notes += remarks
+        choices |= {c.tensor.name: _quantized(c, wanted[c.tensor.name], scheme, layout) for c in group}
+    choices |= {name: replace(choices[name], form=form, method=REPACK) for name, form in repacked.items()}
+    _check(choices, model, layout)
+    return {name: c if c.form else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
+
+
+def _by_name(
+    model: Model, recipe: Recipe, repacked: Mapping[str, Form]
+) -> tuple[dict[str, Choice], dict[str, Settings]]:
+    """What is kept, by the rules and the recipe's globs; and the settings of the tensors that an override names."""
+    names = _Names(model.tensors)
     rules = {name: rule_for(tensor, model) for name, tensor in model.tensors.items()}
     kept = {name: rule.kept for name, rule in rules.items()}
-    own: dict[str, Settings] = defaultdict(Settings)
-
+    if repacked:
+        kept = {name: None if name in repacked else why or "not quantized in the source" for name, why in kept.items()}
+    own: dict[str, Settings] = {}
     for override in recipe.overrides:
         for glob in override.match:
             matched = {name for name in names.matching(glob, "--set") if rules[name].possible}
@@ -72,83 +119,82 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
                 raise QConvertError(f"--set '{glob}' matches only norms, biases or other tensors that are no matrix.")
             # A broad glob must not drag in routers and embeddings; one that matches nothing else asks for them.
             for name in {name for name in matched if rules[name].kept is None} or matched:
-                own[name], kept[name] = own[name].under(override.settings), None
+                own[name], kept[name] = own.get(name, Settings()).under(override.settings), None
     for glob in recipe.skip:
-        for name in names.matching(glob, "--skip"):
-            kept[name] = SKIPPED
+        kept |= dict.fromkeys(names.matching(glob, "--skip"), SKIPPED)
 
-    views = {name: view_for(tensor, model) for name, tensor in model.tensors.items() if kept[name] is None}
-    for name, view in views.items():
-        kept[name] = layout.leaves(model.tensors[name], rules[name].role, view)
-        if kept[name] and rules[name].kept:
-            raise QConvertError(f"--layout {layout.name} cannot hold {name}: {kept[name]}. Use --layout native.")
-    wanted = {name: recipe.settings.under(own[name]) for name in views if kept[name] is None}
-    if not wanted:
-        largest = sorted(model.tensors.values(), key=lambda tensor: -tensor.nbytes)[:3]
-        reasons = "; ".join(f"{tensor.name}: {kept[tensor.name]}" for tensor in largest) or "there are no tensors"
-        raise QConvertError(f"Nothing would be quantized ({reasons}). --set GLOB=SCHEME picks tensors by name.")
+    choices = {}
+    for name, tensor in model.tensors.items():
+        view = tensor.view if isinstance(tensor, Encoded) and name in repacked else view_for(tensor, model)
+        pinned = name in own and own[name].scheme is not None
+        choices[name] = Choice(tensor, rules[name].role, kept[name], view=view, pinned=pinned)
+    return choices, own
 
-    custom = recipe.custom_schemes()
-    schemes = {settings: _scheme(settings, layout, custom) for settings in set(wanted.values())}
-    notes = _settle_group(layout, schemes, {name: model.tensors[name].shape[-1] for name in wanted})
-    choices = {name: Choice(tensor, rules[name].role, kept[name]) for name, tensor in model.tensors.items()}
-    for name, settings in wanted.items():
-        choice = replace(choices[name], view=views[name], pinned=own[name].scheme is not None)
-        choices[name] = _quantized(choice, settings, schemes[settings], layout)
-    return choices, notes
+
+def scheme_text(settings: Settings, layout: Layout) -> str:
+    """The scheme that was asked for, as the layout understands it, or else the layout's usual one."""
+    text = settings.scheme or layout.activations.get(settings.activations or "", layout.default_scheme)
+    return layout.aliases.get(text, text)
+
+
+def _meaning(alias: str | None, layout: Layout) -> str:
+    return f"In the {layout.name} layout, {alias} means {scheme_text(Settings(alias), layout)}."
 
 
 def _scheme(settings: Settings, layout: Layout, custom: Mapping[str, Scheme]) -> Scheme:
-    scheme = parse_scheme(settings.scheme or layout.default_scheme, settings.group_size, custom)
+    text, flag = scheme_text(settings, layout), f"--layout {layout.name}"
+    scheme = parse_scheme(text, settings.group_size, custom)
     if why := layout.refusal(scheme):
         raise QConvertError(
-            f"--layout {layout.name} cannot hold {scheme.name}: {why}. "
-            f"Use -s {layout.default_scheme}, or --layout native."
+            f"{flag} cannot hold {scheme.name}: {why}. Use -s {layout.default_scheme}, or --layout native."
         )
-    for option in ("rank", "hadamard"):
-        if getattr(settings, option) and not layout.holds_extras:
-            raise QConvertError(f"--layout {layout.name} has no place for --{option}. Drop it, or use --layout native.")
-    if settings.activations not in (None, "none", *layout.activations):
+    if settings.group_size and text != settings.scheme and not scheme.grouped:
+        raise QConvertError(f"A group size does not apply to {text}, which {flag} takes here. Drop --group-size.")
+    if settings.hadamard and not layout.holds_extras:
+        raise QConvertError(f"{flag} has no place for --hadamard. Drop it, or use --layout native.")
+    if settings.rank and not layout.holds_extras and layout.adapter_folder is None:
+        raise QConvertError(f"{flag} has no place for --rank. Drop it, or use --layout native.")
+    if (kind := settings.activations) and kind != "none" and not layout.takes_activations(scheme, kind):
+        way_out = f"Use -s {layout.activations[kind]}" if kind in layout.activations else "Drop it"
         raise QConvertError(
-            f"--layout {layout.name} has no place for --activations {settings.activations}. "
-            "Drop it, or use --layout native."
+            f"{flag} has no place for --activations {kind} with {scheme.name}. {way_out}, or use --layout native."
         )
-    return layout.adapt(scheme)
+    return scheme
 
 
-def _settle_group(layout: Layout, schemes: dict[Settings, Scheme], widths: Mapping[str, int]) -> list[str]:
-    """Where one group size must divide every width: a default gives way, and an explicit one is refused."""
-    if not layout.group_sizes:
-        return []
-    fitting = [size for size in layout.group_sizes if all(width % size == 0 for width in widths.values())]
-    size, *others = {scheme.block[1] for scheme in schemes.values()}
-    if others:
-        raise QConvertError(f"--layout {layout.name} has one group size for the whole model. Set it with --group-size.")
-    if size in fitting:
-        return []
-    misfit = next((f"{size} does not divide the {w} inputs of {n}" for n, w in widths.items() if w % size), None)
-    if any(settings.group_size or ":" in (settings.scheme or "") for settings in schemes):
-        raise QConvertError(
-            f"--layout {layout.name} cannot use this group size: {misfit or f'its runtimes do not take {size}'}. "
-            f"These fit: {', '.join(map(str, fitting))}."
-        )
-    for settings in schemes:
-        schemes[settings] = _scheme(replace(settings, group_size=fitting[0]), layout, {})
-    return [f"The group size is {fitting[0]}, because {misfit}."]
+def _check(choices: Mapping[str, Choice], model: Model, layout: Layout) -> None:
+    if not any(choice.form for choice in choices.values()):
+        largest = sorted(model.tensors.values(), key=lambda tensor: -tensor.nbytes)[:3]
+        reasons = "; ".join(f"{t.name}: {choices[t.name].kept}" for t in largest) or "there are no tensors"
+        way_out = "--set GLOB=SCHEME picks tensors by name" + ("" if layout.holds_extras else ", in --layout native")
+        raise QConvertError(f"Nothing would be quantized ({reasons}). {way_out}.")
+    for name, choice in choices.items():
+        if not choice.form:
+            continue
+        if why := layout.objection(str(model.config.get("model_type")), choice.role, choice.form.scheme):
+            raise QConvertError(f"--layout {layout.name} cannot hold {name} as {choice.form.scheme.name}: {why}.")
+        if adapter.parts(name, choice.form, layout) and (why := adapter.objection(name, model.config)):
+            raise QConvertError(
+                f"--layout {layout.name} puts --rank in a LoRA adapter, and {why}. Drop it, or use --layout native."
+            )
+    check_alike(layout, {name: choice.form for name, choice in choices.items()})
 
 
 def _quantized(choice: Choice, settings: Settings, scheme: Scheme, layout: Layout) -> Choice:
-    shape, method = matrix_shape(choice.tensor.shape, choice.view), settings.method or "search"
+    shape, method = choice.shape, settings.method or "search"
     balance = settings.balance
     if balance is None:
         # Scaling a column up raises the scale of any block where it holds a large weight. A short block
         # contains that harm, and a rotation spreads it thin; a whole row would pay for it.
         balance = method != "rtn" and bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
     multiplies = choice.role not in ("embedding", "convolution")
+    adaptable = (
+        layout.holds_extras or ".experts." not in choice.tensor.name
+    )  # runtimes fuse experts, out of PEFT's reach
     form = Form(
         scheme,
         shape,
-        rank=min(settings.rank or 0, *shape),
+        rank=min(settings.rank or 0, *shape) if adaptable else 0,
         column_scale=balance and layout.holds_extras,
         hadamard=HADAMARD_RUN if settings.hadamard else 0,
         activations=settings.activations if multiplies and settings.activations != "none" else None,

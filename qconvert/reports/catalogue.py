@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qconvert.layouts import LAYOUTS
+from qconvert.layouts import LAYOUTS, Layout
 from qconvert.schemes.grids import DYNAMIC, FP4, NF4, FloatGrid, Grid, IntGrid
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import WHOLE, Scheme
@@ -11,7 +11,8 @@ WIDTH = 4096
 
 # Relative error on a Gaussian matrix of that width, with scale search. A test measures each again.
 TYPICAL_ERRORS = {
-    "nf4": 0.0836, "fp4": 0.114, "int2": 0.373, "int3": 0.183, "int4": 0.0885,
+    "nf4": 0.0836, "fp4": 0.114, "nf4-f32": 0.0835, "fp4-f32": 0.114,
+    "int2": 0.373, "int3": 0.183, "int4": 0.0885,
     "int5": 0.0429, "int6": 0.0211, "int7": 0.0105, "int8": 0.00528, "int2-sym": 0.373,
     "int3-sym": 0.184, "int4-sym": 0.0917, "int5-sym": 0.0457, "int6-sym": 0.0227, "int7-sym": 0.0115,
     "int8-sym": 0.00577, "int8-row": 0.0087, "int8-global": 0.0105, "dynamic8": 0.0107, "fp8": 0.026,
@@ -42,11 +43,17 @@ def _about(scheme: Scheme) -> str:
     return f"{numbers}; one {scale} scale for {block}"
 
 
+def _takes(layout: Layout, name: str) -> bool:
+    """An alias counts if it changes only the block."""
+    asked, meant = parse_scheme(name), parse_scheme(layout.aliases.get(name, name))
+    return asked.grid == meant.grid and not layout.refusal(meant)
+
+
 def catalogue() -> list[Entry]:
     entries = []
     for name, error in TYPICAL_ERRORS.items():
         scheme = parse_scheme(name)
         bits = 8 * scheme.stored_bytes((WIDTH, WIDTH)) / WIDTH**2
-        layouts = [layout.name for layout in LAYOUTS.values() if not layout.refusal(scheme)]
+        layouts = [layout.name for layout in LAYOUTS.values() if _takes(layout, name)]
         entries.append(Entry(name, bits, error, layouts, _about(scheme)))
     return entries

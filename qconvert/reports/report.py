@@ -131,9 +131,12 @@ class QuantizeReport(Report):
     device: str | None
     """Where the arithmetic ran, and on which kernels."""
     seconds: float
+    loading: Sequence[str]
+    """Lines that load the output: one for each runtime that can, and one that adds its adapter, if it has one."""
 
     def to_dict(self) -> Json:
-        return {"dry_run": self.dry_run, "device": self.device, "seconds": self.seconds, **super().to_dict()}
+        run = {"dry_run": self.dry_run, "device": self.device, "seconds": self.seconds, "loading": list(self.loading)}
+        return run | super().to_dict()
 
 
 @dataclass(frozen=True)

@@ -160,6 +160,7 @@ NF4 = TableGrid((
 ))  # fmt: skip
 FP4 = TableGrid(tuple(sign * v / 12 for sign in (1.0, -1.0) for v in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 DYNAMIC = TableGrid(_dynamic_values())
+INT8 = IntGrid(8, signed=True)
 E2M1 = FloatGrid(2, 1)
 E4M3 = FloatGrid(4, 3, reserved=1)
 E5M2 = FloatGrid(5, 2, reserved=4)

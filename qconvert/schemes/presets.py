@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qconvert.errors import QConvertError, nearest
-from qconvert.schemes.grids import DYNAMIC, E2M1, E4M3, E5M2, FP4, NF4, FloatGrid, IntGrid
+from qconvert.schemes.grids import DYNAMIC, E2M1, E4M3, E5M2, FP4, INT8, NF4, FloatGrid, IntGrid
 from qconvert.schemes.scheme import WHOLE, Scheme
 
 TENSOR, ROW, COLUMN, GROUP = (WHOLE, WHOLE), (1, WHOLE), (WHOLE, 1), (1, 64)
@@ -19,10 +19,12 @@ _DOUBLE = Scheme(DYNAMIC, ROW, "BF16")
 _ROWS = {
     "nf4": Scheme(NF4, GROUP, _DOUBLE),
     "fp4": Scheme(FP4, GROUP, _DOUBLE),
+    "nf4-f32": Scheme(NF4, GROUP, "F32"),
+    "fp4-f32": Scheme(FP4, GROUP, "F32"),
     **{f"int{bits}": Scheme(IntGrid(bits, signed=False), GROUP, "BF16", zero=True) for bits in range(2, 9)},
     **{f"int{bits}-sym": Scheme(IntGrid(bits, signed=True), GROUP, "BF16") for bits in range(2, 9)},
-    "int8-row": Scheme(IntGrid(8, signed=True), ROW, "F32"),
-    "int8-global": Scheme(IntGrid(8, signed=True), TENSOR, "F32"),
+    "int8-row": Scheme(INT8, ROW, "F32"),
+    "int8-global": Scheme(INT8, TENSOR, "F32"),
     "dynamic8": Scheme(DYNAMIC, (1, 256), "F32"),
     "fp8": Scheme(E4M3, ROW, "F32"),
     "fp8-e5m2": Scheme(E5M2, ROW, "F32"),
@@ -59,6 +61,27 @@ def with_block(scheme: Scheme, text: str) -> Scheme:
     if block == scheme.block:
         return scheme
     return replace(scheme, block=block, name=f"{scheme.name.partition(':')[0]}:{text}")
+
+
+def named(scheme: Scheme) -> Scheme:
+    """The scheme under the name of the preset that is most like it."""
+
+    def storage(of: Scheme) -> tuple[bool, bool]:
+        return isinstance(of.scale, Scheme), of.scale == "E8M0"
+
+    def likeness(preset: Scheme) -> tuple[bool, bool]:
+        return storage(preset) == storage(scheme), preset.block == scheme.block
+
+    grid, (rows, columns) = scheme.grid, scheme.block
+    if kin := [preset for preset in PRESETS.values() if preset.grid == grid]:
+        name, block = (best := max(kin, key=likeness)).name, best.block
+    elif isinstance(grid, FloatGrid):
+        name, block = f"fp{grid.bits}-e{grid.exponent}m{grid.mantissa}", GROUP
+    else:
+        return scheme
+    words = {shape: word for word, shape in _BLOCKS.items()}
+    text = words.get(scheme.block, str(columns) if rows == 1 else f"{rows}x{columns}")
+    return replace(scheme, name=name if block == scheme.block else f"{name}:{text}")
 
 
 def _minifloat(name: str) -> Scheme | None:

@@ -1,0 +1,115 @@
+"""ComfyUI's layout: one file, in which each quantized layer has a marker that names its format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from qconvert.checkpoint.header import Spec
+from qconvert.checkpoint.record import Record
+from qconvert.fields import Json
+from qconvert.layouts import bits, modules
+from qconvert.layouts.base import Constant, Layout
+from qconvert.schemes.grids import E2M1, E4M3, E5M2, INT8, Grid
+from qconvert.schemes.presets import PRESETS, ROW, TENSOR
+from qconvert.schemes.scheme import Form, Scheme, Shape2, ceil_div
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from qconvert.kernels import Kernels
+    from qconvert.weight import QuantizedWeight
+
+FORMATS: dict[Grid, tuple[str, str]] = {
+    E4M3: ("float8_e4m3fn", "F8_E4M3"),
+    E5M2: ("float8_e5m2", "F8_E5M2"),
+    INT8: ("int8_tensorwise", "I8"),
+    E2M1: ("nvfp4", "U8"),
+}
+"""For each grid: the format's name, and the dtype of its weight."""
+_OTHER_MODELS = ("first_stage_model.", "vae.", "audio_vae.", "vocoder.", "cond_stage_model.", "conditioner.")
+
+
+def tiled_shape(blocks: Shape2) -> Shape2:
+    return ceil_div(blocks[0], 128) * 128, ceil_div(blocks[1], 4) * 4
+
+
+def _tiled(scales: Tensor) -> Tensor:
+    """Block scales in cuBLAS' order: tiles of 128 x 4, each stored as 32 rows of 4 x 4."""
+    rows, columns = (scales := bits.padded(scales, 128, 4)).shape
+    return scales.view(-1, 4, 32, columns // 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, columns)
+
+
+def untiled(scales: Tensor, blocks: Shape2) -> Tensor:
+    rows, columns = tiled_shape(blocks)
+    plain = bits.viewed(scales, "U8").view(-1, columns // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, columns)
+    return plain[: blocks[0], : blocks[1]]
+
+
+class Comfyui(Layout):
+    name = "comfyui"
+    default_scheme = "fp8:tensor"
+    aliases: ClassVar = {"fp8": "fp8:tensor", "fp8-e5m2": "fp8-e5m2:tensor", "int8": "int8-row"}
+    activations: ClassVar = {"fp8": "fp8:tensor", "int8": "int8-row"}
+    one_file = True
+
+    def refusal(self, scheme: Scheme) -> str | None:
+        blocks = {E4M3: (TENSOR,), E5M2: (TENSOR,), INT8: (TENSOR, ROW)}.get(scheme.grid, ())
+        if scheme == PRESETS["nvfp4"] or (scheme.block in blocks and scheme.scale == "F32"):
+            return None
+        return "it holds fp8 and fp8-e5m2 with one scale a tensor, int8-row, int8-global and nvfp4"
+
+    def multiples(self, scheme: Scheme) -> Shape2:
+        return (16, 16) if scheme.grid == E2M1 else (1, 1)
+
+    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+        if tensor.name.startswith(_OTHER_MODELS):
+            return "a VAE or CLIP model beside the diffusion model"
+        return super().leaves(tensor, role, view, scheme)
+
+    def parts(self, name: str, form: Form) -> dict[str, Spec]:
+        scheme, (rows, columns) = form.scheme, form.shape
+        if scheme.grid == E2M1:
+            return {
+                "weight": Spec(name, "U8", (rows, columns // 2)),
+                "weight_scale": Spec(f"{name}_scale", "F8_E4M3", tiled_shape(scheme.scale_shape(form.shape))),
+                "weight_scale_2": Spec(f"{name}_scale_2", "F32", ()),
+            }
+        return {
+            "weight": Spec(name, FORMATS[scheme.grid][1], form.shape),
+            "weight_scale": Spec(f"{name}_scale", "F32", (rows, 1) if scheme.block == ROW else ()),
+        }
+
+    def constants(self, record: Record, form: Form) -> dict[str, Constant]:
+        marker: Json = {"format": FORMATS[form.scheme.grid][0]}
+        if form.scheme.grid != E2M1 and not form.activations:
+            marker["full_precision_matrix_mult"] = True
+        text = json.dumps(marker).encode()
+        return {"comfy_quant": Constant(f"{modules.module_of(record.name)}.comfy_quant", "U8", (len(text),), text)}
+
+    def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
+        scheme, (scale, outer) = weight.scheme, bits.stored_scales(weight)
+        if outer is not None:
+            return {
+                "weight": bits.swapped_nibbles(weight.codes),
+                "weight_scale": bits.viewed(_tiled(scale), "F8_E4M3"),
+                "weight_scale_2": outer.view(()),
+            }
+        numbers = bits.to_numbers(weight.codes, scheme.grid, FORMATS[scheme.grid][1])
+        return {"weight": numbers, "weight_scale": scale if scheme.block == ROW else scale.view(())}
+
+    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        scheme, scale = form.scheme, parts["weight_scale"]
+        if scheme.grouped:
+            scale = untiled(scale, scheme.scale_shape(form.shape))
+        if scheme.grid == E2M1:
+            outer = parts["weight_scale_2"].float()
+            return bits.assembled(form, bits.swapped_nibbles(parts["weight"]), scale, outer=outer)
+        return bits.assembled(form, bits.from_numbers(parts["weight"], scheme.grid), scale)
+
+    def config(self, records: Sequence[Record]) -> Json:
+        return {}
+
+    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+        return [f"put {path} in ComfyUI's models/diffusion_models, or models/checkpoints if it holds a VAE too"]

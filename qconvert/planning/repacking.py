@@ -1,0 +1,77 @@
+"""Whether a quantized source can go into a layout with the codes that it has. Free of torch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from qconvert.checkpoint.record import Record
+from qconvert.layouts import LAYOUTS, Layout
+from qconvert.layouts.encoded import Encoded
+from qconvert.layouts.modules import fused_into
+from qconvert.planning.recipe import Recipe
+from qconvert.planning.roles import Model, rule_for
+from qconvert.schemes.grids import E2M1, IntGrid
+from qconvert.schemes.presets import GROUP, ROW, TENSOR, named, parse_scheme
+from qconvert.schemes.scheme import Form, Scheme
+
+REPACK = "repack"
+"""The method of a tensor that keeps its codes."""
+
+
+def repacked_forms(model: Model, recipe: Recipe) -> tuple[dict[str, Form], list[str]]:
+    """The new form of each quantized tensor, or nothing if they must be rounded again; and notes for the user."""
+    layout = LAYOUTS[recipe.layout]
+    encoded = [tensor for tensor in model.tensors.values() if isinstance(tensor, Encoded)]
+    if not encoded:
+        return {}, []
+    forms = {}
+    for tensor in encoded:
+        if (form := _recast(tensor, rule_for(tensor, model).role, layout, recipe.settings.activations)) is None:
+            return {}, [
+                _twice(f"--layout {layout.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is")
+            ]
+        forms[tensor.name] = form
+    if not all(_suits(recipe, tensor.form.scheme) for tensor in encoded if tensor.form):
+        return {}, [_twice("without a scheme, a method or a pass, the source's codes would be kept")]
+    return forms, []
+
+
+def _twice(why: str) -> str:
+    return f"The source was decoded and rounded again, which adds to its error: {why}."
+
+
+def _suits(recipe: Recipe, scheme: Scheme) -> bool:
+    """Whether the options ask for nothing but what the source has."""
+    asked = recipe.settings
+    if recipe.has_budget or asked.method or asked.balance or asked.hadamard or asked.rank or asked.rounding:
+        return False
+    if asked.scheme is None:
+        return asked.group_size in (None, scheme.block[1])
+    text = LAYOUTS[recipe.layout].aliases.get(asked.scheme, asked.scheme)
+    wanted = parse_scheme(text, asked.group_size, recipe.custom_schemes())
+    any_group = wanted.block == GROUP and ":" not in text and not asked.group_size
+    return wanted.grid == scheme.grid and (wanted.block == scheme.block or (any_group and scheme.grouped))
+
+
+def _recast(tensor: Encoded, role: str, layout: Layout, activations: str | None) -> Form | None:
+    if (form := tensor.form) is None or (form.rank and not layout.holds_extras):
+        return None
+    if layout.shares_tensor_scale(form.scheme) and fused_into(tensor.name):
+        return None
+    for scheme in _equivalents(form.scheme):
+        kind = activations or form.activations
+        if kind == "none" or (kind and not activations and not layout.takes_activations(scheme, kind)):
+            kind = None
+        recast = replace(form, scheme=named(scheme), activations=kind)
+        if layout.holds(Record(tensor, 0, role, {}, recast, view=tensor.view)):
+            return recast
+    return None
+
+
+def _equivalents(scheme: Scheme) -> Iterator[Scheme]:
+    """The schemes in which the same codes can stand for the same numbers, the nearest first."""
+    grids = [(scheme.grid, scheme.zero)]
+    if isinstance(scheme.grid, IntGrid) and scheme.grid.signed:
+        grids.append((IntGrid(scheme.grid.bits, signed=False), True))
+    scales = [scheme.scale] if scheme.grid == E2M1 or scheme.scale == "E8M0" else [scheme.scale, "F32", "F16"]
+    blocks = [scheme.block, ROW] if scheme.block == TENSOR and not scheme.zero else [scheme.block]
+    return (Scheme(grid, block, scale, zero) for grid, zero in grids for block in blocks for scale in scales)
