@@ -14,5 +14,12 @@ def test_every_program_compiles(capability, triton_kernels):
     script = Path(__file__).with_name("compile_kernels.py")
     done = subprocess.run([sys.executable, script, capability], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    programs = vars(triton_kernels.programs)
-    assert set(done.stdout.split()) == {name for name in programs if name[0] != "_" and hasattr(programs[name], "fn")}
+    from qconvert.kernels.products import programs
+
+    public = {
+        name
+        for module in (triton_kernels.programs, programs)
+        for name, member in vars(module).items()
+        if name[0] != "_" and hasattr(member, "fn") and member.fn.__module__ == module.__name__
+    }
+    assert set(done.stdout.split()) == public | ({"waits"} if capability == "90" else set())

@@ -7,6 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from qconvert.kernels.tables import lasting
+
 
 def stretches(columns: int, widest: int) -> Iterator[tuple[slice, int]]:
     """Stretches of columns and their run size: `widest` while that fits, then ever smaller powers of two."""
@@ -20,10 +22,10 @@ def stretches(columns: int, widest: int) -> Iterator[tuple[slice, int]]:
 
 @lru_cache(maxsize=32)
 def _sylvester(size: int, device: torch.device) -> Tensor:
-    matrix = torch.ones(1, 1, dtype=torch.float32)
+    matrix = torch.ones(1, 1, dtype=torch.float32, device="cpu")
     while len(matrix) < size:
         matrix = torch.kron(matrix.new_tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (matrix / math.sqrt(size)).to(device)
+    return lasting(matrix / math.sqrt(size), device)
 
 
 def rotate(matrix: Tensor, widest: int) -> Tensor:

@@ -1,6 +1,7 @@
 """A grid as the small tensors that kernels look things up in."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -9,6 +10,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from qconvert.schemes.grids import FloatGrid, Grid, levels
+
+
+def lasting(constant: Tensor, device: torch.device) -> Tensor:
+    """A copy on `device` that may be kept for good.
+
+    While `torch.compile` warms up a CUDA graph, what this thread allocates is the graph's, and must not outlive it.
+    """
+    if device.type != "cuda":
+        return constant.to(device)
+    device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(constant.to, device).result()
 
 
 class Tables:
@@ -37,7 +50,7 @@ class Tables:
         self.rough_shift = max(self.shift - 3, 12)
 
     def _tensor(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return lasting(torch.from_numpy(array), self._device)
 
     def _nearest(self, raw: NDArray[np.integer]) -> NDArray[np.uint32]:
         codes: NDArray[np.uint32] = self._order[np.searchsorted(self._thresholds, raw.view(np.float32))]

@@ -4,14 +4,16 @@ An operator takes only tensors and plain values, so a weight travels as its `Par
 """
 
 import json
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from qconvert.kernels.products.parts import Parts
-from qconvert.nn import products
+from qconvert.nn.products import Product, card_of
 from qconvert.schemes.scheme import Form
 
 _WEIGHT = "str form, Tensor codes, Tensor scale, " + ", ".join(f"Tensor? {name}" for name in Parts._fields[2:])
@@ -27,7 +29,11 @@ class Operators:
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, for any rank and strides. Gradients reach `x` and `bias`."""
-        y: Tensor = torch.ops.qconvert.linear(_autocast(x), bias, self._text, *parts)
+        x = _autocast(x)
+        if _unwatched(x, bias) and (device := x.device).index == torch.cuda.current_device():
+            _check(x, self.form.shape[1], parts.codes)
+            return _product(self._text, device).linear(x, parts, bias)
+        y: Tensor = torch.ops.qconvert.linear(x, bias, False, self._text, *parts)
         return y
 
     def decode(self, parts: Parts, dtype: torch.dtype) -> Tensor:
@@ -50,8 +56,25 @@ class Operators:
 
 
 def _autocast(x: Tensor) -> Tensor:
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
+
+
+def _unwatched(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether nothing needs to see an operator. Torch's dispatch takes longer than the kernel of a single token."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.is_cuda
+        and not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        and not is_in_torch_dispatch_mode()
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    )
+
+
+@cache
+def _product(text: str, device: torch.device) -> Product:
+    return Product(_form(text), device, card_of(device))
 
 
 @cache
@@ -59,16 +82,36 @@ def _form(text: str) -> Form:
     return Form.from_json(json.loads(text))
 
 
-def _linear(x: Tensor, bias: Tensor | None, form: str, *parts: Any) -> Tensor:
-    return products.linear(x, _form(form), Parts(*parts), bias)
+def _on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
-def _linear_shape(x: Tensor, bias: Tensor | None, form: str, *parts: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], _form(form).shape[0])
+def _check(x: Tensor, columns: int, weight: Tensor) -> None:
+    """The kernels would read past the end of what does not fit."""
+    if x.dim() == 0 or x.shape[-1] != columns:
+        raise RuntimeError(f"The layer takes {columns} features, but its input has the shape {tuple(x.shape)}.")
+    if x.device != weight.device:
+        raise RuntimeError(f"The layer's weight is on {weight.device}, but its input is on {x.device}.")
+    if not x.is_floating_point():
+        raise RuntimeError(f"The layer takes floats, but its input is {x.dtype}.")
+
+
+def _linear(x: Tensor, bias: Tensor | None, backward: bool, form: str, *parts: Any) -> Tensor:
+    _check(x, _form(form).shape[not backward], parts[0])
+    with _on_device(x.device):
+        product = _product(form, x.device)
+        return product.backward(x, Parts(*parts)) if backward else product.linear(x, Parts(*parts), bias)
+
+
+def _linear_shape(x: Tensor, bias: Tensor | None, backward: bool, form: str, *parts: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], _form(form).shape[backward])
 
 
 def _decode(dtype: torch.dtype, form: str, *parts: Any) -> Tensor:
-    return products.decode(_form(form), Parts(*parts), dtype)
+    with _on_device(device := parts[0].device):
+        return _product(form, device).decode(Parts(*parts), dtype)
 
 
 def _decode_shape(dtype: torch.dtype, form: str, codes: Tensor, *parts: Any) -> Tensor:
@@ -76,7 +119,8 @@ def _decode_shape(dtype: torch.dtype, form: str, codes: Tensor, *parts: Any) -> 
 
 
 def _rows(index: Tensor, dtype: torch.dtype, form: str, *parts: Any) -> Tensor:
-    return products.rows(index, _form(form), Parts(*parts), dtype)
+    with _on_device(device := parts[0].device):
+        return _product(form, device).rows(index, Parts(*parts), dtype)
 
 
 def _rows_shape(index: Tensor, dtype: torch.dtype, form: str, *parts: Any) -> Tensor:
@@ -84,7 +128,9 @@ def _rows_shape(index: Tensor, dtype: torch.dtype, form: str, *parts: Any) -> Te
 
 
 def _routed(x: Tensor, expert: Tensor, backward: bool, form: str, *parts: Any) -> Tensor:
-    return (products.routed_backward if backward else products.routed)(x, expert, _form(form), Parts(*parts))
+    _check(x, _form(form).shape[not backward], parts[0])
+    with _on_device(x.device):
+        return _product(form, x.device).routed(x, expert, Parts(*parts), backward)
 
 
 def _routed_shape(x: Tensor, expert: Tensor, backward: bool, form: str, *parts: Any) -> Tensor:
@@ -92,18 +138,18 @@ def _routed_shape(x: Tensor, expert: Tensor, backward: bool, form: str, *parts: 
 
 
 def _keep_for_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, ctx.form, *parts = inputs
+    _, _, ctx.backward_pass, ctx.form, *parts = inputs
     ctx.save_for_backward(*parts)
 
 
 def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """The weight is decoded again, so that no float copy waits for the backward pass. Rounding is passed through."""
+    """The rounding of activations is passed through."""
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
-        of_x = gradient @ torch.ops.qconvert.decode(gradient.dtype, ctx.form, *ctx.saved_tensors)
+        of_x = torch.ops.qconvert.linear(gradient, None, not ctx.backward_pass, ctx.form, *ctx.saved_tensors)
     if ctx.needs_input_grad[1]:
         of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(dim=0)
-    return of_x, of_bias, None, *(None for _ in Parts._fields)
+    return of_x, of_bias, None, None, *(None for _ in Parts._fields)
 
 
 def _keep_for_routed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -123,7 +169,7 @@ def _define(name: str, arguments: str, function: Any, shape: Any) -> None:
     torch.library.register_fake(f"qconvert::{name}", shape, lib=_library)
 
 
-_define("linear", "Tensor x, Tensor? bias", _linear, _linear_shape)
+_define("linear", "Tensor x, Tensor? bias, bool backward", _linear, _linear_shape)
 _define("decode", "ScalarType dtype", _decode, _decode_shape)
 _define("rows", "Tensor index, ScalarType dtype", _rows, _rows_shape)
 _define("routed", "Tensor x, Tensor expert, bool backward", _routed, _routed_shape)

@@ -1,50 +1,173 @@
-"""What the operators compute."""
+"""What the operators compute, and the choice of a kernel for it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from qconvert.kernels import kernels_for
+from qconvert.kernels import reference as torch_kernels
 from qconvert.kernels.hadamard import rotate
+from qconvert.kernels.products import reference
+from qconvert.kernels.products.coding import Stack, decodes_in_registers, is_eight_bit_operand
 from qconvert.kernels.products.parts import Parts
+from qconvert.kernels.products.tiles import Card
 from qconvert.layouts import LAYOUTS
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.grids import TableGrid
+from qconvert.schemes.scheme import Form, Scheme
+from qconvert.weight import QuantizedWeight
+
+if TYPE_CHECKING:
+    from qconvert.kernels.products.accelerated import Kernels
+
+REQUANTIZE_ABOVE = 256
+"""With fewer tokens, rounding a weight again to 8 bits takes longer than the faster product saves."""
+_WIDEST = 2**16
+"""Some programs hold a whole token in registers."""
+_VECTOR_WORK = 2**25
+"""The tokens times weights that the vector kernel gets through in the time that the tiled one takes to start."""
+_MOST_PROGRAMS = 2**16 - 1
+_HALVES = torch.float16, torch.bfloat16
+_FLOATS = (*_HALVES, torch.float32)
+
+_kernels_for = cache(kernels_for)
 
 
-def decode(form: Form, parts: Parts, dtype: torch.dtype) -> Tensor:
-    kernels = kernels_for(parts.codes.device)
-    named = {key: part for key, part in parts._asdict().items() if part is not None}
-    return LAYOUTS["native"].read(form, named, kernels).decode(kernels, dtype)
+def card_of(device: torch.device) -> Card | None:
+    """None where Triton does not run."""
+    return None if _kernels_for(device) is torch_kernels else Card.of(device)
 
 
-def linear(x: Tensor, form: Form, parts: Parts, bias: Tensor | None) -> Tensor:
-    if form.activations:
-        x32 = x.reshape(-1, form.shape[1]).float()
-        c = 1 if parts.column_scale is None else parts.column_scale.float()
-        x32 = rotate(x32 * c, form.hadamard) if form.hadamard else x32 * c
-        scale = x32.abs().amax(1, keepdim=True).clamp(min=1e-30) / (127 if form.activations == "int8" else 448)
-        q = (x32 / scale).round() if form.activations == "int8" else (x32 / scale).to(torch.float8_e4m3fn).float()
-        x32 = rotate(q * scale, form.hadamard) if form.hadamard else q * scale
-        x = (x32 / c).to(x.dtype).view(x.shape)
-    return torch.nn.functional.linear(x, decode(form, parts, x.dtype), None if bias is None else bias.to(x.dtype))
+class Product:
+    """Computes with weights of one Form on one device, which must be the current one. It holds no weight."""
+
+    def __init__(self, form: Form, device: torch.device, card: Card | None) -> None:
+        self._form, self._device = form, device
+        self._card = card if form.shape[1] <= _WIDEST else None
+        self._stacked: dict[Stack, Kernels] = {}
+        self._kernels = self._kernels_of(Stack()) if self._card else None
+        self._in_registers = decodes_in_registers(form)
+        self._kind = None if form.activations == "fp8" and card and not card.has_fp8 else form.activations
+        self._as_stored = is_eight_bit_operand(form)
+        self._rounds_above = 0 if self._as_stored else REQUANTIZE_ABOVE
+        self._vector_tokens = min(max(_VECTOR_WORK // (form.shape[0] * form.shape[1]), 1), _MOST_PROGRAMS)
+        large_table = isinstance(form.scheme.grid, TableGrid) and form.scheme.grid.bits > 4
+        self._tiled_tokens = 0 if large_table else 512 if card and card.hopper else 256
+
+    def _kernels_of(self, stack: Stack) -> Kernels:
+        from qconvert.kernels.products.accelerated import Kernels
+
+        assert self._card
+        if stack not in self._stacked:
+            self._stacked[stack] = Kernels(self._form, self._device, self._card, stack)
+        return self._stacked[stack]
+
+    def _weight(self, parts: Parts) -> QuantizedWeight:
+        named = {key: part for key, part in parts._asdict().items() if part is not None}
+        return LAYOUTS["native"].read(self._form, named, _kernels_for(self._device))
+
+    def decode(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        return self._weight(parts).decode(_kernels_for(self._device), dtype)
+
+    def _core(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        core = replace(self._weight(parts), column_scale=None, hadamard=0, up=None, down=None)
+        return core.decode(_kernels_for(self._device), dtype)
+
+    def rows(self, index: Tensor, parts: Parts, dtype: torch.dtype) -> Tensor:
+        shape = (*index.shape, self._form.shape[1])
+        if not index.numel():
+            return index.new_empty(shape, dtype=dtype)
+        return _picked(self._weight(parts), index.reshape(-1)).decode(_kernels_for(self._device), dtype).view(shape)
+
+    def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
+        rows, columns = self._form.shape
+        dtype, tokens = x.dtype, x.numel() // columns
+        if not tokens:
+            return x.new_empty((*x.shape[:-1], rows))
+        kind = self._kind if tokens > self._rounds_above else None
+        kernels = self._kernels if dtype in _FLOATS else None
+        if kernels:
+            x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+            if kind:
+                return kernels.eight(x, tokens, parts, bias, kind, *self._eight_bit_weight(kernels, parts, kind))
+            if self._in_registers and tokens <= self._vector_tokens:
+                return kernels.vector(x, tokens, parts, bias, None)
+            if self._in_registers and tokens <= self._tiled_tokens and dtype in _HALVES:
+                return kernels.tiled(x, tokens, parts, bias)
+        flat, working = x.reshape(tokens, columns), torch.float32 if kind else dtype
+        with torch.autocast(self._device.type, enabled=False):
+            if kernels:
+                line = kernels.transform(flat, tokens, parts)
+            else:
+                line = reference.transform(flat, parts, self._form.hadamard).to(working)
+            core = self._core(parts, working)
+            if kind and not self._as_stored:
+                core = reference.rounded(core, kind)
+            return reference.multiply(line, core, parts, bias, kind).to(dtype).view(*x.shape[:-1], rows)
+
+    def _eight_bit_weight(self, kernels: Kernels, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
+        if self._as_stored:
+            return parts.codes, parts.scale
+        return kernels.requantize(parts, kind, None if self._in_registers else self._core(parts, torch.float32))
+
+    def backward(self, gradient: Tensor, parts: Parts) -> Tensor:
+        """`gradient @ weight`. The weight is decoded again, so that no float copy waits for the backward pass."""
+        flat, dtype = gradient.reshape(-1, self._form.shape[0]), gradient.dtype
+        with torch.autocast(self._device.type, enabled=False):
+            line = flat @ self._core(parts, dtype)
+            if parts.up is not None and parts.down is not None:
+                line.addmm_(flat @ parts.up.to(dtype), parts.down.to(dtype))
+            if self._form.hadamard and len(line):
+                line = rotate(line.float(), self._form.hadamard)
+            if parts.column_scale is not None:
+                line *= parts.column_scale
+        return line.to(dtype).view(*gradient.shape[:-1], self._form.shape[1])
+
+    def routed(self, x: Tensor, expert: Tensor, parts: Parts, backward: bool) -> Tensor:
+        """Few tokens each read their own expert, in one launch. Many are sorted, which makes the host wait."""
+        count, (rows, columns) = len(parts.codes), self._form.shape
+        capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        few = len(x) <= max(2, 4 * self._vector_tokens) * min(count, len(x))
+        fused = self._kernels and self._in_registers and x.dtype in _FLOATS and 0 < len(x) <= _MOST_PROGRAMS
+        if fused and not backward and (few or capturing):
+            stack = Stack(*(0 if part is None else part.stride(0) for part in parts))
+            return self._kernels_of(stack).vector(x.contiguous(), len(x), parts, None, expert.contiguous())
+
+        def through(number: int, some: Tensor) -> Tensor:
+            own: list[Any] = [None if part is None else part[number] for part in parts]
+            return self.backward(some, Parts(*own)) if backward else self.linear(some, Parts(*own), None)
+
+        y = x.new_zeros(len(x), columns if backward else rows)
+        if capturing:  # no shape may depend on the routing, so each expert takes every token
+            for number in range(count):
+                y = torch.where((expert == number)[:, None], through(number, x), y)
+            return y
+        ordered, order = expert.sort(stable=True)
+        edges = torch.searchsorted(ordered, torch.arange(count + 1, device=x.device, dtype=expert.dtype)).tolist()
+        for number in range(count):
+            if edges[number] < edges[number + 1]:
+                chosen = order[edges[number] : edges[number + 1]]
+                y[chosen] = through(number, x[chosen])
+        return y
 
 
-def rows(index: Tensor, form: Form, parts: Parts, dtype: torch.dtype) -> Tensor:
-    return torch.nn.functional.embedding(index, decode(form, parts, dtype))
-
-
-def routed(x: Tensor, expert: Tensor, form: Form, parts: Parts) -> Tensor:
-    y = x.new_zeros(len(x), form.shape[0])
-    for number in set(expert.tolist()):
-        if 0 <= number < len(parts.codes):
-            own = Parts(*(None if part is None else part[number] for part in parts))  # type: ignore[arg-type]
-            y[expert == number] = linear(x[expert == number], form, own, None)
-    return y
-
-
-def routed_backward(gradient: Tensor, expert: Tensor, form: Form, parts: Parts) -> Tensor:
-    y = gradient.new_zeros(len(gradient), form.shape[1])
-    for number in set(expert.tolist()):
-        if 0 <= number < len(parts.codes):
-            own = Parts(*(None if part is None else part[number] for part in parts))  # type: ignore[arg-type]
-            y[expert == number] = gradient[expert == number] @ decode(form, own, gradient.dtype)
-    return y
+def _picked(weight: QuantizedWeight, index: Tensor) -> QuantizedWeight:
+    """Some rows, as a weight of their own in which each has its own scales."""
+    codes = weight.codes.index_select(0, index)
+    height = weight.scheme.block_for(weight.shape)[0]
+    block = index if height == 1 else index // height
+    scale = _picked(weight.scale, block) if isinstance(weight.scale, QuantizedWeight) else weight.scale[block]
+    stored: str | Scheme = scale.scheme if isinstance(scale, QuantizedWeight) else weight.scheme.scale
+    return replace(
+        weight,
+        scheme=replace(weight.scheme, block=(1, weight.scheme.block[1]), scale=stored),
+        shape=(len(index), weight.shape[1]),
+        codes=codes,
+        scale=scale,
+        zero=None if weight.zero is None else weight.zero[block],
+        up=None if weight.up is None else weight.up[index],
+    )

@@ -1,0 +1,46 @@
+"""Launching a Triton program with little work in Python, which is what bounds decoding token by token."""
+
+from typing import Any
+
+from torch import Tensor
+
+Grid = tuple[int, int, int]
+
+
+class Launcher:
+    """A program and its constants. Triton's own dispatch runs only when the arguments are of a new kind.
+
+    Integer arguments must be the same in every call, or listed in the program's `do_not_specialize`.
+    """
+
+    def __init__(self, program: Any, warps: int = 4, stages: int = 1, **constants: object) -> None:
+        self._program, self._constants = program, constants
+        self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        self._trailing = [constants[name] for name in program.arg_names[-len(constants) :]]
+        self._compiled: dict[tuple[object, ...], Any] = {}
+
+    def __call__(self, grid: Grid, *arguments: Any) -> None:
+        key = _kinds(arguments)
+        if kernel := self._compiled.get(key):
+            kernel[grid](*arguments, *self._trailing)
+        else:
+            self._compiled[key] = dispatch(self._program, grid, *arguments, **self._constants, **self._options)
+
+
+def dispatch(program: Any, grid: Grid, *arguments: Any, **keywords: object) -> Any:
+    """Launch, and return the compiled kernel. The interpreter has none."""
+    return program[grid](*arguments, **keywords)
+
+
+def _kinds(arguments: tuple[Any, ...]) -> tuple[object, ...]:
+    """What Triton compiles into a kernel about its pointers: their types, and which are aligned."""
+    kinds: list[object] = []
+    for argument in arguments:
+        if argument is None:
+            kinds.append(None)
+        elif isinstance(argument, tuple):
+            kinds += _kinds(argument)
+        elif type(argument) is not int:
+            tensor: Tensor = argument
+            kinds += tensor.dtype, tensor.data_ptr() & 15 == 0
+    return tuple(kinds)

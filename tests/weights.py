@@ -1,0 +1,33 @@
+"""Quantized weights as the products take them."""
+
+from dataclasses import replace
+
+import torch
+
+from qconvert.kernels import kernels_for
+from qconvert.kernels.products.parts import Parts
+from qconvert.layouts import LAYOUTS
+from qconvert.passes.rounding import round_plainly
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import Form
+
+
+def quantized(scheme, shape, device, **options):
+    """A Form, its parts, and the float64 matrix that they stand for. Rows and groups differ in size."""
+    form, kernels = Form(parse_scheme(scheme), shape, **options), kernels_for(torch.device(device))
+    rows, columns = shape
+
+    def random(*size):
+        return torch.randn(*size, device=device)
+
+    matrix = random(rows, columns) * 0.02 * (random(rows, 1) / 2).exp() * (random(columns) / 2).exp()
+    weight = replace(round_plainly(matrix, form.scheme, kernels), hadamard=form.hadamard)
+    if form.column_scale:
+        weight = replace(weight, column_scale=(random(columns) / 2).exp().bfloat16())
+    if rank := form.rank:
+        weight = replace(weight, up=(random(rows, rank) / 8).bfloat16(), down=(random(rank, columns) / 8).bfloat16())
+    return form, Parts(**LAYOUTS["native"].write(weight, kernels)), weight.decode(kernels).double()
+
+
+def stacked(all_parts):
+    return Parts(*(None if same[0] is None else torch.stack(same) for same in zip(*all_parts, strict=True)))
