@@ -4,11 +4,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import conversion
+from benchmarks import conversion, decoding
 
 SUITES = {
     "kernels": "the conversion kernels (GPU)",
     "conversion": "an 8B checkpoint from end to end (GPU; needs 30 GB of disk)",
+    "inference": "the product kernels (GPU)",
+    "decoding": "an 8B model, token by token (GPU with 40 GB; needs 30 GB of disk)",
     "cpu": "a small real model from end to end, on the CPU",
     "accuracy": "KL divergence under many options (needs --wiki)",
     "families": "KL divergence of the defaults on other architectures (needs --wiki)",
@@ -36,8 +38,10 @@ def main() -> None:
     # Suites that import torch into this process go last, where they cannot add to a child's measured memory.
     for suite in sorted(options.suites, key=list(SUITES).index):
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-            if suite == "kernels":
-                subprocess.run([sys.executable, "-c", "from benchmarks import kernels; kernels.run()"], check=True)
+            if suite in ("kernels", "inference"):
+                subprocess.run([sys.executable, "-c", f"from benchmarks import {suite}; {suite}.run()"], check=True)
+            elif suite == "decoding":
+                decoding.run(Path(scratch))
             elif suite == "conversion":
                 conversion.run_on_gpu(Path(scratch))
             elif suite == "cpu":

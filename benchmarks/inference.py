@@ -1,0 +1,136 @@
+"""The product kernels on one GPU, beside cuBLAS, bitsandbytes, tinygemm and GemLite."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.table import print_table, verdict
+from qconvert.kernels import kernels_for
+from qconvert.kernels.products.parts import Parts
+from qconvert.layouts import LAYOUTS
+from qconvert.nn.operators import Operators
+from qconvert.passes.pipeline import quantize_matrix
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import Form, Shape2
+
+SHAPES = (14336, 4096), (4096, 4096)
+TOKENS = 1, 16, 128, 4096
+GROUP = 128
+Layer = Callable[[Tensor], Tensor]
+
+
+def microseconds(layers: Sequence[Layer], x: Tensor) -> float:
+    """The median time of a call under a CUDA graph. The layers take turns, so that no weight is in the cache."""
+    calls = list(layers) * (1 if len(x) > 1000 else 4)
+    for layer in layers:
+        layer(x)
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        for layer in calls:
+            layer(x)
+    for _ in range(8):
+        start, end = (torch.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1000 / len(calls))
+    return statistics.median(times[1:])
+
+
+def _ours(scheme: str, matrix: Tensor, **options: Any) -> Layer:
+    form, kernels = Form(parse_scheme(scheme), (len(matrix), matrix.shape[1]), **options), kernels_for(matrix.device)
+    parts = Parts(**LAYOUTS["native"].write(quantize_matrix(matrix, form, "rtn", kernels), kernels))
+    return partial(Operators(form).linear, parts=parts, bias=None)
+
+
+def _bitsandbytes(matrix: Tensor) -> Layer:
+    """Without double quantization, which is its faster form."""
+    import bitsandbytes as bnb
+
+    packed, state = bnb.functional.quantize_4bit(matrix, blocksize=64, quant_type="nf4")
+    return lambda x: bnb.matmul_4bit(x, packed.t(), quant_state=state)
+
+
+def _four_bits(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes around 8, and each group's scale."""
+    groups = matrix.view(len(matrix), -1, GROUP)
+    scale = groups.abs().amax(dim=2) / 7
+    return ((groups / scale[..., None]).round() + 8).to(torch.uint8).view(matrix.shape), scale
+
+
+def _tinygemm(matrix: Tensor) -> Layer:
+    codes, scale = _four_bits(matrix)
+    packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    scales_and_shifts = torch.stack([scale.T, torch.zeros_like(scale.T)], dim=2).contiguous()
+    return lambda x: torch._weight_int4pack_mm(x, packed, GROUP, scales_and_shifts)
+
+
+def _gemlite(matrix: Tensor) -> Layer:
+    from gemlite import DType, GemLiteLinear
+
+    codes, scale = _four_bits(matrix)
+    layer: Any = GemLiteLinear(4, GROUP, matrix.shape[1], len(matrix), input_dtype=DType.BF16, output_dtype=DType.BF16)
+    layer.pack(codes, scale, torch.full_like(scale, 8))
+    return lambda x: layer(x)
+
+
+CONTESTANTS: dict[str, Callable[[Tensor], Layer]] = {
+    "bf16 cuBLAS": lambda matrix: partial(torch.nn.functional.linear, weight=matrix),
+    "bitsandbytes NF4": _bitsandbytes,
+    "tinygemm int4": _tinygemm,
+    "GemLite int4": _gemlite,
+    "int4:128": partial(_ours, f"int4:{GROUP}"),
+    "nf4": partial(_ours, "nf4"),
+    "nf4, column scales": partial(_ours, "nf4", column_scale=True),
+    "nf4, column scales, Hadamard": partial(_ours, "nf4", column_scale=True, hadamard=64),
+    "nf4, column scales, rank 32": partial(_ours, "nf4", column_scale=True, rank=32),
+    "nf4, fp8 activations": partial(_ours, "nf4", activations="fp8"),
+    "int8-row": partial(_ours, "int8-row"),
+    "int8-row, int8 activations": partial(_ours, "int8-row", activations="int8"),
+    "fp8, fp8 activations": partial(_ours, "fp8", activations="fp8"),
+}
+FOUR_BIT_PEERS = ["bitsandbytes NF4", "tinygemm int4", "GemLite int4"]
+BARS = [
+    ("int4:128", FOUR_BIT_PEERS, {1: 1.0, 16: 1.4, 128: 1.4, 4096: 1.05}),
+    ("nf4", ["bitsandbytes NF4"], {1: 1.3, 16: 2.0, 128: 1.6, 4096: 1.05}),
+    ("nf4, column scales", ["bitsandbytes NF4"], {1: 1.3, 16: 2.0, 128: 1.6, 4096: 1.05}),
+    ("int8-row, int8 activations", ["bf16 cuBLAS"], {4096: 1.25}),
+    ("fp8, fp8 activations", ["bf16 cuBLAS"], {4096: 1.45}),
+]
+
+
+def _measure(shape: Shape2, found: dict[str, dict[int, float]]) -> Iterator[tuple[str, ...]]:
+    matrices = [(torch.randn(shape, device="cuda") * 0.02).bfloat16() for _ in range(8)]
+    inputs = [torch.randn(tokens, shape[1], device="cuda", dtype=torch.bfloat16) for tokens in TOKENS]
+    for name, build in CONTESTANTS.items():
+        layers = [build(matrix) for matrix in matrices]
+        for x in inputs:
+            exact = x @ matrices[0].T
+            if not (layers[0](x) - exact).norm() < 0.2 * exact.norm():
+                raise RuntimeError(f"{name} gives a wrong product at {len(x)} rows")
+        found[name] = {len(x): microseconds(layers, x) for x in inputs}
+        yield name, *(f"{time:.1f}" if time < 100 else f"{time:.0f}" for time in found[name].values())
+
+
+def _verdicts(found: dict[str, dict[int, float]]) -> Iterator[tuple[object, ...]]:
+    for name, peers, bars in BARS:
+        for tokens, bar in bars.items():
+            time, peer = min((found[peer][tokens], peer) for peer in peers)
+            ratio = time / found[name][tokens]
+            yield name, tokens, peer, f"{ratio:.2f}x", f"{bar}x", verdict(ratio >= bar)
+
+
+@torch.no_grad()
+def run() -> None:
+    torch.manual_seed(0)
+    for shape in SHAPES:
+        found: dict[str, dict[int, float]] = {}
+        title = f"Products: {shape[0]} x {shape[1]}, bf16 inputs, on {torch.cuda.get_device_name()}, in us"
+        print_table(title, ("Rows of input", *map(str, TOKENS)), _measure(shape, found))
+        if shape == SHAPES[0]:
+            print_table("Against the bars", ("qconvert", "Rows", "Best peer", "Speed", "Bar", ""), _verdicts(found))
