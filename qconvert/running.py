@@ -61,9 +61,9 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
         return diffusers_models.from_pretrained(converted, config, kwargs)
     if "model_type" in config or "config" in kwargs:
         _require("transformers", place)
-        from qconvert.integrations import transformers_feed
+        from qconvert.integrations import transformers_opening
 
-        return transformers_feed.from_pretrained(converted, folder, kwargs)
+        return transformers_opening.from_pretrained(converted, folder, kwargs)
     raise QConvertError(
         f"{folder} has no {CONFIG} that names a model of transformers or diffusers. Build the model, and use load_into."
     )

@@ -11,7 +11,7 @@ from torch import nn
 
 import qconvert
 from checkpoints import flip_in_tensor, resave
-from tiny_models import assert_near, convert, held_bytes, loaded_pair, mlp, quantized_names
+from tiny_models import Mixed, assert_near, convert, held_bytes, loaded_pair, mlp, quantized_names
 
 LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -98,24 +98,6 @@ def test_gradients_reach_the_input_and_the_float_parameters():
     found, expected = (torch.autograd.grad(m(x).square().sum(), [x, m[0].bias, m[2].weight]) for m in (model, twin))
     for pair in zip(found, expected, strict=True):
         assert_near(*pair)
-
-
-class Mixed(nn.Module):
-    """Layers that torch builds in unusual ways, and code that uses weights without calling their layers."""
-
-    def __init__(self):
-        super().__init__()
-        self.embed = nn.Embedding(50, 32, padding_idx=0)
-        self.block = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
-        self.conv = nn.Conv1d(32, 48, 3, padding=1, padding_mode="circular", groups=2)
-        self.back = nn.ConvTranspose1d(48, 32, 3, padding=1)
-        self.mix = nn.Linear(32, 32)
-        self.head = nn.Linear(32, 50, bias=False)
-
-    def forward(self, tokens):
-        x = self.block(self.embed(tokens))
-        x = self.back(self.conv(x.mT)).mT.to(self.mix.weight.dtype)
-        return self.head(x @ self.mix.weight.T + nn.functional.linear(x, self.mix.weight, self.mix.bias))
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -11,6 +11,7 @@ import qconvert
 from checkpoints import flip_in_tensor
 from qconvert.nn.layers import Experts
 from tiny_models import (
+    TIED,
     TOKENS,
     assert_near,
     convert,
@@ -24,7 +25,6 @@ from tiny_models import (
 
 transformers = pytest.importorskip("transformers")
 Auto = transformers.AutoModelForCausalLM
-TIED = {"config": {"tie_word_embeddings": True}, "set": "*embed_tokens=int8-row"}
 
 
 def on_meta(path):

@@ -25,6 +25,7 @@ CONFIGS = {
     "gpt_oss": _TEXT | _EXPERTS,
     "llama4_text": _TEXT | _EXPERTS | {"intermediate_size_mlp": 128},
 }
+TIED = {"config": {"tie_word_embeddings": True}, "set": "*embed_tokens=int8-row"}
 
 
 def convert(source, **options):
@@ -67,6 +68,24 @@ def loaded_pair(build, **options):
 
 def mlp():
     return nn.Sequential(nn.Linear(128, 96), nn.GELU(), nn.LayerNorm(96), nn.Linear(96, 64, bias=False))
+
+
+class Mixed(nn.Module):
+    """Layers that torch builds in unusual ways, and code that uses weights without calling their layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(50, 32, padding_idx=0)
+        self.block = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
+        self.conv = nn.Conv1d(32, 48, 3, padding=1, padding_mode="circular", groups=2)
+        self.back = nn.ConvTranspose1d(48, 32, 3, padding=1)
+        self.mix = nn.Linear(32, 32)
+        self.head = nn.Linear(32, 50, bias=False)
+
+    def forward(self, tokens):
+        x = self.block(self.embed(tokens))
+        x = self.back(self.conv(x.mT)).mT.to(self.mix.weight.dtype)
+        return self.head(x @ self.mix.weight.T + nn.functional.linear(x, self.mix.weight, self.mix.bias))
 
 
 def logits(model, tokens=TOKENS):

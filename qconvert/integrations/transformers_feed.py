@@ -4,13 +4,10 @@ transformers builds the model, places and offloads its tensors, and reports on w
 our reader, through one weight converter that claims all that the model can use.
 """
 
-import copy
 import re
-from pathlib import Path
 from typing import Any, Self
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.integrations.accelerate import get_device
@@ -18,13 +15,10 @@ from transformers.integrations.accelerate import get_device
 from qconvert.converted import Converted
 from qconvert.errors import QConvertError
 from qconvert.integrations.filling import mark
-from qconvert.integrations.library import some
-from qconvert.integrations.quantizers import loading_from
 from qconvert.integrations.reading import Supply
 from qconvert.integrations.transformers_models import Transformers
 from qconvert.nn.matching import Entry
 from qconvert.nn.modules import pack
-from qconvert.weight import TORCH_DTYPES
 
 _PATTERN = "qconvert"
 
@@ -36,6 +30,8 @@ class _Unused(ConversionOps):  # type: ignore[misc]
 
 class Feed(WeightConverter):  # type: ignore[misc]
     def __init__(self, model: Any, converted: Converted, device_map: Any) -> None:
+        if getattr(model.config, "distributed_config", None):
+            raise QConvertError("Quantized layers cannot be cut for tensor parallelism. Spread them with device_map.")
         super().__init__(_PATTERN, _PATTERN, [_Unused()])
         self.device_map, self._supply, self._library = device_map, Supply(converted), Transformers(model)
         _keep_in_float32(model)
@@ -111,45 +107,3 @@ def _keep_in_float32(model: Any) -> None:
         for name, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(dtype)
-
-
-def load_model(kind: Any, converted: Converted, config: Any, **options: Any) -> Any:
-    """`kind.from_pretrained` for a checkpoint of any layout, which must hold all of the model. Changes `config`."""
-    config.quantization_config = {"quant_method": "qconvert"}
-    wants_info = options.pop("output_loading_info", False)
-    where: Path | None = converted.path
-    if not converted.path.is_dir():
-        stored = (part.name for parts in converted.parts.values() for part in parts.values())
-        where, options["state_dict"] = None, dict.fromkeys(stored, torch.empty(0))
-    with loading_from(converted):
-        model, info = kind.from_pretrained(where and str(where), config=config, output_loading_info=True, **options)
-    if missing := info["missing_keys"]:
-        raise QConvertError(f"{converted.path} does not fit {type(model).__name__}: it lacks {some(missing)}.")
-    return (model, info) if wants_info else model
-
-
-def from_pretrained(converted: Converted, folder: Path, options: dict[str, Any]) -> Any:
-    trust = options.pop("trust_remote_code", False)
-    if (config := options.pop("config", None)) is None or isinstance(config, str | Path):
-        config, options = transformers.AutoConfig.from_pretrained(
-            config or folder, return_unused_kwargs=True, trust_remote_code=trust, **options
-        )
-        options.pop("name_or_path", None)
-    else:
-        config = copy.deepcopy(config)
-    if config.dtype in (None, "auto"):  # or transformers might take a scale's dtype for the model's
-        config.dtype = next(TORCH_DTYPES[r.source.dtype] for r in converted.records.values() if r.form)
-    return load_model(_model_class(config, folder, trust), converted, config, trust_remote_code=trust, **options)
-
-
-def _model_class(config: Any, folder: Path, trust: bool) -> Any:
-    name = next(iter(config.architectures or ()), None)
-    shipped = [key for key, code in getattr(config, "auto_map", {}).items() if str(code).endswith(f".{name}")]
-    if shipped and trust:
-        return getattr(transformers, shipped[0])
-    if name is None:
-        return transformers.AutoModel
-    if not hasattr(transformers, name):
-        hint = "Pass trust_remote_code=True to run the folder's code" if shipped else "Build it, and use load_into"
-        raise QConvertError(f"{folder} holds a {name}, which transformers {transformers.__version__} lacks. {hint}.")
-    return getattr(transformers, name)

@@ -30,13 +30,13 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls: type[Deferred], module: nn.Module, attribute: str, packed: Packed) -> Deferred:
-        device = packed.pieces[0].parts(module).codes.device
+        device = packed.codes(module).device
         self = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=packed.dtype, device=device)
         vars(self).update(module=module, attribute=attribute, packed=packed, _is_param=True)
         return self
 
     def _decoded(self) -> Tensor:
-        return self.packed.decode(self.module)
+        return self.packed.decode(self.module, self.packed.dtype)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

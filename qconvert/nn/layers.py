@@ -1,6 +1,6 @@
 """The `forward` of layers that compute straight from a quantized weight."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +25,16 @@ class Embedding(nn.Embedding):
         packed = self._packed["weight"]
         piece = packed.pieces[0]
         return piece.operators.rows(input, piece.parts(self), packed.dtype)
+
+
+class Convolution(nn.Module):
+    """The weight is decoded for each call, and the backend's own convolution does the rest."""
+
+    _packed: dict[str, Packed]
+    _conv_forward: Callable[..., Tensor]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self._packed["weight"].decode(self, input.dtype), self.bias)
 
 
 class Conv1D(nn.Module):
@@ -70,6 +80,8 @@ def layer_for(module: nn.Module, base: type[nn.Module], packed: Mapping[str, Pac
             return Linear
         if issubclass(base, nn.Embedding) and weight.is_matrix():
             return Embedding
+        if base.forward in (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward):
+            return Convolution
         if (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D"):
             return Conv1D if weight.is_matrix(TRANSPOSED) else None
     if {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys() and hasattr(base, "_apply_gate"):

@@ -96,7 +96,7 @@ def _slots(model: nn.Module) -> Iterator[Slot]:
         prefix, hidden = f"{path}." if path else "", set(module._non_persistent_buffers_set)
         for name, packed in packed_of(module).items():
             hidden.update(packed.names)
-            codes = packed.pieces[0].parts(module).codes
+            codes = packed.codes(module)
             yield Slot(prefix + name, module, name, packed.shape, packed.dtype, codes.device, id(codes))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is None or name in hidden:

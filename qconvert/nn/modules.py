@@ -33,7 +33,7 @@ class Quantized(nn.Module):
         held = (tensors_of(self, name).values() for name in self._packed)
         stored = {id(tensor): tensor for tensors in held for tensor in tensors}
         for name, packed in self._packed.items():
-            like = packed.pieces[0].parts(self).codes.new_empty(0, dtype=packed.dtype)
+            like = packed.codes(self).new_empty(0, dtype=packed.dtype)
             self._packed[name] = replace(packed, dtype=fn(like).dtype)
 
         def without_casts(tensor: Tensor) -> Tensor:
@@ -71,9 +71,10 @@ class Quantized(nn.Module):
 
 def _weight(name: str) -> property:
     def get(self: Quantized) -> Tensor:
+        packed = self._packed[name]
         if torch.compiler.is_compiling():  # the compiler drops a decode of which only the dtype or shape is used
-            return self._packed[name].decode(self)
-        return Deferred(self, name, self._packed[name])
+            return packed.decode(self, packed.dtype)
+        return Deferred(self, name, packed)
 
     return property(get)
 
@@ -159,13 +160,13 @@ def unpack_all(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     work = [(path, module, name) for path, module in model.named_modules() for name in packed_of(module)]
     groups: dict[int, list[tuple[nn.Module, str]]] = {}
     for path, module, name in work:
-        codes = packed_of(module)[name].pieces[0].parts(module).codes
+        codes = packed_of(module)[name].codes(module)
         if codes.is_meta:
             raise QConvertError(f"{path or 'The model'} is offloaded. Load the model without offloading, to decode it.")
         groups.setdefault(id(codes), []).append((module, name))
     for group in groups.values():
         module, name = group[0]
         packed = packed_of(module)[name]
-        parameter = nn.Parameter(replace(packed, dtype=dtype or packed.dtype).decode(module))
+        parameter = nn.Parameter(packed.decode(module, dtype or packed.dtype))
         for module, name in group:
             unpack(module, name, parameter)

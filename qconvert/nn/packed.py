@@ -75,12 +75,16 @@ class Packed:
         """For a tied parameter of another name."""
         return replace(self, pieces=tuple(Piece(new + p.key[len(old) :], p.form, p.experts) for p in self.pieces))
 
+    def codes(self, module: nn.Module) -> Tensor:
+        """Their device and identity are the parameter's."""
+        return self.pieces[0].parts(module).codes
+
     def is_matrix(self, view: str = ROWS_FIRST) -> bool:
         return len(self.shape) == 2 and self.view == view
 
-    def decode(self, module: nn.Module) -> Tensor:
+    def decode(self, module: nn.Module, dtype: torch.dtype) -> Tensor:
         piece, shape = self.pieces[0], self.shape
-        matrix = piece.operators.decode(piece.parts(module), self.dtype)
+        matrix = piece.operators.decode(piece.parts(module), dtype)
         if self.view == TRANSPOSED:
             return matrix.view(*shape[:-2], shape[-1], shape[-2]).mT.contiguous()
         return matrix.view(shape)
@@ -102,7 +106,8 @@ class StackedExperts(Packed):
     """Experts [experts, out, in] that were quantized one by one.
 
     An expert's rows come in bands, such as gate and up. A band has a piece for each Form among its experts; if there
-    are several, the buffer `{key}_position` says where each expert is in that piece, or -1.
+    are several, the buffer `{key}_position` says where each expert is in that piece, or -1. It has one more
+    entry, for the number that stands for no expert.
     """
 
     bands: tuple[tuple[int, ...], ...]
@@ -126,14 +131,14 @@ class StackedExperts(Packed):
     def blanks(self) -> dict[str, Tensor]:
         return super().blanks() | self.positions(torch.device("meta"))
 
-    def decode(self, module: nn.Module) -> Tensor:
-        whole, start = self.pieces[0].parts(module).codes.new_empty(self.shape, dtype=self.dtype), 0
+    def decode(self, module: nn.Module, dtype: torch.dtype) -> Tensor:
+        whole, start = self.codes(module).new_empty(self.shape, dtype=dtype), 0
         for band in self.bands:
             stop = start + self.pieces[band[0]].form.shape[0]
             for number in band:
                 piece = self.pieces[number]
                 for position, expert in enumerate(piece.experts):
-                    whole[expert, start:stop] = piece.operators.decode(pick(piece.parts(module), position), self.dtype)
+                    whole[expert, start:stop] = piece.operators.decode(pick(piece.parts(module), position), dtype)
             start = stop
         return whole
 
