@@ -184,6 +184,7 @@ def test_dequantizing_gives_the_twin_and_keeps_hooks():
     assert qconvert.dequantize_model(model) is model
     assert [type(module) for module in model.modules()] == [type(module) for module in twin.modules()]
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert list(model.conv.state_dict()) == ["weight", "bias"]
     model(torch.randint(50, (2, 9))).sum().backward()
     assert calls == [1] and model.conv.weight.grad is not None
 

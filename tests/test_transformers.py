@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import qconvert
-from checkpoints import flip_in_tensor
+from checkpoints import flip_in_tensor, resave
 from qconvert.nn.layers import Experts
 from tiny_models import (
+    CONFIGS,
     TIED,
     TOKENS,
     assert_near,
@@ -111,6 +112,35 @@ def test_a_fused_projection_is_cut_where_the_model_has_three():
     assert_near(logits(model), logits(twin_of(path, model)))
 
 
+def test_a_vision_model_whose_experts_are_stored_transposed():
+    text = CONFIGS["qwen3_moe"] | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    source = saved(transformers.AutoModelForImageTextToText.from_config(config), fused=True)
+    resave(
+        source / "model.safetensors",
+        lambda tensors: tensors.update({name: t.mT.contiguous() for name, t in tensors.items() if "experts" in name}),
+    )
+    model = qconvert.from_pretrained(path := convert(source))
+    assert isinstance(model.model.language_model.layers[0].mlp.experts, Experts)
+    assert_near(logits(model), logits(twin_of(path, model)))
+
+
+def test_any_other_rearrangement_is_done_on_floats():
+    from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+    from transformers.core_model_loading import Concatenate, WeightConverter
+
+    class Joined(transformers.Phi3ForCausalLM):
+        """Takes Llama's checkpoints."""
+
+    joins = [(["q_proj", "k_proj", "v_proj"], "qkv_proj"), (["gate_proj", "up_proj"], "gate_up_proj")]
+    register_checkpoint_conversion_mapping("Joined", [WeightConverter(*join, [Concatenate(0)]) for join in joins])
+    path = language_model("llama")
+    with pytest.warns(UserWarning, match="cannot use model.layers.0.mlp.gate_up_proj.weight, "):
+        model = qconvert.load_into(Joined(transformers.Phi3Config(**CONFIGS["llama"], rms_norm_eps=1e-6)), path)
+    assert_near(logits(model.eval()), logits(qconvert.from_pretrained(path)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_t5_reads_its_weights_dtype_and_keeps_wo_in_float32(dtype):
     config = transformers.T5Config(vocab_size=128, d_model=64, d_ff=128, d_kv=16, num_layers=1, num_heads=4)
@@ -125,9 +155,9 @@ def test_t5_reads_its_weights_dtype_and_keeps_wo_in_float32(dtype):
 
 def test_a_lone_file_with_a_config_beside_it():
     language_model("llama")
-    path = convert("original/model.safetensors")
-    model = qconvert.from_pretrained(path)
-    assert quantized_names(model)
+    transformers.GenerationConfig(max_new_tokens=3).save_pretrained("original")
+    model = qconvert.from_pretrained(convert("original/model.safetensors"))
+    assert quantized_names(model) and model.generate(TOKENS).shape == (2, 8 + 3)
     assert_near(logits(model), logits(twin_of(Path("converted"), model)))
 
 

@@ -19,7 +19,7 @@ from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.integrations.diffusers_quantizer import Config, Quantizer
 from qconvert.integrations.filling import install
-from qconvert.integrations.library import Library, some
+from qconvert.integrations.library import Library, require_whole
 from qconvert.integrations.quantizers import loading_from
 from qconvert.integrations.reading import Supply
 from qconvert.nn.matching import Source
@@ -66,7 +66,7 @@ class Feed:
     def shard(self, stored: Collection[str]) -> dict[str, Tensor]:
         named = {}
         for entry in self._entries:
-            if self._sharded and next(iter(entry.source.records[0].parts.values())).name not in stored:
+            if self._sharded and not any(part.name in stored for part in entry.source.records[0].parts.values()):
                 continue
             for attribute, tensor in self._supply.read(entry, torch.device("cpu")).items():
                 for slot in (entry.slot, *entry.tied):
@@ -95,7 +95,6 @@ def from_pretrained(converted: Converted, config: Json, options: dict[str, Any])
             (folder / file).symlink_to(header.file.absolute())
         (folder / diffusers.utils.SAFE_WEIGHTS_INDEX_NAME).write_bytes(index_bytes(shards))
         model, info = getattr(diffusers, name).from_pretrained(scratch, output_loading_info=True, **options)
-    if missing := info["missing_keys"]:
-        raise QConvertError(f"{converted.path} does not fit {name}: it lacks {some(missing)}.")
+    require_whole(converted, model, info["missing_keys"])
     model.register_to_config(_name_or_path=str(converted.path))
     return (model, info) if wants_info else model

@@ -6,6 +6,7 @@ This is imported while diffusers itself is, so all that needs its models is impo
 from enum import StrEnum
 from typing import Any
 
+from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from diffusers.utils import logging
@@ -35,6 +36,7 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         require_converted(pre_quantized)
         super().__init__(quantization_config, **kwargs)
         self._files: list[str] = []
+        self._keys: list[str] = []
         self._feed: Any = None
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
@@ -52,7 +54,7 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         return self._feed.shard(state_dict)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        self._feed = None
+        self._feed, self._files, self._keys = None, [], []
         model.is_quantized = False  # diffusers takes it to mean that a cast would do harm
         return model
 
@@ -66,3 +68,7 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
     def is_serializable(self) -> bool:
         logging.get_logger("diffusers.quantizers").warning(NOT_SAVED)
         return False
+
+
+AUTO_QUANTIZATION_CONFIG_MAPPING["qconvert"] = Config
+AUTO_QUANTIZER_MAPPING["qconvert"] = Quantizer

@@ -88,8 +88,8 @@ def mark(model: nn.Module) -> None:
             library_of(module).mark()
 
 
-def to_float(model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    unpack_all(model, dtype)
+def to_float(model: nn.Module) -> None:
+    unpack_all(model)
     for module in model.modules():
         library_of(module).unmark()
 

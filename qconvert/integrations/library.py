@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from torch import Tensor, nn
 
 from qconvert.checkpoint.record import Record
+from qconvert.converted import Converted
+from qconvert.errors import QConvertError
 from qconvert.nn.matching import Match, Source, match
 
 
@@ -43,6 +45,16 @@ class Library:
                 stacklevel=2,
             )
         return found
+
+
+def require_whole(converted: Converted, model: nn.Module, missing: Collection[str]) -> None:
+    """For a model that its library has built, and for which it would only warn."""
+    if missing:
+        name = type(model).__name__
+        raise QConvertError(
+            f"{converted.path} does not fit {name}: it lacks {some(missing)}. "
+            f"If the model may start without those, use {name}.from_pretrained."
+        )
 
 
 def some(names: Collection[str]) -> str:

@@ -13,14 +13,13 @@ _QUANTIZERS = {
     "transformers.quantizers.auto": "qconvert.integrations.transformers_quantizer",
     "diffusers.quantizers.auto": "qconvert.integrations.diffusers_quantizer",
 }
+"""Each library's registry, and the module of ours that enters itself there."""
 
 
-def _register(registry: ModuleType) -> None:
+def _register(registry: str) -> None:
     # A release without the classes that we extend must still import. It then refuses our checkpoints.
-    with suppress(ImportError, AttributeError):
-        ours = importlib.import_module(_QUANTIZERS[registry.__name__])
-        registry.AUTO_QUANTIZER_MAPPING["qconvert"] = ours.Quantizer
-        registry.AUTO_QUANTIZATION_CONFIG_MAPPING["qconvert"] = ours.Config
+    with suppress(ImportError):
+        importlib.import_module(_QUANTIZERS[registry])
 
 
 class _ThenRegister(Loader):
@@ -32,7 +31,7 @@ class _ThenRegister(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
-        _register(module)
+        _register(module.__name__)
 
 
 class _Watcher(MetaPathFinder):
@@ -49,4 +48,4 @@ class _Watcher(MetaPathFinder):
 def register() -> None:
     sys.meta_path.insert(0, _Watcher())
     for name in _QUANTIZERS.keys() & sys.modules.keys():
-        _register(sys.modules[name])
+        _register(name)

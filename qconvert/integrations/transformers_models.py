@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from qconvert.checkpoint.record import Record
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import Library
 from qconvert.integrations.transformers_quantizer import Config, Quantizer
-from qconvert.nn.matching import Source, slots_of
+from qconvert.nn.matching import Kind, Source, slots_of
 
 
 class Transformers(Library):
@@ -66,8 +66,8 @@ class Transformers(Library):
             made = convert(blanks)
         except (RuntimeError, ValueError) as error:
             raise QConvertError(f"The checkpoint's tensors do not make up {first}: {first_line(error)}") from error
+        kind = _kind(converter.operations, bands, {tuple(blank.shape) for blank in made.values()})
         for position, (name, blank) in enumerate(made.items()):
-            kind = _kind(converter.operations, bands, blank)
             yield name, Source(bands, tuple(blank.shape), kind, partial(assemble, name), position)
 
     def ties(self) -> Mapping[str, str]:
@@ -101,17 +101,16 @@ class Transformers(Library):
             self.model.all_tied_weights_keys = self.ties()
 
 
-def _kind(
-    operations: Sequence[Any], bands: Sequence[Sequence[Record]], result: Tensor
-) -> Literal["same", "stacked", "transposed", "chunk", "other"]:
+def _kind(operations: Sequence[Any], bands: Sequence[Sequence[Record]], shapes: set[tuple[int, ...]]) -> Kind:
+    """`shapes` are those of the results."""
     steps = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in operations]
     if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
         return "stacked"
-    if [len(band) for band in bands] != [1]:
+    if [len(band) for band in bands] != [1] or len(shapes) != 1:
         return "other"
     if steps == [("Chunk", 0)]:
         return "chunk"
-    if steps == [("Transpose", None)] and result.dim() == 3 and {operations[0].dim0, operations[0].dim1} == {1, 2}:
-        skipped = operations[0].check_dims and tuple(result.shape) == bands[0][0].source.shape
-        return "same" if skipped else "transposed"
+    stored = bands[0][0].source.shape
+    if steps == [("Transpose", None)] and len(stored) == 3 and {operations[0].dim0, operations[0].dim1} == {1, 2}:
+        return "same" if operations[0].check_dims and stored in shapes else "transposed"
     return "other"

@@ -9,7 +9,7 @@ import transformers
 
 from qconvert.converted import Converted
 from qconvert.errors import QConvertError, first_line
-from qconvert.integrations.library import some
+from qconvert.integrations.library import require_whole
 from qconvert.integrations.quantizers import loading_from
 from qconvert.weight import TORCH_DTYPES
 
@@ -35,16 +35,30 @@ def load_model(converted: Converted, kind: Any, config: Any, **options: Any) -> 
     config.quantization_config = {"quant_method": "qconvert"}
     if config.dtype is None:  # or transformers might take a scale's dtype for the model's
         config.dtype = next(TORCH_DTYPES[record.source.dtype] for record in converted.records.values() if record.form)
-    wants_info, folder = options.pop("output_loading_info", False), None
-    if converted.path.is_dir():
-        folder = str(converted.path)
-    else:  # transformers opens no lone file, and needs only its names
-        options["state_dict"] = dict.fromkeys(converted.headers[0].tensors, torch.empty(0))
+    wants_info = options.pop("output_loading_info", False)
     with loading_from(converted):
-        model, info = kind.from_pretrained(folder, config=config, output_loading_info=True, **options)
-    if missing := info["missing_keys"]:
-        raise QConvertError(f"{converted.path} does not fit {type(model).__name__}: it lacks {some(missing)}.")
+        if converted.path.is_dir() and not _has_adapter(converted):
+            model, info = kind.from_pretrained(str(converted.path), config=config, output_loading_info=True, **options)
+        else:
+            model, info = _by_names_alone(converted, kind, config, options)
+    require_whole(converted, model, info["missing_keys"])
     return (model, info) if wants_info else model
+
+
+def _has_adapter(converted: Converted) -> bool:
+    """Whether low-rank pairs lie beside the weights as LoRA, which transformers would apply a second time."""
+    return not converted.layout.holds_extras and any(r.form and r.form.rank for r in converted.records.values())
+
+
+def _by_names_alone(converted: Converted, kind: Any, config: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Without showing transformers the files."""
+    folder = converted.path if converted.path.is_dir() else converted.path.parent
+    if (folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():
+        options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(folder))
+    names = dict.fromkeys((name for header in converted.headers for name in header.tensors), torch.empty(0))
+    model, info = kind.from_pretrained(None, config=config, state_dict=names, output_loading_info=True, **options)
+    model.name_or_path = model.config.name_or_path = str(converted.path)
+    return model, info
 
 
 def _model_class(config: Any, folder: Path, trust: bool) -> Any:

@@ -5,6 +5,7 @@ This is imported while transformers itself is, so all that needs its models is i
 
 from typing import Any
 
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -49,12 +50,16 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         model.is_quantized = False  # transformers takes it to mean that `.half()` and training would do harm
         return model
 
-    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
         from qconvert.integrations.filling import to_float
 
-        to_float(model, dtype)
-        return model
+        to_float(model)
+        return model.to(dtype) if dtype else model
 
     def is_serializable(self) -> bool:
         logging.get_logger("transformers.quantizers").warning(NOT_SAVED)
         return False
+
+
+register_quantization_config("qconvert")(Config)
+register_quantizer("qconvert")(Quantizer)

@@ -16,6 +16,9 @@ from qconvert.nn.modules import packed_of
 from qconvert.nn.packed import FusedExperts, Packed, Piece, StackedExperts, cut_form
 from qconvert.schemes.scheme import Form
 
+Kind = Literal["same", "stacked", "transposed", "chunk", "other"]
+"""stacked: each band is a stack of experts. transposed: the last two axes. chunk: one of equal runs of rows."""
+
 
 @dataclass(frozen=True)
 class Source:
@@ -23,8 +26,7 @@ class Source:
 
     bands: tuple[tuple[Record, ...], ...]
     shape: tuple[int, ...]
-    kind: Literal["same", "stacked", "transposed", "chunk", "other"] = "same"
-    """stacked: each band is a stack of experts. transposed: the last two axes. chunk: one of equal runs of rows."""
+    kind: Kind = "same"
     assemble: Callable[[list[list[Tensor]]], Tensor] = lambda bands: bands[0][0]
     """The tensor, from the decoded records."""
     chunk: int = 0
@@ -153,8 +155,8 @@ def _packed(entry: Entry) -> Packed | None:
     form, view = record.form, record.view
     assert form is not None
     if source.kind == "chunk":
-        count, rest = divmod(record.source.shape[0], slot.shape[0])
-        if view != ROWS_FIRST or rest or not (form := cut_form(form, count)):
+        form = cut_form(form, record.source.shape[0] // slot.shape[0])
+        if view != ROWS_FIRST or not form:
             return None
     if source.kind == "transposed":
         if view == ROWS_FIRST:

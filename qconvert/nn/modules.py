@@ -153,9 +153,11 @@ def unpack(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None
     """Put an ordinary parameter in a quantized one's place."""
     _become(module, _release(module, name))
     module.register_parameter(name, parameter)
+    if name == "weight":  # before the bias, as in a new layer: optimizers' states go by position
+        module._parameters = {name: parameter, **module._parameters}
 
 
-def unpack_all(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+def unpack_all(model: nn.Module) -> None:
     """Decode every quantized parameter, one at a time. Tied ones stay tied."""
     work = [(path, module, name) for path, module in model.named_modules() for name in packed_of(module)]
     groups: dict[int, list[tuple[nn.Module, str]]] = {}
@@ -167,6 +169,6 @@ def unpack_all(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     for group in groups.values():
         module, name = group[0]
         packed = packed_of(module)[name]
-        parameter = nn.Parameter(packed.decode(module, dtype or packed.dtype))
+        parameter = nn.Parameter(packed.decode(module, packed.dtype))
         for module, name in group:
             unpack(module, name, parameter)
