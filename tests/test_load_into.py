@@ -78,6 +78,8 @@ def test_state_dicts_round_trip(assign):
     assert torch.equal(second(x), first(x))
     with pytest.raises(RuntimeError, match="weight_codes"):
         mlp().load_state_dict(first.state_dict())
+    with pytest.raises(RuntimeError, match="3 was quantized with other options"):
+        loaded_pair(mlp, scheme="fp4")[0].load_state_dict(torch.load("state.pt"))
 
 
 def test_copies_and_pickles_are_whole_and_independent():

@@ -6,6 +6,7 @@ looks for an `nn.Linear`, as peft does, still finds one.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -46,6 +47,22 @@ class Quantized(nn.Module):
 
         super()._apply(without_casts, recurse)  # type: ignore[no-untyped-call]
         return self
+
+    def _meaning(self) -> str:
+        """What the stored tensors stand for. Codes of two schemes may have the same shape."""
+        held = self._packed.values()
+        return json.dumps([(p.view, piece.form.to_json(), piece.experts) for p in held for piece in p.pieces])
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["qconvert"] = self._meaning()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if "qconvert" in metadata and metadata["qconvert"] != self._meaning():
+            errors = rest[3]
+            errors.append(f"{prefix[:-1] or 'The layer'} was quantized with other options in the state dict.")
+        else:
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Assigning another quantized weight ties the two. Assigning a parameter makes the layer a float one."""
