@@ -31,7 +31,7 @@ for load in (load_into, qconvert.from_pretrained):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_peaks_near_the_size_of_the_file():
-    """The file is 37 MB, and the float model would be 140 MB."""
+    """The file is 37 MB, and the float model would be 143 MB."""
     paths = []
     for name, sizes in (("small", {}), ("large", {"layers": 11, "hidden": 768, "inner": 2048})):
         config = llama_config(**sizes) | {"dtype": "bfloat16"}
