@@ -24,6 +24,7 @@ LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
         {"scheme": "int8-global"},
         {"scheme": "nvfp4"},
         {"layout": "awq"},
+        {"layout": "comfyui"},
     ],
     ids=str,
 )

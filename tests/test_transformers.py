@@ -9,6 +9,7 @@ import torch
 
 import qconvert
 from checkpoints import flip_in_tensor, resave
+from qconvert.layouts import LAYOUTS
 from qconvert.nn.layers import Experts
 from tiny_models import (
     CONFIGS,
@@ -97,6 +98,15 @@ def test_another_layout_with_folded_balance(kind):
     for model in (qconvert.from_pretrained(path), on_meta(path)):
         assert "model.layers.0.self_attn.q_proj.weight" in quantized_names(model)
         assert_near(logits(model), logits(twin_of(path, model)))
+
+
+@pytest.mark.parametrize("layout", [name for name, layout in LAYOUTS.items() if not layout.one_file])
+def test_every_layout_and_its_low_rank_adapter_which_counts_once(layout):
+    rank = 0 if LAYOUTS[layout].adapter_folder is None else 2
+    path = language_model("llama", config={"hidden_size": 128, "head_dim": 64}, layout=layout, rank=rank)
+    model = qconvert.from_pretrained(path)
+    assert len(quantized_names(model)) == 14
+    assert_near(logits(model), logits(twin_of(path, model)))
 
 
 def test_a_fused_projection_is_cut_where_the_model_has_three():
@@ -203,7 +213,7 @@ def test_offloading_to_disk(kind, options, buffers):
 
 
 def test_an_automatic_device_map_counts_quantized_bytes():
-    path = language_model("llama", config={"num_hidden_layers": 8})
+    path = language_model("llama", **TIED | {"config": {"num_hidden_layers": 8, "tie_word_embeddings": True}})
     options = {"device_map": "auto", "offload_folder": "offload"}
     roomy = qconvert.from_pretrained(path, max_memory={"cpu": file_bytes(Path("original")) // 3}, **options)
     tight = qconvert.from_pretrained(path, max_memory={"cpu": held_bytes(roomy) * 2 // 3}, **options)
