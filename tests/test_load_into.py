@@ -10,7 +10,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 import qconvert
-from checkpoints import flip_in_tensor, resave
+from checkpoints import flip_in_tensor, relative_error, resave
 from tiny_models import Mixed, assert_near, convert, held_bytes, loaded_pair, mlp, quantized_names
 
 LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -60,6 +60,13 @@ def test_the_model_decides_the_dtype(dtype):
     _, twin, path = loaded_pair(mlp)
     model, x = qconvert.load_into(mlp().to(dtype), path), torch.randn(5, 128).to(dtype)
     assert_near(model(x), twin.to(dtype)(x), LIMITS[dtype])
+
+
+@pytest.mark.parametrize(("scheme", "kind"), [("int8-row", "int8"), ("fp8", "fp8")])
+def test_inputs_are_rounded_if_the_conversion_asked_for_it(scheme, kind):
+    model, twin, _ = loaded_pair(mlp, scheme=scheme, activations=kind)
+    x = torch.randn(64, 128)
+    assert 1e-3 < relative_error(model(x), twin(x)) < 0.1
 
 
 def test_autocast():
