@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -116,9 +117,15 @@ def _text_run(
 
     evaluator = Evaluator(source, opened.torch)
     windows = evaluator.windows(words)
-    return lambda: compare_models(
-        evaluator, windows, lambda: load_state_dict(converted.path, dtype=evaluator.dtype, device=evaluator.device)
-    )
+
+    def quantized() -> object:
+        if any(record.form and record.form.activations for record in converted.records.values()):
+            from qconvert.integrations.transformers_opening import load_model
+
+            return evaluator.loaded(partial(load_model, converted))  # only quantized layers round their inputs
+        return evaluator.model(load_state_dict(converted.path, dtype=evaluator.dtype, device=evaluator.device))
+
+    return lambda: compare_models(evaluator, windows, quantized)
 
 
 def _pair_up(converted: Converted, source: Checkpoint, pairs: dict[str, Placed]) -> Iterator[Problem]:

@@ -55,7 +55,7 @@ column_scales(weight, accelerated)
 accelerated.compare(weight, weight.float())
 
 for scheme, dtype, counts, options in [
-    ("nf4", torch.bfloat16, (1, 16, 256), {"column_scale": True, "hadamard": 64, "rank": 8}),
+    ("nf4", torch.bfloat16, (1, 16, 256, 600), {"column_scale": True, "hadamard": 64, "rank": 8}),
     ("int4", torch.float16, (32, 128), {}),
     ("int8-row", torch.bfloat16, (16, 256), {"activations": "int8"}),
     ("nvfp4", torch.bfloat16, (512,), {"activations": "fp8"}),

@@ -79,6 +79,14 @@ def test_column_scales_rotation_and_the_low_rank_branch(extras, kernels, device)
         assert worst_error(kernels(form).tiled(x, tokens, parts, bias), expected) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("scheme", "extras"), [("int4", {}), ("fp8-block", {}), *(("nf4", one) for one in EXTRAS)], ids=str
+)
+def test_decoding_in_one_pass(scheme, extras, kernels, device):
+    form, parts, matrix = quantized(scheme, (41, 352), device, **extras)
+    assert worst_error(kernels(form).expand(parts, torch.float32), matrix) < (1e-5 if extras else 1e-12)
+
+
 @pytest.mark.parametrize("shape", [(3, 32), (9, 8224)])
 def test_the_narrowest_weight_and_one_of_many_steps(shape, kernels, device):
     form, parts, matrix = quantized("int4", shape, device, hadamard=64, column_scale=True)
@@ -203,7 +211,7 @@ def test_every_tile_at_full_size_and_again_with_equal_results(scheme, extras, sh
 @pytest.mark.parametrize(("scheme", "kind"), [("int8-row", "int8"), ("fp8", "fp8"), ("nf4", "int8"), ("int4", "fp8")])
 def test_eight_bit_tiles_at_full_size(scheme, kind, shape, device):
     form, parts, matrix = quantized(scheme, shape, device, activations=kind, hadamard=64, rank=32)
-    for tokens in (1, 40, 300, 2500):
+    for tokens in (2, 40, 300, 2500):
         x, bias, _ = case(matrix, tokens, torch.float16)
         twin = Product(form, device, None).linear(x.float(), parts, bias)
         assert worst_error(Operators(form).linear(x, parts, bias), twin) < 4e-3, tokens

@@ -89,6 +89,11 @@ class Evaluator:
         with _quiet_and_explained(f"The model cannot be put on {self.device}"):
             return model.to(self.device).eval()
 
+    def loaded(self, load: Callable[..., Any]) -> Any:
+        """The model that `load` makes of the class, the config and `dtype`."""
+        with _quiet_and_explained(f"transformers cannot run {self._class.__name__} quantized on {self.device}"):
+            return load(self._class, self._config, dtype=self.dtype).to(self.device).eval()
+
     def predictions(self, model: Any, windows: Tensor) -> Iterator[Prediction]:
         for window in windows.to(self.device):
             with _quiet_and_explained("The model failed on the text"), torch.no_grad():
@@ -120,7 +125,7 @@ def divergence(original: Iterable[Prediction], quantized: Iterable[Prediction]) 
     return Divergence(kl_mean, math.exp(min(loss_before, 700)), math.exp(min(loss_after, 700)), agreement, tokens)
 
 
-def compare_models(evaluator: Evaluator, windows: Tensor, quantized: Callable[[], Mapping[str, Tensor]]) -> Divergence:
+def compare_models(evaluator: Evaluator, windows: Tensor, quantized: Callable[[], Any]) -> Divergence:
     """One model is in memory at a time. Meanwhile the original's predictions wait in temporary files."""
     with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch:
         files = [Path(scratch) / f"{index}.pt" for index in range(len(windows))]
@@ -130,7 +135,7 @@ def compare_models(evaluator: Evaluator, windows: Tensor, quantized: Callable[[]
                 torch.save(prediction, stream)
         del model
         stored = (torch.load(file, weights_only=True) for file in files)
-        return divergence(stored, evaluator.predictions(evaluator.model(quantized()), windows))
+        return divergence(stored, evaluator.predictions(quantized(), windows))
 
 
 def _placement(parameters: int, device: torch.device) -> tuple[torch.device, torch.dtype]:

@@ -51,9 +51,10 @@ class Product:
         self._stacked: dict[Stack, Kernels] = {}
         self._kernels = self._kernels_of(Stack()) if self._card else None
         self._in_registers = decodes_in_registers(form)
+        self._expands = self._kernels is not None and self._in_registers and form.hadamard <= 256
         self._kind = None if form.activations == "fp8" and card and not card.has_fp8 else form.activations
         self._as_stored = is_eight_bit_operand(form)
-        self._rounds_above = 0 if self._as_stored else REQUANTIZE_ABOVE
+        self._rounds_above = 1 if self._as_stored else REQUANTIZE_ABOVE
         self._vector_tokens = min(max(_VECTOR_WORK // (form.shape[0] * form.shape[1]), 1), _MOST_PROGRAMS)
         large_table = isinstance(form.scheme.grid, TableGrid) and form.scheme.grid.bits > 4
         self._tiled_tokens = 0 if large_table else 512 if card and card.hopper else 256
@@ -71,6 +72,8 @@ class Product:
         return LAYOUTS["native"].read(self._form, named, _kernels_for(self._device))
 
     def decode(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        if self._kernels and self._expands and dtype in _FLOATS:
+            return self._kernels.expand(parts, dtype)
         return self._weight(parts).decode(_kernels_for(self._device), dtype)
 
     def _core(self, parts: Parts, dtype: torch.dtype) -> Tensor:
@@ -100,6 +103,10 @@ class Product:
                 return kernels.tiled(x, tokens, parts, bias)
         flat, working = x.reshape(tokens, columns), torch.float32 if kind else dtype
         with torch.autocast(self._device.type, enabled=False):
+            if kernels and self._expands:
+                return torch.nn.functional.linear(
+                    x, kernels.expand(parts, dtype), None if bias is None else bias.to(dtype)
+                )
             if kernels:
                 line = kernels.transform(flat, tokens, parts)
             else:
@@ -118,6 +125,8 @@ class Product:
         """`gradient @ weight`. The weight is decoded again, so that no float copy waits for the backward pass."""
         flat, dtype = gradient.reshape(-1, self._form.shape[0]), gradient.dtype
         with torch.autocast(self._device.type, enabled=False):
+            if self._expands:
+                return gradient @ self.decode(parts, dtype)
             line = flat @ self._core(parts, dtype)
             if parts.up is not None and parts.down is not None:
                 line.addmm_(flat @ parts.up.to(dtype), parts.down.to(dtype))

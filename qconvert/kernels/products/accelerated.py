@@ -14,6 +14,7 @@ from qconvert.kernels.products.launcher import Launcher
 from qconvert.kernels.products.parts import Parts
 from qconvert.kernels.products.reference import EIGHT_BITS
 from qconvert.kernels.products.tiles import Card, Tile, power_of_two
+from qconvert.kernels.reference import largest_finite
 from qconvert.kernels.tables import tables
 from qconvert.schemes.scheme import WHOLE, Form, Scheme, ceil_div
 
@@ -110,6 +111,20 @@ class Kernels:
         if shares > 1:
             self._add_shares(out, y, tokens)
         return y
+
+    def expand(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        """The ordinary matrix."""
+        tile = tiles.for_expand(self._form)
+        if (key := (dtype,)) not in self._launchers:
+            run = self._span(128 // self._form.scheme.grid.bits)
+            self._launchers[key] = Launcher(
+                programs.expand, tile.warps, FORM=self._coding, LIMIT=largest_finite(dtype),
+                ROWS=tile.rows, RUNS=tile.columns // run, RUN=run,
+            )  # fmt: skip
+        matrix = parts.codes.new_empty(self._form.shape, dtype=dtype)
+        grid = ceil_div(self._rows, tile.rows) * ceil_div(self._columns, tile.columns), 1, 1
+        self._launchers[key](grid, parts, self._lookups, matrix, self._rows)
+        return matrix
 
     @cached_property
     def _requantize(self) -> Launcher:

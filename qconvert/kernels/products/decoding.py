@@ -154,6 +154,18 @@ def load_runs(
 
 
 @triton.jit
+def load_core(
+    parts: tl.tuple, lookups: tl.tuple, row: tl.tensor, start: tl.tensor,
+    FORM: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A float32 tile of `(grid[codes] - grid[zero]) * scale`. Past the last column it is finite, but not zero."""
+    number, scale, zero = load_runs(parts, lookups, 0, row, start, FORM, RUNS, RUN)
+    if FORM.weights.kind == "int":
+        number -= zero[:, :, None]
+    return tl.reshape(number * scale[:, :, None], (row.shape[0], RUNS * RUN))
+
+
+@triton.jit
 def _spread(each: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = each.shape[0]
     SPANS: tl.constexpr = each.shape[1]

@@ -19,30 +19,36 @@ def _load_runs(line: tl.tensor, first: tl.tensor, RUN: tl.constexpr, END: tl.con
 
 
 @triton.jit
+def rotated(tile: tl.tensor, start: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """The Hadamard rotation of a float32 tile, whose last axis holds whole runs from the column `start` on."""
+    STAGES: tl.constexpr = FORM.stages
+    EVEN: tl.constexpr = FORM.columns % (1 << STAGES) == 0
+    for stage in tl.static_range(STAGES):
+        pairs = tl.reshape(tile, (tile.numel >> (stage + 1), 2, 1 << stage))
+        # The sum for the first of a pair; for the second, the sum less twice itself.
+        twice = (2 * tl.arange(0, 2)).to(tl.float32)[None, :, None]
+        mixed = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - twice * pairs, tile.shape)
+        if EVEN:
+            tile = mixed
+        else:  # the last columns are rotated in shorter runs
+            paired = start + tl.arange(0, tile.shape[-1]) < FORM.columns >> (stage + 1) << (stage + 1)
+            tile = tl.where(paired, mixed * 0.5**0.5, tile)
+    if EVEN and STAGES > 0:
+        tile *= 0.5 ** (FORM.stages / 2)
+    return tile
+
+
+@triton.jit
 def transformed(
     x: tl.tensor, parts: tl.tuple, expert: tl.tensor, start: tl.tensor,
     FORM: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`x @ T` in float32, for RUNS * RUN columns of one token, and zero past its end."""
-    COUNT: tl.constexpr = RUNS * RUN
-    STAGES: tl.constexpr = FORM.stages
     first = start + tl.arange(0, RUNS) * RUN
     x = _load_runs(x, first, RUN, FORM.columns)
     if parts.column_scale is not None:
         x *= _load_runs(parts.column_scale + expert * FORM.stack.column_scale, first, RUN, FORM.columns)
-    x = tl.reshape(x, (COUNT,))
-    for stage in tl.static_range(STAGES):
-        pairs = tl.reshape(x, (COUNT >> (stage + 1), 2, 1 << stage))
-        sign = (1 - 2 * tl.arange(0, 2)).to(tl.float32)[None, :, None]
-        # The sum for the first of a pair; for the second, the sum less twice itself.
-        mixed = tl.reshape(tl.sum(pairs, 1, keep_dims=True) + (sign - 1.0) * pairs, (COUNT,))
-        if FORM.columns % (1 << FORM.stages) == 0:
-            x = mixed
-        else:  # the last columns are rotated in shorter runs
-            x = tl.where(start + tl.arange(0, COUNT) < FORM.columns >> (stage + 1) << (stage + 1), mixed * 0.5**0.5, x)
-    if FORM.columns % (1 << FORM.stages) == 0:
-        x *= 0.5 ** (FORM.stages / 2)
-    return x
+    return rotated(tl.reshape(x, (RUNS * RUN,)), start, FORM)
 
 
 @triton.jit

@@ -7,8 +7,8 @@ factor `down`. FORM is a `coding.Coding`.
 import triton
 import triton.language as tl
 
-from qconvert.kernels.products.decoding import as_word, decode_tile, load_runs, scales_and_zeros
-from qconvert.kernels.products.inputs import eight_bits, transformed
+from qconvert.kernels.products.decoding import as_word, decode_tile, load_core, load_runs, scales_and_zeros
+from qconvert.kernels.products.inputs import eight_bits, rotated, transformed
 from qconvert.kernels.programs import INTERPRETED
 
 
@@ -180,19 +180,44 @@ def add_shares(
 
 
 @triton.jit
+def expand(
+    parts: tl.tuple, lookups: tl.tuple, matrix: tl.tensor, rows: tl.tensor,
+    FORM: tl.constexpr, LIMIT: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    """The ordinary matrix in one pass, with the low-rank branch and T folded in, and held to LIMIT."""
+    ACROSS: tl.constexpr = (FORM.columns + RUNS * RUN - 1) // (RUNS * RUN)
+    target = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row, start = tl.minimum(target, rows - 1), tl.program_id(0) % ACROSS * (RUNS * RUN)
+    column = start + tl.arange(0, RUNS * RUN)[None, :]
+    inside = column < FORM.columns
+    if parts.column_scale is not None:
+        column_scale = tl.load(parts.column_scale + column, inside).to(tl.float32)
+    tile = load_core(parts, lookups, row, start, FORM, RUNS, RUN)
+    if parts.up is not None:
+        for first in tl.range(0, FORM.rank, 32, num_stages=1):
+            rank = first + tl.arange(0, 32)
+            up = tl.load(parts.up + row[:, None] * FORM.rank + rank[None, :], rank[None, :] < FORM.rank, other=0.0)
+            down = parts.down + rank[:, None] * FORM.columns + column
+            tile = _settled(_dot(up, tl.load(down, (rank[:, None] < FORM.rank) & inside, other=0.0), tile))
+    tile = rotated(tile, start, FORM)
+    if parts.column_scale is not None:
+        tile *= column_scale
+    limit = tl.full((), LIMIT, tl.float32)
+    tile = tl.minimum(tl.maximum(tile, -limit, tl.PropagateNan.ALL), limit, tl.PropagateNan.ALL)
+    tl.store(matrix + target[:, None] * FORM.columns + column, tile, (target[:, None] < rows) & inside)
+
+
+@triton.jit
 def requantize(
     parts: tl.tuple, lookups: tl.tuple, out: tl.tensor, scales: tl.tensor,
     FORM: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Decode a row, and round it again to int8 or fp8 under one scale."""
     row = tl.program_id(0).to(tl.int64)
-    number, scale, zero = load_runs(parts, lookups, 0, row + tl.arange(0, 1), 0, FORM, RUNS, RUN)
-    if FORM.weights.kind == "int":
-        number -= zero[:, :, None]
     column = tl.arange(0, RUNS * RUN)
-    line = tl.where(column < FORM.columns, tl.reshape(number * scale[:, :, None], (RUNS * RUN,)), 0.0)
-    rounded, own_scale = eight_bits(line, out.dtype.element_ty)
-    tl.store(scales + row, own_scale)
+    line = tl.reshape(load_core(parts, lookups, row + tl.arange(0, 1), 0, FORM, RUNS, RUN), (RUNS * RUN,))
+    rounded, scale = eight_bits(tl.where(column < FORM.columns, line, 0.0), out.dtype.element_ty)
+    tl.store(scales + row, scale)
     tl.store(out + row * FORM.columns + column, rounded, column < FORM.columns)
 
 

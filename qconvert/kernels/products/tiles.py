@@ -71,6 +71,12 @@ def steps_of_a_share(tile: Tile, programs: int, columns: int, card: Card) -> int
     return max(ceil_div(columns, shares * tile.columns), min(2, ceil_div(columns, tile.columns)))
 
 
+def for_expand(form: Form) -> Tile:
+    rows, columns = (64, 128) if form.rank else (16, 512)
+    columns = max(columns, form.hadamard)
+    return Tile(max(8192 // columns, 16 if form.rank else 1), 0, columns, 4)
+
+
 def for_eight(rows: int, tokens: int, fp8: bool, card: Card) -> Tile:
     if tokens <= 64:
         return Tile(64, 16 if tokens <= 16 else 64, 256, 4, 4 if card.hopper else 3)
