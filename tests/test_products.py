@@ -80,7 +80,9 @@ def test_column_scales_rotation_and_the_low_rank_branch(extras, kernels, device)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "extras"), [("int4", {}), ("fp8-block", {}), *(("nf4", one) for one in EXTRAS)], ids=str
+    ("scheme", "extras"),
+    [("int4", {}), ("fp8-block", {}), *(("nf4", one) for one in EXTRAS if one.get("hadamard") != 256)],
+    ids=str,
 )
 def test_decoding_in_one_pass(scheme, extras, kernels, device):
     form, parts, matrix = quantized(scheme, (41, 352), device, **extras)

@@ -24,15 +24,17 @@ class Operators:
     """The ways to compute with weights of one Form. It holds no tensors."""
 
     def __init__(self, form: Form) -> None:
-        self.form = form
+        self.form, self._columns = form, form.shape[1]
         self._text = json.dumps(form.to_json())
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, for any rank and strides. Gradients reach `x` and `bias`."""
         x = _autocast(x)
-        if _unwatched(x, bias) and (device := x.device).index == torch.cuda.current_device():
-            _check(x, self.form.shape[1], parts.codes)
-            return _product(self._text, device).linear(x, parts, bias)
+        if _unwatched(x, bias):
+            device = x.device
+            fits = x.dim() and x.size(-1) == self._columns and parts.codes.device == device and x.is_floating_point()
+            if fits and device.index == torch.cuda.current_device():
+                return _product(self._text, device).linear(x, parts, bias)
         y: Tensor = torch.ops.qconvert.linear(x, bias, False, self._text, *parts)
         return y
 

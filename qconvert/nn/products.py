@@ -30,6 +30,8 @@ _WIDEST = 2**16
 """Some programs hold a whole token in registers."""
 _VECTOR_WORK = 2**25
 """The tokens times weights that the vector kernel gets through in the time that the tiled one takes to start."""
+_TILED_TOKENS = 256
+"""With more, decoding the weight once for the BLAS is faster than decoding it in registers for each tile."""
 _MOST_PROGRAMS = 2**16 - 1
 _HALVES = torch.float16, torch.bfloat16
 _FLOATS = (*_HALVES, torch.float32)
@@ -51,13 +53,13 @@ class Product:
         self._stacked: dict[Stack, Kernels] = {}
         self._kernels = self._kernels_of(Stack()) if self._card else None
         self._in_registers = decodes_in_registers(form)
-        self._expands = self._kernels is not None and self._in_registers and form.hadamard <= 256
+        self._expands = self._kernels is not None and self._in_registers and form.hadamard <= 128
         self._kind = None if form.activations == "fp8" and card and not card.has_fp8 else form.activations
         self._as_stored = is_eight_bit_operand(form)
         self._rounds_above = 1 if self._as_stored else REQUANTIZE_ABOVE
         self._vector_tokens = min(max(_VECTOR_WORK // (form.shape[0] * form.shape[1]), 1), _MOST_PROGRAMS)
         large_table = isinstance(form.scheme.grid, TableGrid) and form.scheme.grid.bits > 4
-        self._tiled_tokens = 0 if large_table else 512 if card and card.hopper else 256
+        self._tiled_tokens = 0 if large_table else _TILED_TOKENS
 
     def _kernels_of(self, stack: Stack) -> Kernels:
         from qconvert.kernels.products.accelerated import Kernels

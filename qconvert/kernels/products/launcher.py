@@ -1,14 +1,16 @@
 """Launching a Triton program with little work in Python, which is what bounds decoding token by token."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from triton.runtime import driver
 
 Grid = tuple[int, int, int]
 
 
 class Launcher:
-    """A program and its constants. Triton's own dispatch runs only when the arguments are of a new kind.
+    """A program and its constants, on one GPU. Triton's own dispatch runs only for arguments of a new kind.
 
     Integer arguments must be the same in every call, or listed in the program's `do_not_specialize`.
     """
@@ -21,10 +23,13 @@ class Launcher:
 
     def __call__(self, grid: Grid, *arguments: Any) -> None:
         key = _kinds(arguments)
-        if kernel := self._compiled.get(key):
-            kernel[grid](*arguments, *self._trailing)
-        else:
-            self._compiled[key] = dispatch(self._program, grid, *arguments, **self._constants, **self._options)
+        if known := self._compiled.get(key):
+            run, stream, fixed = known
+            run(*grid, stream(), *fixed, *arguments, *self._trailing)
+        elif kernel := dispatch(self._program, grid, *arguments, **self._constants, **self._options):
+            stream = partial(driver.active.get_current_stream, driver.active.get_current_device())
+            # The three are for the hooks of Triton's profiler, which Inductor leaves out in the same way.
+            self._compiled[key] = kernel.run, stream, (kernel.function, kernel.packed_metadata, None, None, None)
 
 
 def dispatch(program: Any, grid: Grid, *arguments: Any, **keywords: object) -> Any:

@@ -60,7 +60,7 @@ def for_tiled(rows: int, tokens: int, card: Card) -> Tile:
         return Tile(64, 32, 128, 2, 3)
     if tokens <= 64:
         return Tile(64, 64, 128, 4, 4 if card.hopper else 3)
-    if card.hopper and -tokens % 256 < 128 and ceil_div(rows, 64) * ceil_div(tokens, 256) >= card.processors:
+    if card.hopper and tokens > 128 and ceil_div(rows, 64) >= card.processors:
         return Tile(64, 256, 64, 4, 3)
     return Tile(64, 128, 128, 4, 3)
 
@@ -72,9 +72,9 @@ def steps_of_a_share(tile: Tile, programs: int, columns: int, card: Card) -> int
 
 
 def for_expand(form: Form) -> Tile:
-    rows, columns = (64, 128) if form.rank else (16, 512)
-    columns = max(columns, form.hadamard)
-    return Tile(max(8192 // columns, 16 if form.rank else 1), 0, columns, 4)
+    """For a rotation of up to 128 columns."""
+    rows, columns = (64, 128) if form.rank else (16, 256) if form.hadamard else (8, 512)
+    return Tile(rows, 0, columns, 4)
 
 
 def for_eight(rows: int, tokens: int, fp8: bool, card: Card) -> Tile:
