@@ -12,7 +12,7 @@ from qconvert.checkpoint.destination import Destination, check_side_output
 from qconvert.checkpoint.files import json_bytes
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
 from qconvert.checkpoint.record import KEPT_PART
-from qconvert.checkpoint.source import CONFIG, PathLike, local_path, open_checkpoint
+from qconvert.checkpoint.source import CONFIG, PathLike, local_path
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
@@ -20,11 +20,13 @@ from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.layouts import LAYOUTS
 from qconvert.planning.plan import Job, Outcome, Plan, make_plan
 from qconvert.planning.recipe import Recipe, Settings
-from qconvert.planning.roles import Model, quantized_by
+from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import scheme_text
 from qconvert.reports.report import QuantizeReport, TensorReport
 from qconvert.schemes.quality import ceiling
+from qconvert.sources import open_source
 from qconvert.version import __version__
+from qconvert.wording import counted
 
 if TYPE_CHECKING:
     import torch
@@ -55,6 +57,8 @@ def quantize(
 ) -> QuantizeReport:
     """Quantize a safetensors file, a model folder or a Hub id, and return a report.
 
+    A source that is already quantized keeps its codes where the layout can hold them.
+
     The keywords are the flags of `qconvert quantize`. One that is None takes its value from the recipe
     file, or else its default: the layout's usual scheme (nf4), the method "search", the layout "native".
     `progress` is called with the bytes done and the bytes in all. Raises QConvertError on bad input.
@@ -70,12 +74,7 @@ def quantize(
         options = options.with_flags(
             settings, skip, set, layout=layout, target_bits=target_bits, target_size=target_size
         )
-        source = open_checkpoint(src)
-        if KEY in source.shards[0].metadata:
-            raise QConvertError(f"{source.path} is already quantized, by qconvert. Convert the original model instead.")
-        if tool := quantized_by(Model(source.tensors, source.config)):
-            raise QConvertError(f"{source.path} is already quantized ({tool}). Convert the original model instead.")
-        plan = make_plan(source, options)
+        plan = make_plan(open_source(src), options)
         destination = Destination.choose(output, _default_name(plan), plan.is_folder)
         if not dry_run:
             _check(destination, plan, overwrite)
@@ -104,7 +103,7 @@ def quantize(
         layout=plan.layout.name,
         loading=_loading(plan, destination.path),
         tensors=tensors,
-        notes=[*plan.notes, *_ruined(outcomes)],
+        notes=[*plan.notes, *_repacking(plan, outcomes), *_ruined(outcomes)],
         dry_run=dry_run,
         device=ran_on,
         seconds=time.perf_counter() - started,
@@ -191,6 +190,15 @@ def _describe(
         "tensors": tensors,
     }
     staging.write(Path(FOLDER_MANIFEST), json_bytes(manifest))
+
+
+def _repacking(plan: Plan, outcomes: Sequence[Outcome]) -> list[str]:
+    repacked = [outcome for job, outcome in zip(plan.jobs, outcomes, strict=True) if job.choice.method == REPACK]
+    if not repacked:
+        return []
+    worst = max(outcome.error.relative if outcome.error else 0 for outcome in repacked)
+    loss = f" Rounding their scales to the layout's type cost a relative error of up to {worst:.1e}." if worst else ""
+    return [f"{counted(len(repacked), 'tensor')} repacked, with the source's own codes.{loss}"]
 
 
 def _ruined(outcomes: Sequence[Outcome]) -> list[str]:

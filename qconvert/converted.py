@@ -1,18 +1,18 @@
-"""A converted checkpoint, opened from its headers and checked against its manifest. Free of torch."""
+"""A quantized checkpoint, opened from its headers and, if it is ours, checked against its manifest. Free of torch."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert import fields
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.files import contained, read_json, stream, whole_file
-from qconvert.checkpoint.header import Header, Placed, read_header
+from qconvert.checkpoint.header import Header, Placed, Spec, read_header
 from qconvert.checkpoint.manifest import (
     CHECKSUM_KEY,
     FOLDER_MANIFEST,
@@ -21,12 +21,16 @@ from qconvert.checkpoint.manifest import (
     manifest_beside,
     require_known_version,
 )
-from qconvert.checkpoint.record import Record
-from qconvert.checkpoint.source import PathLike, locate
+from qconvert.checkpoint.record import KEPT_PART, Part, Record
+from qconvert.checkpoint.source import Checkpoint, PathLike, locate, open_checkpoint
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
+from qconvert.layouts.encoded import Encoded
+from qconvert.layouts.foreign import Tool
+from qconvert.planning.adoption import TOOLS_FILES, adopted
 from qconvert.planning.plan import adapter_specs, stored_specs
+from qconvert.planning.roles import Model, rule_for
 from qconvert.reports.report import Problem, TensorReport
 from qconvert.schemes.quality import Error
 
@@ -38,13 +42,17 @@ if TYPE_CHECKING:
 
 
 class NotConvertedError(QConvertError):
-    """The checkpoint may be sound, but qconvert did not quantize it."""
+    """The checkpoint may be sound, but it is not quantized."""
 
 
 @dataclass
 class Converted:
     path: Path
-    layout: Layout = LAYOUTS["native"]
+    layout: Layout | Tool = LAYOUTS["native"]
+    foreign: Checkpoint | None = None
+    """If another tool wrote it: the ordinary checkpoint that it stands for."""
+    encoded: dict[str, Encoded] = field(default_factory=dict)
+    """The quantized tensors of `foreign`."""
     manifest: Json | None = None
     headers: list[Header] = field(default_factory=list)
     adapter: Header | None = None
@@ -64,11 +72,13 @@ class Converted:
     @property
     def own_files(self) -> list[str]:
         """The folder's other files that make sense only beside the quantized weights."""
-        if isinstance(self.layout, Layout) and self.adapter:
-            return [adapter.place(self.layout, name) for name in (adapter.WEIGHTS, adapter.CONFIG)]
-        return []
+        if isinstance(self.layout, Tool):
+            return list(TOOLS_FILES)
+        return [adapter.place(self.layout, name) for name in (adapter.WEIGHTS, adapter.CONFIG) if self.adapter]
 
     def weight(self, record: Record, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        if isinstance(self.layout, Tool):
+            return self.encoded[record.name].weight(parts, kernels)
         assert record.form is not None
         return self.layout.read_corrected(record.form, parts, kernels)
 
@@ -94,13 +104,14 @@ class Converted:
             raise IntegrityError(self.problems[0].message + more)
 
     def checksum_problem(self, record: Record, key: str, found: str) -> Problem | None:
-        if found == record.parts[key].checksum:
+        if self.foreign or found == record.parts[key].checksum:
             return None
         part = self.parts[record.name][key]
         return Problem("checksum", f"{part.name} in {part.file} fails its checksum: the file is damaged.", record.name)
 
     def tensor_report(self, record: Record, error: Error | None) -> TensorReport:
-        return TensorReport.of(record, list(self.parts[record.name].values()), error)
+        scheme = self.encoded[record.name].scheme_name if record.name in self.encoded else None
+        return TensorReport.of(record, list(self.parts[record.name].values()), error, scheme)
 
     def recorded_error(self, name: str) -> Error | None:
         """What the manifest says was measured. For display only."""
@@ -127,7 +138,7 @@ def open_converted(where: PathLike) -> Converted:
             manifest = _read_manifest(manifest_beside(files[0]), converted)
             known_to_be_ours = True
         if not known_to_be_ours and {KEY, CHECKSUM_KEY}.isdisjoint(read_header(files[0]).metadata):
-            raise NotConvertedError(f"{path} was not quantized by qconvert: it has no manifest, and no header of ours.")
+            return _foreign(open_checkpoint(path))
         with suppress(QConvertError):  # met again, and reported, below
             shards = (description := Description.from_header(read_header(files[0]))).shards
             if len(shards) > 1 or description.adapter:
@@ -160,6 +171,25 @@ def open_converted(where: PathLike) -> Converted:
             converted.problems.append(Problem("extra", message, name))
     if manifest and not converted.problems:
         converted.problems += _disagreements(manifest, converted)
+    return converted
+
+
+def _foreign(stored: Checkpoint) -> Converted:
+    if (found := adopted(stored)) is None:
+        raise NotConvertedError(f"{stored.path} is not quantized, by qconvert or by another tool.")
+    tool, ordinary = found
+    converted = Converted(stored.path, tool, ordinary, headers=list(stored.shards))
+    model = Model(ordinary.tensors, ordinary.config)
+    for index, header in enumerate(ordinary.shards):
+        for name, tensor in header.tensors.items():
+            parts = dict(tensor.parts) if isinstance(tensor, Encoded) else {KEPT_PART: tensor}
+            spec, named = Spec(name, tensor.dtype, tensor.shape), {key: Part(part.name) for key, part in parts.items()}
+            rule = rule_for(tensor, model)
+            record = Record(spec, index, rule.role, named, kept=rule.kept or "not quantized")
+            if isinstance(tensor, Encoded):
+                record = replace(record, form=tensor.form, kept=None, view=tensor.view)
+                converted.encoded[name] = tensor
+            converted.records[name], converted.parts[name] = record, parts
     return converted
 
 
@@ -229,14 +259,14 @@ def _open_adapter(file: Path, description: Description, converted: Converted) ->
 
 def _take_records(header: Header, description: Description, converted: Converted) -> Iterator[Problem]:
     """Match the file's tensors to its records, and keep the records that are whole."""
-    unclaimed = dict(header.tensors)
+    unclaimed, layout = dict(header.tensors), LAYOUTS[description.layout]
     for record in description.records:
-        specs, found = stored_specs(record, converted.layout), {}
+        specs, found = stored_specs(record, layout), {}
         named = {key: part.name for key, part in record.parts.items()}
-        if not converted.layout.holds(record) or named != {key: spec.name for key, spec in specs.items()}:
+        if not layout.holds(record) or named != {key: spec.name for key, spec in specs.items()}:
             yield Problem("damaged", f"{header.file} describes {record.name} wrongly.", record.name)
             continue
-        in_adapter = adapter_specs(record, converted.layout)
+        in_adapter = adapter_specs(record, layout)
         for key, spec in specs.items():
             if (home := converted.adapter if key in in_adapter else header) is None:
                 continue  # named already

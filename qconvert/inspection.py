@@ -3,7 +3,8 @@
 from qconvert.checkpoint.source import PathLike, open_checkpoint
 from qconvert.converted import NotConvertedError, open_converted
 from qconvert.errors import explained_os_errors
-from qconvert.planning.roles import Model, quantized_by, rule_for
+from qconvert.planning.adoption import UnreadableError
+from qconvert.planning.roles import Model, rule_for
 from qconvert.reports.report import Report, TensorReport
 
 
@@ -12,18 +13,20 @@ def inspect_checkpoint(path: PathLike) -> Report:
         try:
             converted = open_converted(path)
         except NotConvertedError:
-            return _ordinary(path)
+            return _as_stored(path, [])
+        except UnreadableError as error:
+            return _as_stored(path, [f"{error} Its tensors are listed as they are stored."])
     converted.require_sound()
     tensors = [converted.tensor_report(r, converted.recorded_error(name)) for name, r in converted.records.items()]
     notes = [] if converted.manifest else ["There is no manifest, so the measured errors are not known."]
+    if converted.foreign:
+        notes = ["Another tool wrote it. `qconvert verify` measures its errors against the original."]
     return Report(path=converted.path, layout=converted.layout.name, tensors=tensors, notes=notes)
 
 
-def _ordinary(path: PathLike) -> Report:
+def _as_stored(path: PathLike, notes: list[str]) -> Report:
     source = open_checkpoint(path)
     model = Model(source.tensors, source.config)
     rules = {name: rule_for(tensor, model) for name, tensor in source.tensors.items()}
     tensors = [TensorReport(t, rules[name].role, t.nbytes, kept=rules[name].kept) for name, t in source.tensors.items()]
-    tool = quantized_by(model)
-    notes = [f"It was quantized by another tool ({tool}). Its tensors are listed as they are stored."] if tool else []
     return Report(path=source.path, layout=None, tensors=tensors, notes=notes)

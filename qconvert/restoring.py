@@ -16,6 +16,7 @@ from qconvert.converted import Converted, open_converted
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
 from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
+from qconvert.planning.adoption import unquantized
 from qconvert.reports.report import Report, TensorReport
 
 
@@ -44,7 +45,9 @@ def dequantize(
             specs[files[record.shard]].append(replace(record.source, dtype=cast))
         written = _rewritten_files(converted, specs, dtype) if is_folder else {}
         targets: dict[str, Placed] = {}
-        for file, header in zip(files, converted.headers, strict=True):
+        for file, header in zip(
+            files, converted.foreign.shards if converted.foreign else converted.headers, strict=True
+        ):
             metadata = foreign_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
             written[file], placed = lay_out(file, specs[file], metadata)
             targets |= placed
@@ -80,7 +83,7 @@ def _rewritten_files(
     if indexes or len(specs) > 1:
         written[Path(indexes[0] if indexes else folder.USUAL_ENTRIES[0])] = folder.index_bytes(specs)
     if (config := read_config(converted.path)) is not None:
-        config.pop("quantization_config", None)
+        config = unquantized(config)
         written[Path(CONFIG)] = json_bytes(
             config | {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in config}
         )

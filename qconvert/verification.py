@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,17 +11,20 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.destination import check_side_output
 from qconvert.checkpoint.files import read_text, stream
 from qconvert.checkpoint.header import Placed
-from qconvert.checkpoint.manifest import KEY
 from qconvert.checkpoint.record import KEPT_PART, Record
-from qconvert.checkpoint.source import Checkpoint, PathLike, open_checkpoint
+from qconvert.checkpoint.source import Checkpoint, PathLike
 from qconvert.converted import Converted, open_converted
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.finding import Finding
+from qconvert.engine.pairing import pair_up
 from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.layouts.encoded import Encoded
 from qconvert.loading import load_state_dict
 from qconvert.reports import page
 from qconvert.reports.report import Divergence, Problem, VerifyReport
+from qconvert.sources import open_source
+from qconvert.wording import counted
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +41,7 @@ def verify(
     device: str | torch.device = "auto",
     progress: Progress | None = None,
 ) -> VerifyReport:
-    """Check a converted checkpoint, and with `original` measure every tensor against its source.
+    """Check a checkpoint that any tool quantized, and with `original` measure every tensor against its source.
 
     What is wrong with the checkpoint is in the result's `problems`, and makes `ok` false. `max_error`
     replaces the schemes' own limits on a tensor's relative error. With the file `text` both models are
@@ -50,23 +53,23 @@ def verify(
         if report is not None:
             _check_page(Path(report))
         converted = open_converted(path)
-        source = None if original is None else open_checkpoint(original)
-        if source and KEY in source.shards[0].metadata:
+        source = None if original is None else open_source(original)
+        if source and source.path.resolve() == converted.path.resolve():
             raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
         run_both = _text_run(converted, source, Path(text), device) if source and text is not None else None
 
-        problems = [*converted.problems, *converted.side_file_problems()]
-        pairs: dict[str, Placed] = {}
-        if source:
-            problems += _pair_up(converted, source, pairs)
-        findings = _examine(converted, pairs, max_error, report is not None, device, progress)
+        pairs, unpaired = pair_up(converted, source) if source else ({}, [])
+        problems = [*converted.problems, *converted.side_file_problems(), *unpaired]
+        if converted.foreign:
+            converted, findings = _audit(converted, pairs, max_error, report is not None, device, progress)
+        else:
+            findings = _examine(converted, pairs, max_error, report is not None, device, progress)
         problems += [problem for name in converted.records for problem in findings[name].problems]
 
-        notes = [] if source else ["Only integrity was checked. Give the original too, to measure accuracy."]
-        if converted.manifest is None and not converted.problems:
-            notes.append("There is no manifest: the weights were checked by their headers, and other files not at all.")
+        notes = list(_notes(converted, source is not None, problems))
         divergence = None
-        if run_both and any(problem.kind != "error" for problem in problems):
+        harmless = ("error", "kept") if converted.foreign else ("error",)
+        if run_both and any(problem.kind not in harmless for problem in problems):
             notes.append("The models were not run on the text, since the files are not sound.")
         elif run_both:
             divergence = run_both()
@@ -89,6 +92,20 @@ def verify(
         if report is not None:
             Path(report).write_text(page.render(result), encoding="utf-8", errors="replace")
     return result
+
+
+def _notes(converted: Converted, compared: bool, problems: Sequence[Problem]) -> Iterator[str]:
+    if not compared:
+        yield "Only integrity was checked. Give the original too, to measure accuracy."
+    if not converted.foreign:
+        if converted.manifest is None and not converted.problems:
+            yield "There is no manifest: the weights were checked by their headers, and other files not at all."
+        return
+    yield "Another tool wrote it: there are no checksums, and a tensor fails only if ruined or above --max-error."
+    if folded := sum(record.fold is not None for record in converted.records.values()):
+        yield f"Column scales were found folded into {counted(folded, 'tensor')}, and taken out for the comparison."
+    if any(problem.kind == "kept" and converted.records[problem.tensor or ""].role == "norm" for problem in problems):
+        yield "Norms differ. If the tool folded or rotated in a way unknown here, only --text can compare the models."
 
 
 def _check_options(original: object, max_error: float | None, text: object, max_kl: float | None) -> None:
@@ -128,20 +145,21 @@ def _text_run(
     return lambda: compare_models(evaluator, windows, quantized)
 
 
-def _pair_up(converted: Converted, source: Checkpoint, pairs: dict[str, Placed]) -> Iterator[Problem]:
-    """Find each record's tensor in the original."""
-    for name, record in converted.records.items():
-        if (tensor := source.tensors.get(name)) is None:
-            yield Problem("extra", f"{name} is in the output, but not in the original.", name)
-        elif (tensor.dtype, tensor.shape) != (record.source.dtype, record.source.shape):
-            have, want = (f"{spec.dtype} {list(spec.shape)}" for spec in (tensor, record.source))
-            yield Problem("original", f"{name} is {have} in the original, but was converted from {want}.", name)
-        else:
-            pairs[name] = tensor
-    if not converted.problems:  # else what is absent has been named already
-        for name in source.tensors:
-            if name not in converted.records:
-                yield Problem("missing", f"{name} is in the original, but not in the output.", name)
+def _audit(
+    converted: Converted, pairs: dict[str, Placed], max_error: float | None, histograms: bool,
+    device: str | torch.device, progress: Progress | None,
+) -> tuple[Converted, dict[str, Finding]]:  # fmt: skip
+    """`_examine` for another tool's checkpoint, which comes back with the folds that were found in it."""
+    opened = start_device(device)
+    from qconvert.engine.auditor import Auditor
+    from qconvert.engine.fold_recovery import with_recovered_folds
+    from qconvert.engine.reader import Reader
+
+    with Crew(sum(record.source.nbytes for record in converted.records.values()), progress) as crew:
+        converted = with_recovered_folds(converted, pairs, opened)
+        auditor, records = Auditor(Reader(converted, opened), pairs, max_error, histograms), converted.records
+        findings = crew.start(auditor, records.values(), lambda record: record.source.nbytes, opened.threads)()
+    return converted, dict(zip(records, findings, strict=True))
 
 
 def _examine(
@@ -162,8 +180,9 @@ def _examine(
         return finding
 
     records = converted.records.values()
-    decoded = [record for record in records if record.name in pairs and not record.copied]
-    hashed = [record for record in records if record.name not in pairs or record.copied]
+    by_value = {n for n, source in pairs.items() if not converted.records[n].copied or isinstance(source, Encoded)}
+    decoded = [record for record in records if record.name in by_value]
+    hashed = [record for record in records if record.name not in by_value]
     with Crew(sum(map(size, records)), progress) as crew:
         hashing, findings = crew.start(by_checksums, hashed, size), []
         if decoded:

@@ -151,14 +151,15 @@ def test_a_config_as_windows_saves_it(encoding, source_folder):
     assert config.items() <= json.loads((output / "config.json").read_text(encoding="utf-8")).items()
 
 
-def test_a_source_that_is_already_quantized(source_folder, refused):
-    refused(qconvert.quantize(source_folder).path, "already quantized, by qconvert")
+def test_a_source_that_is_quantized_in_a_way_that_cannot_be_read(source_folder, refused):
     save_file({"a.weight": torch.zeros(64, 1).byte(), "a.weight.absmax": torch.ones(2)}, "bnb.safetensors")
-    refused("bnb.safetensors", r"already quantized \(bitsandbytes\)")
+    refused("bnb.safetensors", r"bnb checkpoint .* a\.weight\.absmax")
     save_file({"a.weight": torch.zeros(8, 8).to(torch.float8_e4m3fn), "a.weight_scale": torch.ones(1)}, "8.safetensors")
-    refused("8.safetensors", "F8_E4M3 weights with scales")
+    refused("8.safetensors", r"a\.weight \(F8_E4M3\) is of no known format")
     (source_folder / "config.json").write_text('{"quantization_config": {"quant_method": "gptq"}}')
-    refused(source_folder, r"already quantized \(gptq\)")
+    refused(source_folder, "none of its tensors is quantized")
+    (source_folder / "config.json").write_text('{"quantization": {"bits": 4}}')
+    refused(source_folder, "its config is of no known format")
 
 
 def test_a_name_that_a_part_would_take(source_file, refused):

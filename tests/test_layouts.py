@@ -287,3 +287,36 @@ def test_an_adapter_that_would_not_be_applied_is_refused(source_folder, tensors)
     ]:
         with pytest.raises(qconvert.QConvertError, match=message):
             qconvert.quantize(source, layout="bnb", rank=4)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"layout": "awq"}, CT),
+        ({"layout": "gptq"}, "awq"),
+        ({"layout": "bnb", "rank": 4}, "native"),
+        ({"scheme": "nf4", "balance": False}, "bnb"),
+        ({"layout": "comfyui", "scheme": "int8-global"}, CT),
+    ],
+    ids=str,
+)
+def test_our_own_output_is_repacked_too(first, second, source_folder):
+    source = qconvert.quantize(source_folder, **first).path
+    report = qconvert.quantize(source, layout=second)
+    assert report.error.relative == 0 and qconvert.verify(report.path, source).ok
+    for tensor in report.quantized:
+        assert torch.equal(*(weight_of(path, tensor.name).decode(reference) for path in (source, report.path)))
+    assert not list(report.path.glob("adapter*"))
+
+
+def test_repacking_says_what_narrower_scales_cost(source_folder):
+    source = qconvert.quantize(source_folder, scheme="int8-row").path
+    report = qconvert.quantize(source, layout="gptq")
+    assert 0 < report.error.relative < 2**-11 and "Rounding their scales" in report.notes[-1]
+
+
+@pytest.mark.parametrize("name", [f"{DOWN}.qweight", "model.norm.weight"])
+def test_damage_in_a_quantized_source_is_not_passed_on(name, source_file):
+    flip_in_tensor(source := qconvert.quantize(source_file, layout="awq").path, name)
+    with pytest.raises(qconvert.IntegrityError, match=f"{name} .* fails its checksum"):
+        qconvert.quantize(source, layout=CT)

@@ -144,7 +144,7 @@ def quantize(
 
 @app.command()
 def verify(
-    path: Annotated[str, _argument("OUT", "What `qconvert quantize` wrote.")],
+    path: Annotated[str, _argument("OUT", "A quantized checkpoint, from qconvert or another tool.")],
     original: Annotated[
         str | None, _argument("ORIGINAL", "What it was made from. Without it, only integrity is checked.")
     ] = None,
@@ -192,7 +192,7 @@ def inspect(path: Annotated[str, _argument("PATH", _MODEL)], as_json: AsJson = F
 
 @app.command()
 def dequantize(
-    src: Annotated[str, _argument("SRC", "What `qconvert quantize` wrote.")],
+    src: Annotated[str, _argument("SRC", "A quantized checkpoint, from qconvert or another tool.")],
     output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="Where to write.", show_default=False)],
     dtype: Annotated[
         str | None, _option(WHAT, f"{', '.join(DTYPE_NAMES)}. By default the source's.", "--dtype", metavar="DTYPE")

@@ -129,7 +129,7 @@ def verified(report: VerifyReport) -> None:
 
 def inspected(report: Report) -> None:
     _tensor_table(report)
-    kind = f"the {report.layout} layout" if report.layout else "not quantized by qconvert"
+    kind = f"the {report.layout} layout" if report.layout else "as stored"
     values = sum(tensor.source.size for tensor in report.tensors)
     _title(f"{report.path}: {counted(len(report.tensors), 'tensor')}, {values:,} values, {kind}")
     if report.layout:

@@ -3,12 +3,13 @@
 import json
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import xxhash
 
 from qconvert.checkpoint.header import Placed
-from qconvert.errors import QConvertError
+from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 
 CHUNK_BYTES = 4 * 2**20
@@ -16,6 +17,14 @@ CHUNK_BYTES = 4 * 2**20
 
 Sink = Callable[[int, memoryview], None]
 """Takes a piece of a tensor, and how far into the tensor that piece starts."""
+
+
+@dataclass(frozen=True)
+class Checked(Placed):
+    """A tensor whose checksum is known. Reading it fails if its bytes have changed."""
+
+    checksum: str
+
 
 _scratch = threading.local()
 
@@ -48,7 +57,15 @@ def stream(tensor: Placed, sink: Sink | None = None, buffer: Callable[[int], mem
             if sink:
                 sink(position, piece)
             position += len(piece)
+    if isinstance(tensor, Checked) and tensor.checksum != digest.hexdigest():
+        raise IntegrityError(f"{tensor.name} in {tensor.file} fails its checksum: the file is damaged.")
     return digest.hexdigest()
+
+
+def read_bytes(tensor: Placed) -> bytes:
+    data = bytearray()
+    stream(tensor, lambda _, piece: data.extend(piece))
+    return bytes(data)
 
 
 def whole_file(file: Path) -> Placed:

@@ -13,7 +13,7 @@ from torch import Tensor
 from qconvert.checkpoint.files import CHUNK_BYTES, Sink, new_checksum, stream
 from qconvert.checkpoint.header import Placed
 from qconvert.engine.views import shaped
-from qconvert.errors import IntegrityError, QConvertError
+from qconvert.errors import QConvertError
 from qconvert.kernels import Kernels, kernels_for
 from qconvert.layouts.encoded import Encoded
 from qconvert.weight import TORCH_DTYPES
@@ -59,8 +59,6 @@ class Device:
         parts, checksums = {}, new_checksum()
         for key, part in sorted(tensor.parts.items()):
             parts[key], checksum = self.load(part)
-            if tensor.checksums.get(key, checksum) != checksum:
-                raise IntegrityError(f"{part.name} in {part.file} fails its checksum: the file is damaged.")
             checksums.update(checksum.encode())
         return parts, checksums.hexdigest()
 

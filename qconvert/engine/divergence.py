@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from qconvert.checkpoint.source import Checkpoint
+from qconvert.engine.device import Device
 from qconvert.errors import QConvertError, first_line
 from qconvert.reports.report import Divergence
 
@@ -40,6 +40,7 @@ class Evaluator:
         self._source = source
         with _quiet_and_explained(f"transformers cannot open the configuration and tokenizer in {folder}"):
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            vars(self._config).pop("quantization_config", None)  # its weights come decoded
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         classes = {
             "seq2seq": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -72,12 +73,8 @@ class Evaluator:
         return self._kind == "masked"
 
     def original_weights(self) -> dict[str, Tensor]:
-        return {
-            name: t
-            for shard in self._source.shards
-            for name, t in load_file(shard.file).items()
-            if name in shard.tensors
-        }
+        cpu = Device(torch.device("cpu"))
+        return {name: cpu.load(tensor)[0] for name, tensor in self._source.tensors.items()}
 
     def model(self, weights: Mapping[str, Tensor]) -> Any:
         with _quiet_and_explained(f"transformers cannot build {self._class.__name__} from these weights"):

@@ -8,10 +8,11 @@ import torch
 from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.engine.finding import Finding
-from qconvert.engine.measure import decoded_matrix, histogram, measure
+from qconvert.engine.measure import decoded_matrix, histogram, measure, nearly_equal
 from qconvert.engine.reader import Reader
 from qconvert.engine.views import to_matrix
 from qconvert.kernels import reference
+from qconvert.layouts.encoded import Encoded
 from qconvert.reports.report import Problem
 from qconvert.schemes.quality import ceiling
 
@@ -33,9 +34,11 @@ class Examiner:
         with device.computing(record.name) as kernels:
             fold = self.reader.fold(record)
             if record.form is None:
-                assert fold is not None
-                expected = fold.apply(tensor).to(tensor.dtype)
-                finding.check_kept(record, torch.allclose(parts[KEPT_PART], expected, 0, 0, equal_nan=True))
+                stored = parts[KEPT_PART]
+                expected = (fold.apply(tensor) if fold else tensor).to(stored.dtype)
+                same = torch.allclose(stored, expected, 0, 0, equal_nan=True)
+                # Decoding may sum in another order on another device.
+                finding.check_kept(record, same or (isinstance(source, Encoded) and nearly_equal(stored, expected)))
                 return finding
             # Decoded by the torch twin on any device, so that a fault in a Triton kernel cannot vouch for itself.
             weight = self.reader.converted.weight(record, parts, reference)
@@ -47,14 +50,9 @@ class Examiner:
 
         scheme = record.form.scheme
         finding.error = found.error
-        finding.limit = min(ceiling(scheme), found.bound) if self.max_error is None else self.max_error
-        if not found.error.relative <= finding.limit:
-            whose = f"the limit for {scheme.name}" if self.max_error is None else "--max-error"
-            message = (
-                f"{record.name} has a relative error of {found.error.relative:.4g}; {whose} is {finding.limit:.4g}."
-            )
-            finding.problems.append(Problem("error", message, record.name))
-        elif found.ruined_row is not None and self.max_error is None:
+        finding.check_error(record, scheme.name, min(ceiling(scheme), found.bound), self.max_error)
+        within = found.error.relative <= (finding.limit or 0)
+        if within and found.ruined_row is not None and self.max_error is None:
             message = f"Row {found.ruined_row} of {record.name} is further off than {scheme.name} can explain."
             finding.problems.append(Problem("error", message, record.name))
         return finding

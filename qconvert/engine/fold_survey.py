@@ -27,7 +27,7 @@ def fold_vectors(plan: Plan, device: Device, crew: Crew) -> dict[str, bytes]:
     names = [name for link in plan.folding.links for name in link.readers]
     found = dict(zip(names, crew.start(survey, names, lambda n: jobs[n].source.nbytes, device.threads)(), strict=True))
 
-    vectors = {}
+    vectors: dict[str, bytes] = {}
     for link in plan.folding.links:
         # Each reader's scales as [repeats, length]: heads that share a head of v vote on one vector.
         votes = [found[name].view(-1, link.repeats, link.head_size).transpose(0, 1).flatten(1) for name in link.readers]
@@ -35,10 +35,15 @@ def fold_vectors(plan: Plan, device: Device, crew: Crew) -> dict[str, bytes]:
         scales = pooled(torch.cat(votes), sizes)
         if link.norm_offset is not None:
             scales = _exact_for(device.load(jobs[link.feeder.name].source)[0].cpu(), scales, link)
-        rows = torch.cat([scales.new_ones(link.feeder.shape[0] - link.length), scales])
-        columns = scales.view(-1, 1, link.head_size).expand(-1, link.repeats, -1).reshape(-1)
-        vectors[link.rows_vector], vectors[link.columns_vector] = rows.numpy().tobytes(), columns.numpy().tobytes()
+        vectors |= {name: vector.numpy().tobytes() for name, vector in link_vectors(link, scales).items()}
     return vectors
+
+
+def link_vectors(link: Link, scales: Tensor) -> dict[str, Tensor]:
+    """The vectors for the feeder's rows and the readers' columns, by name."""
+    rows = torch.cat([scales.new_ones(link.feeder.shape[0] - link.length), scales])
+    columns = scales.view(-1, 1, link.head_size).expand(-1, link.repeats, -1).reshape(-1)
+    return {link.rows_vector: rows, link.columns_vector: columns}
 
 
 def _exact_for(norm: Tensor, scales: Tensor, link: Link) -> Tensor:

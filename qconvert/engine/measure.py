@@ -50,6 +50,17 @@ def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> Error:
     return _error(kernels.compare(source, decoded).cpu().numpy())
 
 
+def nearly_equal(stored: Tensor, expected: Tensor, within: float | None = None) -> bool:
+    """Up to a cast of each value to a 16-bit float or to its stored dtype, or else `within` a relative error."""
+    if not stored.is_floating_point():
+        return torch.equal(stored, expected)
+    have, want = stored.float(), expected.float()
+    if within is not None:
+        return bool((have - want).norm() <= within * want.norm())
+    info = torch.finfo(stored.dtype)
+    return torch.allclose(have, want, max(2**-7, info.eps), max(2**-24, info.tiny * info.eps), equal_nan=True)
+
+
 def _error(sums: NDArray[np.float64]) -> Error:
     before, after, lost, largest = sums.T
     with np.errstate(invalid="ignore"):

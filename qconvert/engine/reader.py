@@ -50,14 +50,17 @@ class Reader:
         dtype = dtype if dtype is not None and own.is_floating_point else own
         with self.device.computing(record.name) as kernels:
             fold = self.fold(record)
-            if record.form is None:
+            if record.kept is not None:
                 tensor = fold.undo(parts[KEPT_PART]) if fold else parts[KEPT_PART]
                 return _half(tensor, record) if dtype == torch.float16 != own else tensor.to(dtype)
-            weight = self.converted.weight(record, parts, kernels)
-            if dtype == torch.float16 != own:
-                return from_matrix(_half(decoded_matrix(weight, fold, kernels), record), record)
-            matrix = narrowed(decoded_matrix(weight, fold, kernels), dtype) if fold else weight.decode(kernels, dtype)
-            return from_matrix(matrix, record)
+            halved = dtype == torch.float16 != own
+            if record.form is None:
+                matrix = self.converted.encoded[record.name].matrix(parts, kernels)
+            elif fold or halved:
+                matrix = decoded_matrix(self.converted.weight(record, parts, kernels), fold, kernels)
+            else:
+                return from_matrix(self.converted.weight(record, parts, kernels).decode(kernels, dtype), record)
+            return from_matrix(_half(matrix, record) if halved else narrowed(matrix, dtype), record)
 
 
 def _half(tensor: Tensor, record: Record) -> Tensor:

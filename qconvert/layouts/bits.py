@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from qconvert.schemes.grids import Grid, IntGrid
@@ -54,6 +55,18 @@ def to_numbers(codes: Tensor, grid: Grid, dtype: str) -> Tensor:
 
 def from_numbers(numbers: Tensor, grid: Grid) -> Tensor:
     return viewed(numbers, "U8") ^ 128 if isinstance(grid, IntGrid) else viewed(numbers, "U8")
+
+
+def numbers_of(codes: Tensor, grid: Grid) -> Tensor:
+    """Unpacked codes as the float32 numbers that they stand for."""
+    from qconvert.kernels.reference import value_of
+
+    return value_of(codes, grid)
+
+
+def read_numbers(form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+    """A weight whose parts are 8-bit numbers, `weight`, and their `scale`."""
+    return assembled(form, from_numbers(parts["weight"], form.scheme.grid), parts["scale"])
 
 
 def assembled(

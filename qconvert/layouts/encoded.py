@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.header import Placed
@@ -43,8 +43,6 @@ class Encoded(Placed):
     parts: Mapping[str, Placed]
     coding: Formed | Opaque
     view: str = ROWS_FIRST
-    checksums: Mapping[str, str] = field(default_factory=dict)
-    """Of the parts, where the checkpoint has them."""
 
     @property
     def form(self) -> Form | None:

@@ -79,4 +79,7 @@ class Native(Layout):
         return {"quant_method": "qconvert", "format_version": FORMAT_VERSION}
 
     def loading(self, path: str, records: Sequence[Record]) -> list[str]:
-        return [f"qconvert.load_state_dict({path!r})"]
+        return [
+            f"qconvert.from_pretrained({path!r})  # a transformers or diffusers model",
+            f"qconvert.load_into(model, {path!r})  # any other",
+        ]

@@ -17,19 +17,22 @@ REPACK = "repack"
 """The method of a tensor that keeps its codes."""
 
 
-def repacked_forms(model: Model, recipe: Recipe) -> tuple[dict[str, Form], list[str]]:
-    """The new form of each quantized tensor, or nothing if they must be rounded again; and notes for the user."""
+def repacked_forms(model: Model, recipe: Recipe) -> tuple[dict[str, Form | str], list[str]]:
+    """For each quantized tensor its new form, or why the layout needs it decoded; and notes for the user.
+
+    There are none if the source must be rounded again.
+    """
     layout = LAYOUTS[recipe.layout]
     encoded = [tensor for tensor in model.tensors.values() if isinstance(tensor, Encoded)]
-    if not encoded:
-        return {}, []
-    forms = {}
+    forms: dict[str, Form | str] = {}
     for tensor in encoded:
         if (form := _recast(tensor, rule_for(tensor, model).role, layout, recipe.settings.activations)) is None:
             return {}, [
                 _twice(f"--layout {layout.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is")
             ]
         forms[tensor.name] = form
+    if encoded and all(isinstance(form, str) for form in forms.values()):
+        return {}, [_twice(str(forms[encoded[0].name]))]
     if not all(_suits(recipe, tensor.form.scheme) for tensor in encoded if tensor.form):
         return {}, [_twice("without a scheme, a method or a pass, the source's codes would be kept")]
     return forms, []
@@ -52,7 +55,7 @@ def _suits(recipe: Recipe, scheme: Scheme) -> bool:
     return wanted.grid == scheme.grid and (wanted.block == scheme.block or (any_group and scheme.grouped))
 
 
-def _recast(tensor: Encoded, role: str, layout: Layout, activations: str | None) -> Form | None:
+def _recast(tensor: Encoded, role: str, layout: Layout, activations: str | None) -> Form | str | None:
     if (form := tensor.form) is None or (form.rank and not layout.holds_extras):
         return None
     if layout.shares_tensor_scale(form.scheme) and fused_into(tensor.name):
@@ -64,7 +67,8 @@ def _recast(tensor: Encoded, role: str, layout: Layout, activations: str | None)
         recast = replace(form, scheme=named(scheme), activations=kind)
         if layout.holds(Record(tensor, 0, role, {}, recast, view=tensor.view)):
             return recast
-    return None
+    held = (scheme for scheme in _equivalents(form.scheme) if not layout.refusal(scheme))
+    return next((layout.leaves(tensor, role, tensor.view, scheme) for scheme in held), None)
 
 
 def _equivalents(scheme: Scheme) -> Iterator[Scheme]:

@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from qconvert.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES, Spec
+from qconvert.checkpoint.header import FLOAT_DTYPES, Spec
 from qconvert.checkpoint.record import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED
 from qconvert.fields import Json
+
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+CONV1D_NAMES = r"c_attn|q_attn|c_fc|c_proj"
 
 
 class Model:
@@ -33,7 +36,7 @@ class Model:
         ]
         if known := [rows < columns for rows, columns in widening if rows != columns]:
             return known[0]
-        return self.setting("model_type") in ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+        return self.setting("model_type") in CONV1D_MODELS
 
     @cached_property
     def generates_text(self) -> bool:
@@ -97,7 +100,7 @@ class Rule:
 
 _EXPERTS = _named(r"\w*experts?")
 _FUSED_EXPERTS = _all(_axes(3), _named(r"\w*experts?|(in|out)put_linear"))
-_CONV1D = _all(_axes(2), _named(r"c_attn|q_attn|c_fc|c_proj"), lambda _, model: model.has_conv1d)
+_CONV1D = _all(_axes(2), _named(CONV1D_NAMES), lambda _, model: model.has_conv1d)
 
 # The first rule that matches decides.
 RULES = (
@@ -144,30 +147,3 @@ def view_for(tensor: Spec, model: Model) -> str:
     if _FUSED_EXPERTS(tensor, model):
         return TRANSPOSED if _experts_inputs_first(tensor, model) else COLUMNS_LAST
     return TRANSPOSED if _CONV1D(tensor, model) else ROWS_FIRST
-
-
-_QUANTIZED_NAMES = {
-    "AWQ or GPTQ": r"qweight",
-    "bitsandbytes": r"weight\.absmax|SCB",
-    "compressed-tensors": r"weight_packed",
-    "block FP8": r"weight_scale_inv",
-    "optimum-quanto": r"weight\._data",
-    "ComfyUI": r"comfy_quant|scaled_fp8",
-    "MXFP4": r"\w+_proj_blocks",
-}
-
-
-def quantized_by(model: Model) -> str | None:
-    """The name of the quantization that a checkpoint already has, if any."""
-    if config := model.setting("quantization_config", "quantization"):
-        return str(config.get("quant_method", "a quantization_config") if isinstance(config, dict) else config)
-    names = "\n".join(model.tensors)
-    for layout, pattern in _QUANTIZED_NAMES.items():
-        if re.search(rf"(^|\.)({pattern})(\.|$)", names, re.MULTILINE):
-            return layout
-    for name, tensor in model.tensors.items():
-        stem = name.removesuffix("weight")
-        scaled = stem != name and any(stem + s in model.tensors for s in ("weight_scale", "scale", "scales"))
-        if DTYPE_BITS[tensor.dtype] < 8 or (scaled and tensor.dtype not in FLOAT_DTYPES):
-            return f"{tensor.dtype} weights with scales"
-    return None

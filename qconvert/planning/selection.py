@@ -68,9 +68,9 @@ class _Names:
 def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
     """A choice for each tensor, and notes for the user."""
     layout, custom = LAYOUTS[recipe.layout], recipe.custom_schemes()
-    repacked, notes = repacked_forms(model, recipe)
-    choices, own = _by_name(model, recipe, repacked)
-    repacked = {name: form for name, form in repacked.items() if name not in own and not choices[name].kept}
+    fates, notes = repacked_forms(model, recipe)
+    choices, own = _by_name(model, recipe, fates)
+    repacked = {n: form for n, form in fates.items() if isinstance(form, Form) and n not in own}
     wanted = {n: recipe.settings.under(own.get(n, Settings())) for n, c in choices.items() if not c.kept}
     wanted = {name: settings for name, settings in wanted.items() if name not in repacked}
     schemes = {settings: _scheme(settings, layout, custom) for settings in dict.fromkeys(wanted.values())}
@@ -82,8 +82,8 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
             if rule_for(choice.tensor, model).kept:
                 raise QConvertError(f"--layout {layout.name} cannot hold {name}: {why}. Use --layout native.")
             choices[name] = replace(choice, kept=why)
-    for names in fused_sets(wanted, layout):
-        if any(choices[name].kept for name in names):
+    for names in fused_sets(choices, layout):
+        if any(choices[name].kept not in (None, SKIPPED) for name in names):
             choices |= {n: replace(choices[n], kept=choices[n].kept or "fused with a kept layer") for n in names}
 
     sharing: dict[tuple[Scheme, str, bool], list[Choice]] = defaultdict(list)
@@ -97,20 +97,25 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
         scheme = layout.adapt(layout.preferred(scheme, everything[0].tensor.dtype), [c.shape for c in everything])
         notes += remarks
         choices |= {c.tensor.name: _quantized(c, wanted[c.tensor.name], scheme, layout) for c in group}
-    choices |= {name: replace(choices[name], form=form, method=REPACK) for name, form in repacked.items()}
+    choices |= {
+        name: replace(choices[name], form=form, method=REPACK)
+        for name, form in repacked.items()
+        if not choices[name].kept
+    }
     _check(choices, model, layout)
     return {name: c if c.form else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
 
 
 def _by_name(
-    model: Model, recipe: Recipe, repacked: Mapping[str, Form]
+    model: Model, recipe: Recipe, repacked: Mapping[str, Form | str]
 ) -> tuple[dict[str, Choice], dict[str, Settings]]:
     """What is kept, by the rules and the recipe's globs; and the settings of the tensors that an override names."""
     names = _Names(model.tensors)
     rules = {name: rule_for(tensor, model) for name, tensor in model.tensors.items()}
     kept = {name: rule.kept for name, rule in rules.items()}
     if repacked:
-        kept = {name: None if name in repacked else why or "not quantized in the source" for name, why in kept.items()}
+        kept = {name: why or "not quantized in the source" for name, why in kept.items()}
+        kept |= {name: fate if isinstance(fate, str) else None for name, fate in repacked.items()}
     own: dict[str, Settings] = {}
     for override in recipe.overrides:
         for glob in override.match:

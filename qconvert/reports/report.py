@@ -26,8 +26,8 @@ class TensorReport:
     histogram: Histogram | None = None
 
     @classmethod
-    def of(cls, record: Record, stored: Sequence[Spec], error: Error | None) -> TensorReport:
-        scheme = None
+    def of(cls, record: Record, stored: Sequence[Spec], error: Error | None, scheme: str | None = None) -> TensorReport:
+        """`scheme` names the format of a quantized tensor that has no form."""
         if form := record.form:
             balanced = form.column_scale or (record.fold and record.fold.columns)
             extras = {"balance": balanced, "hadamard": form.hadamard, f"rank{form.rank}": form.rank}
@@ -65,7 +65,7 @@ class Report:
 
     path: Path
     layout: str | None
-    """None for a checkpoint that qconvert did not quantize."""
+    """None for a checkpoint that is not quantized, or not in a way that qconvert reads."""
     tensors: Sequence[TensorReport]
     notes: Sequence[str] = ()
 

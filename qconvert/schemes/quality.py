@@ -88,7 +88,11 @@ def json_number(value: float) -> float | None:
 
 def ceiling(scheme: Scheme) -> float:
     """The relative error past which a tensor counts as ruined, even if it was rounded correctly."""
-    return max(0.25, 1.5 / scheme.grid.bits)
+    return ceiling_at(scheme.grid.bits)
+
+
+def ceiling_at(bits: int) -> float:
+    return max(0.25, 1.5 / bits)
 
 
 def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
