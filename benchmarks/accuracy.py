@@ -1,15 +1,15 @@
 """KL divergence from the original model, beside the peers that need no data. docs/benchmarks.md gives the method."""
 
+import argparse
 import importlib.util
 import random
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import qconvert
 from benchmarks.accuracy_peers import BASELINE, PEERS
@@ -29,8 +29,14 @@ Scores = tuple[float, float]
 RUNS: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] = {
     "defaults": ({}, (4.2, 0.130, 0.135)),
     "--hadamard": ({"hadamard": True}, (4.2, 0.112, 0.130)),
+    "--layout bnb": ({"layout": "bnb"}, (4.16, 0.168, 0.172)),
+    "-s int4 --layout compressed-tensors": ({"scheme": "int4", "layout": "compressed-tensors"}, (4.32, 0.180, 0.180)),
     "-s int4 --rank 32": ({"scheme": "int4", "rank": 32}, (5.85, 0.130, 0.130)),
     "-s int3 --hadamard": ({"scheme": "int3", "hadamard": True}, (3.35, 0.60, 0.65)),
+    "-s int8-row --activations int8 --hadamard": (
+        {"scheme": "int8-row", "activations": "int8", "hadamard": True},
+        (8.1, 0.009, 0.009),
+    ),
     "--method rtn": ({"method": "rtn"}, None),
     "--no-balance": ({"balance": False}, None),
     "--layout awq": ({"layout": "awq"}, None),
@@ -41,6 +47,10 @@ RUNS: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] = {
     "-s int8-row": ({"scheme": "int8-row"}, None),
     "-s fp8": ({"scheme": "fp8"}, None),
 }
+BUDGET = "--target-bits 3.7"
+ROWS = (*PEERS, *RUNS, BUDGET)
+STOCK_LAYOUTS = ("bnb", "compressed-tensors")
+"""Those that are measured as transformers itself loads them."""
 
 
 class Bench:
@@ -58,8 +68,7 @@ class Bench:
         self._expected = [list(self._evaluator.predictions(original, windows)) for windows in self._windows]
         self.records = [job.record for job in make_plan(self._source, Recipe()).jobs if job.record.form]
 
-    def _score(self, weights: Mapping[str, Tensor]) -> Scores:
-        model = self._evaluator.model(weights)
+    def _score(self, model: Any) -> Scores:
         wiki, code = (
             divergence(expected, self._evaluator.predictions(model, windows)).kl
             for expected, windows in zip(self._expected, self._windows, strict=True)
@@ -73,7 +82,7 @@ class Bench:
             matrix = to_matrix(weights[record.name], record.view).to(self._evaluator.device, torch.float32)
             with torch.no_grad():
                 weights[record.name] = from_matrix(PEERS[name][2](matrix).float().contiguous(), record)
-        return self._score(weights)
+        return self._score(self._evaluator.model(weights))
 
     def bits(self, **options: Any) -> float:
         return qconvert.quantize(self._source.path, dry_run=True, **options).bits_per_weight or 0.0
@@ -82,8 +91,26 @@ class Bench:
         """From the files on disk."""
         with tempfile.TemporaryDirectory() as scratch:
             report = qconvert.quantize(self._source.path, Path(scratch) / "model", **options)
-            weights = qconvert.load_state_dict(report.path, dtype=torch.float32, device=self._evaluator.device)
-        return report.bits_per_weight or 0.0, self._score(weights)
+            return report.bits_per_weight or 0.0, self._score(self._loaded(report.path, options))
+
+    def _loaded(self, path: Path, options: Mapping[str, Any]) -> Any:
+        device = self._evaluator.device
+        if options.get("layout") in STOCK_LAYOUTS:
+            return _stock_model(path, device)
+        if options.get("activations"):  # only a model that stays quantized rounds them
+            return qconvert.from_pretrained(path, dtype=torch.float32, device_map=device)
+        return self._evaluator.model(qconvert.load_state_dict(path, dtype=torch.float32, device=device))
+
+
+def _stock_model(path: Path, device: torch.device) -> Any:
+    """In float32 throughout, like every other row."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, device_map=device)
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):  # a layer of bitsandbytes
+            module.compute_dtype, module.support_avx512bf16_for_cpu = torch.float32, False
+    return model
 
 
 def _row(name: str, bits: float | str, scores: Scores, *rest: str) -> Row:
@@ -102,29 +129,34 @@ def _blind_mix(bench: Bench, bits: float, seed: int) -> dict[str, str]:
     return dict.fromkeys(names[:low], "int3")
 
 
-def _rows(bench: Bench) -> Iterator[Row]:
-    for name, (package, nominal, _) in PEERS.items():
+def _rows(bench: Bench, names: Collection[str]) -> Iterator[Row]:
+    for name in (name for name in PEERS if name in names):
+        package, nominal, _ = PEERS[name]
         if importlib.util.find_spec(package):
             yield _row(name, nominal, bench.peer(name), "", "")
         else:
             yield name, nominal, "", "", "", "not installed"
-    for name, (options, bar) in RUNS.items():
+    for name in (name for name in RUNS if name in names):
+        options, bar = RUNS[name]
         bits, scores = bench.ours(**options)
         met = verdict(all(got <= limit for got, limit in zip((bits, *scores), bar, strict=True))) if bar else ""
         yield _row(f"qconvert {name}", bits, scores, " / ".join(map(str, bar or ())), met)
+    if BUDGET in names:
+        yield from _budget_rows(bench)
 
+
+def _budget_rows(bench: Bench) -> Iterator[Row]:
     blind = [bench.ours(set=_blind_mix(bench, 3.7, seed)) for seed in range(3)]
     for seed, (bits, scores) in enumerate(blind):
         yield _row(f"qconvert, nf4 and int3 mixed at random ({seed + 1})", bits, scores, "", "")
     bits, scores = bench.ours(target_bits=3.7)
     better = all(ours < theirs for _, other in blind for ours, theirs in zip(scores, other, strict=True))
-    yield _row("qconvert --target-bits 3.7", bits, scores, "the random mixes", verdict(better and 3.626 <= bits <= 3.7))
+    yield _row(f"qconvert {BUDGET}", bits, scores, "the random mixes", verdict(better and 3.626 <= bits <= 3.7))
 
 
-def run(model: str, wiki: Path, code: Path | None) -> None:
-    print_table(
-        f"Accuracy: {model}", ("Run", "Bits", "KL, wiki", "KL, code", "Bar", ""), _rows(Bench(model, wiki, code))
-    )
+def run(model: str, wiki: Path, code: Path | None, names: Collection[str] = ROWS) -> None:
+    headings = ("Run", "Bits", "KL, wiki", "KL, code", "Bar", "")
+    print_table(f"Accuracy: {model}", headings, _rows(Bench(model, wiki, code), names))
 
 
 def run_families(models: list[str], wiki: Path, code: Path | None) -> None:
@@ -140,3 +172,13 @@ def run_families(models: list[str], wiki: Path, code: Path | None) -> None:
         ("Model", BASELINE, "qconvert", "Ratio", "Bar: 1.03"),
         map(row, models),
     )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description="Some rows of the accuracy suite.")
+    parser.add_argument("--row", action="append", choices=ROWS, required=True, help="as in --row='--layout bnb'")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--wiki", type=Path, required=True, help="the test split of WikiText-2, as one text file")
+    parser.add_argument("--code", type=Path, help="a file of source code; by default five of this Python's modules")
+    arguments = parser.parse_args()
+    run(arguments.model, arguments.wiki, arguments.code, arguments.row)

@@ -176,7 +176,7 @@ def open_converted(where: PathLike) -> Converted:
 
 def _foreign(stored: Checkpoint) -> Converted:
     if (found := adopted(stored)) is None:
-        raise NotConvertedError(f"{stored.path} is not quantized, by qconvert or by another tool.")
+        raise NotConvertedError(f"{stored.path} was not quantized by qconvert, nor by another tool.")
     tool, ordinary = found
     converted = Converted(stored.path, tool, ordinary, headers=list(stored.shards))
     model = Model(ordinary.tensors, ordinary.config)

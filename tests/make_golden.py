@@ -67,6 +67,28 @@ def cases():
     config = llama_config(layers=1, hidden=32, inner=64, vocab=16) | {"model_type": "gemma"}
     yield "awq", llama_tensors(config), config, 'layout = "awq"\ngroup_size = 32'
 
+    def layers(shape, *settings):
+        """A matrix for each override."""
+        names = [f"model.layers.{i}.fc" for i in range(len(settings))]
+        overrides = (f'[[override]]\nmatch = "{name}"\n{own}\n' for name, own in zip(names, settings, strict=True))
+        return {f"{name}.weight": torch.randn(shape).bfloat16() for name in names}, "".join(overrides)
+
+    def schemes(*names):
+        return (f'scheme = "{name}"' for name in names)
+
+    for name, layout, (tensors, overrides) in [
+        ("activations", "native", layers((8, 32), 'activations = "int8"\nhadamard = true', 'activations = "fp8"')),
+        ("bnb", "bnb", layers((72, 128), *schemes("nf4:32", "fp4-f32"))),
+        ("bnb-int8", "bnb", layers((8, 32), *schemes("int8-row", "int8-global"))),
+        ("awq-v2", "awq-v2", layers((8, 256), "")),
+        ("gptq", "gptq", layers((32, 64), *schemes("int3:32"))),
+        ("comfyui", "comfyui", layers((48, 32), *schemes("fp8", "fp8-e5m2", "int8-row", "nvfp4"))),
+    ]:
+        yield name, tensors, None, f'layout = "{layout}"\n{overrides}'
+    kinds = schemes("int3", "int8-row", "fp8:tensor", "fp8-block", "nvfp4", "mxfp4")
+    tensors, overrides = layers((9, 128), *kinds, 'activations = "int8"', "rank = 2")
+    yield "compressed-tensors", tensors, {"model_type": "any"}, f'layout = "compressed-tensors"\n{overrides}'
+
 
 def main():
     for name, tensors, config, recipe in cases():

@@ -173,7 +173,108 @@ def awq_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
     return (numbers("qweight", k) - numbers("qzeros", c)[spread]) * take(parts, "scales", "F16", c, n).T[spread]
 
 
-LAYOUTS = {"native": native_matrix, "awq": awq_matrix}
+def codes_in(stored: np.ndarray, b: int, count: int) -> np.ndarray:
+    """Return the first codes of each packed row, whatever integer type holds the bytes."""
+    data = np.ascontiguousarray(stored).view(np.uint8)
+    bits = np.unpackbits(data, axis=1, count=count * b, bitorder="little")
+    return bits.reshape(len(data), count, b) @ (1 << np.arange(b))
+
+
+def high_first(stored: np.ndarray, n: int, k: int) -> np.ndarray:
+    """Return 4-bit codes that are stored with the first of a pair in the high bits."""
+    return np.stack([stored >> 4, stored & 15], axis=-1).reshape(n, k)
+
+
+def take_numbers(parts: Parts, grid: Json, n: int, k: int) -> np.ndarray:
+    """Return the 8-bit numbers of the part `weight`."""
+    dtype = "I8" if grid["kind"] == "int" else f"F8_E{grid['exponent']}M{grid['mantissa']}"
+    return take(parts, "weight", dtype, n, k).astype(np.float32)
+
+
+def bnb_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
+    """Do step 1 for the bnb layout."""
+    if scheme["grid"]["kind"] == "int":
+        take(parts, "weight_format", "U8")
+        return take_numbers(parts, scheme["grid"], n, k) * (take(parts, "SCB", "F32", n)[:, None] / np.float32(127))
+    _, c, spread = blocks(scheme, n, k)
+    take(parts, "quant_map", "F32", 16)
+    take(parts, "quant_state", "U8", len(parts["quant_state"].data))
+    if isinstance(inner := scheme["scale"], dict):
+        take(parts, "nested_quant_map", "F32", 256)
+        outer = take(parts, "nested_absmax", "F32", math.ceil(n * c / 256))[np.arange(n * c) // 256]
+        scales = grid_values(inner["grid"])[take(parts, "absmax", "U8", n * c)] * outer
+    else:
+        scales = take(parts, "absmax", "F32", n * c)
+    codes = high_first(take(parts, "weight", "U8", n * k // 2, 1), n, k)
+    return grid_values(scheme["grid"])[codes] * scales.reshape(n, c)[spread]
+
+
+def compressed_tensors_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
+    """Do step 1 for the compressed-tensors layout."""
+    (r, c, spread), grid, storage = blocks(scheme, n, k), scheme["grid"], scheme["scale"]
+    if isinstance(storage, dict):
+        scales = take(parts, "weight_scale", "F8_E4M3", r, c) * (1 / take(parts, "weight_global_scale", "F32", 1))
+    elif storage == "E8M0":
+        scales = np.ldexp(np.float32(1), take(parts, "weight_scale", "U8", r, c).astype(np.int32) - 127)
+    else:
+        scales = take(parts, "weight_scale", storage, *([1] if scheme["block"] == [-1, -1] else [r, c])).reshape(r, c)
+    if "weight" in parts:
+        return take_numbers(parts, grid, n, k) * scales[spread]
+    if grid["kind"] == "float":
+        return grid_values(grid)[codes_in(take(parts, "weight_packed", "U8", n, k // 2), 4, k)] * scales[spread]
+    take(parts, "weight_shape", "I64", 2)
+    b = grid["bits"]
+    x = grid_values(grid)[codes_in(take(parts, "weight_packed", "I32", n, math.ceil(k * b / 32)), b, k)]
+    if scheme["zero"]:
+        x -= codes_in(take(parts, "weight_zero_point", "I32", math.ceil(n * b / 32), c).T, b, n).T[spread]
+    return x * scales[spread]
+
+
+def awq_v2_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
+    """Do step 1 for the awq-v2 layout."""
+    _, c, spread = blocks(scheme, n, k)
+    scales, shifts = (take(parts, key, "F16", math.ceil(c / 8) * 8, n)[:c].T for key in ("scales", "qzeros"))
+    zeros = np.rint(np.divide(-shifts, scales, out=np.zeros_like(scales), where=scales != 0))
+    i, j = np.ix_(np.arange(n), np.arange(k))
+    place = 256 * (j // 64) + 64 * (i % 4) + 32 * (j % 64 // 32) + 4 * (j % 8) + j % 32 // 8
+    codes = codes_in(take(parts, "qweight", "I16", n // 4, k), 4, 4 * k)[i // 4, place]
+    return (grid_values(scheme["grid"])[codes] - zeros[spread]) * scales[spread]
+
+
+def gptq_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
+    """Do step 1 for the gptq layout."""
+    (_, c, spread), b = blocks(scheme, n, k), scheme["grid"]["bits"]
+    take(parts, "g_idx", "I32", k)
+    x = grid_values(scheme["grid"])[codes_in(take(parts, "qweight", "I32", k * b // 32, n).T, b, k)]
+    zeros = codes_in(take(parts, "qzeros", "I32", c, n * b // 32), b, n).T + 1
+    if scheme["zero"]:
+        x -= zeros[spread]
+    return x * take(parts, "scales", "F16", c, n).T[spread]
+
+
+def comfyui_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
+    """Do step 1 for the comfyui layout."""
+    take(parts, "comfy_quant", "U8", len(parts["comfy_quant"].data))
+    if not isinstance(scheme["scale"], dict):
+        scales = take(parts, "weight_scale", "F32", *([n, 1] if scheme["block"] == [1, -1] else []))
+        return take_numbers(parts, scheme["grid"], n, k) * scales
+    r, c, spread = blocks(scheme, n, k)
+    tiled = take(parts, "weight_scale", "F8_E4M3", math.ceil(r / 128) * 128, across := math.ceil(c / 4) * 4)
+    i, j = np.ix_(np.arange(r), np.arange(c))
+    place = 128 * across * (i // 128) + 512 * (j // 4) + 16 * (i % 32) + 4 * (i % 128 // 32) + j % 4
+    scales = tiled.reshape(-1)[place] * take(parts, "weight_scale_2", "F32")
+    return grid_values(scheme["grid"])[high_first(take(parts, "weight", "U8", n, k // 2), n, k)] * scales[spread]
+
+
+LAYOUTS = {
+    "native": native_matrix,
+    "bnb": bnb_matrix,
+    "compressed-tensors": compressed_tensors_matrix,
+    "awq": awq_matrix,
+    "awq-v2": awq_v2_matrix,
+    "gptq": gptq_matrix,
+    "comfyui": comfyui_matrix,
+}
 
 
 def rotate(x: np.ndarray, widest: int) -> None:
@@ -229,8 +330,8 @@ def decode_record(record: Json, stored: dict[str, Tensor], description: Json) ->
     return np.clip(x, np.finfo(np.float32).min, np.finfo(np.float32).max)
 
 
-def read_description(stored: dict[str, Tensor], metadata: dict[str, str]) -> Json:
-    """Return a weights file's description, after the checks that need no other file."""
+def read_description(file: Path, stored: dict[str, Tensor], metadata: dict[str, str]) -> Json:
+    """Return a weights file's description, after the checks that need no other shard. Adds its adapter's parts."""
     require(metadata.get("qconvert.checksum") == metadata_checksum(metadata), "wrong metadata checksum")
     description = json.loads(metadata["qconvert"])
     require(description["format_version"] == 1, "unknown format version")
@@ -240,6 +341,10 @@ def read_description(stored: dict[str, Tensor], metadata: dict[str, str]) -> Jso
     for record in description["tensors"].values():
         check_keys(record, KEPT_KEYS if record["scheme"] is None else QUANTIZED_KEYS)
     parts = [part for record in description["tensors"].values() for part in record["parts"].values()]
+    if "adapter" in description:
+        pairs, marks = read_safetensors(file.parent / description["adapter"])
+        require(marks == {"format": "pt", "qconvert.adapter": description["id"]}, "wrong conversion id of the adapter")
+        stored |= {part["name"]: pairs[part["name"]] for part in parts if part["name"] in pairs}
     require(sorted(part["name"] for part in parts) == sorted(stored), "each tensor must be a part of one record")
     for part in parts:
         require(checksum(stored[part["name"]].data) == part["checksum"], f"wrong checksum of {part['name']}")
@@ -252,7 +357,7 @@ def decode_files(path: Path) -> dict[str, np.ndarray]:
     for file in path.rglob("*.safetensors") if folder else [path]:
         stored, metadata = read_safetensors(file)
         if "qconvert" in metadata:  # Any other is a side file, or is missed below as a shard.
-            files[file] = stored, read_description(stored, metadata)
+            files[file] = stored, read_description(file, stored, metadata)
     require(bool(files), f"{path} has no description")
 
     records = {name: record for _, description in files.values() for name, record in description["tensors"].items()}

@@ -27,7 +27,9 @@ def test_the_summary_and_the_lines_that_it_offers(source_folder):
         assert expected in summary
     lines = {line.split()[0]: line.split(maxsplit=1)[1] for line in summary.splitlines()}
     assert "OK: all 21 tensors" in run(*shlex.split(lines["Verify"])[1:]).stdout
-    assert len(eval(lines["Load"], {"qconvert": qconvert})) == 21
+    pytest.importorskip("transformers")
+    model = eval(lines["Load"], {"qconvert": qconvert})
+    assert eval(summary.splitlines()[-1].strip(), {"qconvert": qconvert, "model": model}) is model
 
 
 def test_json_is_one_object_on_stdout(source_file):

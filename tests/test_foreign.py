@@ -233,7 +233,7 @@ def test_repacking_loses_nothing(name, layout, made):
     [
         ("awq", {"layout": "bnb"}, "cannot hold the int4:128"),
         ("awq", {"layout": CT, "scheme": "int8"}, "would be kept"),
-        ("awq", {"target_bits": 3.5}, "would be kept"),
+        ("awq", {"target_bits": 3.5}, "a budget"),
         ("gptq-act-order", {"layout": CT}, "act-order"),
         ("sdnq-svd-hadamard", {"skip": DOWN}, "uint4 +hadamard +rank8"),
         ("ct-NVFP4", {"layout": CT}, "cannot hold the nvfp4"),

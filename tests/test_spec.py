@@ -155,7 +155,7 @@ def test_manifest_describes_the_source(case, manifest):
 def test_manifest_describes_the_side_files(case, manifest):
     folder = case / "converted"
     files = {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
-    others = files - {"qconvert.json", *manifest["shards"]}
+    others = files - {"qconvert.json", manifest.get("adapter"), *manifest["shards"]}
     assert manifest["side_files"] == {name: checksum((folder / name).read_bytes()) for name in others}
 
 

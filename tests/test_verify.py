@@ -218,7 +218,7 @@ def test_a_manifest_that_is_refused(change, message, source_folder):
 
 def test_wrong_usage(output, source_file):
     for arguments, options, message in [
-        ((source_file, output), {}, "is not quantized"),
+        ((source_file, output), {}, "not quantized by qconvert"),
         ((output, output), {}, "itself quantized"),
         ((output,), {"max_error": 0.1}, "needs the original"),
         ((output, source_file), {"max_error": float("nan")}, "0 or more"),

@@ -28,17 +28,17 @@ def repacked_forms(model: Model, recipe: Recipe) -> tuple[dict[str, Form | str],
     for tensor in encoded:
         if (form := _recast(tensor, rule_for(tensor, model).role, layout, recipe.settings.activations)) is None:
             return {}, [
-                _twice(f"--layout {layout.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is")
+                rounded_again(f"--layout {layout.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is")
             ]
         forms[tensor.name] = form
     if encoded and all(isinstance(form, str) for form in forms.values()):
-        return {}, [_twice(str(forms[encoded[0].name]))]
+        return {}, [rounded_again(str(forms[encoded[0].name]))]
     if not all(_suits(recipe, tensor.form.scheme) for tensor in encoded if tensor.form):
-        return {}, [_twice("without a scheme, a method or a pass, the source's codes would be kept")]
+        return {}, [rounded_again("without a scheme, a method or a pass, the source's codes would be kept")]
     return forms, []
 
 
-def _twice(why: str) -> str:
+def rounded_again(why: str) -> str:
     return f"The source was decoded and rounded again, which adds to its error: {why}."
 
 

@@ -13,10 +13,11 @@ from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.encoded import Encoded
 from qconvert.planning.constraints import check_alike, fused_sets, settle_group
 from qconvert.planning.recipe import Recipe, Settings
-from qconvert.planning.repacking import REPACK, repacked_forms
+from qconvert.planning.repacking import REPACK, repacked_forms, rounded_again
 from qconvert.planning.roles import Model, rule_for, view_for
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form, Scheme, Shape2
+from qconvert.wording import counted
 
 SKIPPED = "skipped on request"
 HADAMARD_RUN = 64
@@ -92,6 +93,8 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
             explicit = bool(settings.group_size) or ":" in (settings.scheme or "")
             sharing[schemes[settings], schemes[settings].name, explicit].append(choices[name])
     everything = [choice for group in sharing.values() for choice in group]
+    if fates and (again := sum(isinstance(choice.tensor, Encoded) for choice in everything)):
+        notes.append(rounded_again(f"a budget or an override chose for {counted(again, 'tensor')}"))
     for (scheme, _, explicit), group in sharing.items():
         scheme, remarks = settle_group(layout, scheme, explicit, {c.tensor.name: c.shape[1] for c in group})
         scheme = layout.adapt(layout.preferred(scheme, everything[0].tensor.dtype), [c.shape for c in everything])

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from qconvert.checkpoint.files import read_bytes
 from qconvert.checkpoint.header import Placed
@@ -93,6 +94,8 @@ class Tool:
     """An entry of the header that gives it away."""
     transposes_conv1d: bool = False
     """Whether it stores GPT-2's Conv1D weights as those of a Linear."""
+    holds_extras: ClassVar = True
+    """As for a layout: a low-rank pair, if there is one, lies in the weights files."""
 
 
 def form_of(grid: Grid, block: Shape2, scale: str | Scheme, shape: Shape2, activations: str | None = None) -> Form:
