@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUTPUT := out/$(notdir $(patsubst %/,%,$(MODEL)))
-GPTQMODEL_NEEDS := defuser==0.0.28 device-smi==0.5.7 dill==0.4.1 logbar==0.4.15 pypcre==0.6.4 threadpoolctl==3.8.0 tokenicer==0.0.14 torchao==0.18.0
+GPTQMODEL := gptqmodel==7.7.0 defuser==0.0.28 device-smi==0.5.7 dill==0.4.1 logbar==0.4.15 pypcre==0.6.4 \
+	threadpoolctl==3.8.0 tokenicer==0.0.14 torchao==0.18.0
 
 .PHONY: run test lint bench
 
@@ -34,7 +35,7 @@ $(VENV)/.dev: $(VENV)/.run
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps autoawq==0.2.7.post3 comfy-kitchen==0.2.44 optimum==2.3.0 \
 		optimum-quanto==0.2.7 sdnq==0.3.0
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(VENV)/gptqmodel gptqmodel==7.7.0 $(GPTQMODEL_NEEDS)
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(VENV)/gptqmodel $(GPTQMODEL)
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

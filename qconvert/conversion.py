@@ -119,8 +119,9 @@ def _default_name(plan: Plan) -> str:
 
 def _loading(plan: Plan, path: Path) -> list[str]:
     """Without its config, a checkpoint in a runtime's layout opens only here."""
-    complete = plan.layout.one_file or CONFIG in plan.written_files
-    return (plan.layout if complete else LAYOUTS["native"]).loading(str(path), plan.description.records)
+    model = plan.source.config if CONFIG in plan.written_files else None
+    layout = plan.layout if model is not None or plan.layout.one_file else LAYOUTS["native"]
+    return layout.loading(str(path), plan.description.records, model or {})
 
 
 def _check(destination: Destination, plan: Plan, overwrite: bool) -> None:

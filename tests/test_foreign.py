@@ -56,7 +56,8 @@ case("sdnq-tensor", "sdnq", weights_dtype="int6", group_size=-2)
 case("sdnq-mixed", "sdnq", weights_dtype="int3", modules_dtype_dict={"minimum_6bit": ["v_proj"], "fp4": ["*.mlp.*"]})
 case("sdnq-unet", "sdnq", family="unet", weights_dtype="uint4", quant_conv=True, use_hadamard=True, use_svd=True)
 case("fp8-block", "fp8")
-case("fp8-ue8m0", "fp8", scale_fmt="ue8m0", weight_block_size=(64, 128))
+case("fp8-ue8m0", "fp8", scale_fmt="ue8m0")
+case("fp8-64x128", "fp8", weight_block_size=(64, 128))
 case("gpt-oss", "gpt_oss")
 for kind in ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise", "nvfp4", "mxfp8"):
     case(f"comfyui-{kind}", "comfyui", kind=kind)
@@ -123,7 +124,7 @@ def test_it_decodes_as_its_tool_does_and_passes_an_audit(name, made, device):
         assert relative_error(ours[key].cpu(), tensor) <= max(1e-6, torch.finfo(tensor.dtype).eps / 2), key
 
     report = qconvert.verify(place / "checkpoint", place / "original", device=device)
-    assert report.ok or {problem.kind for problem in report.problems} == {"error"} == {"error" * ("int2" in name)}
+    assert {problem.kind for problem in report.problems} <= ({"error"} if name == "sdnq-int2" else set())
     if name != "awq-folded":
         for tensor in report.quantized:
             assert tensor.error.relative == pytest.approx(
@@ -184,7 +185,7 @@ def test_an_audit_finds_harm(harm, kind, needs_original, made, copy_of):
     assert qconvert.verify(checkpoint).ok == needs_original
 
 
-def test_an_audit_allows_for_how_transformers_saves_a_model(made):
+def test_an_audit_allows_for_how_transformers_saves_a_model(made, copy_of):
     original = shutil.copytree(made("bnb-gpt2") / "original", Path("original"))
 
     def as_published(tensors):
@@ -193,8 +194,15 @@ def test_an_audit_allows_for_how_transformers_saves_a_model(made):
         tensors["h.0.attn.bias"] = torch.ones(1, 1, 4, 4)
 
     resave(weights_file(original), as_published)
-    assert qconvert.verify(made("bnb-gpt2") / "checkpoint", original).ok
-    assert not qconvert.verify(made("bnb-gpt2") / "checkpoint", original, max_error=0.05).ok
+    checkpoint = copy_of("bnb-gpt2")
+
+    def with_copies(tensors):
+        tensors |= {"lm_head.weight": tensors["transformer.wte.weight"].clone(), "lm_head.bias": torch.zeros(320)}
+
+    resave(weights_file(checkpoint), with_copies)
+    assert qconvert.verify(checkpoint, original, report="audit.html").ok
+    assert "transformer.h.0.mlp.c_fc.weight" in Path("audit.html").read_text()
+    assert not qconvert.verify(checkpoint, original, max_error=0.05).ok
 
 
 @pytest.mark.parametrize(
@@ -212,6 +220,8 @@ def test_an_audit_allows_for_how_transformers_saves_a_model(made):
         ("ct-NVFP4", "comfyui"),
         ("ct-mixed", "native"),
         ("fp8-block", CT),
+        ("fp8-ue8m0", CT),
+        ("sdnq-fp6", "native"),
         ("quanto-qint8", CT),
         ("sdnq-svd-bf16", "native"),
         ("comfyui-int8_tensorwise", CT),

@@ -3,13 +3,24 @@
 import json
 from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import qconvert
-from checkpoints import contents, flip_in_tensor, llama_config, llama_tensors, relative_error, resave, write_folder
+from checkpoints import (
+    ROOT,
+    contents,
+    flip_in_tensor,
+    llama_config,
+    llama_tensors,
+    relative_error,
+    resave,
+    write_folder,
+)
 from peer_modules import autoawq, kitchen_layout, quanto_v2_packing
+from qconvert.checkpoint.manifest import manifest_beside
 from qconvert.converted import open_converted
 from qconvert.engine.device import open_device
 from qconvert.engine.reader import Reader
@@ -135,6 +146,24 @@ def test_architectures_that_a_runtime_would_misread(source_folder):
         (source_folder / "config.json").write_text(json.dumps({"model_type": model_type}))
         with pytest.raises(qconvert.QConvertError, match=message):
             qconvert.quantize(source_folder, layout=layout)
+    (source_folder / "config.json").write_text('{"_class_name": "FluxTransformer2DModel"}')
+    with pytest.raises(qconvert.QConvertError, match=r"diffusers, which does not load that layout\. Use --layout bnb"):
+        qconvert.quantize(source_folder, layout=CT)
+
+
+def test_diffusers_expects_quantized_layers_just_where_bnb_has_them():
+    """Its loader wants a GPU. The step that picks the layers does not."""
+    diffusers, bnb = pytest.importorskip("diffusers"), pytest.importorskip("bitsandbytes")
+    from diffusers.quantizers import DiffusersAutoQuantizer
+
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 32, "text_dim": 48, "freq_dim": 32, "ffn_dim": 64}
+    (model := diffusers.WanTransformer3DModel(num_layers=1, **sizes)).save_pretrained("wan")
+    report = qconvert.quantize("wan", layout="bnb")
+    assert report.loading[0].startswith("diffusers.WanTransformer3DModel.from_pretrained(")
+    quantizer = DiffusersAutoQuantizer.from_config(config_of(report.path))
+    quantizer.preprocess_model(model, device_map=None, keep_in_fp32_modules=model._keep_in_fp32_modules)
+    expected = {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, bnb.nn.Linear4bit)}
+    assert expected == {tensor.name for tensor in report.quantized}
 
 
 def test_experts(mixture):
@@ -254,6 +283,8 @@ def test_activations_pick_the_scheme_that_goes_with_them(kind, stored_as, source
 def test_the_adapter_is_part_of_the_checkpoint(layout, folder, source_folder):
     report = qconvert.quantize(source_folder, "out", layout=layout, rank=8)
     assert report.error.relative < 0.9 * qconvert.quantize(source_folder, "bare", layout=layout).error.relative
+    without = stored(Path("bare"))
+    assert all(torch.equal(tensor, without[name]) for name, tensor in stored(report.path).items())
     assert qconvert.verify("out", source_folder).error.relative == pytest.approx(report.error.relative)
     assert contents(dequantize("out", "plain").path).keys() == contents(source_folder).keys()
 
@@ -307,6 +338,8 @@ def test_our_own_output_is_repacked_too(first, second, source_folder):
     for tensor in report.quantized:
         assert torch.equal(*(weight_of(path, tensor.name).decode(reference) for path in (source, report.path)))
     assert not list(report.path.glob("adapter*"))
+    (manifest,) = report.path.glob("qconvert.json") if report.path.is_dir() else [manifest_beside(report.path)]
+    jsonschema.validate(*(json.loads(file.read_text()) for file in (manifest, ROOT / "formats/manifest.schema.json")))
 
 
 def test_repacking_says_what_narrower_scales_cost(source_folder):

@@ -45,18 +45,21 @@ for scheme in ("int8-row", "int8-global"):
 case("bnb", "gpt2")
 case("bnb", "qwen3_moe", BFLOAT16)
 case("bnb", run={"within": 0.005}, rank=4)  # the adapter runs in bfloat16
-for scheme in (*(f"int{bits}" for bits in range(2, 9)), "int3-sym", "int8-row", "fp8", "fp8:tensor", "fp8-block"):
+for bits in range(2, 9):
+    for layout in (CT, "gptq") if bits in (2, 3, 4, 8) else (CT,):
+        case(layout, scheme=f"int{bits}")
+        case(layout, scheme=f"int{bits}-sym")
+for scheme in ("int8-row", "fp8", "fp8:tensor", "fp8-block"):
     case(CT, scheme=scheme)
 for scheme in ("nvfp4", "mxfp4"):
     case(CT, run=BFLOAT16, scheme=scheme)
 case(CT, run=ROUNDED_INPUTS, activations="int8")
-for scheme in ("fp8", "fp8-block"):
+for scheme in ("fp8", "fp8:tensor", "fp8-block"):
     case(CT, run={"within": 0.1}, scheme=scheme, activations="fp8")
 case(CT, set={"*.down_proj": "fp8", "model.layers.0.self_attn": "int8"})
 case(CT, run={"overrides": {"dequantize": True}, "adapter": "adapter"}, rank=4)
 case(CT, "qwen3_moe", BFLOAT16, set="*.experts=int8-sym")
-for scheme in ("int2", "int3", "int3-sym", "int4", "int8-sym", "int8-row"):
-    case("gptq", scheme=scheme)
+case("gptq", scheme="int8-row")
 for layout in ("awq", "gptq"):
     case(layout, run={"adapter": "adapter"}, rank=4)
 

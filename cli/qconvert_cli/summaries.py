@@ -77,7 +77,9 @@ def _sizes(report: Report) -> None:
 
 
 def _errors(report: Report) -> None:
-    if error := report.error:
+    if (error := report.error) and not error.relative:
+        _line("Error", "none")
+    elif error:
         figures = f"SNR {error.snr_db:.1f} dB, cosine {error.cosine:.5f}, largest {error.largest:.3g}"
         _line("Error", f"{error.relative:.4f} relative, {figures}")
         worst = [
@@ -110,7 +112,7 @@ def quantized(report: QuantizeReport, source: str) -> None:
 
 def verified(report: VerifyReport) -> None:
     if report.ok:
-        what = "are intact, and within their limits of the original" if report.compared else "are intact"
+        what = "are sound, and within their limits of the original" if report.compared else "are sound"
         _title(f"OK: all {len(report.tensors)} tensors of {report.path} {what}", "bold green")
     else:
         _title(f"FAILED: {report.path} has {counted(len(report.problems), 'problem')}", "bold red")

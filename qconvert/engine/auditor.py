@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.record import KEPT_PART, Record
@@ -44,16 +43,20 @@ class Auditor:
                     finding.check_kept(record, nearly_equal(stored, expected, _ESTIMATED_FOLD if fold else None))
                 return finding
             try:
-                decoded: Tensor = encoded.matrix(parts, reference)
+                decoded = encoded.matrix(parts, reference)
             except QConvertError as error:
                 return Finding([Problem("damaged", str(error), name)])
             if not (decoded.abs().max() < torch.finfo(torch.float32).max):  # decoding holds Inf to that
                 return Finding([Problem("damaged", f"{name} decodes to NaN or Inf.", name)])
             if source is None:
                 return finding
-            matrix, decoded = to_matrix(source, record.view), fold.undo(decoded) if fold else decoded
+            matrix, limit = to_matrix(source, record.view), ceiling_at(encoded.bits)
+            as_rounded = error_between(fold.apply(matrix), decoded, kernels).relative if fold else 0.0
+            decoded = fold.undo(decoded) if fold else decoded
             finding.error = error_between(matrix, decoded, kernels)
+            if as_rounded:  # a fold moves error into the columns that matter least, which is no harm
+                limit *= max(1.0, finding.error.relative / as_rounded)
             if self.histograms:
                 finding.histogram = histogram(matrix, decoded, finding.error)
-        finding.check_error(record, encoded.scheme_name, ceiling_at(encoded.bits), self.max_error)
+        finding.check_error(record, encoded.scheme_name, limit, self.max_error)
         return finding

@@ -82,7 +82,8 @@ class Converter:
             if record.name in self.outer_scales:
                 outer = source.new_full((1, 1), self.outer_scales[record.name], dtype=torch.float32)
             folded = fold.apply(source) if fold else source
-            weight = quantize_matrix(folded, record.form, job.choice.method, kernels, seed, outer)
+            detachable = not self.layout.holds_extras  # a runtime may leave an adapter out, and say nothing
+            weight = quantize_matrix(folded, record.form, job.choice.method, kernels, seed, outer, detachable)
             del folded
             found = measure(source, decoded_matrix(weight, fold, kernels), weight, fold, record.rounding, kernels)
             self._require_within(found.bound, found.error, source, weight, record.name)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from qconvert.checkpoint.files import read_bytes
 from qconvert.checkpoint.header import FLOAT_DTYPES, Placed, Spec
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.converted import Converted
@@ -19,7 +20,8 @@ def pair_up(converted: Converted, source: Checkpoint) -> tuple[dict[str, Placed]
     others = _counterparts(converted, source) if converted.foreign else {}
     for name, record in converted.records.items():
         if (tensor := source.tensors.get(others.get(name, name))) is None:
-            problems.append(Problem("extra", f"{name} is in the output, but not in the original.", name))
+            if not (converted.foreign and _idle(converted.foreign.tensors[name])):
+                problems.append(Problem("extra", f"{name} is in the output, but not in the original.", name))
         elif _kind(tensor, converted) != _kind(record.source, converted):
             have, want = (f"{spec.dtype} {list(spec.shape)}" for spec in (tensor, record.source))
             problems.append(
@@ -34,6 +36,11 @@ def pair_up(converted: Converted, source: Checkpoint) -> tuple[dict[str, Placed]
     if not converted.problems:  # else what is absent has been named already
         problems += [Problem("missing", f"{name} is in the original, but not in the output.", name) for name in absent]
     return pairs, problems
+
+
+def _idle(tensor: Placed) -> bool:
+    """A buffer, or the bias of zeros that older GPTQ tools give every layer."""
+    return bool(_BUFFERS.search(tensor.name)) or (tensor.name.endswith(".bias") and not any(read_bytes(tensor)))
 
 
 def _kind(tensor: Spec, converted: Converted) -> tuple[str, tuple[int, ...]]:

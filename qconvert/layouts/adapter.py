@@ -62,4 +62,4 @@ def config(records: Sequence[Record]) -> Json:
 def loading(path: str, records: Sequence[Record], layout: Layout) -> list[str]:
     if not any(record.form and record.form.rank for record in records):
         return []
-    return [f"PeftModel.from_pretrained(model, {f'{path}/{layout.adapter_folder}'!r})  # adds the correction"]
+    return [f"peft.PeftModel.from_pretrained(model, {f'{path}/{layout.adapter_folder}'!r})  # adds the correction"]

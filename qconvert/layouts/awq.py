@@ -59,10 +59,10 @@ class Awq(Layout):
     def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
         return modules.stays_float32(tensor.name) or super().leaves(tensor, role, view, scheme)
 
-    def objection(self, model_type: str, role: str, scheme: Scheme) -> str | None:
-        if model_type in _SCALED_ACTIVATIONS:
+    def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
+        if (model_type := model.get("model_type")) in _SCALED_ACTIVATIONS:
             return f"its runtimes look for scaled activation functions in {model_type}. Use --layout compressed-tensors"
-        return super().objection(model_type, role, scheme)
+        return super().objection(model, role, scheme)
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
         module, (rows, columns) = modules.module_of(name), form.shape
@@ -99,8 +99,8 @@ class Awq(Layout):
     def misreading(self, records: Sequence[Record]) -> str | None:
         return modules.expert_warning(self.name) if modules.has_experts(records) else None
 
-    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
         lines = [modules.vllm_line(path, records, self.adapter_folder)]
         if not self.misreading(records):
-            lines += [modules.transformers_line(path, "gptqmodel"), *adapter.loading(path, records, self)]
+            lines += [modules.pretrained_line(path, model, "gptqmodel"), *adapter.loading(path, records, self)]
         return lines

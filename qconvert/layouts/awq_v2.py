@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.header import Spec
 from qconvert.checkpoint.record import Record
 from qconvert.errors import QConvertError
+from qconvert.fields import Json
 from qconvert.layouts import bits, modules
 from qconvert.layouts.awq import Awq
 from qconvert.schemes.scheme import Form, Scheme, ceil_div
@@ -65,5 +66,5 @@ class AwqV2(Awq):
         codes = codes.view(-1, columns // 64, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4).reshape(rows, columns)
         return bits.assembled(form, kernels.pack(codes, 4), scales, kernels.pack(zero.byte().contiguous(), 4))
 
-    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
-        return [modules.transformers_line(path, "gptqmodel and a GPU", 'dtype="float16"', 'device_map="cuda"')]
+    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
+        return [modules.pretrained_line(path, model, "gptqmodel and a GPU", 'dtype="float16"', 'device_map="cuda"')]

@@ -45,6 +45,7 @@ class Layout(ABC):
     """Where its runtimes can apply a low-rank pair as a LoRA adapter: the adapter's place in the output."""
     fuses = False
     """Whether its runtimes join q, k and v, and gate and up, which must then be stored alike."""
+    in_diffusers = False
     one_file = False
     """Whether a folder too becomes a lone file, which needs no config."""
 
@@ -87,10 +88,14 @@ class Layout(ABC):
                 return f"{self.name} needs {what} in multiples of {step}"
         return None
 
-    def objection(self, model_type: str, role: str, scheme: Scheme) -> str | None:
-        """Why its runtimes would misread such a tensor in such a model, and a choice that works."""
-        if model_type == "falcon" and not (self.holds_extras or self.one_file):
+    def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
+        """Why its runtimes would misread such a tensor in the model of this config, and a choice that works."""
+        if self.holds_extras or self.one_file:
+            return None
+        if model.get("model_type") == "falcon":
             return "transformers does not take Falcon's own Linear class for quantized. Use --layout native"
+        if "_class_name" in model and not self.in_diffusers:
+            return "this is a model of diffusers, which does not load that layout. Use --layout bnb, or native"
         return None
 
     def holds(self, record: Record) -> bool:
@@ -141,5 +146,5 @@ class Layout(ABC):
         return None
 
     @abstractmethod
-    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
-        """Lines that load the output at `path`, one for each runtime that can."""
+    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
+        """Lines that load the output at `path`, one for each runtime that can. `model` is its config.json."""

@@ -45,6 +45,7 @@ class Bnb(Layout):
     activations: ClassVar = {"int8": "int8-row"}
     group_sizes = (4096, 2048, 1024, 512, 256, 128, 64, 32)
     views = (ROWS_FIRST, TRANSPOSED)
+    in_diffusers = True
     adapter_folder = ""  # where from_pretrained applies it unasked
 
     def refusal(self, scheme: Scheme) -> str | None:
@@ -133,6 +134,6 @@ class Bnb(Layout):
             "llm_int8_skip_modules": modules.skip_list(records),
         }
 
-    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
         corrected = any(record.form and record.form.rank for record in records)
-        return [modules.transformers_line(path, "bitsandbytes and peft" if corrected else "bitsandbytes")]
+        return [modules.pretrained_line(path, model, "bitsandbytes and peft" if corrected else "bitsandbytes")]

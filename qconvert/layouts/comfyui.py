@@ -111,5 +111,5 @@ class Comfyui(Layout):
     def config(self, records: Sequence[Record]) -> Json:
         return {}
 
-    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
         return [f"put {path} in ComfyUI's models/diffusion_models, or models/checkpoints if it holds a VAE too"]

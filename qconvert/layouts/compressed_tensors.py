@@ -80,7 +80,7 @@ class CompressedTensors(Layout):
     def refusal(self, scheme: Scheme) -> str | None:
         if isinstance(scheme.grid, IntGrid):
             return None if scheme.block[0] == 1 else "its runtimes take integers with a scale for each group or row"
-        if scheme.grid == E4M3 and scheme.block in (ROW, TENSOR, _TILE):
+        if scheme.grid == E4M3 and scheme.block in (ROW, TENSOR, _TILE) and scheme.scale != "E8M0":
             return None
         if scheme in (PRESETS["nvfp4"], PRESETS["mxfp4"]):
             return None
@@ -104,10 +104,10 @@ class CompressedTensors(Layout):
             return 1, _TILE[1]
         return 1, min(self.group_sizes) if self.sizes_groups(scheme) else max(1, scheme.block[1])
 
-    def objection(self, model_type: str, role: str, scheme: Scheme) -> str | None:
+    def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
         if role == "expert" and scheme.zero:
-            return f"its runtimes load experts without their zero points. Use -s int{scheme.grid.bits}-sym"
-        return super().objection(model_type, role, scheme)
+            return f"transformers loads experts without their zero points. Use -s int{scheme.grid.bits}-sym"
+        return super().objection(model, role, scheme)
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
         scheme, (rows, columns), kind = form.scheme, form.shape, format_of(form)
@@ -177,15 +177,15 @@ class CompressedTensors(Layout):
             return modules.expert_warning(format_of(forms[0]))
         return None
 
-    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
         forms = [record.form for record in records if record.form]
         lines = [modules.vllm_line(path, records, self.adapter_folder)]
         if self.misreading(records):
             return lines
         arguments = ['dtype="bfloat16"'] * any(form.scheme.grid == E2M1 for form in forms)
         if corrected := adapter.loading(path, records, self):
-            arguments.append("quantization_config=CompressedTensorsConfig(dequantize=True)")
-        return [*lines, modules.transformers_line(path, "compressed-tensors", *arguments), *corrected]
+            arguments.append("quantization_config=transformers.CompressedTensorsConfig(dequantize=True)")
+        return [*lines, modules.pretrained_line(path, model, "compressed-tensors", *arguments), *corrected]
 
 
 def _targets(members: Sequence[str], records: Sequence[Record]) -> list[str]:

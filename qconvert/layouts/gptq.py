@@ -132,17 +132,20 @@ class Gptq(Layout):
     def misreading(self, records: Sequence[Record]) -> str | None:
         return modules.expert_warning(self.name) if modules.has_experts(records) else None
 
-    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
+    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
         grid = next(record.form.scheme.grid for record in records if record.form)
         lines = [modules.vllm_line(path, records, self.adapter_folder)] * (grid.signed and grid.bits in (4, 8))
         if not self.misreading(records):
-            lines += [modules.transformers_line(path, "gptqmodel and optimum"), *adapter.loading(path, records, self)]
+            lines += [
+                modules.pretrained_line(path, model, "gptqmodel and optimum"),
+                *adapter.loading(path, records, self),
+            ]
         return lines
 
-    def objection(self, model_type: str, role: str, scheme: Scheme) -> str | None:
+    def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
         if role == "expert" and (scheme.zero or scheme.grid.bits not in (4, 8)):
             return "its runtimes load experts only as symmetric integers of 4 or 8 bits. Use -s int4-sym"
-        return super().objection(model_type, role, scheme)
+        return super().objection(model, role, scheme)
 
 
 def _endings(quantized: Sequence[str], kept: Sequence[str]) -> list[str]:

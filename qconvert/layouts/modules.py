@@ -5,11 +5,17 @@ import shlex
 from collections.abc import Sequence
 
 from qconvert.checkpoint.record import Record
+from qconvert.fields import Json
 
 # A head that is tied to the embedding is a Linear too, though no tensor bears its name.
 _TIED_HEADS = ("lm_head", "lm_head.decoder", "cls.predictions.decoder", "vocab_projector", "proj_out")
+# Libraries leave these out whatever the config says.
+_FLOAT32 = re.compile(
+    r"(^|\.)(DenseReluDense\.wo|qformer|indexer\.weights_proj|time_embedder|time_embeddings"
+    r"|(visual_|text_)?modulation)\."
+)
 
-FUSED = {
+_FUSED = {
     **dict.fromkeys(["q_proj", "k_proj", "v_proj"], "qkv_proj"),
     **dict.fromkeys(["gate_proj", "up_proj", "w1", "w3"], "gate_up_proj"),
     **dict.fromkeys(["q_a_proj", "kv_a_proj_with_mqa"], "fused_qkv_a_proj"),
@@ -24,7 +30,7 @@ def module_of(name: str) -> str:
 def fused_into(name: str) -> str | None:
     """The one module that servers make of this weight and its siblings."""
     parent, dot, module = module_of(name).rpartition(".")
-    return f"{parent}{dot}{FUSED[module]}" if module in FUSED and name.endswith(".weight") else None
+    return f"{parent}{dot}{_FUSED[module]}" if module in _FUSED and name.endswith(".weight") else None
 
 
 def from_block(module: str) -> str:
@@ -73,19 +79,16 @@ def renamed_float_modules(records: Sequence[Record]) -> list[str]:
 
 def skip_list(records: Sequence[Record]) -> list[str]:
     """The float modules for transformers, which takes an entry for a suffix, and for a pattern that starts a name."""
-    quantized = "\n".join(quantized_modules(records))
+    quantized = "\n".join(["", *quantized_modules(records), ""])
 
     def unmistakable(module: str) -> str:
-        mistaken = re.search(rf"^{re.escape(module)}|{re.escape(module)}$", quantized, re.MULTILINE)
-        return f"{re.escape(module)}$" if mistaken else module
+        return f"{re.escape(module)}$" if f"\n{module}" in quantized or f"{module}\n" in quantized else module
 
     return [*map(unmistakable, float_modules(records)), *renamed_float_modules(records)]
 
 
 def stays_float32(name: str) -> str | None:
-    if name.endswith("DenseReluDense.wo.weight"):
-        return "T5's wo, which transformers runs in float32"
-    return None
+    return "a layer that transformers or diffusers runs in float32" if _FLOAT32.search(name) else None
 
 
 def fused_expert(name: str, layout: str) -> str | None:
@@ -99,8 +102,13 @@ def expert_warning(what: str) -> str:
     )
 
 
-def transformers_line(path: str, needs: str, *arguments: str) -> str:
-    return f"AutoModelForCausalLM.from_pretrained({', '.join([repr(path), *arguments])})  # transformers, with {needs}"
+def pretrained_line(path: str, model: Json, needs: str, *arguments: str) -> str:
+    library = "diffusers" if "_class_name" in model else "transformers"
+    classes = model.get("architectures")
+    kind = model.get("_class_name") or (classes[0] if isinstance(classes, list) and classes else "AutoModel")
+    if "auto_map" in model:
+        kind = "AutoModelForCausalLM" if str(kind).endswith("CausalLM") else "AutoModel"
+    return f"{library}.{kind}.from_pretrained({', '.join([repr(path), *arguments])})  # needs {needs}"
 
 
 def vllm_line(path: str, records: Sequence[Record], adapter_folder: str | None) -> str:

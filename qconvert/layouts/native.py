@@ -78,8 +78,6 @@ class Native(Layout):
     def config(self, records: Sequence[Record]) -> Json:
         return {"quant_method": "qconvert", "format_version": FORMAT_VERSION}
 
-    def loading(self, path: str, records: Sequence[Record]) -> list[str]:
-        return [
-            f"qconvert.from_pretrained({path!r})  # a transformers or diffusers model",
-            f"qconvert.load_into(model, {path!r})  # any other",
-        ]
+    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
+        lines = [f"qconvert.from_pretrained({path!r})"] * ("model_type" in model or "_class_name" in model)
+        return [*lines, f"qconvert.load_into(model, {path!r})"]

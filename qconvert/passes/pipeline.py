@@ -21,14 +21,24 @@ Rounder = Callable[[Tensor], QuantizedWeight]
 
 
 def quantize_matrix(
-    matrix: Tensor, form: Form, method: str, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None
+    matrix: Tensor,
+    form: Form,
+    method: str,
+    kernels: Kernels,
+    seed: int | None = None,
+    outer: Tensor | None = None,
+    detachable: bool = False,
 ) -> QuantizedWeight:
-    """Quantize a finite [out, in] matrix. With a seed, rounding is stochastic. `outer` is the scale of its scales."""
+    """Quantize a finite [out, in] matrix. With a seed, rounding is stochastic.
+
+    `outer` is the scale of its scales. A `detachable` low-rank pair leaves a weight that is sound without it.
+    """
     column_scale = column_scales(matrix, kernels).bfloat16() if form.column_scale else None
     matrix = transformed(matrix, column_scale, form.hadamard)
     rounded = rounder(form, method, kernels, seed, outer)
     if form.rank:
-        weight = _corrected(matrix.float(), rounded, form.rank, 0 if method == "rtn" else _ALTERNATIONS, kernels)
+        alternations = 0 if method == "rtn" or detachable else _ALTERNATIONS
+        weight = _corrected(matrix.float(), rounded, form.rank, alternations, kernels)
     else:
         weight = rounded(matrix)
     return replace(weight, column_scale=column_scale, hadamard=form.hadamard)

@@ -27,9 +27,8 @@ def repacked_forms(model: Model, recipe: Recipe) -> tuple[dict[str, Form | str],
     forms: dict[str, Form | str] = {}
     for tensor in encoded:
         if (form := _recast(tensor, rule_for(tensor, model).role, layout, recipe.settings.activations)) is None:
-            return {}, [
-                rounded_again(f"--layout {layout.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is")
-            ]
+            why = f"--layout {layout.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is"
+            return {}, [rounded_again(why)]
         forms[tensor.name] = form
     if encoded and all(isinstance(form, str) for form in forms.values()):
         return {}, [rounded_again(str(forms[encoded[0].name]))]
@@ -76,6 +75,6 @@ def _equivalents(scheme: Scheme) -> Iterator[Scheme]:
     grids = [(scheme.grid, scheme.zero)]
     if isinstance(scheme.grid, IntGrid) and scheme.grid.signed:
         grids.append((IntGrid(scheme.grid.bits, signed=False), True))
-    scales = [scheme.scale] if scheme.grid == E2M1 or scheme.scale == "E8M0" else [scheme.scale, "F32", "F16"]
+    scales = [scheme.scale] if scheme.grid == E2M1 else [scheme.scale, "F32", "F16"]
     blocks = [scheme.block, ROW] if scheme.block == TENSOR and not scheme.zero else [scheme.block]
     return (Scheme(grid, block, scale, zero) for grid, zero in grids for block in blocks for scale in scales)

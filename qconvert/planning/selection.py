@@ -71,42 +71,54 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
     layout, custom = LAYOUTS[recipe.layout], recipe.custom_schemes()
     fates, notes = repacked_forms(model, recipe)
     choices, own = _by_name(model, recipe, fates)
-    repacked = {n: form for n, form in fates.items() if isinstance(form, Form) and n not in own}
-    wanted = {n: recipe.settings.under(own.get(n, Settings())) for n, c in choices.items() if not c.kept}
-    wanted = {name: settings for name, settings in wanted.items() if name not in repacked}
+    repacked = {name: form for name, form in fates.items() if isinstance(form, Form) and name not in own}
+    rounded = [name for name, choice in choices.items() if not choice.kept and name not in repacked]
+    wanted = {name: recipe.settings.under(own.get(name, Settings())) for name in rounded}
     schemes = {settings: _scheme(settings, layout, custom) for settings in dict.fromkeys(wanted.values())}
-    notes += sorted({_meaning(text, layout) for settings in schemes if (text := settings.scheme) in layout.aliases})
+    for alias in sorted(layout.aliases.keys() & {settings.scheme for settings in schemes}):
+        notes.append(f"In the {layout.name} layout, {alias} means {layout.aliases[alias]}.")
 
-    for name, settings in wanted.items():
+    _leave_out(choices, {name: schemes[settings] for name, settings in wanted.items()}, model, layout)
+    wanted = {name: settings for name, settings in wanted.items() if not choices[name].kept}
+    notes += _give_forms(choices, wanted, schemes, layout)
+    for name, form in repacked.items():
+        if not choices[name].kept:
+            choices[name] = replace(choices[name], form=form, method=REPACK)
+    if again := len(wanted.keys() & fates.keys()):
+        notes.append(rounded_again(f"a budget or an override chose for {counted(again, 'tensor')}"))
+    _check(choices, model, layout)
+    return {name: c if c.form else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
+
+
+def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model: Model, layout: Layout) -> None:
+    """Keep what the layout's runtimes need in floats, and what they fuse with that."""
+    for name, scheme in schemes.items():
         choice = choices[name]
-        if why := layout.leaves(choice.tensor, choice.role, choice.view, schemes[settings]):
-            if rule_for(choice.tensor, model).kept:
+        if why := layout.leaves(choice.tensor, choice.role, choice.view, scheme):
+            if rule_for(choice.tensor, model).kept:  # so it was asked for by name
                 raise QConvertError(f"--layout {layout.name} cannot hold {name}: {why}. Use --layout native.")
             choices[name] = replace(choice, kept=why)
     for names in fused_sets(choices, layout):
         if any(choices[name].kept not in (None, SKIPPED) for name in names):
             choices |= {n: replace(choices[n], kept=choices[n].kept or "fused with a kept layer") for n in names}
 
+
+def _give_forms(
+    choices: dict[str, Choice], wanted: Mapping[str, Settings], schemes: Mapping[Settings, Scheme], layout: Layout
+) -> list[str]:
+    """Tensors of one scheme get one group size, and one way to store their scales. Returns notes."""
     sharing: dict[tuple[Scheme, str, bool], list[Choice]] = defaultdict(list)
     for name, settings in wanted.items():
-        if not choices[name].kept:
-            explicit = bool(settings.group_size) or ":" in (settings.scheme or "")
-            sharing[schemes[settings], schemes[settings].name, explicit].append(choices[name])
-    everything = [choice for group in sharing.values() for choice in group]
-    if fates and (again := sum(isinstance(choice.tensor, Encoded) for choice in everything)):
-        notes.append(rounded_again(f"a budget or an override chose for {counted(again, 'tensor')}"))
+        explicit = bool(settings.group_size) or ":" in (settings.scheme or "")
+        sharing[schemes[settings], schemes[settings].name, explicit].append(choices[name])
+    notes, shapes = [], [choices[name].shape for name in wanted]
+    dtype = next((choices[name].tensor.dtype for name in wanted), "")
     for (scheme, _, explicit), group in sharing.items():
         scheme, remarks = settle_group(layout, scheme, explicit, {c.tensor.name: c.shape[1] for c in group})
-        scheme = layout.adapt(layout.preferred(scheme, everything[0].tensor.dtype), [c.shape for c in everything])
-        notes += remarks
+        scheme = layout.adapt(layout.preferred(scheme, dtype), shapes)
         choices |= {c.tensor.name: _quantized(c, wanted[c.tensor.name], scheme, layout) for c in group}
-    choices |= {
-        name: replace(choices[name], form=form, method=REPACK)
-        for name, form in repacked.items()
-        if not choices[name].kept
-    }
-    _check(choices, model, layout)
-    return {name: c if c.form else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
+        notes += remarks
+    return notes
 
 
 def _by_name(
@@ -145,10 +157,6 @@ def scheme_text(settings: Settings, layout: Layout) -> str:
     return layout.aliases.get(text, text)
 
 
-def _meaning(alias: str | None, layout: Layout) -> str:
-    return f"In the {layout.name} layout, {alias} means {scheme_text(Settings(alias), layout)}."
-
-
 def _scheme(settings: Settings, layout: Layout, custom: Mapping[str, Scheme]) -> Scheme:
     text, flag = scheme_text(settings, layout), f"--layout {layout.name}"
     scheme = parse_scheme(text, settings.group_size, custom)
@@ -179,7 +187,7 @@ def _check(choices: Mapping[str, Choice], model: Model, layout: Layout) -> None:
     for name, choice in choices.items():
         if not choice.form:
             continue
-        if why := layout.objection(str(model.config.get("model_type")), choice.role, choice.form.scheme):
+        if why := layout.objection(model.config, choice.role, choice.form.scheme):
             raise QConvertError(f"--layout {layout.name} cannot hold {name} as {choice.form.scheme.name}: {why}.")
         if adapter.parts(name, choice.form, layout) and (why := adapter.objection(name, model.config)):
             raise QConvertError(
@@ -196,9 +204,8 @@ def _quantized(choice: Choice, settings: Settings, scheme: Scheme, layout: Layou
         # contains that harm, and a rotation spreads it thin; a whole row would pay for it.
         balance = method != "rtn" and bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
     multiplies = choice.role not in ("embedding", "convolution")
-    adaptable = (
-        layout.holds_extras or ".experts." not in choice.tensor.name
-    )  # runtimes fuse experts, out of PEFT's reach
+    # Runtimes fuse experts, which puts them out of an adapter's reach.
+    adaptable = layout.holds_extras or ".experts." not in choice.tensor.name
     form = Form(
         scheme,
         shape,

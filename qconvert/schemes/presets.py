@@ -73,12 +73,13 @@ def named(scheme: Scheme) -> Scheme:
         return storage(preset) == storage(scheme), preset.block == scheme.block
 
     grid, (rows, columns) = scheme.grid, scheme.block
-    if kin := [preset for preset in PRESETS.values() if preset.grid == grid]:
+    plain_e2m1 = grid == E2M1 and not any(storage(scheme))  # neither NVFP4 nor MXFP4
+    if kin := [preset for preset in PRESETS.values() if preset.grid == grid and not plain_e2m1]:
         name, block = (best := max(kin, key=likeness)).name, best.block
     elif isinstance(grid, FloatGrid):
         name, block = f"fp{grid.bits}-e{grid.exponent}m{grid.mantissa}", GROUP
     else:
-        return scheme
+        name, block = "table", GROUP
     words = {shape: word for word, shape in _BLOCKS.items()}
     text = words.get(scheme.block, str(columns) if rows == 1 else f"{rows}x{columns}")
     return replace(scheme, name=name if block == scheme.block else f"{name}:{text}")
