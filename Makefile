@@ -3,8 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUTPUT := out/$(notdir $(patsubst %/,%,$(MODEL)))
-GPTQMODEL := gptqmodel==7.7.0 defuser==0.0.28 device-smi==0.5.7 dill==0.4.1 logbar==0.4.15 pypcre==0.6.4 \
-	threadpoolctl==3.8.0 tokenicer==0.0.14 torchao==0.18.0
+GPTQMODEL := gptqmodel==7.7.0 defuser==0.0.28 device-smi==0.5.7 logbar==0.4.15 pypcre==0.6.4 \
+	threadpoolctl==3.8.0 tokenicer==0.0.14
 
 .PHONY: run test lint bench
 

@@ -308,6 +308,7 @@ def _group(**values):
         ("sdnq-uint4", _setting(weights_dtype="uint12"), "uint12"),
         ("quanto-qint4", lambda folder: (folder / "config.json").unlink(), "do not give its weights' shapes"),
         ("fp8-block", _setting(weight_block_size=[64, 128]), "weight_scale_inv is F32"),
+        ("fp8-block", _tensors(lambda t: t.pop(f"{DOWN}.weight_scale_inv")), "F8_E4M3, and has no scales"),
         ("comfyui-nvfp4", _marker(format="convrot_w4a4"), "format 'convrot_w4a4'"),
         ("comfyui-nvfp4", _marker(format="nvfp4", smoothing=True), "smoothing"),
     ],
@@ -320,11 +321,11 @@ def test_a_variant_that_is_not_understood_is_refused_by_name(name, change, messa
     assert "listed as they are stored" in inspect_checkpoint(checkpoint).notes[0]
 
 
-def test_a_wrong_gptq_label_is_noticed(copy_of):
+def test_a_wrong_gptq_label_is_noticed(made, copy_of):
     _setting(checkpoint_format="gptq_v2")(checkpoint := copy_of("gptq"))
     with pytest.raises(qconvert.QConvertError, match=r"checkpoint_format.* may be wrong"):
         qconvert.load_state_dict(checkpoint)
-    assert {problem.kind for problem in qconvert.verify(checkpoint).problems} == {"damaged"}
+    assert {problem.kind for problem in qconvert.verify(checkpoint, made("gptq") / "original").problems} == {"damaged"}
 
 
 def test_a_config_in_a_file_of_its_own(made, copy_of):
@@ -333,3 +334,32 @@ def test_a_config_in_a_file_of_its_own(made, copy_of):
     (checkpoint / "config.json").write_text(json.dumps(config))
     (checkpoint / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 128, "version": "GEMM"}')
     assert torch.equal(exact(checkpoint)[f"{DOWN}.weight"], exact(made("awq") / "checkpoint")[f"{DOWN}.weight"])
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "renamed"),
+    [
+        ("ct-FP8_DYNAMIC", {"quant_method": "fbgemm_fp8"}, {}),
+        ("ct-FP8", {"quant_method": "fp8"}, {}),
+        ("awq-v2", {"version": "llm-awq"}, {"qzeros": "scaled_zeros"}),
+    ],
+)
+def test_formats_that_differ_only_in_their_names(name, config, renamed, made, copy_of):
+    def rename(tensors):
+        for key in list(tensors):
+            module, _, part = key.rpartition(".")
+            tensors[f"{module}.{renamed.get(part, part)}"] = tensors.pop(key)
+
+    _setting(**config)(checkpoint := copy_of(name))
+    resave(weights_file(checkpoint), rename)
+    expected, found = exact(made(name) / "checkpoint"), exact(checkpoint)
+    assert expected.keys() == found.keys() and all(torch.equal(found[key], expected[key]) for key in expected)
+
+
+def test_reordered_groups_in_compressed_tensors(made, copy_of):
+    def swap_groups(tensors):
+        tensors[f"{DOWN}.weight_g_idx"] = 1 - torch.arange(256, dtype=torch.int32) // 128
+        tensors[f"{DOWN}.weight_scale"] = tensors[f"{DOWN}.weight_scale"].flip(1)
+
+    resave(weights_file(checkpoint := copy_of("ct-W4A16")), swap_groups)
+    assert torch.equal(exact(checkpoint)[f"{DOWN}.weight"], exact(made("ct-W4A16") / "checkpoint")[f"{DOWN}.weight"])

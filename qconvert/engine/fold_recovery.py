@@ -5,6 +5,7 @@ into, and is believed only if it also brings the layers that read that one close
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,7 @@ from qconvert.converted import Converted
 from qconvert.engine.device import Device
 from qconvert.engine.fold_survey import link_vectors
 from qconvert.engine.measure import nearly_equal
+from qconvert.errors import QConvertError
 from qconvert.planning.folding import Folding, Link, plan_folds
 from qconvert.planning.roles import Model
 from qconvert.planning.selection import Choice
@@ -33,16 +35,19 @@ def with_recovered_folds(converted: Converted, sources: Mapping[str, Placed], de
     def both(name: str) -> tuple[Tensor, Tensor]:
         return device.load(theirs[name])[0].float(), device.load(sources[name])[0].float()
 
+    def recover(link: Link) -> None:
+        if (scales := _scales(link, *both(link.feeder.name), _columns(folding, link, found))) is None:
+            return
+        vectors, (stored, original) = link_vectors(link, scales), both(link.readers[0])
+        before, after = (_off_course(t, original) for t in (stored, stored * vectors[link.columns_vector]))
+        if after < before * (_CLEARLY_CLOSER if link.norm_offset is None else 1):
+            found.update(vectors)
+
     # Norms come first: a layer's rows are compared once its own columns are put right.
     for link in sorted(folding.links, key=lambda link: link.norm_offset is None):
         if all(name in sources for name in (link.feeder.name, *link.readers)):
-            if (scales := _scales(link, *both(link.feeder.name), _columns(folding, link, found))) is None:
-                continue
-            vectors = link_vectors(link, scales)
-            stored, original = both(link.readers[0])
-            before, after = (_off_course(t, original) for t in (stored, stored * vectors[link.columns_vector]))
-            if after < before * (_CLEARLY_CLOSER if link.norm_offset is None else 1):
-                found |= vectors
+            with suppress(QConvertError):  # a tensor that cannot be read is met again, and reported, later
+                recover(link)
 
     folded = {}
     for name, fold in folding.folds.items():

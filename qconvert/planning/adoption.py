@@ -36,6 +36,9 @@ def adopted(checkpoint: Checkpoint) -> tuple[Tool, Checkpoint] | None:
         found = list(tool.find(shelf))
         if stray := _looks_quantized(shelf.tensors):
             raise ValueError(f"{stray} is part of no weight that is known here")
+        plain = FLOAT_DTYPES + ("F8_E4M3", "F8_E5M2") * tool.has_plain_fp8
+        if bare := next((n for n, t in shelf.tensors.items() if n.endswith("weight") and t.dtype not in plain), None):
+            raise ValueError(f"{bare} is {shelf.tensors[bare].dtype}, and has no scales")
         if not found:
             raise ValueError("none of its tensors is quantized as its config says")
         if twice := next((tensor.name for tensor in found if tensor.name in shelf.tensors), None):
@@ -43,15 +46,12 @@ def adopted(checkpoint: Checkpoint) -> tuple[Tool, Checkpoint] | None:
     # A config of someone else's may hold a value of any type, anywhere.
     except (ValueError, TypeError, AttributeError, KeyError, re.error) as error:
         why = error if isinstance(error, ValueError) else f"its config is malformed ({error!r})"
-        raise UnreadableError(
-            f"{checkpoint.path} is a {tool.name} checkpoint that qconvert cannot read: {why}."
-        ) from None
+        message = f"{checkpoint.path} is a {tool.name} checkpoint that qconvert cannot read: {why}."
+        raise UnreadableError(message) from None
 
     config = checkpoint.config or {}
-    dtype, conv1d = (
-        _model_dtype(shelf.tensors, config),
-        tool.transposes_conv1d and config.get("model_type") in CONV1D_MODELS,
-    )
+    dtype = _model_dtype(shelf.tensors, config)
+    conv1d = tool.transposes_conv1d and config.get("model_type") in CONV1D_MODELS
     tensors = {**shelf.tensors, **{tensor.name: _settled(tensor, dtype, conv1d) for tensor in found}}
     ordinary = with_tensors(checkpoint, tensors, TOOLS_FILES)
     shards = (

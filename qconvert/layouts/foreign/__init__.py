@@ -11,7 +11,7 @@ TOOLS = (
     Tool("compressed-tensors", ("compressed-tensors",), r"weight_packed", compressed_tensors.find),
     Tool("gptq", ("gptq",), r"g_idx", gptq.find, transposes_conv1d=True),
     Tool("awq", ("awq",), r"qweight", awq.find),
-    Tool("comfyui", (), r"comfy_quant|scaled_fp8", comfyui.find, comfyui.METADATA_KEY),
+    Tool("comfyui", (), r"comfy_quant|scaled_fp8", comfyui.find, comfyui.METADATA_KEY, has_plain_fp8=True),
     Tool("optimum-quanto", ("quanto",), r"weight\._data(\._data)?", quanto.find),
     Tool("sdnq", ("sdnq",), r"svd_up", sdnq.find),
     Tool("fp8", ("fp8", "fbgemm_fp8"), r"weight_scale_inv", fp8.find),

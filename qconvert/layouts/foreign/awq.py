@@ -1,9 +1,6 @@
 """AWQ checkpoints, in AutoAWQ's GEMM packing and in the second packing of AWQ's own kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from qconvert.fields import field
 from qconvert.layouts.awq import UINT4, Awq
@@ -11,9 +8,6 @@ from qconvert.layouts.awq_v2 import AwqV2
 from qconvert.layouts.encoded import Encoded, Formed
 from qconvert.layouts.foreign.shelf import FLOATS, MATRIX, Shelf, encoded, form_of
 from qconvert.schemes.scheme import WHOLE, ceil_div
-
-if TYPE_CHECKING:
-    pass
 
 
 def find(shelf: Shelf) -> Iterator[Encoded]:

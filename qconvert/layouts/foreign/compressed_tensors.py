@@ -1,12 +1,9 @@
 """Checkpoints of llm-compressor, and of other tools that write compressed-tensors."""
 
-from __future__ import annotations
-
 import re
 import struct
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.files import read_bytes
 from qconvert.checkpoint.header import Placed
@@ -20,10 +17,6 @@ from qconvert.layouts.foreign.shelf import BYTE_GRIDS, EXPONENTS, FLOATS, MATRIX
 from qconvert.schemes.grids import E2M1, E4M3, Grid, IntGrid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
 from qconvert.schemes.scheme import Scheme, Shape2, ceil_div
-
-if TYPE_CHECKING:
-    pass
-
 
 _PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 _ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point")

@@ -1,9 +1,6 @@
 """FP8 checkpoints as DeepSeek and Qwen publish them, with a scale for each tile; or for each row or tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.record import ROWS_FIRST, matrix_shape
 from qconvert.fields import items
@@ -12,9 +9,6 @@ from qconvert.layouts.encoded import Encoded, Formed
 from qconvert.layouts.foreign.shelf import BYTE_GRIDS, EXPONENTS, FLOATS, MATRIX, Shelf, encoded, form_of
 from qconvert.schemes.presets import ROW, TENSOR
 from qconvert.schemes.scheme import ceil_div
-
-if TYPE_CHECKING:
-    pass
 
 
 def find(shelf: Shelf) -> Iterator[Encoded]:

@@ -1,10 +1,7 @@
 """GPTQ checkpoints, with zero points stored less one or as they are, and with or without reordered columns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from qconvert.fields import field
 from qconvert.layouts.encoded import Encoded, Formed
@@ -14,9 +11,6 @@ from qconvert.layouts.gptq import WIDTHS, read_weight
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.presets import ROW
 from qconvert.schemes.scheme import ceil_div
-
-if TYPE_CHECKING:
-    pass
 
 
 def find(shelf: Shelf) -> Iterator[Encoded]:

@@ -94,6 +94,8 @@ class Tool:
     """An entry of the header that gives it away."""
     transposes_conv1d: bool = False
     """Whether it stores GPT-2's Conv1D weights as those of a Linear."""
+    has_plain_fp8: bool = False
+    """Whether an FP8 weight without scales stands for itself."""
     holds_extras: ClassVar = True
     """As for a layout: a low-rank pair, if there is one, lies in the weights files."""
 
