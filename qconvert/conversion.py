@@ -119,9 +119,10 @@ def _default_name(plan: Plan) -> str:
 
 def _loading(plan: Plan, path: Path) -> list[str]:
     """Without its config, a checkpoint in a runtime's layout opens only here."""
-    model = plan.source.config if CONFIG in plan.written_files else None
-    layout = plan.layout if model is not None or plan.layout.one_file else LAYOUTS["native"]
-    return layout.loading(str(path), plan.description.records, model or {})
+    model, layout = (plan.source.config or {}) if CONFIG in plan.written_files else {}, plan.layout
+    if not (layout.one_file or (CONFIG in plan.written_files and layout.serves(model))):
+        layout = LAYOUTS["native"]
+    return layout.loading(str(path), plan.description.records, model)
 
 
 def _check(destination: Destination, plan: Plan, overwrite: bool) -> None:

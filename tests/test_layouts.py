@@ -147,8 +147,9 @@ def test_architectures_that_a_runtime_would_misread(source_folder):
         with pytest.raises(qconvert.QConvertError, match=message):
             qconvert.quantize(source_folder, layout=layout)
     (source_folder / "config.json").write_text('{"_class_name": "FluxTransformer2DModel"}')
-    with pytest.raises(qconvert.QConvertError, match=r"diffusers, which does not load that layout\. Use --layout bnb"):
-        qconvert.quantize(source_folder, layout=CT)
+    report = qconvert.quantize(source_folder, layout=CT, dry_run=True)
+    assert any("diffusers does not load" in note for note in report.notes)
+    assert all(line.startswith("qconvert.") for line in report.loading)
 
 
 def test_diffusers_expects_quantized_layers_just_where_bnb_has_them():

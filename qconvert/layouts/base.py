@@ -90,13 +90,13 @@ class Layout(ABC):
 
     def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
         """Why its runtimes would misread such a tensor in the model of this config, and a choice that works."""
-        if self.holds_extras or self.one_file:
-            return None
-        if model.get("model_type") == "falcon":
+        if model.get("model_type") == "falcon" and not (self.holds_extras or self.one_file):
             return "transformers does not take Falcon's own Linear class for quantized. Use --layout native"
-        if "_class_name" in model and not self.in_diffusers:
-            return "this is a model of diffusers, which does not load that layout. Use --layout bnb, or native"
         return None
+
+    def serves(self, model: Json) -> bool:
+        """Whether any of its runtimes runs the model of this config."""
+        return self.in_diffusers or self.one_file or "_class_name" not in model
 
     def holds(self, record: Record) -> bool:
         """Whether a plan for this layout could have made the record."""

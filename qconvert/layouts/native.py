@@ -27,6 +27,7 @@ class Native(Layout):
     name = "native"
     default_scheme = "nf4"
     holds_extras = True
+    in_diffusers = True
     activations: ClassVar = dict.fromkeys(ACTIVATIONS, default_scheme)
 
     def takes_activations(self, scheme: Scheme, kind: str) -> bool:
