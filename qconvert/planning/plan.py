@@ -227,7 +227,7 @@ def _notes_on_files(source: Checkpoint, layout: Layout, written: Mapping[str, by
     if CONFIG not in written and not layout.holds_extras:
         yield "Runtimes need a config.json: convert the model's folder, or copy the manifest's quantization_config."
     if not layout.serves(source.config or {}):
-        yield f"WARNING: diffusers does not load the {layout.name} layout, so only qconvert will. It loads --layout bnb."
+        yield f"WARNING: diffusers does not load the {layout.name} layout; only qconvert will. It loads --layout bnb."
     if old := source.old_weights:
         more = f" and {len(old) - 5} more" if old[5:] else ""
         yield f"Not carried over, as other copies of the weights: {', '.join(old[:5])}{more}."
