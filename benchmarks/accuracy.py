@@ -47,6 +47,22 @@ RUNS: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] = {
     "-s int8-row": ({"scheme": "int8-row"}, None),
     "-s fp8": ({"scheme": "fp8"}, None),
 }
+_SERVED = {"scheme": "int4", "layout": "compressed-tensors"}
+_SERVED_FLAGS = "-s int4 --layout compressed-tensors --method"
+# These calibrate on the text that --calibration names, unless they say otherwise.
+CALIBRATED: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] = {
+    f"{_SERVED_FLAGS} awq": ({**_SERVED, "method": "awq"}, (4.32, 0.110, 0.120)),
+    f"{_SERVED_FLAGS} gptq": ({**_SERVED, "method": "gptq"}, (4.32, 0.040, 0.090)),
+    f"{_SERVED_FLAGS} gptq --calibration self": (
+        {**_SERVED, "method": "gptq", "calibration": "self"},
+        (4.32, 0.060, 0.072),
+    ),
+    "--hadamard --method gptq": ({"hadamard": True, "method": "gptq"}, (4.2, 0.026, 0.055)),
+    "-s int3 --hadamard --method gptq": ({"scheme": "int3", "hadamard": True, "method": "gptq"}, (3.35, 0.130, 0.30)),
+    "--method search": ({}, None),
+    "-s int4 --rank 32 --method search": ({"scheme": "int4", "rank": 32}, None),
+    "--target-bits 3.7 --method search": ({"target_bits": 3.7}, None),
+}
 BUDGET = "--target-bits 3.7"
 ROWS = (*PEERS, *RUNS, BUDGET)
 STOCK_LAYOUTS = ("bnb", "compressed-tensors")

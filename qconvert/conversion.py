@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qconvert.calibration.request import Request
 from qconvert.checkpoint.destination import Destination, check_side_output
 from qconvert.checkpoint.files import json_bytes
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
@@ -17,6 +20,7 @@ from qconvert.checkpoint.staging import Staging, staged
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
 from qconvert.planning.plan import Job, Outcome, Plan, make_plan
 from qconvert.planning.recipe import Recipe, Settings
@@ -31,6 +35,8 @@ from qconvert.wording import counted
 if TYPE_CHECKING:
     import torch
 
+    from qconvert.calibration.tour import Tour
+
 
 def quantize(
     src: PathLike,
@@ -43,6 +49,11 @@ def quantize(
     balance: bool | None = None,
     hadamard: bool | None = None,
     rank: int | None = None,
+    calibration: PathLike | Iterable[object] | None = None,
+    calibration_windows: int | None = None,
+    calibration_length: int | None = None,
+    model: torch.nn.Module | None = None,
+    trust_remote_code: bool = False,
     skip: str | Iterable[str] = (),
     set: str | Iterable[str] | Mapping[str, str] = (),
     target_bits: float | None = None,
@@ -61,6 +72,7 @@ def quantize(
 
     The keywords are the flags of `qconvert quantize`. One that is None takes its value from the recipe
     file, or else its default: the layout's usual scheme (nf4), the method "search", the layout "native".
+    `calibration` may also be batches of inputs, and `model` the module that takes them, which is left unchanged.
     `progress` is called with the bytes done and the bytes in all. Raises QConvertError on bad input.
     """
     started = time.perf_counter()
@@ -74,28 +86,33 @@ def quantize(
         options = options.with_flags(
             settings, skip, set, layout=layout, target_bits=target_bits, target_size=target_size
         )
+        options = options.with_calibration(calibration is not None, calibration_windows, calibration_length)
+        if model is not None and not options.calibration:
+            raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
+        request = Request.of(calibration, model, trust_remote_code)
         plan = make_plan(open_source(src), options)
         destination = Destination.choose(output, _default_name(plan), plan.is_folder)
         if not dry_run:
             _check(destination, plan, overwrite)
+        tour = cache(partial(_tour, plan, request, device, progress))
         if options.has_budget:
-            from qconvert.engine.budget import fit_budget
-
-            plan = fit_budget(plan, start_device(device), progress)
+            plan = _fitted(plan, tour, device, progress)
 
         if write_recipe is not None:
             Path(write_recipe).write_text(plan.resolved_recipe().to_toml(), encoding="utf-8")
 
-        outcomes, ran_on = [Outcome(job.record) for job in plan.jobs], None
+        outcomes, ran_on, remarks = [Outcome(job.record) for job in plan.jobs], None, []
         if not dry_run:
             side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
             destination.check_space(plan.weights_bytes + side_bytes)
             with staged(destination) as staging:
                 _check(destination, plan, overwrite)  # again, now that no other run can change the answer
-                outcomes, ran_on = _write(plan, staging, device, progress)
+                touring = tour() if any(job.calibrated for job in plan.jobs) else None
+                outcomes, ran_on = _write(plan, staging, touring, device, progress)
+                remarks = [*touring.batches.notes, *_fallbacks(outcomes)] if touring else []
 
     tensors = [
-        TensorReport.of(outcome.record, list(job.targets.values()), outcome.error)
+        TensorReport.of(outcome.record, list(job.targets.values()), outcome.error, output_error=outcome.output_error)
         for job, outcome in zip(plan.jobs, outcomes, strict=True)
     ]
     return QuantizeReport(
@@ -103,11 +120,29 @@ def quantize(
         layout=plan.layout.name,
         loading=_loading(plan, destination.path),
         tensors=tensors,
-        notes=[*plan.notes, *_repacking(plan, outcomes), *_ruined(outcomes)],
+        notes=[*plan.notes, *remarks, *_repacking(plan, outcomes), *_ruined(outcomes)],
         dry_run=dry_run,
         device=ran_on,
         seconds=time.perf_counter() - started,
     )
+
+
+def _tour(plan: Plan, request: Request, device: str | torch.device, progress: Progress | None) -> Tour:
+    opened = start_device(device)
+    from qconvert.calibration.tour import Tour
+
+    return Tour(plan, opened, request, progress)
+
+
+def _fitted(plan: Plan, tour: Callable[[], Tour], device: str | torch.device, progress: Progress | None) -> Plan:
+    opened = start_device(device)
+    from qconvert.engine.budget import fit_budget, weight_losses
+
+    if not plan.recipe.calibration:
+        return fit_budget(plan, partial(weight_losses, opened, progress))
+    from qconvert.calibration.losses import output_losses
+
+    return fit_budget(plan, lambda jobs: output_losses(tour(), jobs))
 
 
 def _default_name(plan: Plan) -> str:
@@ -135,7 +170,7 @@ def _source_bytes(job: Job) -> int:
 
 
 def _write(
-    plan: Plan, staging: Staging, device_name: str | torch.device, progress: Progress | None
+    plan: Plan, staging: Staging, tour: Tour | None, device_name: str | torch.device, progress: Progress | None
 ) -> tuple[list[Outcome], str]:
     def copy(job: Job) -> Outcome:
         checksum = staging.copy(job.source, job.targets[KEPT_PART])
@@ -150,21 +185,27 @@ def _write(
         # Copies need no torch, so they go on during the seconds that it takes to import.
         copies = crew.start(copy, [job for job in plan.jobs if job.copied], _source_bytes)
         files = crew.start(copy_file, plan.copied_files, lambda _: 0)
-        device = start_device(device_name)
+        device = tour.device if tour else start_device(device_name)
         from qconvert.engine.converter import Converter
         from qconvert.engine.fold_survey import fold_vectors
         from qconvert.engine.scale_survey import shared_scales
 
         vectors = fold_vectors(plan, device, crew)
         converter = Converter(device, plan.layout, vectors, shared_scales(plan, vectors, device, crew), staging)
-        work = [job for job in plan.jobs if not job.copied]
-        done = [*crew.start(converter, work, _source_bytes, device.threads)(), *copies()]
+        done = []
+        if tour:
+            from qconvert.calibration.calibrator import calibrate
+
+            done = calibrate(plan, tour, converter, crew.advance)
+        written = {outcome.record.name for outcome in done}
+        work = [job for job in plan.jobs if not job.copied and job.record.name not in written]
+        done += [*crew.start(converter, work, _source_bytes, device.threads)(), *copies()]
         side_files = dict(files())
 
     by_name = {outcome.record.name: outcome for outcome in done}
     outcomes = [by_name[job.record.name] for job in plan.jobs]
     side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
-    _describe(plan, outcomes, vectors, side_files, staging)
+    _describe(plan, outcomes, vectors, side_files, tour.batches.about if tour else None, staging)
     return outcomes, f"{device}, {device.kernels.NAME} kernels"
 
 
@@ -173,6 +214,7 @@ def _describe(
     outcomes: Sequence[Outcome],
     vectors: Mapping[str, bytes],
     side_files: Mapping[str, str],
+    calibration: Json | None,
     staging: Staging,
 ) -> None:
     """Write the headers, now that the checksums are known, and the manifest."""
@@ -183,10 +225,10 @@ def _describe(
     manifest = {"format": KEY, "producer": f"qconvert {__version__}", **description.to_json()}
     tensors = manifest.pop("tensors")
     for outcome in outcomes:
-        if outcome.error:
-            tensors[outcome.record.name]["error"] = outcome.error.to_json()
+        tensors[outcome.record.name] |= outcome.measurements()
     manifest |= {
         "recipe": plan.resolved_recipe().to_json(),
+        **({"calibration": calibration} if calibration else {}),
         "quantization_config": plan.layout.config(records),
         "side_files": dict(sorted(side_files.items())),
         "tensors": tensors,
@@ -203,12 +245,24 @@ def _repacking(plan: Plan, outcomes: Sequence[Outcome]) -> list[str]:
     return [f"{counted(len(repacked), 'tensor')} repacked, with the source's own codes.{loss}"]
 
 
+def _fallbacks(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    names = defaultdict(list)
+    for outcome in outcomes:
+        names[outcome.fallback].append(outcome.record.name)
+    for why, those in names.items():
+        if why:
+            others = f" and {len(those) - 1} more like it" if those[1:] else ""
+            yield f"{those[0]}{others}: {why}."
+
+
 def _ruined(outcomes: Sequence[Outcome]) -> list[str]:
     """A warning about tensors that were rounded correctly, but to a scheme that is too coarse for them."""
     ruined = [
         (outcome.error.relative, outcome.record.name)
         for outcome in outcomes
-        if outcome.error and outcome.record.form and outcome.error.relative > ceiling(outcome.record.form.scheme)
+        if (form := outcome.record.form)
+        and outcome.error
+        and outcome.error.relative > ceiling(form.scheme, outcome.record.rounding)
     ]
     if not ruined:
         return []

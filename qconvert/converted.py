@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from qconvert.kernels import Kernels
     from qconvert.weight import QuantizedWeight
 
+_MEASURED = "error", "output_error", "fallback"
+"""What a manifest adds to the record in a header."""
+
 
 class NotConvertedError(QConvertError):
     """The checkpoint may be sound, but it is not quantized."""
@@ -111,7 +114,10 @@ class Converted:
 
     def tensor_report(self, record: Record, error: Error | None) -> TensorReport:
         scheme = self.encoded[record.name].scheme_name if record.name in self.encoded else None
-        return TensorReport.of(record, list(self.parts[record.name].values()), error, scheme)
+        output_error = None
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            output_error = float(self.manifest["tensors"][record.name]["output_error"]) if self.manifest else None
+        return TensorReport.of(record, list(self.parts[record.name].values()), error, scheme, output_error)
 
     def recorded_error(self, name: str) -> Error | None:
         """What the manifest says was measured. For display only."""
@@ -292,7 +298,7 @@ def _disagreements(manifest: Json, converted: Converted) -> Iterator[Problem]:
         entry = listed.get(name)
         if entry is None:
             yield Problem("extra", f"{name} is in the weights, but not in the manifest.", name)
-        elif not isinstance(entry, dict) or {k: v for k, v in entry.items() if k != "error"} != record.to_json():
+        elif not isinstance(entry, dict) or {k: v for k, v in entry.items() if k not in _MEASURED} != record.to_json():
             yield Problem("damaged", f"The manifest and the weights file disagree about {name}.", name)
     schemes = {r.form.scheme.name: r.form.scheme for r in converted.records.values() if r.form}
     expected = {name: scheme.to_json() for name, scheme in schemes.items()}

@@ -53,6 +53,8 @@ for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
     round_searched(weight, scheme, accelerated, seed=1)
 column_scales(weight, accelerated)
 accelerated.compare(weight, weight.float())
+lines = weight.float()
+accelerated.feed_back(lines, lines, lines, lines, None, schemes[0].grid)
 
 for scheme, dtype, counts, options in [
     ("nf4", torch.bfloat16, (1, 16, 256, 600), {"column_scale": True, "hadamard": 64, "rank": 8}),

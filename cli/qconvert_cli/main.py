@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 
 WHAT, HOW, WHICH, FOR_WHOM, RUNNING = "What", "How", "Which tensors", "For whom", "Running"
+CALIBRATION = "Calibration"
 
 
 def _option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
@@ -78,13 +79,31 @@ def quantize(
         str | None, _option(WHAT, "Round each layer's input to 8 bits too, for faster batches.", metavar="int8|fp8")
     ] = None,
     method: Annotated[
-        str | None, _option(HOW, "search (the default) tries many scales; rtn rounds plainly.", metavar="search|rtn")
+        str | None,
+        _option(
+            HOW,
+            "search (the default) tries many scales; rtn rounds plainly; awq and gptq run the model, and lose least.",
+            metavar="search|rtn|awq|gptq",
+        ),
     ] = None,
     balance: Annotated[
         bool | None, _option(HOW, "Even out the columns first. On by default with search.", "--balance/--no-balance")
     ] = None,
     hadamard: Annotated[bool, _option(HOW, "Rotate the inputs, which spreads outliers.", "--hadamard")] = False,
     rank: Annotated[int | None, _option(HOW, "Add an SVD correction of this rank.", metavar="N")] = None,
+    calibration: Annotated[
+        str | None,
+        _option(CALIBRATION, "Text or JSON Lines to run the model on; self has it write its own.", metavar="FILE|self"),
+    ] = None,
+    calibration_windows: Annotated[
+        int | None, _option(CALIBRATION, "The number of windows of text: 128 by default.", metavar="N")
+    ] = None,
+    calibration_length: Annotated[
+        int | None, _option(CALIBRATION, "The tokens in a window: 512 by default.", metavar="N")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, _option(CALIBRATION, "Run the Python files that come with the model.", "--trust-remote-code")
+    ] = False,
     skip: Annotated[
         list[str] | None, _option(WHICH, "Keep matching tensors or modules as they are. Repeatable.", metavar="GLOB")
     ] = None,
@@ -124,6 +143,10 @@ def quantize(
             balance=balance,
             hadamard=hadamard or None,
             rank=rank,
+            calibration=calibration,
+            calibration_windows=calibration_windows,
+            calibration_length=calibration_length,
+            trust_remote_code=trust_remote_code,
             skip=skip or (),
             set=assignments or (),
             target_bits=target_bits,

@@ -90,6 +90,9 @@ def _errors(report: Report) -> None:
         _lines("Worst", worst)
         holder = next(t for t in report.quantized if t.error and t.error.worst_row_relative is error.worst_row_relative)
         _line("Worst row", f"{error.worst_row_relative:.4f}  row {error.worst_row} of {holder.name}")
+    if outputs := [(t.output_error, t.name) for t in report.quantized if t.output_error is not None]:
+        (middle, _), (most, name) = sorted(outputs)[len(outputs) // 2], max(outputs)
+        _line("Outputs", f"{middle:.4f} relative error in the median layer, and at most {most:.4f}, in {name}")
 
 
 def _notes(report: Report) -> None:

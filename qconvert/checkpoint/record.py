@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from qconvert.checkpoint.header import DTYPE_BITS, FLOAT_DTYPES, Spec
 from qconvert.fields import Json, field, items, only, optional
+from qconvert.schemes.quality import CALIBRATED
 from qconvert.schemes.scheme import Form, Scheme, Shape2
 
 ROWS_FIRST, COLUMNS_LAST, TRANSPOSED = VIEWS = ("rows-first", "columns-last", "transposed")
@@ -101,7 +102,7 @@ class Record:
             kept = field(document, "kept", str)
         else:
             scheme, view, rounding = (field(document, key, str) for key in ("scheme", "view", "rounding"))
-            if scheme not in schemes or view not in VIEWS or rounding not in ROUNDINGS:
+            if scheme not in schemes or view not in VIEWS or rounding not in (*ROUNDINGS, CALIBRATED):
                 raise ValueError(f"{name} has an unknown scheme, view or rounding")
             if len(source.shape) < 2 or source.dtype not in FLOAT_DTYPES:
                 raise ValueError(f"{name} is quantized, but is no float matrix")

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -15,6 +15,7 @@ from qconvert.engine.device import Device
 from qconvert.engine.measure import error_between
 from qconvert.errors import QConvertError
 from qconvert.passes.balance import column_scales
+from qconvert.passes.inputs import Inputs, output_error
 from qconvert.passes.pipeline import rounder, transformed
 from qconvert.planning.plan import Job, Plan, make_plan
 from qconvert.planning.recipe import Override, Recipe, Settings
@@ -30,6 +31,9 @@ LADDER = (
 _SAMPLED_WEIGHTS = 2**17
 _TOLERANCE = 0.02
 
+Losses = dict[str, float]
+"""What each scheme would cost the model, for one tensor."""
+
 
 @dataclass(frozen=True, order=True)
 class Option:
@@ -38,7 +42,7 @@ class Option:
     scheme: str
 
 
-def fit_budget(plan: Plan, device: Device, progress: Progress | None) -> Plan:
+def fit_budget(plan: Plan, survey: Callable[[list[Job]], list[Losses]]) -> Plan:
     """The plan with a scheme for each tensor that no override pinned, spelled out in its recipe."""
     free = [job for job in plan.jobs if job.record.form and not job.choice.pinned]
     sizes = {job.record.name: {name: _bytes(plan, job, name) for name in LADDER} for job in free}
@@ -47,11 +51,9 @@ def fit_budget(plan: Plan, device: Device, progress: Progress | None) -> Plan:
     if (least := _use(smallest, plan.recipe)) > limit:
         raise QConvertError(f"The budget cannot be met: the smallest mix takes {_shown(least, plan)}.{_hint(plan)}")
 
-    with Crew(sum(job.source.nbytes for job in free), progress) as crew:
-        losses = crew.start(lambda job: _losses(job, device), free, lambda job: job.source.nbytes, device.threads)()
     options = {
         job.record.name: [Option(sizes[job.record.name][scheme], loss, scheme) for scheme, loss in own.items()]
-        for job, own in zip(free, losses, strict=True)
+        for job, own in zip(free, survey(free), strict=True)
     }
     # Headers grow a little with the mix, so for a size the first try may overshoot. The room is then bisected.
     fitted, used = smallest, least
@@ -108,8 +110,13 @@ def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:
     return make_plan(plan.source, recipe)
 
 
-def _losses(job: Job, device: Device) -> dict[str, float]:
-    """What each scheme would cost the model, from rounding a sample of the tensor's rows."""
+def weight_losses(device: Device, progress: Progress | None, jobs: list[Job]) -> list[Losses]:
+    with Crew(sum(job.source.nbytes for job in jobs), progress) as crew:
+        return crew.start(lambda job: losses_of(job, device), jobs, lambda job: job.source.nbytes, device.threads)()
+
+
+def losses_of(job: Job, device: Device, inputs: Sequence[Inputs] = ()) -> Losses:
+    """From rounding a sample of the tensor's rows. With `inputs`, the error is that of their outputs."""
     assert job.record.form is not None
     tensor, _ = device.load(job.source)
     with device.computing(job.record.name) as kernels:
@@ -119,10 +126,13 @@ def _losses(job: Job, device: Device) -> dict[str, float]:
         rows = torch.arange(count, device=matrix.device) * len(matrix) // count
         matrix = transformed(matrix, scales, job.record.form.hadamard)
         sample, sensitivity = matrix[rows], _sensitivity(job, kernels.compare(matrix, matrix)[:, 0])
+        busiest = max(inputs, key=lambda one: one.tokens, default=None)
+        met = [replace(busiest, rows=slice(None)).through(None, scales, job.form.hadamard)] if busiest else []
         losses = {}
         for scheme in LADDER:
-            weight = rounder(_form(job, scheme), job.choice.method, kernels)(sample)
-            losses[scheme] = error_between(sample, weight.decode(kernels), kernels).relative ** 2 * sensitivity
+            decoded = rounder(_form(job, scheme), job.choice.method, kernels)(sample).decode(kernels)
+            error = output_error(sample, decoded, met) if met else error_between(sample, decoded, kernels).relative
+            losses[scheme] = error**2 * sensitivity
     return losses
 
 

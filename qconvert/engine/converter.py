@@ -1,7 +1,6 @@
 """The work of a conversion that needs torch: one job from source bytes to output bytes."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -46,12 +45,19 @@ def finite_matrix(tensor: Tensor, source: Placed, view: str) -> Tensor:
 class Converter:
     device: Device
     layout: Layout
-    vectors: Mapping[str, bytes]
-    outer_scales: Mapping[str, float]
+    vectors: dict[str, bytes]
+    outer_scales: dict[str, float]
     staging: Staging
 
     def __call__(self, job: Job) -> Outcome:
-        parts, source_checksum, error = self._repacked(job) if job.choice.method == REPACK else self._converted(job)
+        return self.write(job, *(self._repacked(job) if job.choice.method == REPACK else self._converted(job)))
+
+    def outer_scale(self, name: str) -> Tensor | None:
+        if name not in self.outer_scales:
+            return None
+        return torch.full((1, 1), self.outer_scales[name], dtype=torch.float32, device=self.device.torch)
+
+    def write(self, job: Job, parts: dict[str, Tensor], source_checksum: str, error: Error | None) -> Outcome:
         constants = self.layout.constants(job.record, job.record.form) if job.record.form else {}
         checksums = {}
         for key, target in job.targets.items():
@@ -78,16 +84,14 @@ class Converter:
 
             source = finite_matrix(tensor, job.source, record.view)
             seed = job.seed if record.rounding == "stochastic" else None
-            outer = None
-            if record.name in self.outer_scales:
-                outer = source.new_full((1, 1), self.outer_scales[record.name], dtype=torch.float32)
+            method, outer = "rtn" if job.choice.method == "rtn" else "search", self.outer_scale(record.name)
             folded = fold.apply(source) if fold else source
             detachable = not self.layout.holds_extras  # a runtime may leave an adapter out, and say nothing
-            weight = quantize_matrix(folded, record.form, job.choice.method, kernels, seed, outer, detachable)
+            weight = quantize_matrix(folded, record.form, method, kernels, seed, outer, detachable)
             del folded
             found = measure(source, decoded_matrix(weight, fold, kernels), weight, fold, record.rounding, kernels)
-            self._require_within(found.bound, found.error, source, weight, record.name)
-            return self._parts(weight, record.name, kernels), source_checksum, found.error
+            self.require_within(found.bound, found.error, source, weight, record.name)
+            return self.parts(weight, record.name, kernels), source_checksum, found.error
 
     def _repacked(self, job: Job) -> tuple[dict[str, Tensor], str, Error]:
         assert isinstance(job.source, Encoded) and job.record.form is not None
@@ -97,10 +101,10 @@ class Converter:
             source = finite_matrix(before.decode(kernels), job.source, ROWS_FIRST)
             weight = recast(before, job.record.form.scheme, kernels)
             error = error_between(source, weight.decode(kernels), kernels)
-            self._require_within(_SCALE_ROUNDING, error, source, weight, job.record.name)
-            return self._parts(weight, job.record.name, kernels), source_checksum, error
+            self.require_within(_SCALE_ROUNDING, error, source, weight, job.record.name)
+            return self.parts(weight, job.record.name, kernels), source_checksum, error
 
-    def _require_within(self, bound: float, error: Error, source: Tensor, weight: QuantizedWeight, name: str) -> None:
+    def require_within(self, bound: float, error: Error, source: Tensor, weight: QuantizedWeight, name: str) -> None:
         if not error.relative <= bound:
             storage = weight.scheme.scale if isinstance(weight.scheme.scale, str) else "quantized"
             other = "" if self.layout.holds_extras else "Use --layout native, or "
@@ -110,7 +114,7 @@ class Converter:
                 f"{source.abs().max().item():.3g}, which {storage} scales cannot hold. {other}--skip '{name}'."
             )
 
-    def _parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:
+    def parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:
         pair = {key: factor for key, factor in (("up", weight.up), ("down", weight.down)) if factor is not None}
         try:
             return pair | self.layout.write(weight, kernels)

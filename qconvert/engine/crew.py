@@ -29,7 +29,7 @@ class Crew:
         self._held = 0
         self._stopping = False
         self._changed = threading.Condition()
-        self._advance(0)
+        self.advance(0)
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +68,7 @@ class Crew:
                 with self._changed:
                     self._held -= held
                     self._changed.notify_all()
-            self._advance(size(item))
+            self.advance(size(item))
             return result
 
         def results() -> list[Result]:
@@ -83,7 +83,7 @@ class Crew:
         self._futures += futures
         return results
 
-    def _advance(self, count: int) -> None:
+    def advance(self, count: int) -> None:
         with self._changed:
             self._done += count
             if self._progress:

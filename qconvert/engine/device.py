@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -40,9 +40,11 @@ class Device:
     @contextmanager
     def computing(self, name: str) -> Iterator[Kernels]:
         """A turn at the device. Taking turns keeps one tensor's temporaries alive, not every thread's."""
-        current = torch.cuda.device(self.torch) if self.torch.type == "cuda" else nullcontext()
-        with self._computing, current, _memory_explained(name):
+        with self._computing, self.current(), _memory_explained(name):
             yield self.kernels
+
+    def current(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.torch) if self.torch.type == "cuda" else nullcontext()
 
     def load(self, tensor: Placed) -> tuple[Tensor, str]:
         """A tensor from its file, and the checksum of its bytes. An encoded one comes decoded, in float32."""

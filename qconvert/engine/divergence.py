@@ -38,7 +38,7 @@ class Evaluator:
             raise QConvertError('--text needs transformers. In the checkout: pip install ".[transformers]"') from None
         folder = source.path if source.is_folder else source.path.parent
         self._source = source
-        with _quiet_and_explained(f"transformers cannot open the configuration and tokenizer in {folder}"):
+        with quiet_and_explained(f"transformers cannot open the configuration and tokenizer in {folder}"):
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             vars(self._config).pop("quantization_config", None)  # its weights come decoded
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -56,7 +56,7 @@ class Evaluator:
     def windows(self, text: str, count: int = WINDOWS) -> Tensor:
         """Up to `count` windows, spread evenly over the text."""
         tokenizer = self._tokenizer
-        with _quiet_and_explained("The tokenizer failed"):
+        with quiet_and_explained("The tokenizer failed"):
             tokens = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long)
             # Models that were trained to start with a mark, such as Gemma, do badly without it.
             marked = self._kind == "causal" and tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
@@ -77,23 +77,23 @@ class Evaluator:
         return {name: cpu.load(tensor)[0] for name, tensor in self._source.tensors.items()}
 
     def model(self, weights: Mapping[str, Tensor]) -> Any:
-        with _quiet_and_explained(f"transformers cannot build {self._class.__name__} from these weights"):
+        with quiet_and_explained(f"transformers cannot build {self._class.__name__} from these weights"):
             model, info = self._class.from_pretrained(
                 None, config=self._config, state_dict=dict(weights), dtype=self.dtype, output_loading_info=True
             )
         if missing := sorted(info["missing_keys"]):
             raise QConvertError(f"--text runs {self._class.__name__}, and the checkpoint lacks its {missing[0]}.")
-        with _quiet_and_explained(f"The model cannot be put on {self.device}"):
+        with quiet_and_explained(f"The model cannot be put on {self.device}"):
             return model.to(self.device).eval()
 
     def loaded(self, load: Callable[..., Any]) -> Any:
         """The model that `load` makes of the class, the config and `dtype`."""
-        with _quiet_and_explained(f"transformers cannot run {self._class.__name__} quantized on {self.device}"):
+        with quiet_and_explained(f"transformers cannot run {self._class.__name__} quantized on {self.device}"):
             return load(self._class, self._config, dtype=self.dtype).to(self.device).eval()
 
     def predictions(self, model: Any, windows: Tensor) -> Iterator[Prediction]:
         for window in windows.to(self.device):
-            with _quiet_and_explained("The model failed on the text"), torch.no_grad():
+            with quiet_and_explained("The model failed on the text"), torch.no_grad():
                 logits, targets = self._predict(model, window)
                 scores = logits.float().log_softmax(dim=-1)
             yield scores, targets
@@ -135,9 +135,15 @@ def compare_models(evaluator: Evaluator, windows: Tensor, quantized: Callable[[]
         return divergence(stored, evaluator.predictions(quantized(), windows))
 
 
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _placement(parameters: int, device: torch.device) -> tuple[torch.device, torch.dtype]:
     """float32 if there is room, else bfloat16; on the CPU if the GPU has room for neither."""
-    rooms = [(torch.device("cpu"), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))]
+    rooms = [(torch.device("cpu"), total_memory(torch.device("cpu")))]
     if device.type == "cuda":
         rooms.insert(0, (device, torch.cuda.mem_get_info(device)[0]))
     for place, room in rooms:
@@ -148,7 +154,7 @@ def _placement(parameters: int, device: torch.device) -> tuple[torch.device, tor
 
 
 @contextmanager
-def _quiet_and_explained(failure: str) -> Iterator[None]:
+def quiet_and_explained(failure: str) -> Iterator[None]:
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -50,7 +50,7 @@ class Examiner:
 
         scheme = record.form.scheme
         finding.error = found.error
-        finding.check_error(record, scheme.name, min(ceiling(scheme), found.bound), self.max_error)
+        finding.check_error(record, scheme.name, min(ceiling(scheme, record.rounding), found.bound), self.max_error)
         within = found.error.relative <= (finding.limit or 0)
         if within and found.ruined_row is not None and self.max_error is None:
             message = f"Row {found.ruined_row} of {record.name} is further off than {scheme.name} can explain."

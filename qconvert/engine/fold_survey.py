@@ -32,11 +32,14 @@ def fold_vectors(plan: Plan, device: Device, crew: Crew) -> dict[str, bytes]:
         # Each reader's scales as [repeats, length]: heads that share a head of v vote on one vector.
         votes = [found[name].view(-1, link.repeats, link.head_size).transpose(0, 1).flatten(1) for name in link.readers]
         sizes = [jobs[name].source.size for name in link.readers for _ in range(link.repeats)]
-        scales = pooled(torch.cat(votes), sizes)
-        if link.norm_offset is not None:
-            scales = _exact_for(device.load(jobs[link.feeder.name].source)[0].cpu(), scales, link)
-        vectors |= {name: vector.numpy().tobytes() for name, vector in link_vectors(link, scales).items()}
+        vectors |= vectors_of(link, pooled(torch.cat(votes), sizes), plan, device)
     return vectors
+
+
+def vectors_of(link: Link, scales: Tensor, plan: Plan, device: Device) -> dict[str, bytes]:
+    if link.norm_offset is not None:
+        scales = _exact_for(device.load(plan.source.tensors[link.feeder.name])[0].cpu(), scales, link)
+    return {name: vector.numpy().tobytes() for name, vector in link_vectors(link, scales).items()}
 
 
 def link_vectors(link: Link, scales: Tensor) -> dict[str, Tensor]:

@@ -41,7 +41,7 @@ def fill(model: nn.Module, converted: Converted, device: str | torch.device | in
             )
     found = library.match(converted.records)
     _require_complete(found, library, converted)
-    buffers = list(_unsaved_buffers(model, found))
+    buffers = list(unsaved_buffers(model, found))
 
     def read(entry: Entry) -> dict[str, Tensor]:
         return supply.read(entry, target or (_CPU if entry.slot.device.type == "meta" else entry.slot.device))
@@ -117,7 +117,7 @@ def _require_complete(found: Match, library: Library, converted: Converted) -> N
         raise QConvertError(f"{converted.path} does not fit {type(library.model).__name__}: {'; '.join(faults)}.")
 
 
-def _unsaved_buffers(model: nn.Module, found: Match) -> Iterator[tuple[nn.Module, str, Tensor]]:
+def unsaved_buffers(model: nn.Module, found: Match) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Values for buffers on the meta device that no checkpoint holds, such as rotary frequencies."""
     filled = {(slot.module, slot.attribute) for entry in found.entries for slot in (entry.slot, *entry.tied)}
     libraries: dict[str, Library] = {}

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qconvert.kernels import reference
 from qconvert.kernels.blocks import Trials
+from qconvert.schemes.grids import Grid
 from qconvert.schemes.scheme import Scheme
 
 
@@ -44,6 +45,15 @@ class Kernels(Protocol):
 
     def search(self, blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tensor | None]:
         """For each row of `blocks`, the storable scale and the zero point that did best in the trials."""
+
+    def feed_back(
+        self, wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
+    ) -> tuple[Tensor, Tensor]:
+        """Round `running` line by line, adding what line j misses of `wanted`, times `upper[j]`, to the later lines.
+
+        A line is a column of the weight. Each weight comes with its own scale, and its zero point's value.
+        The results are the codes, one to a byte, and what was missed.
+        """
 
     def compare(self, source: Tensor, decoded: Tensor) -> Tensor:
         """For each row, in float64: the energy of source, decoded and their difference, and the largest gap."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels import programs
-from qconvert.kernels.blocks import Trials, shape_of, to_blocks
+from qconvert.kernels import programs, reference
+from qconvert.kernels.blocks import FEEDBACK_COLUMNS, Trials, shape_of, to_blocks
 from qconvert.kernels.reference import MANTISSA_BITS, largest_finite, plain_scale
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
@@ -150,6 +150,8 @@ def dequantize(
 
 
 def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tensor | None]:
+    if trials.importance is not None:  # only calibration weighs, and the model's own work dwarfs this
+        return reference.search(blocks, scheme, trials)
     grid, device, tried = scheme.grid, blocks.device, len(trials.candidates)
     constants = _grid_constants(grid, device)
     cells, values = _lookups(grid, device)
@@ -175,6 +177,19 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
         TRIALS=tried, BLOCKS=256, **outer,
     )  # fmt: skip
     return scale, zero
+
+
+def feed_back(
+    wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
+) -> tuple[Tensor, Tensor]:
+    codes, lost = torch.empty_like(wanted, dtype=torch.uint8), torch.empty_like(wanted)
+    lines, rows = shape_of(wanted)
+    launch(
+        programs.feed_back, ceil_div(rows, 8), wanted, running, upper, scale, offset, codes, lost,
+        *_lookups(grid, wanted.device), lines, rows,
+        LINES=FEEDBACK_COLUMNS, ROWS=8, num_warps=1, **_grid_constants(grid, wanted.device),
+    )  # fmt: skip
+    return codes, lost
 
 
 def compare(source: Tensor, decoded: Tensor) -> Tensor:

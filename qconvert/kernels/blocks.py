@@ -7,6 +7,9 @@ from torch import Tensor
 
 from qconvert.schemes.scheme import Scheme, Shape2
 
+FEEDBACK_COLUMNS = 128
+"""The most that `feed_back` takes at once."""
+
 
 def shape_of(matrix: Tensor) -> Shape2:
     rows, columns = matrix.shape
@@ -33,7 +36,7 @@ def spread(per_block: Tensor, scheme: Scheme, shape: Shape2, rows: slice = slice
 
 @dataclass(frozen=True)
 class Trials:
-    """What a scale search tries. Apart from `candidates`, each tensor has one value for a block."""
+    """What a scale search tries. Apart from `candidates` and `importance`, each tensor has one value for a block."""
 
     candidates: Tensor
     """Rows of (factor on the plain scale, nudge to the zero point)."""
@@ -45,3 +48,5 @@ class Trials:
     """The middle of the block's range."""
     outer: Tensor | None
     """Where scales are quantized too, the scale of the block's scale."""
+    importance: Tensor | None = None
+    """A factor on each weight's squared error, arranged as the blocks are."""

@@ -390,6 +390,33 @@ def choose_scales(
         )
 
 
+@triton.jit(do_not_specialize=["lines", "rows"])
+def feed_back(
+    wanted: tl.tensor, running: tl.tensor, upper: tl.tensor, scales: tl.tensor, offsets: tl.tensor, codes: tl.tensor,
+    losses: tl.tensor, cells: tl.tensor, values: tl.tensor, lines: tl.tensor, rows: tl.tensor,
+    BITS: tl.constexpr, LOWEST: tl.constexpr, SHIFT: tl.constexpr, LINES: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rows are independent, so one warp takes a few through all the lines, and waits for no other."""
+    target = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    row, line = tl.minimum(target, rows - 1), tl.arange(0, LINES)[:, None]
+    kept = tl.minimum(line, lines - 1)
+    tile = _look_up(running, kept * rows + row)
+    j = 0
+    while j < lines:
+        place = j * rows + row
+        scale, offset = _look_up(scales, place), 0.0
+        if offsets is not None:
+            offset = _look_up(offsets, place)
+        goal, weights = _look_up(wanted, place), _look_up(upper, j * lines + kept)
+        x = tl.sum(tl.where(line == j, tile, 0.0), 0, keep_dims=True)
+        code = _nearest(x * _inverse(scale) + offset, cells, BITS, LOWEST, SHIFT)
+        lost = goal - (_value(code, values, LOWEST, SHIFT) - offset) * scale
+        tile += weights * lost
+        tl.store(codes + place, code.to(tl.uint8), target < rows)
+        tl.store(losses + place, lost, target < rows)
+        j += 1
+
+
 @triton.jit
 def compare(source: tl.tensor, decoded: tl.tensor, sums: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)

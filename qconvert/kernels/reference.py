@@ -187,6 +187,8 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
             zeros = nearest(grid.top / 2 - trials.middle[slab] * unit[slab] / factors + nudges, grid)
             offsets = value_of(zeros, grid)[..., None]
         importance = (x * x).mul_(trials.emphasis).add_(1)
+        if trials.importance is not None:
+            importance *= trials.importance[slab]
         cross, power = x.new_empty(2, len(factors), len(x))
         for i, factor in enumerate(factors.reciprocal()):
             if scheme.zero:
@@ -206,6 +208,19 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
         if scheme.zero:
             zero[slab] = zeros.gather(0, best)[0]
     return scale, zero if scheme.zero else None
+
+
+def feed_back(
+    wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
+) -> tuple[Tensor, Tensor]:
+    running, factor = running.clone(), inverse(scale)
+    codes, lost = torch.empty_like(wanted, dtype=torch.uint8), torch.empty_like(wanted)
+    offset = torch.zeros_like(scale) if offset is None else offset
+    for j in range(len(wanted)):
+        codes[j] = code = nearest(running[j] * factor[j] + offset[j], grid)
+        torch.sub(wanted[j], value_of(code, grid).sub_(offset[j]).mul_(scale[j]), out=lost[j])
+        running[j + 1 :].addr_(upper[j, j + 1 :], lost[j])
+    return codes, lost
 
 
 def compare(source: Tensor, decoded: Tensor) -> Tensor:

@@ -41,11 +41,13 @@ def round_searched(
     seed: int | None = None,
     outer: Tensor | None = None,
     emphasis: float = 4.0,
+    importance: Tensor | None = None,
 ) -> QuantizedWeight:
     """Try several scales for each block, and round against the best as it will be stored.
 
     The squared error of a block's largest weight counts `1 + emphasis` times, and that of a zero once. Models
     depend on their large weights: a search that treats all alike can lower the weight error and still harm them.
+    `importance`, of the matrix's shape, weighs the errors further.
     """
     shape = scheme.scale_shape(shape_of(matrix))
     blocks = to_blocks(matrix, scheme)
@@ -64,6 +66,7 @@ def round_searched(
         plain,
         low * 0.5 + high * 0.5 if scheme.zero else plain,
         spread(outer, nested, shape).reshape(-1).contiguous() if nested and outer is not None else None,
+        None if importance is None else to_blocks(importance, scheme),
     )
     scale, zero = kernels.search(blocks, scheme, trials)
     scale, zero = scale.view(shape), None if zero is None else zero.view(shape)

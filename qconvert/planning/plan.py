@@ -13,6 +13,7 @@ from qconvert.checkpoint.record import BLANK, KEPT_PART, Part, Record
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.checkpoint.staging import LONE_FILE
 from qconvert.errors import QConvertError
+from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.encoded import Encoded
 from qconvert.layouts.modules import fused_into
@@ -21,7 +22,7 @@ from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.roles import Model
 from qconvert.planning.selection import Choice, choose, scheme_text
-from qconvert.schemes.quality import Error
+from qconvert.schemes.quality import CALIBRATED, Error, json_number
 from qconvert.schemes.scheme import Form, Scheme
 
 
@@ -29,6 +30,15 @@ from qconvert.schemes.scheme import Form, Scheme
 class Outcome:
     record: Record
     error: Error | None = None
+    output_error: float | None = None
+    fallback: str | None = None
+    """Why a calibrated tensor got less than its method."""
+
+    def measurements(self) -> Json:
+        """What the manifest adds to the record."""
+        found = {"error": self.error and self.error.to_json(), "fallback": self.fallback}
+        output = {} if self.output_error is None else {"output_error": json_number(self.output_error)}
+        return {key: value for key, value in found.items() if value} | output
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,15 @@ class Job:
     def copied(self) -> bool:
         """Whether the source's bytes are all there is to write."""
         return self.record.copied and not isinstance(self.source, Encoded)
+
+    @property
+    def form(self) -> Form:
+        assert self.record.form
+        return self.record.form
+
+    @property
+    def calibrated(self) -> bool:
+        return self.record.rounding == CALIBRATED
 
     def finished(self, source_checksum: str, checksums: Mapping[str, str], error: Error | None = None) -> Outcome:
         parts = {key: Part(part.name, checksums[key]) for key, part in self.record.parts.items()}

@@ -20,7 +20,8 @@ from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
 from qconvert.schemes.scheme import ACTIVATIONS, Scheme
 
-METHODS = ("search", "rtn")
+METHODS = ("search", "rtn", "awq", "gptq")
+NEED_CALIBRATION = METHODS[2:]
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -85,6 +86,28 @@ class Override:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """How much text the model is run on, and what is done with it. The text itself is no part of a recipe."""
+
+    windows: int = 128
+    length: int = 512
+    sampled: float | None = None
+    """Beside a given text, the share of windows that the model writes itself. None is half, if it can."""
+    drift: float = 0.5
+
+    def __post_init__(self) -> None:
+        _check("calibration windows", self.windows, int, low=1)
+        _check("calibration length", self.length, int, low=16)
+        for name, share in (("sampled", self.sampled), ("drift", self.drift)):
+            _check(name, share, float, low=0)
+            if share is not None and share > 1:
+                raise QConvertError(f"The option '{name}' is a share from 0 to 1, not {share}.")
+
+    def to_json(self) -> Json:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
 class Recipe:
     settings: Settings = Settings()
     layout: str = "native"
@@ -96,6 +119,7 @@ class Recipe:
     target_size: int | None = None
     tables: Mapping[str, Json] = field(default_factory=dict)
     """The user's own schemes, by name."""
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         _check("layout", self.layout, str, among=LAYOUTS)
@@ -122,6 +146,16 @@ class Recipe:
     @property
     def has_budget(self) -> bool:
         return self.target_bits is not None or self.target_size is not None
+
+    def with_calibration(self, given: bool, windows: int | None, length: int | None) -> Recipe:
+        """`given` says whether a command names data. Without it, a method that needs some has the model sample it."""
+        methods = {settings.method for settings in (self.settings, *(o.settings for o in self.overrides))}
+        sizes: Json = {key: value for key, value in (("windows", windows), ("length", length)) if value is not None}
+        if given or self.calibration or methods & {*NEED_CALIBRATION}:
+            return replace(self, calibration=replace(self.calibration or Calibration(), **sizes))
+        if sizes:
+            raise QConvertError(f"--calibration-{next(iter(sizes))} needs --calibration, or --method awq or gptq.")
+        return self
 
     def custom_schemes(self) -> dict[str, Scheme]:
         return {name: _table_scheme(name, table) for name, table in self.tables.items()}
@@ -159,6 +193,7 @@ class Recipe:
             "target_bits": self.target_bits,
             "target_size": self.target_size,
             "skip": list(self.skip),
+            "calibration": self.calibration and self.calibration.to_json(),
             "tables": dict(self.tables),
             "override": [{"match": list(o.match), **o.settings.to_json()} for o in self.overrides],
         }
@@ -174,7 +209,8 @@ class Recipe:
             ]
 
         document = self.to_json()
-        sections = [(f"[tables.{name}]", table) for name, table in document.pop("tables", {}).items()]
+        sections = [("[calibration]", document.pop("calibration"))] if self.calibration else []
+        sections += [(f"[tables.{name}]", table) for name, table in document.pop("tables", {}).items()]
         sections += [("[[override]]", override) for override in document.pop("override", [])]
         return "\n".join([*lines(document), *(x for title, t in sections for x in ("", title, *lines(t))), ""])
 
@@ -196,19 +232,29 @@ class Recipe:
             for entry in (read.items(document, "override", dict) if "override" in document else ())
         )
         return cls(
-            _settings(document, *plain, "target_size", "skip", "override", "tables"),
+            _settings(document, *plain, "target_size", "skip", "override", "tables", "calibration"),
             skip=_texts("skip", document.get("skip", ())),
             overrides=overrides,
             target_size=parse_size(document["target_size"]) if "target_size" in document else None,
             tables=read.optional(document, "tables", dict, {}),
+            calibration=_calibration(read.field(document, "calibration", dict)) if "calibration" in document else None,
             **{key: document[key] for key in plain if key in document},
         )
 
 
-def _settings(document: Json, *others: str) -> Settings:
+def _require_known(document: Json, *known: str) -> None:
     for key in document:
-        if key not in (*_SETTINGS, *others):
-            raise QConvertError(f"There is no option '{key}' here. {nearest(key, (*_SETTINGS, *others))}")
+        if key not in known:
+            raise QConvertError(f"There is no option '{key}' here. {nearest(key, known)}")
+
+
+def _calibration(document: Json) -> Calibration:
+    _require_known(document, *(option.name for option in fields(Calibration)))
+    return Calibration(**document)
+
+
+def _settings(document: Json, *others: str) -> Settings:
+    _require_known(document, *_SETTINGS, *others)
     return Settings(**{key: value for key, value in document.items() if key in _SETTINGS})
 
 

@@ -12,10 +12,11 @@ from qconvert.errors import QConvertError, nearest
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.encoded import Encoded
 from qconvert.planning.constraints import check_alike, fused_sets, settle_group
-from qconvert.planning.recipe import Recipe, Settings
+from qconvert.planning.recipe import NEED_CALIBRATION, Recipe, Settings
 from qconvert.planning.repacking import REPACK, repacked_forms, rounded_again
 from qconvert.planning.roles import Model, rule_for, view_for
 from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.quality import CALIBRATED
 from qconvert.schemes.scheme import Form, Scheme, Shape2
 from qconvert.wording import counted
 
@@ -80,13 +81,15 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
 
     _leave_out(choices, {name: schemes[settings] for name, settings in wanted.items()}, model, layout)
     wanted = {name: settings for name, settings in wanted.items() if not choices[name].kept}
-    notes += _give_forms(choices, wanted, schemes, layout)
+    notes += _give_forms(choices, wanted, schemes, recipe)
     for name, form in repacked.items():
         if not choices[name].kept:
             choices[name] = replace(choices[name], form=form, method=REPACK)
     if again := len(wanted.keys() & fates.keys()):
         notes.append(rounded_again(f"a budget or an override chose for {counted(again, 'tensor')}"))
     _check(choices, model, layout)
+    if recipe.calibration and not recipe.has_budget and all(c.rounding != CALIBRATED for c in choices.values()):
+        raise QConvertError("No tensor would use the calibration. Drop it, or use --method search, awq or gptq.")
     return {name: c if c.form else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
 
 
@@ -104,19 +107,20 @@ def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model:
 
 
 def _give_forms(
-    choices: dict[str, Choice], wanted: Mapping[str, Settings], schemes: Mapping[Settings, Scheme], layout: Layout
+    choices: dict[str, Choice], wanted: Mapping[str, Settings], schemes: Mapping[Settings, Scheme], recipe: Recipe
 ) -> list[str]:
     """Tensors of one scheme get one group size, and one way to store their scales. Returns notes."""
     sharing: dict[tuple[Scheme, str, bool], list[Choice]] = defaultdict(list)
     for name, settings in wanted.items():
         explicit = bool(settings.group_size) or ":" in (settings.scheme or "")
         sharing[schemes[settings], schemes[settings].name, explicit].append(choices[name])
+    layout = LAYOUTS[recipe.layout]
     notes, shapes = [], [choices[name].shape for name in wanted]
     dtype = next((choices[name].tensor.dtype for name in wanted), "")
     for (scheme, _, explicit), group in sharing.items():
         scheme, remarks = settle_group(layout, scheme, explicit, {c.tensor.name: c.shape[1] for c in group})
         scheme = layout.adapt(layout.preferred(scheme, dtype), shapes)
-        choices |= {c.tensor.name: _quantized(c, wanted[c.tensor.name], scheme, layout) for c in group}
+        choices |= {c.tensor.name: _quantized(c, wanted[c.tensor.name], scheme, recipe) for c in group}
         notes += remarks
     return notes
 
@@ -196,10 +200,16 @@ def _check(choices: Mapping[str, Choice], model: Model, layout: Layout) -> None:
     check_alike(layout, {name: choice.form for name, choice in choices.items()})
 
 
-def _quantized(choice: Choice, settings: Settings, scheme: Scheme, layout: Layout) -> Choice:
-    shape, method = choice.shape, settings.method or "search"
-    balance = settings.balance
-    if balance is None:
+def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recipe) -> Choice:
+    shape, method, layout = choice.shape, settings.method or "search", LAYOUTS[recipe.layout]
+    balance, rounding = settings.balance, settings.rounding or "nearest"
+    if rounding == "stochastic" and method in NEED_CALIBRATION:
+        raise QConvertError(f"Stochastic rounding would undo what the method {method} gains. Drop one of the two.")
+    if recipe.calibration and method != "rtn" and rounding == "nearest" and choice.role != "embedding":
+        rounding = CALIBRATED
+    if balance is None and method == "awq":
+        balance = True
+    elif balance is None:
         # Scaling a column up raises the scale of any block where it holds a large weight. A short block
         # contains that harm, and a rotation spreads it thin; a whole row would pay for it.
         balance = method != "rtn" and bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
@@ -214,4 +224,4 @@ def _quantized(choice: Choice, settings: Settings, scheme: Scheme, layout: Layou
         hadamard=HADAMARD_RUN if settings.hadamard else 0,
         activations=settings.activations if multiplies and settings.activations != "none" else None,
     )
-    return replace(choice, form=form, method=method, rounding=settings.rounding or "nearest", balance=balance)
+    return replace(choice, form=form, method=method, rounding=rounding, balance=balance)

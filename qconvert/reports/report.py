@@ -10,7 +10,7 @@ from pathlib import Path
 from qconvert.checkpoint.header import Spec
 from qconvert.checkpoint.record import Record
 from qconvert.fields import Json
-from qconvert.schemes.quality import Error, Histogram, json_number
+from qconvert.schemes.quality import CALIBRATED, Error, Histogram, json_number
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,25 @@ class TensorReport:
     error: Error | None = None
     limit: float | None = None
     histogram: Histogram | None = None
+    output_error: float | None = None
+    """The relative error of the layer's output on the calibration inputs."""
 
     @classmethod
-    def of(cls, record: Record, stored: Sequence[Spec], error: Error | None, scheme: str | None = None) -> TensorReport:
+    def of(
+        cls, record: Record, stored: Sequence[Spec], error: Error | None, scheme: str | None = None,
+        output_error: float | None = None,
+    ) -> TensorReport:  # fmt: skip
         """`scheme` names the format of a quantized tensor that has no form."""
         if form := record.form:
             balanced = form.column_scale or (record.fold and record.fold.columns)
             extras = {"balance": balanced, "hadamard": form.hadamard, f"rank{form.rank}": form.rank}
             extras[f"{form.activations}-activations"] = form.activations
+            extras[CALIBRATED] = record.rounding == CALIBRATED
             scheme = " +".join([form.scheme.name, *(name for name, present in extras.items() if present)])
         kept = f"{record.kept}, rescaled by a fold" if record.kept and record.fold else record.kept
-        return cls(record.source, record.role, sum(s.nbytes for s in stored), scheme, kept, error)
+        return cls(
+            record.source, record.role, sum(s.nbytes for s in stored), scheme, kept, error, output_error=output_error
+        )
 
     @property
     def name(self) -> str:
@@ -55,6 +63,7 @@ class TensorReport:
             "source_bytes": self.source.nbytes,
             "stored_bytes": self.stored_bytes,
             "error": self.error.to_json() if self.error else None,
+            "output_error": None if self.output_error is None else json_number(self.output_error),
             "limit": None if self.limit is None else json_number(self.limit),
         }
 

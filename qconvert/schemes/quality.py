@@ -12,6 +12,9 @@ from qconvert.fields import Json
 from qconvert.schemes.grids import levels
 from qconvert.schemes.scheme import Scheme
 
+CALIBRATED = "calibrated"
+"""The rounding of a tensor that traded error in its weights for less in its outputs."""
+
 
 @dataclass(frozen=True)
 class Error:
@@ -86,9 +89,9 @@ def json_number(value: float) -> float | None:
     return float(f"{value:.9g}") if math.isfinite(value) else None
 
 
-def ceiling(scheme: Scheme) -> float:
+def ceiling(scheme: Scheme, rounding: str) -> float:
     """The relative error past which a tensor counts as ruined, even if it was rounded correctly."""
-    return ceiling_at(scheme.grid.bits)
+    return ceiling_at(scheme.grid.bits) * (1.25 if rounding == CALIBRATED else 1)
 
 
 def ceiling_at(bits: int) -> float:
@@ -108,7 +111,7 @@ def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
         bound += 0.03
     elif scheme.scale != "F32":
         bound += 2**-8
-    return bound * (2 if rounding == "stochastic" else 1) + 1e-6
+    return bound * (1 if rounding == "nearest" else 2) + 1e-6
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,74 @@
+"""A model without its weights: built from a checkpoint's config, or copied from the user's."""
+
+import copy
+import importlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qconvert.checkpoint.source import CONFIG, Checkpoint
+from qconvert.engine.divergence import quiet_and_explained
+from qconvert.errors import QConvertError
+
+FROM_PYTHON = "From Python, pass the module as `model=` and its inputs as `calibration=`"
+
+
+def folder_of(source: Checkpoint) -> Path:
+    return source.path if source.is_folder else source.path.parent
+
+
+def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn.Module:
+    config = source.config or {}
+    if "_class_name" in config:
+        diffusers = _library("diffusers")
+        with quiet_and_explained(f"diffusers cannot build the model of {source.path}"):
+            with _library("accelerate").init_empty_weights():
+                model: nn.Module = getattr(diffusers, str(config["_class_name"])).from_config(config)
+            nn.Module.to(model, dtype)
+            return model.eval()
+    if "model_type" not in config:
+        raise QConvertError(f"Calibration runs the model, and {source.path} has no {CONFIG} to name it. {FROM_PYTHON}.")
+    model = _from_transformers(source, dtype, trust_remote_code)
+    return model.eval()
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        extra = "diffusers" if name == "accelerate" else name
+        raise QConvertError(f'Calibration needs {name}. In the checkout: pip install ".[{extra}]"') from None
+
+
+def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust: bool) -> Any:
+    transformers, folder, given = _library("transformers"), folder_of(source), source.config or {}
+    name = next(iter(given.get("architectures") or ()), None)
+    shipped = [key for key, code in (given.get("auto_map") or {}).items() if str(code).endswith(f".{name}")]
+    if shipped and not trust and not hasattr(transformers, str(name)):
+        raise QConvertError(
+            f"{name} is defined by Python files in {folder}, which calibration would run. "
+            "Read them, and then pass --trust-remote-code."
+        )
+    with quiet_and_explained(f"transformers cannot build the model of {folder}"):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        vars(config).pop("quantization_config", None)  # its weights come decoded
+        with torch.device("meta"):
+            if name is not None and not (shipped and trust):
+                return getattr(transformers, name)._from_config(config, dtype=dtype)
+            causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            kind = shipped[0] if shipped else "AutoModelForCausalLM" if causal else "AutoModel"
+            return getattr(transformers, kind).from_config(config, dtype=dtype, trust_remote_code=trust)
+
+
+def weightless_copy(model: object) -> nn.Module:
+    """Calibration rewrites its model, so the user's is left alone."""
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise QConvertError(f"`model` takes an ordinary torch.nn.Module, not a {type(model).__name__}.")
+    inner: nn.Module = getattr(model, "_orig_mod", model)
+    ghosts = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in inner.parameters()}
+    try:
+        return copy.deepcopy(inner, ghosts).eval()
+    except Exception as error:  # a module may hold anything
+        raise QConvertError(f"Calibration works on a copy of the model, which cannot be made: {error}") from error

@@ -1,0 +1,71 @@
+"""A model with its calibration batches, ready to be walked through."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from qconvert.calibration.batches import own_batches, text_batches
+from qconvert.calibration.models import build, weightless_copy
+from qconvert.calibration.request import Request
+from qconvert.calibration.texts import Corpus
+from qconvert.calibration.walking import Pair, walk
+from qconvert.calibration.weights import Loan, Weights
+from qconvert.engine.crew import Progress
+from qconvert.engine.device import Device
+from qconvert.errors import QConvertError
+from qconvert.planning.plan import Job, Plan
+
+Visit = Callable[[Loan, list[Pair], dict[str, Job]], None]
+"""Is given the jobs that a block holds, and takes out those that it has done."""
+
+
+class Tour:
+    def __init__(self, plan: Plan, device: Device, request: Request, progress: Progress | None) -> None:
+        self.device, (data, model, trust) = device, request
+        narrow = device.torch.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        narrow = narrow and not any(job.source.dtype in ("F32", "F64") and job.record.form for job in plan.jobs)
+        dtype = torch.bfloat16 if narrow else torch.float32
+        with self._running():
+            blank = build(plan.source, dtype, trust) if model is None else weightless_copy(model)
+            self._weights = Weights(blank, plan, device)
+            if data is None or isinstance(data, Corpus):
+                self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
+            else:
+                self.batches = own_batches(blank, data, device.torch)
+            if hasattr(blank, "set_experts_implementation"):  # its other ways hide which tokens an expert gets
+                blank.set_experts_implementation("eager")  # type: ignore[operator]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # it hides its products too
+        try:
+            with torch.inference_mode(False), torch.no_grad(), self.device.current():
+                yield
+        except torch.OutOfMemoryError:
+            raise QConvertError(
+                "The GPU ran out of memory in calibration. Lower --calibration-windows, or use --device cpu."
+            ) from None
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
+
+    def walk(self, jobs: Mapping[str, Job], visit: Visit, beside_original: bool) -> list[Job]:
+        """Visit each block that holds some of `jobs`, and return those that are left."""
+        weights, left = self._weights, dict(jobs)
+        calls, device = self.batches.calls, self.device.torch
+        with self._running(), walk(weights.model, weights.blocks, calls, device, beside_original) as stops:
+            for module, pairs in stops:
+                with weights.lent(module) as loan:
+                    held = [name for name in left if name in loan.names]
+                    if pending := {name: left[name] for name in held}:
+                        visit(loan, pairs, pending)
+                        left = {name: job for name, job in left.items() if name in pending or name not in loan.names}
+                    if not left:
+                        break
+                    for rounded in (False, True):
+                        loan.use(rounded)
+                        for run in filter(None, (pair.rounded if rounded else pair.original for pair in pairs)):
+                            run.advance()
+                del loan
+        return list(left.values())

@@ -1,0 +1,122 @@
+"""The passes that use a layer's inputs, on one matrix at a time."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from qconvert.kernels import reference
+from qconvert.passes.calibrated import Approach, quantize_calibrated
+from qconvert.passes.feedback import Decomposition, round_with_feedback
+from qconvert.passes.inputs import Inputs, output_error
+from qconvert.passes.pipeline import quantize_matrix
+from qconvert.passes.rounding import round_plainly
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import Form
+
+
+def activations(tokens, columns):
+    """Correlated, and much larger in a few columns. Every call draws from the same distribution."""
+    fixed = torch.Generator().manual_seed(columns)
+    mixing = torch.randn(columns, columns, generator=fixed) * torch.arange(1, columns + 1)[:, None] ** -0.8
+    return torch.randn(tokens, columns) @ mixing * torch.randn(columns, generator=fixed).exp()
+
+
+def inputs_of(x, rows, drift=None):
+    return Inputs(slice(0, rows), len(x), x.T @ x / len(x), x.abs().mean(dim=0), drift)
+
+
+def lost(weight, matrix, x):
+    return ((x @ (weight.decode(reference) - matrix).T).norm() / (x @ matrix.T).norm()).item()
+
+
+def test_feedback_is_the_algorithm_of_the_gptq_paper():
+    matrix, inputs = torch.randn(24, 200), inputs_of(activations(4000, 200), 24)
+    plain = round_plainly(matrix, parse_scheme("int4-sym:row"), reference)
+    decomposition = Decomposition.of(inputs, 0.01)
+    codes = round_with_feedback(matrix, plain, [(slice(0, 24), decomposition)], reference)
+
+    order, scale = decomposition.order, plain.scales(reference).double()
+    hessian = (inputs.hessian + inputs.ridge(0.01) * torch.eye(200)).double()[order][:, order]
+    upper, running = torch.linalg.cholesky(hessian.inverse(), upper=True), matrix.double()[:, order]
+    expected = torch.empty_like(running)
+    for j in range(200):
+        expected[:, order[j]] = rounded = (running[:, j] / scale[:, 0]).round().clamp(-8, 7) * scale[:, 0]
+        running[:, j:] -= torch.outer((running[:, j] - rounded) / upper[j, j], upper[j, j:])
+    same = (replace(plain, codes=codes).decode(reference) - expected).abs() < 1e-5
+    assert same.all(dim=1).sum() >= 22  # a near tie changes the rest of its row
+    torch.testing.assert_close(
+        decomposition.solve(matrix)[:, order].double() @ hessian, matrix[:, order].double(), atol=1e-2, rtol=0
+    )
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "int3", "nvfp4"])
+def test_the_triton_column_loop_equals_its_twin(scheme, triton_kernels, device):
+    matrix, x = torch.randn(11, 150, device=device), activations(600, 150).to(device)
+    plain = round_plainly(matrix, parse_scheme(scheme), reference)
+    parts = [(slice(2, 11), Decomposition.of(inputs_of(x, 9), 0.01))]
+    ours, twin = (round_with_feedback(matrix, plain, parts, kernels) for kernels in (triton_kernels, reference))
+    assert torch.equal(ours[:2], plain.codes[:2])
+    assert (twin != plain.codes).float().mean() > 0.1
+    assert (ours == twin).all(dim=1).sum() >= 10
+
+
+@pytest.mark.parametrize(
+    "scheme", ["nf4", "int4", "int3-sym:32", "mxfp4", "nvfp4", "fp8-block", "int8-global", "fp5-e2m3"]
+)
+@pytest.mark.parametrize("extras", [{}, {"column_scale": True, "hadamard": 64}], ids=str)
+def test_on_new_inputs_feedback_beats_weighing_which_beats_no_data(scheme, extras):
+    matrix, seen, new = torch.randn(48, 160) * 0.05, activations(4000, 160), activations(1000, 160)
+    form, inputs = Form(parse_scheme(scheme), (48, 160), **extras), [inputs_of(seen, 48)]
+    blind = lost(quantize_matrix(matrix, form, "search", reference), matrix, new)
+    weighed, fed = (
+        lost(quantize_calibrated(matrix, form, inputs, Approach(method), reference), matrix, new)
+        for method in ("search", "gptq")
+    )
+    assert fed < 0.8 * weighed
+    assert weighed < 1.02 * blind
+
+
+def test_awq_finds_the_columns_that_matter():
+    matrix, seen, new = torch.randn(48, 128) * 0.05, activations(2000, 128), activations(1000, 128)
+    form, inputs = Form(parse_scheme("int4"), (48, 128), column_scale=True), [inputs_of(seen, 48)]
+    weight = quantize_calibrated(matrix, form, inputs, Approach("awq"), reference)
+    assert lost(weight, matrix, new) < 0.7 * lost(quantize_matrix(matrix, form, "search", reference), matrix, new)
+    assert torch.corrcoef(torch.stack([weight.column_scale.float(), seen.std(dim=0)]).log())[0, 1] < -0.9
+    assert output_error(matrix, weight.decode(reference), inputs) == pytest.approx(lost(weight, matrix, seen), rel=1e-3)
+
+
+def test_the_weighted_pair_is_near_the_closed_form():
+    matrix, x = torch.randn(48, 128) * 0.05, activations(4000, 128)
+    form, inputs = Form(parse_scheme("int3"), (48, 128), rank=8), [inputs_of(x, 48)]
+    weight = quantize_calibrated(matrix, form, inputs, Approach("search"), reference)
+    missed = x @ (replace(weight, up=None, down=None).decode(reference) - matrix).T
+    best = torch.linalg.svdvals(missed)[8:].norm() / (x @ matrix.T).norm()
+    assert lost(weight, matrix, x) < 1.03 * best
+
+
+@pytest.mark.parametrize("extras", [{}, {"column_scale": True, "hadamard": 32}], ids=str)
+def test_drift_correction_aims_at_the_originals_output(extras):
+    matrix, true = torch.randn(48, 96) * 0.05, activations(4000, 96)
+    matrix[5] = 0
+    drifted = true * 0.9
+    form = Form(parse_scheme("int8"), (48, 96), **extras)
+    inputs = [inputs_of(drifted, 48, ((true - drifted) @ matrix.T + (torch.arange(48) == 5)).T @ drifted / 4000)]
+
+    def gap(drift):
+        decoded = quantize_calibrated(matrix, form, inputs, Approach("gptq", drift), reference).decode(reference)
+        assert not decoded[5].any()
+        return (drifted @ decoded.T - true @ matrix.T).norm() / (true @ matrix.T).norm()
+
+    assert gap(0) == pytest.approx(0.1, rel=0.05)
+    assert gap(0.5) == pytest.approx(0.05, rel=0.1)
+    assert gap(1) < 0.02
+
+
+@pytest.mark.parametrize("method", ["search", "awq", "gptq"])
+def test_dead_channels_and_too_few_tokens_do_no_harm(method):
+    matrix, x = torch.randn(32, 128), activations(20, 128)
+    x[:, 64:100] = 0
+    form = Form(parse_scheme("nf4"), (32, 128), column_scale=True, rank=2)
+    decoded = quantize_calibrated(matrix, form, [inputs_of(x, 32)], Approach(method), reference).decode(reference)
+    assert (decoded - matrix).norm() < 0.5 * matrix.norm()
