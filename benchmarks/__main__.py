@@ -4,13 +4,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import conversion, decoding
+from benchmarks import calibration, conversion, decoding
 
 SUITES = {
     "kernels": "the conversion kernels (GPU)",
     "conversion": "an 8B checkpoint from end to end (GPU; needs 30 GB of disk)",
     "inference": "the product kernels (GPU)",
     "decoding": "an 8B model, token by token (GPU with 40 GB; needs 30 GB of disk)",
+    "calibration": "GPTQ on 8B-wide blocks (GPU with 40 GB)",
     "cpu": "a small real model from end to end, on the CPU",
     "accuracy": "KL divergence under many options (needs --wiki)",
     "families": "KL divergence of the defaults on other architectures (needs --wiki)",
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="for cpu and accuracy")
     parser.add_argument("--models", nargs="+", default=FAMILIES, help="for families")
     parser.add_argument("--wiki", type=Path, help="the test split of WikiText-2, as one text file")
+    parser.add_argument("--calibration", type=Path, help="its validation split, for the calibrated rows of accuracy")
     parser.add_argument("--code", type=Path, help="a file of source code; by default five of this Python's modules")
     parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure; by default the temporary one")
     options = parser.parse_args()
@@ -40,6 +42,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
             if suite in ("kernels", "inference"):
                 subprocess.run([sys.executable, "-c", f"from benchmarks import {suite}; {suite}.run()"], check=True)
+            elif suite == "calibration":
+                calibration.run(Path(scratch))
             elif suite == "decoding":
                 decoding.run(Path(scratch))
             elif suite == "conversion":
@@ -50,7 +54,7 @@ def main() -> None:
                 from benchmarks import accuracy
 
                 if suite == "accuracy":
-                    accuracy.run(options.model, options.wiki, options.code)
+                    accuracy.run(options.model, options.wiki, options.code, options.calibration)
                 else:
                     accuracy.run_families(options.models, options.wiki, options.code)
 

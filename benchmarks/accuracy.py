@@ -1,4 +1,4 @@
-"""KL divergence from the original model, beside the peers that need no data. docs/benchmarks.md gives the method."""
+"""KL divergence from the original model, beside the peers. docs/benchmarks.md gives the method."""
 
 import argparse
 import importlib.util
@@ -13,13 +13,14 @@ import torch
 
 import qconvert
 from benchmarks.accuracy_peers import BASELINE, PEERS
+from benchmarks.calibration_peers import CALIBRATING_PEERS
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.engine.device import open_device
 from qconvert.engine.divergence import Evaluator, divergence
 from qconvert.engine.views import from_matrix, to_matrix
 from qconvert.planning.plan import make_plan
-from qconvert.planning.recipe import Recipe
+from qconvert.planning.recipe import Calibration, Recipe
 
 CODE_MODULES = ("argparse", "difflib", "statistics", "pathlib", "dataclasses")
 Row = tuple[str, ...]
@@ -64,7 +65,7 @@ CALIBRATED: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] 
     "--target-bits 3.7 --method search": ({"target_bits": 3.7}, None),
 }
 BUDGET = "--target-bits 3.7"
-ROWS = (*PEERS, *RUNS, BUDGET)
+ROWS = (*PEERS, *RUNS, BUDGET, *CALIBRATING_PEERS, *CALIBRATED)
 STOCK_LAYOUTS = ("bnb", "compressed-tensors")
 """Those that are measured as transformers itself loads them."""
 
@@ -99,6 +100,12 @@ class Bench:
             with torch.no_grad():
                 weights[record.name] = from_matrix(PEERS[name][2](matrix).float().contiguous(), record)
         return self._score(self._evaluator.model(weights))
+
+    def calibrating_peer(self, name: str, text: Path) -> Scores:
+        """With as many windows as qconvert takes, all from the text."""
+        windows = self._evaluator.windows(text.read_text(encoding="utf-8"), Calibration().windows)
+        model = CALIBRATING_PEERS[name][1](self._evaluator.model(self._weights), self._source.path, windows)
+        return self._score(model.to(self._evaluator.device, torch.float32))
 
     def bits(self, **options: Any) -> float:
         return qconvert.quantize(self._source.path, dry_run=True, **options).bits_per_weight or 0.0
@@ -145,15 +152,21 @@ def _blind_mix(bench: Bench, bits: float, seed: int) -> dict[str, str]:
     return dict.fromkeys(names[:low], "int3")
 
 
-def _rows(bench: Bench, names: Collection[str]) -> Iterator[Row]:
+def _rows(bench: Bench, names: Collection[str], calibration: Path | None) -> Iterator[Row]:
     for name in (name for name in PEERS if name in names):
         package, nominal, _ = PEERS[name]
         if importlib.util.find_spec(package):
             yield _row(name, nominal, bench.peer(name), "", "")
         else:
             yield name, nominal, "", "", "", "not installed"
-    for name in (name for name in RUNS if name in names):
-        options, bar = RUNS[name]
+    runs = dict(RUNS)
+    if calibration:
+        runs |= {name: ({"calibration": calibration} | options, bar) for name, (options, bar) in CALIBRATED.items()}
+        for name, (package, _) in CALIBRATING_PEERS.items():
+            if name in names and importlib.util.find_spec(package):
+                yield _row(name, "4.31", bench.calibrating_peer(name, calibration), "", "")
+    for name in (name for name in runs if name in names):
+        options, bar = runs[name]
         bits, scores = bench.ours(**options)
         met = verdict(all(got <= limit for got, limit in zip((bits, *scores), bar, strict=True))) if bar else ""
         yield _row(f"qconvert {name}", bits, scores, " / ".join(map(str, bar or ())), met)
@@ -170,9 +183,9 @@ def _budget_rows(bench: Bench) -> Iterator[Row]:
     yield _row(f"qconvert {BUDGET}", bits, scores, "the random mixes", verdict(better and 3.626 <= bits <= 3.7))
 
 
-def run(model: str, wiki: Path, code: Path | None, names: Collection[str] = ROWS) -> None:
+def run(model: str, wiki: Path, code: Path | None, calibration: Path | None, names: Collection[str] = ROWS) -> None:
     headings = ("Run", "Bits", "KL, wiki", "KL, code", "Bar", "")
-    print_table(f"Accuracy: {model}", headings, _rows(Bench(model, wiki, code), names))
+    print_table(f"Accuracy: {model}", headings, _rows(Bench(model, wiki, code), names, calibration))
 
 
 def run_families(models: list[str], wiki: Path, code: Path | None) -> None:
@@ -196,5 +209,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--wiki", type=Path, required=True, help="the test split of WikiText-2, as one text file")
     parser.add_argument("--code", type=Path, help="a file of source code; by default five of this Python's modules")
+    parser.add_argument("--calibration", type=Path, help="its validation split, for the calibrated rows")
     arguments = parser.parse_args()
-    run(arguments.model, arguments.wiki, arguments.code, arguments.row)
+    run(arguments.model, arguments.wiki, arguments.code, arguments.calibration, arguments.row)

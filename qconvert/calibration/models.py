@@ -30,8 +30,7 @@ def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn
             return model.eval()
     if "model_type" not in config:
         raise QConvertError(f"Calibration runs the model, and {source.path} has no {CONFIG} to name it. {FROM_PYTHON}.")
-    model = _from_transformers(source, dtype, trust_remote_code)
-    return model.eval()
+    return _from_transformers(source, dtype, trust_remote_code).eval()  # type: ignore[no-any-return]
 
 
 def _library(name: str) -> Any:

@@ -19,15 +19,22 @@ from qconvert.planning.plan import Job, Plan
 Visit = Callable[[Loan, list[Pair], dict[str, Job]], None]
 """Is given the jobs that a block holds, and takes out those that it has done."""
 
+_SMALL_MODEL = 2 * 10**8
+
+
+def _dtype(plan: Plan, device: torch.device) -> torch.dtype:
+    """float32 where it costs little. Otherwise float16 for a model that was made in it, and bfloat16 for the rest."""
+    quantized = [job.source for job in plan.jobs if job.record.form]
+    if device.type != "cuda" or sum(tensor.size for tensor in quantized) < _SMALL_MODEL:
+        return torch.float32
+    return torch.float16 if quantized[0].dtype == "F16" else torch.bfloat16
+
 
 class Tour:
     def __init__(self, plan: Plan, device: Device, request: Request, progress: Progress | None) -> None:
         self.device, (data, model, trust) = device, request
-        narrow = device.torch.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        narrow = narrow and not any(job.source.dtype in ("F32", "F64") and job.record.form for job in plan.jobs)
-        dtype = torch.bfloat16 if narrow else torch.float32
         with self._running():
-            blank = build(plan.source, dtype, trust) if model is None else weightless_copy(model)
+            blank = build(plan.source, _dtype(plan, device.torch), trust) if model is None else weightless_copy(model)
             self._weights = Weights(blank, plan, device)
             if data is None or isinstance(data, Corpus):
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)

@@ -109,7 +109,7 @@ def _forward(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any,
 def walk(
     model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Call], device: torch.device, both: bool
 ) -> Iterator[Iterator[tuple[nn.Module, list[Pair]]]]:
-    """Yields the stops: a block or a module that has none, and the batches that wait there. The caller advances them."""
+    """Yields the stops: a block or a module without any, and the batches that wait there, to be advanced."""
     inside = {module for block in blocks for module in block.modules()}
     stops = [module for module in model.modules() if module in inside or inside.isdisjoint(module.modules())]
     own = {module: vars(module).get("forward") for module in stops}
