@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 _WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 64}
 
 
-def llmcompressor(model: Any, folder: Path, windows: Tensor, method: str, batch_size: int = 1) -> Any:
-    from datasets import Dataset
+def llmcompressor(model: Any, folder: Path, windows: Tensor, method: str) -> Any:
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -21,11 +21,10 @@ def llmcompressor(model: Any, folder: Path, windows: Tensor, method: str, batch_
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
     options = {"config_groups": {"group": {"targets": ["Linear"], "weights": _WEIGHTS}}, "ignore": [head]}
     recipe = [GPTQModifier(**options)] if method == "gptq" else [AWQModifier(), QuantizationModifier(**options)]
-    data = Dataset.from_dict(
-        {"input_ids": windows.tolist(), "attention_mask": windows.new_ones(windows.shape).tolist()}
-    )
-    sizes = {"num_calibration_samples": len(windows), "max_seq_length": windows.shape[1], "batch_size": batch_size}
-    return oneshot(model=model, processor=AutoTokenizer.from_pretrained(folder), dataset=data, recipe=recipe, **sizes)
+    samples: Any = [{"input_ids": ids, "attention_mask": ids.new_ones(len(ids))} for ids in windows]
+    sizes = {"num_calibration_samples": len(windows), "max_seq_length": windows.shape[1]}
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return oneshot(model=model, processor=tokenizer, dataset=DataLoader(samples), recipe=recipe, **sizes)
 
 
 def _auto_round(model: Any, folder: Path, windows: Tensor, **options: int) -> Any:
