@@ -14,6 +14,10 @@ class IntegrityError(QConvertError):
     """A converted checkpoint is no longer what qconvert wrote."""
 
 
+class OutOfMemory(QConvertError):
+    """The GPU is full. The same work may succeed in smaller pieces, or later."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names most like `word`."""
     close = difflib.get_close_matches(word, list(known), n=3, cutoff=0.0)

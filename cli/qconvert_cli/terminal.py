@@ -38,7 +38,7 @@ def clear_errors(as_json: bool) -> Iterator[None]:
         yield
     except (QConvertError, KeyboardInterrupt) as error:
         stopped = isinstance(error, KeyboardInterrupt)
-        message = "Interrupted. Nothing half-written was left." if stopped else str(error)
+        message = " ".join(["Interrupted." if stopped else str(error), *getattr(error, "__notes__", ())])
         console(stderr=True).print(Text.assemble(("Error: ", "bold red"), plain(message)), soft_wrap=True)
         if as_json:
             print_json({"ok": False, "message": message})

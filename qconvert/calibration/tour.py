@@ -13,7 +13,7 @@ from qconvert.calibration.walking import Pair, walk
 from qconvert.calibration.weights import Loan, Weights
 from qconvert.engine.crew import Progress
 from qconvert.engine.device import Device
-from qconvert.errors import QConvertError
+from qconvert.errors import OutOfMemory
 from qconvert.planning.plan import Job, Plan
 
 Visit = Callable[[Loan, list[Pair], dict[str, Job]], None]
@@ -51,7 +51,7 @@ class Tour:
             with torch.inference_mode(False), torch.no_grad(), self.device.current():
                 yield
         except torch.OutOfMemoryError:
-            raise QConvertError(
+            raise OutOfMemory(
                 "The GPU ran out of memory in calibration. Lower --calibration-windows, or use --device cpu."
             ) from None
         finally:

@@ -13,7 +13,7 @@ from torch import Tensor
 from qconvert.checkpoint.files import CHUNK_BYTES, Sink, new_checksum, stream
 from qconvert.checkpoint.header import Placed
 from qconvert.engine.views import shaped
-from qconvert.errors import QConvertError
+from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.kernels import Kernels, kernels_for
 from qconvert.layouts.encoded import Encoded
 from qconvert.weight import TORCH_DTYPES
@@ -27,6 +27,8 @@ def _memory(tensor: Tensor) -> memoryview:
 
 class Device:
     """The CPU. Many threads may load and store at once, while one at a time computes."""
+
+    torch_version = str(torch.__version__)
 
     def __init__(self, device: torch.device) -> None:
         self.torch = device
@@ -157,7 +159,7 @@ def _memory_explained(name: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise QConvertError(f"The GPU ran out of memory at {name}. Free some, or use --device cpu.") from None
+        raise OutOfMemory(f"The GPU ran out of memory at {name}. Free some, or use --device cpu.") from None
 
 
 def open_device(name: str | torch.device) -> Device:
