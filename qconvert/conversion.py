@@ -18,6 +18,7 @@ from qconvert.checkpoint.record import KEPT_PART
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.engine.crew import Crew, Progress
+from qconvert.engine.resuming import SURVEY, Ledger, Step
 from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.fields import Json
@@ -63,6 +64,7 @@ def quantize(
     device: str | torch.device = "auto",
     dry_run: bool = False,
     write_recipe: PathLike | None = None,
+    resume: bool = False,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> QuantizeReport:
@@ -105,11 +107,14 @@ def quantize(
         if not dry_run:
             side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
             destination.check_space(plan.weights_bytes + side_bytes)
-            with staged(destination) as staging:
+            with staged(destination, resume) as staging:
                 _check(destination, plan, overwrite)  # again, now that no other run can change the answer
+                ledger = Ledger(plan, options, staging)
+                ledger.take_up(progress)
                 touring = tour() if any(job.calibrated for job in plan.jobs) else None
-                outcomes, ran_on = _write(plan, staging, touring, device, progress)
+                outcomes, ran_on = _write(plan, staging, ledger, touring, device, progress)
                 remarks = [*touring.batches.notes, *_fallbacks(outcomes)] if touring else []
+                remarks += ledger.remarks()
 
     tensors = [
         TensorReport.of(outcome.record, list(job.targets.values()), outcome.error, output_error=outcome.output_error)
@@ -170,7 +175,12 @@ def _source_bytes(job: Job) -> int:
 
 
 def _write(
-    plan: Plan, staging: Staging, tour: Tour | None, device_name: str | torch.device, progress: Progress | None
+    plan: Plan,
+    staging: Staging,
+    ledger: Ledger,
+    tour: Tour | None,
+    device_name: str | torch.device,
+    progress: Progress | None,
 ) -> tuple[list[Outcome], str]:
     def copy(job: Job) -> Outcome:
         checksum = staging.copy(job.source, job.targets[KEPT_PART])
@@ -183,30 +193,37 @@ def _write(
     surveyed = sum(plan.source.tensors[name].nbytes for names in surveys for name in names)
     with Crew(sum(map(_source_bytes, plan.jobs)) + surveyed, progress) as crew:
         # Copies need no torch, so they go on during the seconds that it takes to import.
-        copies = crew.start(copy, [job for job in plan.jobs if job.copied], _source_bytes)
+        copies = crew.start(ledger.once(copy), [job for job in plan.jobs if job.copied], _source_bytes)
         files = crew.start(copy_file, plan.copied_files, lambda _: 0)
         device = tour.device if tour else start_device(device_name)
         from qconvert.engine.converter import Converter
         from qconvert.engine.fold_survey import fold_vectors
         from qconvert.engine.scale_survey import shared_scales
 
-        vectors = fold_vectors(plan, device, crew)
-        converter = Converter(device, plan.layout, vectors, shared_scales(plan, vectors, device, crew), staging)
+        ran_on = f"{device}, {device.kernels.NAME} kernels"
+        ledger.agree({"the device": ran_on, "torch's version": device.torch_version})
+        if survey := ledger.finished.get(SURVEY):
+            crew.advance(surveyed)
+        else:
+            vectors = fold_vectors(plan, device, crew)
+            ledger.note(SURVEY, survey := Step([], vectors, shared_scales(plan, vectors, device, crew)))
+        vectors = dict(survey.vectors)
+        converter = Converter(device, plan.layout, vectors, dict(survey.outer_scales), staging)
         done = []
         if tour:
             from qconvert.calibration.calibrator import calibrate
 
-            done = calibrate(plan, tour, converter, crew.advance)
+            done = calibrate(plan, tour, converter, ledger, crew.advance)
         written = {outcome.record.name for outcome in done}
         work = [job for job in plan.jobs if not job.copied and job.record.name not in written]
-        done += [*crew.start(converter, work, _source_bytes, device.threads)(), *copies()]
+        done += [*crew.start(ledger.once(converter), work, _source_bytes, device.threads)(), *copies()]
         side_files = dict(files())
 
     by_name = {outcome.record.name: outcome for outcome in done}
     outcomes = [by_name[job.record.name] for job in plan.jobs]
     side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
     _describe(plan, outcomes, vectors, side_files, tour.batches.about if tour else None, staging)
-    return outcomes, f"{device}, {device.kernels.NAME} kernels"
+    return outcomes, ran_on
 
 
 def _describe(

@@ -27,11 +27,15 @@ def earlier(source):
 
 @pytest.fixture
 def harmless(tmp_path):
-    def check(message, *arguments, error=qconvert.QConvertError, **options):
-        before = contents(tmp_path), sorted(tmp_path.rglob("*"))
+    def state(hidden):
+        paths = [path for path in tmp_path.rglob("*") if hidden or ".partial" not in str(path)]
+        return {path: path.is_file() and path.read_bytes() for path in paths}
+
+    def check(message, *arguments, error=qconvert.QConvertError, keeps_work=False, **options):
+        before = state(hidden=True)
         with pytest.raises(error, match=message):
             qconvert.quantize(*arguments, **options)
-        assert (contents(tmp_path), sorted(tmp_path.rglob("*"))) == before
+        assert state(hidden=not keeps_work) == before
 
     return check
 
@@ -99,7 +103,7 @@ def test_a_disk_that_fills_up(call, source, earlier, harmless, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(os, call, failing)
-    harmless("No space left", source, earlier, overwrite=True)
+    harmless("No space left", source, earlier, keeps_work=True, overwrite=True)
 
 
 def test_space_is_checked_first(source, harmless, monkeypatch):
@@ -112,7 +116,7 @@ def test_an_interrupt(source, earlier, harmless):
         if done > total / 2:
             raise KeyboardInterrupt
 
-    harmless(None, source, earlier, error=KeyboardInterrupt, overwrite=True, progress=interrupt)
+    harmless(None, source, earlier, error=KeyboardInterrupt, keeps_work=True, overwrite=True, progress=interrupt)
 
 
 def test_a_second_run_is_refused_while_the_first_goes_on(source):

@@ -128,6 +128,7 @@ def quantize(
     write_recipe: Annotated[
         Path | None, _option(RUNNING, "With --dry-run, save the plan as a recipe.", metavar="FILE.toml")
     ] = None,
+    resume: Annotated[bool, _option(RUNNING, "Go on from where the same command was stopped.", "--resume")] = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
@@ -156,6 +157,7 @@ def quantize(
             device=device,
             dry_run=dry_run,
             write_recipe=write_recipe,
+            resume=resume,
             overwrite=overwrite,
             progress=progress,
         )
@@ -244,7 +246,7 @@ def schemes(as_json: AsJson = False) -> None:
 
 def run() -> None:
     """The entry point of the process."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` cleans up as Ctrl-C does
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` stops a run as Ctrl-C does
     try:
         app(prog_name="qconvert")
     except SystemExit as stop:

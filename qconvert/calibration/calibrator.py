@@ -1,18 +1,22 @@
 """Rounding and writing a block's tensors, for the inputs that they meet."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path
 
 from qconvert.calibration.gathering import gather
 from qconvert.calibration.tour import Tour
-from qconvert.calibration.walking import Pair
+from qconvert.calibration.walking import Call, Pair
 from qconvert.calibration.weights import Loan
+from qconvert.checkpoint.files import new_checksum
 from qconvert.engine.converter import Converter, finite_matrix
 from qconvert.engine.fold_survey import vectors_of
 from qconvert.engine.measure import decoded_matrix, measure
+from qconvert.engine.resuming import Ledger, Step
 from qconvert.engine.scale_survey import shared_scale
 from qconvert.engine.views import Rescaling
 from qconvert.passes.awq import Reader, Sharing
@@ -28,28 +32,68 @@ _UNSEEN = "no usable calibration input reached it, so it was rounded without"
 _PARTLY_SEEN = "no usable calibration input reached some of its rows, which were rounded without"
 _SURVEYED_BATCHES = 4
 
+Value = TypeVar("Value")
 
-def calibrate(plan: Plan, tour: Tour, converter: Converter, done: Callable[[int], None]) -> list[Outcome]:
+
+def calibrate(
+    plan: Plan, tour: Tour, converter: Converter, ledger: Ledger, done: Callable[[int], None]
+) -> list[Outcome]:
     """Do the calibrated jobs. That changes the converter's fold vectors and shared scales, so others come after."""
-    calibrator = _Calibrator(plan, converter, done)
+    ledger.agree({"the calibration": _fingerprint(tour.batches.calls)})
+    calibrator = _Calibrator(plan, converter, ledger, done)
     jobs = {job.record.name: job for job in plan.jobs if job.calibrated}
     for job in tour.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
-        calibrator.convert(job, [])
+        calibrator.finish(ledger.once(lambda job: calibrator.convert(job, []))(job))
     return calibrator.outcomes
 
 
+def _fingerprint(calls: Sequence[Call]) -> dict[str, str]:
+    """Checksums of the model's inputs and of its classes. Its weights are the source's."""
+    data, model = new_checksum(), new_checksum()
+    for path, leaf in tree_flatten_with_path([(call.arguments, call.keywords) for call in calls])[0]:
+        if isinstance(leaf, Tensor):
+            data.update(f"{path} {leaf.dtype} {leaf.shape}".encode())
+            dense = leaf.to_dense().cpu().contiguous()
+            data.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
+        else:
+            data.update(f"{path} {leaf if isinstance(leaf, int | float | str) else type(leaf).__name__}".encode())
+    if isinstance(module := calls[0].function, torch.nn.Module):
+        model.update(str([(name, type(inner).__name__) for name, inner in module.named_modules()]).encode())
+    return {"its data": data.hexdigest(), "its model": model.hexdigest()}
+
+
+def _changes(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in after.items() if before.get(name) != value}
+
+
 class _Calibrator:
-    def __init__(self, plan: Plan, converter: Converter, done: Callable[[int], None]) -> None:
+    def __init__(self, plan: Plan, converter: Converter, ledger: Ledger, done: Callable[[int], None]) -> None:
         assert plan.recipe.calibration
         self._plan, self._converter, self._device, self._done = plan, converter, converter.device, done
         self._jobs = {job.record.name: job for job in plan.jobs}
         self.drift = plan.recipe.calibration.drift if any(job.choice.method == "gptq" for job in plan.jobs) else 0
+        self._ledger, self._visits = ledger, 0
         self.outcomes: list[Outcome] = []
         self._written: set[str] = set()
         self._used: set[str] = set()
         """The vectors that have been folded into a written tensor."""
 
     def visit(self, loan: Loan, pairs: list[Pair], pending: dict[str, Job]) -> None:
+        """A block that a stopped run finished is read back, which leaves the walk just where solving it would."""
+        converter, self._visits = self._converter, self._visits + 1
+        if step := self._ledger.finished.get(key := f"block {self._visits}"):
+            converter.vectors.update(step.vectors)
+            converter.outer_scales.update(step.outer_scales)
+            for outcome in step.outcomes:
+                loan.replace({outcome.record.name: self._as_stored(pending.pop(outcome.record.name))})
+                self.finish(outcome)
+            return
+        first, vectors, scales = len(self.outcomes), dict(converter.vectors), dict(converter.outer_scales)
+        self._solve(loan, pairs, pending)
+        changed = _changes(vectors, converter.vectors), _changes(scales, converter.outer_scales)
+        self._ledger.note(key, Step(self.outcomes[first:], *changed))
+
+    def _solve(self, loan: Loan, pairs: list[Pair], pending: dict[str, Job]) -> None:
         """With drift a block goes in stages, so that each layer sees those before it as they were rounded."""
         found = None
         if not self.drift or self._links(pending):
@@ -60,7 +104,24 @@ class _Calibrator:
         while pending and (found := found or gather(loan, pairs, pending, staged=bool(self.drift))):
             while found:
                 name = next(iter(found))
-                loan.replace({name: self.convert(pending.pop(name), found.pop(name))})
+                self.finish(self.convert(pending[name], found.pop(name)))
+                loan.replace({name: self._as_stored(pending.pop(name))})
+
+    def _as_stored(self, job: Job) -> Tensor:
+        """A written tensor, decoded. Solved and resumed blocks both go on from this, and so agree to the bit."""
+        device, converter, fold = self._device, self._converter, job.record.fold
+        parts = {key: device.load(converter.staging.placed(target))[0] for key, target in job.targets.items()}
+        with device.computing(job.record.name) as kernels:
+            weight = converter.layout.read_corrected(job.form, parts, kernels)
+            rescaling = Rescaling.of(fold, converter.vectors, device.torch) if fold else None
+            return decoded_matrix(weight, rescaling, kernels)
+
+    def finish(self, outcome: Outcome) -> None:
+        record = outcome.record
+        self.outcomes.append(outcome)
+        self._written.add(record.name)
+        self._used.update(record.fold.vectors if record.fold else ())
+        self._done(record.source.nbytes)
 
     def _links(self, pending: dict[str, Job]) -> list[Link]:
         return [
@@ -99,8 +160,8 @@ class _Calibrator:
         if method != "search":
             yield Approach("search"), f"{method} took it too far from the original, so its scales were only searched"
 
-    def convert(self, job: Job, inputs: list[Inputs]) -> Tensor:
-        """Write a tensor, within the limits that `verify` will hold it to, and return it decoded."""
+    def convert(self, job: Job, inputs: list[Inputs]) -> Outcome:
+        """Write a tensor, within the limits that `verify` will hold it to."""
         record, form, converter = job.record, job.form, self._converter
         source, checksum = self._matrix(job)
         with self._device.computing(record.name) as kernels:
@@ -127,9 +188,4 @@ class _Calibrator:
                 fallback = fallback or _PARTLY_SEEN
             error = output_error(source, decoded, inputs) if inputs else None
             parts = converter.parts(weight, record.name, kernels)
-        outcome = converter.write(job, parts, checksum, found.error)
-        self.outcomes.append(replace(outcome, output_error=error, fallback=fallback))
-        self._written.add(record.name)
-        self._used.update(record.fold.vectors if record.fold else ())
-        self._done(job.source.nbytes)
-        return decoded
+        return replace(converter.write(job, parts, checksum, found.error), output_error=error, fallback=fallback)

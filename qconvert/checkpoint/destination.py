@@ -31,6 +31,15 @@ class Destination:
         path = local_path(output or "")
         return cls(path if path.suffix == SUFFIX else path / (default_name + SUFFIX), False)
 
+    @property
+    def target(self) -> Path:
+        return self.path.resolve() if self.is_folder else self.path.absolute()
+
+    @property
+    def work(self) -> Path:
+        """The hidden folder in which the output is built."""
+        return self.target.with_name(f".{self.target.name}.partial")
+
     def check(self, sources: Collection[Path], names: Collection[str], overwrite: bool) -> None:
         """Refuse to harm anything. `names` are the files that a new output folder will hold."""
         real = self.path.resolve()
@@ -55,6 +64,8 @@ class Destination:
     def check_space(self, needed: int) -> None:
         disk = next(folder for folder in self.path.resolve().parents if folder.exists())
         free = shutil.disk_usage(disk).free
+        with suppress(OSError):  # what a stopped run staged is either taken up or cleared
+            free += sum(file.stat().st_blocks * 512 for file in self.work.rglob("*") if file.is_file())
         if needed > free:
             raise QConvertError(f"The output needs {size(needed)}, and {disk} has {size(free)} free.")
 

@@ -4,18 +4,21 @@ import fcntl
 import os
 import shutil
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.files import Sink, checksum, stream, whole_file
 from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.journal import Journal
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, manifest_beside
-from qconvert.errors import QConvertError
+from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors
 
 LONE_FILE = Path("weights.safetensors")
 """The name under which a lone file is planned and staged."""
+_NEW, _OLD, _JOURNAL = "new", "old", "journal"
 
 
 def _sync(path: Path) -> None:
@@ -68,8 +71,10 @@ class _Flusher:
 class Staging:
     """An output in the making. Its methods may be called from several threads."""
 
-    def __init__(self, folder: Path, flusher: _Flusher) -> None:
-        self._folder, self._flusher = folder, flusher
+    def __init__(self, folder: Path, flusher: _Flusher, journal: Journal) -> None:
+        self._folder, self._flusher, self.journal = folder, flusher, journal
+        self.worth_keeping = False
+        """Whether the journal has work that a later run could take up."""
 
     def _open(self, name: Path) -> int:
         (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -103,40 +108,76 @@ class Staging:
         with self.writing(name) as sink:
             return stream(whole_file(source), sink)
 
+    def placed(self, target: Placed) -> Placed:
+        """Where to read a tensor that has been written."""
+        return replace(target, file=self._folder / target.file)
+
+    def rewrite(self, target: Placed) -> str | None:
+        """The checksum of a tensor that an earlier run staged, if it is there.
+
+        Its bytes are written again, since after a failed flush the kernel keeps pages that never reach the disk.
+        """
+        staged = self.placed(target)
+        if not staged.file.is_file() or staged.file.stat().st_size < staged.offset + staged.nbytes:
+            return None
+        return self.copy(staged, target)
+
+    def keep_only(self, names: Collection[Path]) -> None:
+        for file in list(self._folder.rglob("*")):
+            if file.is_file() and file.relative_to(self._folder) not in names:
+                file.unlink()
+
 
 @contextmanager
-def staged(destination: Destination) -> Iterator[Staging]:
-    """Stage an output, and publish it if the block ends well. Nothing is left behind if it does not.
+def staged(destination: Destination, resume: bool = False) -> Iterator[Staging]:
+    """Stage an output, and publish it if the block ends well. With `resume`, go on from what a stopped run staged.
 
     A lone file is staged as LONE_FILE, and its manifest, if it has one, as FOLDER_MANIFEST.
     """
-    target = destination.path.resolve() if destination.is_folder else destination.path.absolute()
+    target, work = destination.target, destination.work
     created = [folder for folder in target.parents if not folder.exists()]
     target.parent.mkdir(parents=True, exist_ok=True)
-    work = target.with_name(f".{target.name}.partial")
-    new, old = work / "new", work / "old"
     try:
-        with _locked(work, target):
-            _clear(new, old, target)
-            flusher = _Flusher()
-            try:
-                new.mkdir()
-                yield Staging(new, flusher)
-                flusher.finish(flush=True)
-                if destination.is_folder:
-                    _publish_folder(new, old, target)
-                else:
-                    _publish_file(new, target)
-                _sync(target.parent)
-            finally:
-                flusher.finish(flush=False)
-                _clear(new, old, target)
-                work.rmdir()
+        with _locked(work, target), _staging(work, target, resume) as (staging, flusher):
+            yield staging
+            flusher.finish(flush=True)
+            if destination.is_folder:
+                _publish_folder(work / _NEW, work / _OLD, target)
+            else:
+                _publish_file(work / _NEW, target)
+            staging.worth_keeping = False
+            _sync(target.parent)
     except BaseException:
         for folder in created:
             with suppress(OSError):
                 folder.rmdir()
         raise
+
+
+@contextmanager
+def _staging(work: Path, target: Path, resume: bool) -> Iterator[tuple[Staging, _Flusher]]:
+    """Leaves nothing behind, unless there is work to resume. Bad input leaves none: mending it changes the run."""
+    _put_back(work, target)
+    if not resume:
+        _clear(work)
+    flusher, staging, resumed, keep = _Flusher(), None, (work / _JOURNAL).exists(), False
+    try:
+        with explained_os_errors(), closing(Journal(work / _JOURNAL)) as journal:
+            (work / _NEW).mkdir(exist_ok=True)
+            yield (staging := Staging(work / _NEW, flusher, journal)), flusher
+    except BaseException as error:
+        passing = isinstance(error, OutOfMemory) or isinstance(error.__cause__, OSError)
+        bad_input = isinstance(error, QConvertError) and not passing
+        if keep := resumed or (staging is not None and staging.worth_keeping and not bad_input):
+            advice = "" if bad_input else ": run the same command with --resume, or delete that folder"
+            error.add_note(f"The work so far is kept in {work}{advice}.")
+        raise
+    finally:
+        flusher.finish(flush=False)
+        _put_back(work, target)
+        if not keep:
+            _clear(work)
+            work.rmdir()
 
 
 @contextmanager
@@ -159,13 +200,19 @@ def _locked(work: Path, target: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _clear(new: Path, old: Path, target: Path) -> None:
-    """Remove what is staged. An earlier output that was stopped between two renames is put back."""
-    if old.exists() and not target.exists():
-        old.rename(target)
-    for folder in (new, old):
-        if folder.exists():
-            shutil.rmtree(folder)
+def _put_back(work: Path, target: Path) -> None:
+    """An earlier output that was stopped between two renames gets its name back. One that was replaced goes."""
+    if (old := work / _OLD).exists():
+        if target.exists():
+            shutil.rmtree(old)
+        else:
+            old.rename(target)
+
+
+def _clear(work: Path) -> None:
+    (work / _JOURNAL).unlink(missing_ok=True)
+    if (work / _NEW).exists():
+        shutil.rmtree(work / _NEW)
 
 
 def _publish_folder(new: Path, old: Path, target: Path) -> None:

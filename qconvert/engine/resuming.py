@@ -1,0 +1,143 @@
+"""What a conversion notes in its journal, and what `--resume` may take from it. Free of torch."""
+
+import base64
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from qconvert.checkpoint.files import checksum, json_bytes, stream
+from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.staging import Staging
+from qconvert.engine.crew import Crew, Progress
+from qconvert.errors import QConvertError
+from qconvert.fields import Json
+from qconvert.layouts.encoded import Encoded
+from qconvert.planning.plan import Job, Outcome, Plan
+from qconvert.planning.recipe import Recipe
+from qconvert.schemes.quality import Error
+from qconvert.version import __version__
+
+SURVEY = "survey"
+"""The step that finds what tensors share, before any is rounded."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """Work that is taken up whole or not at all: a job, the survey, or a block of a calibrated model."""
+
+    outcomes: list[Outcome] = field(default_factory=list)
+    vectors: Mapping[str, bytes] = field(default_factory=dict)
+    outer_scales: Mapping[str, float] = field(default_factory=dict)
+
+
+class Ledger:
+    """The steps of one conversion, in this run and in those that it continues."""
+
+    def __init__(self, plan: Plan, asked: Recipe, staging: Staging) -> None:
+        """Refuses a journal that was begun for anything but this plan."""
+        self._plan, self._staging, self._journal = plan, staging, staging.journal
+        self._jobs = {job.record.name: job for job in plan.jobs}
+        self._facts = {key: value for entry in self._journal.earlier for key, value in entry.get("facts", {}).items()}
+        self.finished: dict[str, Step] = {}
+        self.agree(
+            {
+                "qconvert's version": __version__,
+                "the source": _stamps(plan),
+                "the options": asked.to_json(),
+                "the plan": checksum(json_bytes(plan.resolved_recipe().to_json())),
+            }
+        )
+
+    def agree(self, facts: Json) -> None:
+        """Note what the output's bytes depend on, or refuse if the stopped run noted otherwise."""
+        for what, now in facts.items():
+            if (then := self._facts.get(what, now)) != now:
+                raise _refusal(what, _difference(then, now))
+        if new := {what: now for what, now in facts.items() if what not in self._facts}:
+            self._journal.append({"facts": new})
+
+    def take_up(self, progress: Progress | None) -> None:
+        """Fill `finished` with the steps of earlier runs whose staged bytes are whole."""
+        entries = {entry["step"]: entry for entry in self._journal.earlier if "step" in entry}
+        if not entries:
+            return
+        self._staging.keep_only({target.file for job in self._plan.jobs for target in job.targets.values()})
+
+        def size(entry: Json) -> int:
+            return sum(self._jobs[name].source.nbytes for name in entry["tensors"])
+
+        with Crew(sum(map(size, entries.values())), progress) as crew:
+            steps = crew.start(self._checked, entries.values(), size)()
+        self.finished = {key: step for key, step in zip(entries, steps, strict=True) if step}
+
+    def _checked(self, entry: Json) -> Step | None:
+        outcomes = []
+        for name, noted in entry["tensors"].items():
+            job = self._jobs[name]
+            if _source_checksum(job.source) != noted["source"]:
+                raise _refusal("the source", name)
+            if any(self._staging.rewrite(target) != noted["parts"][key] for key, target in job.targets.items()):
+                return None
+            outcome = job.finished(noted["source"], noted["parts"], noted["error"] and Error(**noted["error"]))
+            outcomes.append(replace(outcome, output_error=noted["output_error"], fallback=noted["fallback"]))
+        vectors = {name: base64.b64decode(text) for name, text in entry["vectors"].items()}
+        return Step(outcomes, vectors, entry["outer_scales"])
+
+    def note(self, key: str, step: Step) -> None:
+        tensors = {
+            outcome.record.name: {
+                "source": outcome.record.source_checksum,
+                "parts": {part: stored.checksum for part, stored in outcome.record.parts.items()},
+                "error": outcome.error and vars(outcome.error),
+                "output_error": outcome.output_error,
+                "fallback": outcome.fallback,
+            }
+            for outcome in step.outcomes
+        }
+        vectors = {name: base64.b64encode(data).decode() for name, data in step.vectors.items()}
+        self._journal.append({"step": key, "tensors": tensors, "vectors": vectors, "outer_scales": step.outer_scales})
+        self._staging.worth_keeping |= bool(tensors)
+
+    def once(self, work: Callable[[Job], Outcome]) -> Callable[[Job], Outcome]:
+        """`work` as a step of its own, which is passed over if it is finished."""
+
+        def step(job: Job) -> Outcome:
+            key = f"job {job.record.name}"
+            if key in self.finished:
+                return self.finished[key].outcomes[0]
+            self.note(key, Step([outcome := work(job)]))
+            return outcome
+
+        return step
+
+    def remarks(self) -> Iterable[str]:
+        if count := sum(len(step.outcomes) for step in self.finished.values()):
+            yield f"Resumed: {count} of {len(self._jobs)} tensors were already done."
+
+
+def _stamps(plan: Plan) -> Json:
+    """Each source file's size and time. The bytes of finished tensors are compared as well, as they are taken up."""
+    source = plan.source
+    root = source.path if source.path.is_dir() else source.path.parent
+    files = [*(shard.file for shard in source.shards), *(source.path / name for name in plan.copied_files)]
+    stamps: Json = {os.path.relpath(file, root): [(now := file.stat()).st_size, now.st_mtime_ns] for file in files}
+    return stamps | {"its config": checksum(json_bytes({"config": source.config}))}
+
+
+def _source_checksum(tensor: Placed) -> str:
+    """As `Device.load` gives it."""
+    if isinstance(tensor, Encoded):
+        return checksum("".join(_source_checksum(part) for _, part in sorted(tensor.parts.items())).encode())
+    return stream(tensor)
+
+
+def _difference(then: object, now: object) -> str:
+    if isinstance(then, dict) and isinstance(now, dict):
+        return ", ".join([key for key in then | now if then.get(key) != now.get(key)][:5])
+    return f"it was {then}, and is {now}"
+
+
+def _refusal(what: str, how: str) -> QConvertError:
+    return QConvertError(
+        f"Cannot resume: {what} changed since the stopped run ({how}). Undo that, or drop --resume to start again."
+    )
