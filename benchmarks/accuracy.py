@@ -104,7 +104,7 @@ class Bench:
     def calibrating_peer(self, name: str, text: Path) -> Scores:
         """With as many windows as qconvert takes, all from the text."""
         windows = self._evaluator.windows(text.read_text(encoding="utf-8"), Calibration().windows)
-        model = CALIBRATING_PEERS[name][1](self._evaluator.model(self._weights), self._source.path, windows)
+        model = CALIBRATING_PEERS[name][1](_stock_model(self._source.path, "cpu"), self._source.path, windows)
         return self._score(model.to(self._evaluator.device, torch.float32))
 
     def bits(self, **options: Any) -> float:
@@ -118,14 +118,15 @@ class Bench:
 
     def _loaded(self, path: Path, options: Mapping[str, Any]) -> Any:
         device = self._evaluator.device
-        if options.get("layout") in STOCK_LAYOUTS:
+        # With float16 scales the stock loader gives float16 weights, which a float32 model cannot use.
+        if options.get("layout") in STOCK_LAYOUTS and self.records[0].source.dtype != "F16":
             return _stock_model(path, device)
         if options.get("activations"):  # only a model that stays quantized rounds them
             return qconvert.from_pretrained(path, dtype=torch.float32, device_map=device)
         return self._evaluator.model(qconvert.load_state_dict(path, dtype=torch.float32, device=device))
 
 
-def _stock_model(path: Path, device: torch.device) -> Any:
+def _stock_model(path: Path, device: torch.device | str) -> Any:
     """In float32 throughout, like every other row."""
     import transformers
 

@@ -47,6 +47,8 @@ def sample(weights: Weights, starts: Tensor, length: int, at_once: int, seed: in
                     done = sum(map(torch.numel, windows)) + tokens.numel()
                     progress(weights.nbytes * done // (len(starts) * length), weights.nbytes)
             windows.append(tokens)
+    if starts.is_cuda:
+        torch.cuda.empty_cache()  # a growing cache leaves blocks of every size behind
     return torch.cat(windows)
 
 
