@@ -13,7 +13,7 @@ run: $(VENV)/.run
 	$(BIN)/qconvert verify "$(OUTPUT)" "$(MODEL)"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,6 +39,6 @@ $(VENV)/.dev: $(VENV)/.run
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
-	$(BIN)/pip install --quiet --editable ".[dev]" llmcompressor==0.15.0 termcolor
-	$(BIN)/pip install --quiet --no-deps hqq==0.2.8
+	$(BIN)/pip install --quiet --editable ".[dev]" llmcompressor==0.15.0 auto-round==0.16.1 termcolor
+	$(BIN)/pip install --quiet --no-deps hqq==0.2.8 gemlite==0.6.0
 	touch $@

@@ -88,6 +88,8 @@ def cases():
     kinds = schemes("int3", "int8-row", "fp8:tensor", "fp8-block", "nvfp4", "mxfp4")
     tensors, overrides = layers((9, 128), *kinds, 'activations = "int8"', "rank = 2")
     yield "compressed-tensors", tensors, {"model_type": "any"}, f'layout = "compressed-tensors"\n{overrides}'
+    config = llama_config(layers=1, hidden=32, inner=64, vocab=16)
+    yield "calibrated", llama_tensors(config), config, 'method = "gptq"\n[calibration]\nwindows = 8\nlength = 32'
 
 
 def main():

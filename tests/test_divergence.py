@@ -48,6 +48,19 @@ def test_fewer_bits_diverge_more(family):
     assert json.loads(json.dumps(fine.to_dict()))["text"]["tokens"] == {"llama": 160, "bert": 23, "t5": 80}[family]
 
 
+def test_rounded_activations_count():
+    save("llama")
+    whole, rounded = (
+        qconvert.verify(
+            qconvert.quantize("source", kind or "whole", scheme="int8-row", activations=kind).path,
+            "source",
+            text="text.txt",
+        )
+        for kind in (None, "int8")
+    )
+    assert 1.2 * whole.divergence.kl < rounded.divergence.kl < 0.1
+
+
 def test_each_window_starts_as_the_tokenizer_would_start_it():
     save("llama")
     windows = Evaluator(open_checkpoint("source"), torch.device("cpu")).windows(TEXT)

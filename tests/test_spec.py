@@ -141,7 +141,8 @@ def test_manifest_repeats_the_headers(case, manifest):
         records |= description["tensors"]
         schemes |= description["schemes"]
     for record in manifest["tensors"].values():
-        record.pop("error", None)
+        for key in ("error", "output_error", "fallback"):
+            record.pop(key, None)
     assert (records, schemes) == (manifest["tensors"], manifest["schemes"])
 
 
