@@ -162,7 +162,7 @@ def test_json_lines_of_texts_and_chats():
     tokenizer = transformers.AutoTokenizer.from_pretrained(source()[1])
     chat = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
     Path("data.jsonl").write_text(f'{{"text": "w0 w0"}}\r\n\n{json.dumps({"messages": chat})}\n', encoding="utf-8-sig")
-    tokens = Corpus.read(Path("data.jsonl")).tokens(tokenizer)
+    tokens = Corpus.read(Path("data.jsonl")).tokens(tokenizer, 100)
     assert [WORDS[token] for token in tokens] == ["w0", "w0", "</s>", "user", "w1", "</s>", "assistant", "w2", "</s>"]
 
 
@@ -346,6 +346,66 @@ def test_weights_used_in_odd_ways_are_calibrated_or_reported():
     assert set(fallbacks(report)) == {"conv.weight", "back.weight"}
     with pytest.raises(qconvert.QConvertError, match="The model failed on the calibration input"):
         qconvert.quantize("net.safetensors", "other.safetensors", model=model, calibration=[torch.zeros(2, 2)])
+    with pytest.raises(qconvert.QConvertError, match="leave labels out"):
+        qconvert.quantize("net.safetensors", "other.safetensors", model=model, calibration=[(batches[0], batches[0])])
+
+
+@pytest.fixture
+def tokens_seen(monkeypatch):
+    seen = {}
+
+    def recorded(*arguments, **keywords):
+        found = gathering.gather(*arguments, **keywords)
+        seen.update({name.removesuffix(".weight"): inputs[0].tokens for name, inputs in found.items()})
+        return found
+
+    monkeypatch.setattr("qconvert.calibration.calibrator.gather", recorded)
+    return seen
+
+
+class Towered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tower, self.layers = (nn.ModuleList(nn.Linear(32, 32) for _ in range(2)) for _ in range(2))
+
+    def forward(self, x, with_tower):
+        for layer in [*self.tower[: 2 * with_tower], *self.layers]:
+            x = layer(x.to(next(self.parameters()).device))
+        return x
+
+
+@pytest.mark.parametrize("towers", [[False] + [True] * 7, [False, True] * 4])
+def test_batches_that_skip_a_tower_wait_for_the_others(towers, tokens_seen):
+    save_model(model := Towered(), "net.safetensors")
+    batches = [(torch.randn(20, 32), with_tower) for with_tower in towers] * 2
+    report = qconvert.quantize(
+        "net.safetensors", method="gptq", model=model, calibration=batches, calibration_windows=8
+    )
+    assert (tokens_seen["tower.1"], tokens_seen["layers.0"]) == (20 * sum(towers), 160)
+    assert any("Only the first 8" in note for note in report.notes)
+
+
+def test_padding_does_not_count_and_no_cache_grows_in_an_offloaded_embedding_model(tokens_seen):
+    _, folder = source(auto="AutoModel")
+    places = {"embed_tokens": "cpu", "layers": "disk", "norm": "cpu", "rotary_emb": "cpu"}
+    model = transformers.AutoModel.from_pretrained(folder, device_map=places, offload_folder="offloaded")
+    batch = {"input_ids": HELD_OUT, "attention_mask": (torch.arange(32) < 20).expand(8, -1)}
+    report = qconvert.quantize(folder, "out", method="gptq", model=model, calibration=[batch])
+    assert set(tokens_seen.values()) == {160} and len(tokens_seen) == 14
+    with pytest.raises(qconvert.QConvertError, match="has quantized layers"):
+        qconvert.quantize(folder, "again", model=qconvert.from_pretrained(report.path), calibration=[batch])
+
+
+def test_a_quantized_head_sees_every_token(tokens_seen):
+    qconvert.quantize(source()[1], "out", method="gptq", set="lm_head=int4", **SMALL)
+    assert tokens_seen["lm_head"] == 1024
+
+
+def test_little_of_a_huge_text_is_tokenized_and_that_from_all_over():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source()[1])
+    tokens = Corpus(Path("huge.txt"), ["w1 " * 10**6 + "w2 " * 10**6]).tokens(tokenizer, 2000)
+    assert 2000 < len(tokens) < 50_000
+    assert 0.3 < tokens.count(WORDS.index("w2")) / len(tokens) < 0.7
 
 
 def test_inputs_that_overflow_give_a_sound_model_and_a_report():

@@ -142,7 +142,11 @@ def test_a_refusal_names_a_choice_that_works(options, message, works, source_fol
 
 
 def test_architectures_that_a_runtime_would_misread(source_folder):
-    for model_type, layout, message in [("gpt_neox", "awq", "scaled activation"), ("falcon", "gptq", "own Linear")]:
+    for model_type, layout, message in [
+        ("gpt_neox", "awq", "scaled activation"),
+        ("falcon", "gptq", "own Linear"),
+        ("llama4_text", "bnb", "random ones"),
+    ]:
         (source_folder / "config.json").write_text(json.dumps({"model_type": model_type}))
         with pytest.raises(qconvert.QConvertError, match=message):
             qconvert.quantize(source_folder, layout=layout)
@@ -354,3 +358,18 @@ def test_damage_in_a_quantized_source_is_not_passed_on(name, source_file):
     flip_in_tensor(source := qconvert.quantize(source_file, layout="awq").path, name)
     with pytest.raises(qconvert.IntegrityError, match=f"{name} .* fails its checksum"):
         qconvert.quantize(source, layout=CT)
+
+
+@pytest.mark.parametrize("layout", ["bnb", "compressed-tensors"])
+@pytest.mark.parametrize("kind", ["biogpt", "albert", "electra", "phimoe"])
+def test_heads_and_routers_of_unusual_names_stay_floats_in_transformers(kind, layout):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("bitsandbytes" if layout == "bnb" else "compressed_tensors")
+    sizes = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_local_experts": 4}
+    auto = transformers.AutoModelForMaskedLM if kind in ("albert", "electra") else transformers.AutoModelForCausalLM
+    auto.from_config(transformers.AutoConfig.for_model(kind, **sizes)).bfloat16().save_pretrained("source")
+    path, tokens = qconvert.quantize("source", "out", layout=layout).path, torch.arange(3, 35)[None]
+    with torch.no_grad():
+        stock, ours = (load(path)(tokens).logits.float() for load in (auto.from_pretrained, qconvert.from_pretrained))
+    assert ((stock - ours).norm(dim=2) / ours.norm(dim=2)).median() < 0.03

@@ -36,7 +36,7 @@ class Batches:
     notes: list[str] = field(default_factory=list)
 
 
-def own_batches(model: torch.nn.Module, given: Iterable[object], device: torch.device) -> Batches:
+def own_batches(model: torch.nn.Module, given: Iterable[object], plan: Plan, device: torch.device) -> Batches:
     """A mapping is a call's keywords, a tuple or list its arguments, and anything else its one argument."""
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
 
@@ -44,18 +44,26 @@ def own_batches(model: torch.nn.Module, given: Iterable[object], device: torch.d
         # Scalars for each sample, such as time steps, would lose too much in 16 bits.
         return tensor.detach().to(device, dtype if tensor.is_floating_point() and tensor.dim() > 1 else None)
 
-    calls = []
+    calls: list[Call] = []
+    most, notes = (plan.recipe.calibration or Calibration()).windows, []
     for batch in given:
+        if len(calls) == most:
+            notes.append(f"Only the first {most} of the batches were used. `calibration_windows` sets that.")
+            break
         if isinstance(batch, str):
             raise QConvertError("`calibration` takes a file of text, or batches of tensors, but no list of texts.")
         arguments = () if isinstance(batch, Mapping) else tuple(batch) if isinstance(batch, tuple | list) else (batch,)
         keywords = dict(batch) if isinstance(batch, Mapping) else {}
-        if "use_cache" in inspect.signature(model.forward).parameters:
-            keywords["use_cache"] = False  # each block runs several times
+        try:
+            inspect.signature(model.forward).bind(*arguments, **keywords)
+        except TypeError as error:
+            raise QConvertError(
+                f"A batch does not fit the model: {error}. A tuple or list is a call's arguments, so leave labels out."
+            ) from None
         calls.append(Call(model, *tree_map_only(Tensor, placed, (arguments, keywords))))
     if not calls:
         raise QConvertError("`calibration` gave no batches.")
-    return Batches(calls, {"batches": len(calls)})
+    return Batches(calls, {"batches": len(calls)}, notes)
 
 
 def text_batches(
@@ -74,6 +82,8 @@ def text_batches(
     length = min(options.length, room - (0 if causal else 2)) if room > 8 else options.length
     vocabulary = model.get_input_embeddings().weight.shape[0]
 
+    if corpus is None and options.sampled == 0:
+        raise QConvertError("The recipe says to sample no text. Give --calibration FILE.")
     share = 1.0 if corpus is None else _SAMPLED_SHARE if options.sampled is None else options.sampled
     at_once, notes = windows_at_once(weights, device, length) if causal and share else 0, []
     if share and at_once < 1:
@@ -99,7 +109,7 @@ def text_batches(
         with quiet_and_explained(f"Sampling text from {name} failed, and --calibration FILE may do without"):
             sampled = sample(weights, starts, length, at_once, seed, progress).cpu()
 
-    extra = last_logits_only(model) | ({"use_cache": False} if model.can_generate() else {})
+    extra = {} if any(job.calibrated and job.record.role == "head" for job in plan.jobs) else last_logits_only(model)
     calls = []
     for windows in (given, sampled):
         for ids in windows.to(device).split(max(1, _TOKENS_AT_ONCE[device.type] // length)) if len(windows) else ():  # type: ignore[no-untyped-call]
@@ -128,7 +138,7 @@ def _tokenizer(plan: Plan, trust: bool, needed: bool) -> Any:
 def _windows(corpus: Corpus, tokenizer: Any, mark: list[int], count: int, length: int, vocabulary: int) -> Tensor:
     """Up to `count`, spread evenly over the text."""
     with quiet_and_explained("The tokenizer failed"):
-        tokens = torch.tensor(corpus.tokens(tokenizer), dtype=torch.long)
+        tokens = torch.tensor(corpus.tokens(tokenizer, count * length), dtype=torch.long)
     if len(tokens) < _FEWEST_TOKENS:
         raise QConvertError(
             f"{corpus.file} gives {len(tokens)} tokens, and calibration needs {_FEWEST_TOKENS} or more."

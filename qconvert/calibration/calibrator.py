@@ -155,8 +155,8 @@ class _Calibrator:
         """From the best to the safest, each with what it gives up."""
         yield Approach(method, self.drift), None
         if method == "gptq":
-            yield Approach(method, self.drift, 0.1), "it needed more damping"
-            yield Approach(method, 0, 0.1), "it needed more damping, and no drift correction"
+            yield Approach(method, self.drift, 0.1), "gptq took it too far from the original, until damped more"
+            yield Approach(method, 0, 0.1), "gptq took it too far from the original, until drift was left out"
         if method != "search":
             yield Approach("search"), f"{method} took it too far from the original, so its scales were only searched"
 

@@ -98,6 +98,16 @@ class _Gathering:
         return found
 
 
+def _without_padding(sightings: list[Sighting], real: Tensor | None) -> list[Sighting]:
+    if real is None:
+        return sightings
+    inputs = {id(one.x): one.x[real] for one in sightings if len(one.x) == len(real)}
+    return [
+        Sighting(one.spans, inputs[id(one.x)], None if one.y is None else one.y[real]) if id(one.x) in inputs else one
+        for one in sightings
+    ]
+
+
 def gather(loan: Loan, pairs: Sequence[Pair], pending: Mapping[str, Job], staged: bool) -> dict[str, list[Inputs]]:
     """The inputs of the pending tensors that were used. The list is empty for one whose inputs tell nothing.
 
@@ -113,7 +123,7 @@ def gather(loan: Loan, pairs: Sequence[Pair], pending: Mapping[str, Job], staged
         assert pair.rounded.call
         loan.use(rounded=True)
         rounded = Watch(loan, names, staged, enough).sightings(pair.rounded.call)
-        gathering.add(rounded, original)
+        gathering.add(*(_without_padding(each, pair.unpadded) for each in (rounded, original)))
         if pair is pairs[0] and rounded and not any(gathering.routed(sighting.spans) for sighting in rounded):
             enough = len(rounded)
     return gathering.result()

@@ -66,8 +66,26 @@ def weightless_copy(model: object) -> nn.Module:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise QConvertError(f"`model` takes an ordinary torch.nn.Module, not a {type(model).__name__}.")
     inner: nn.Module = getattr(model, "_orig_mod", model)
-    ghosts = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in inner.parameters()}
+    if not all(p.is_floating_point() or p.dim() == 0 for p in inner.parameters()):
+        raise QConvertError("`model` has quantized layers. Give the float model, which may be on the meta device.")
+    ghosts: dict[int, object] = {
+        id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in inner.parameters()
+    }
+    # The hooks of accelerate would bring in weights of their own.
+    ghosts |= {id(module._hf_hook): None for module in inner.modules() if "_hf_hook" in vars(module)}
     try:
-        return copy.deepcopy(inner, ghosts).eval()
+        twin = copy.deepcopy(inner, ghosts).eval()
     except Exception as error:  # a module may hold anything
         raise QConvertError(f"Calibration works on a copy of the model, which cannot be made: {error}") from error
+    for module in twin.modules():
+        if "_hf_hook" in vars(module):
+            for name in ("_hf_hook", "_old_forward", "forward"):
+                vars(module).pop(name, None)
+    return twin
+
+
+def switch_caches_off(model: nn.Module) -> None:
+    """Each block runs several times on a batch, and would add to its keys and values each time."""
+    for module in model.modules():
+        if getattr(config := vars(module).get("config"), "use_cache", False) is True:
+            config.use_cache = False  # type: ignore[union-attr]

@@ -11,6 +11,9 @@ from qconvert.fields import Json
 
 Chat = list[Json]
 _LINES = (".jsonl", ".ndjson")
+_CHARACTERS_A_TOKEN = 40
+"""Ample for any language. A tokenizer takes over a hundred bytes of memory for each character."""
+_PIECE = 2**14
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,20 @@ class Corpus:
             return cls(file, [_document(line, f"Line {number} of {file}") for number, line in lines])
         return cls(file, [text])
 
-    def tokens(self, tokenizer: Any) -> list[int]:
-        """All documents in a row, each followed by the end mark if there are several."""
+    def tokens(self, tokenizer: Any, wanted: int) -> list[int]:
+        """Documents in a row, each with the end mark if there are several. Of far more than `wanted`, a spread."""
         end = [tokenizer.eos_token_id] if len(self.documents) > 1 and tokenizer.eos_token_id is not None else []
-        tokens: list[int] = []
+        enough = wanted * _CHARACTERS_A_TOKEN
+        pieces: list[tuple[str | Chat, list[int]]] = []
         for document in self.documents:
-            text = document if isinstance(document, str) else self._rendered(document, tokenizer)
-            tokens += tokenizer(text, add_special_tokens=False).input_ids
-            tokens += end if isinstance(document, str) else []
+            if isinstance(document, str) and len(document) > enough:
+                pieces += [(document[start : start + _PIECE], []) for start in range(0, len(document), _PIECE)]
+            else:
+                pieces.append((document, end if isinstance(document, str) else []))
+        tokens: list[int] = []
+        for piece, after in pieces[:: max(1, sum(len(str(piece)) for piece, _ in pieces) // enough)]:
+            text = piece if isinstance(piece, str) else self._rendered(piece, tokenizer)
+            tokens += tokenizer(text, add_special_tokens=False).input_ids + after
         return tokens
 
     def _rendered(self, chat: Chat, tokenizer: Any) -> str:

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 import torch
 
 from qconvert.calibration.batches import own_batches, text_batches
-from qconvert.calibration.models import build, weightless_copy
+from qconvert.calibration.models import build, switch_caches_off, weightless_copy
 from qconvert.calibration.request import Request
 from qconvert.calibration.texts import Corpus
 from qconvert.calibration.walking import Pair, walk
 from qconvert.calibration.weights import Loan, Weights
 from qconvert.engine.crew import Progress
 from qconvert.engine.device import Device
-from qconvert.errors import OutOfMemory
+from qconvert.engine.divergence import total_memory
+from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.planning.plan import Job, Plan
 
 Visit = Callable[[Loan, list[Pair], dict[str, Job]], None]
@@ -35,11 +36,17 @@ class Tour:
         self.device, (data, model, trust) = device, request
         with self._running():
             blank = build(plan.source, _dtype(plan, device.torch), trust) if model is None else weightless_copy(model)
-            self._weights = Weights(blank, plan, device)
+            switch_caches_off(blank)
+            # A user's own code may reach into its blocks from outside, so it gets all its weights if that is cheap.
+            self._weights = Weights(blank, plan, device, 0 if model is None else total_memory(device.torch) // 8)
             if data is None or isinstance(data, Corpus):
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
             else:
-                self.batches = own_batches(blank, data, device.torch)
+                self.batches = own_batches(blank, data, plan, device.torch)
+            if any(job.choice.method == "awq" for job in plan.jobs) and not (
+                plan.layout.holds_extras or plan.folding.links
+            ):
+                self.batches.notes.append("WARNING: with no fold for its scales, awq could only clip. gptq needs none.")
             if hasattr(blank, "set_experts_implementation"):  # its other ways hide which tokens an expert gets
                 blank.set_experts_implementation("eager")  # type: ignore[operator]
 
@@ -75,4 +82,6 @@ class Tour:
                         for run in filter(None, (pair.rounded if rounded else pair.original for pair in pairs)):
                             run.advance()
                 del loan
+        if jobs and len(left) == len(jobs):
+            raise QConvertError("The calibration input reached none of the weights that are to be quantized.")
         return list(left.values())

@@ -7,7 +7,8 @@ Only one thread runs at a time. Masks, skip connections and the order of blocks 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -97,6 +98,13 @@ class Pair:
 
     rounded: Run
     original: Run | None
+    unpadded: Tensor | None
+    """Which of its tokens are real, if some are padding."""
+
+
+def _unpadded(batch: Call) -> Tensor | None:
+    mask = batch.keywords.get("attention_mask")
+    return mask.flatten() != 0 if isinstance(mask, Tensor) and mask.dim() == 2 and not mask.all() else None
 
 
 def _forward(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -115,12 +123,12 @@ def walk(
     own = {module: vars(module).get("forward") for module in stops}
     for module in stops:
         vars(module)["forward"] = partial(_forward, module, module.forward)
-    pairs = [Pair(Run(batch, device), Run(batch, device) if both else None) for batch in batches]
+    pairs = [Pair(Run(batch, device), Run(batch, device) if both else None, _unpadded(batch)) for batch in batches]
     runs = [run for pair in pairs for run in (pair.rounded, pair.original) if run]
     try:
         for run in runs:
             run.advance()
-        yield _stops(pairs)
+        yield _stops(pairs, {module: number for number, module in enumerate(stops)})
     finally:
         for run in runs:
             run.abandon()
@@ -130,15 +138,26 @@ def walk(
                 vars(module)["forward"] = forward
 
 
-def _stops(pairs: list[Pair]) -> Iterator[tuple[nn.Module, list[Pair]]]:
-    while module := next((_place(pair.rounded) for pair in pairs if pair.rounded.call), None):
-        waiting = [pair for pair in pairs if _place(pair.rounded) == module]
-        for pair in waiting:
-            if pair.original and _place(pair.original) != module:  # the two models took different turns
+def _stops(pairs: list[Pair], order: Mapping[nn.Module, int]) -> Iterator[tuple[nn.Module, list[Pair]]]:
+    """A block is rounded for the batches that reach it first, so those that lag, as in a vision tower, go first.
+
+    The order in which modules were made says who lags, as a rule. In case it does not, a small group never leads.
+    """
+    while True:
+        groups: dict[nn.Module, list[Pair]] = defaultdict(list)
+        for pair in pairs:
+            if (place := _place(pair.rounded)) is not None:
+                groups[place].append(pair)
+        if not groups:
+            return
+        most = max(map(len, groups.values()))
+        module = min((place for place, group in groups.items() if 3 * len(group) >= most), key=order.__getitem__)
+        for pair in groups[module]:
+            if pair.original and _place(pair.original) is not module:  # the two models took different turns
                 pair.original.abandon()
                 pair.original = None
-        yield module[0], waiting
+        yield module, groups[module]
 
 
-def _place(run: Run) -> tuple[nn.Module] | None:
-    return (run.call.module,) if run.call and run.call.module is not None else None
+def _place(run: Run) -> nn.Module | None:
+    return run.call.module if run.call else None

@@ -48,9 +48,12 @@ def _repeats(module: nn.Module) -> bool:
 
 
 class Weights:
-    """What lies outside the blocks stays on the device, since the model's own code may read it at any time."""
+    """What lies outside the blocks stays on the device, since the model's own code may read it at any time.
 
-    def __init__(self, model: nn.Module, plan: Plan, device: Device) -> None:
+    So does everything, in a model of up to `whole_up_to` bytes.
+    """
+
+    def __init__(self, model: nn.Module, plan: Plan, device: Device, whole_up_to: int) -> None:
         self.model, self._device, self._tensors = model, device, plan.source.tensors
         library = library_of(model)
         found = match(model, library.sources({job.record.name: job.record for job in plan.jobs}), library.ties())
@@ -72,7 +75,8 @@ class Weights:
             for slot in (entry.slot, *entry.tied):
                 self._by_module.setdefault(slot.module, []).append(entry)
             head = all(record.role == "head" for record in entry.source.records)
-            if not head and any(slot.module not in inside for slot in (entry.slot, *entry.tied)):
+            outside = any(slot.module not in inside for slot in (entry.slot, *entry.tied))
+            if (outside and not head) or self.nbytes <= whole_up_to:
                 self._resident.add(entry.slot.name)
                 _install(entry, self._read(entry))
 

@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from qconvert.kernels import Kernels
     from qconvert.weight import QuantizedWeight
 
+_MISREAD = {
+    "falcon": "does not take Falcon's own Linear class for quantized",
+    **dict.fromkeys(["llama4", "llama4_text"], "looks for Llama 4's experts under other names, and runs random ones"),
+    "nomic_bert": "renames and splits this model's layers as it loads them",
+}
+
 
 @dataclass(frozen=True)
 class Constant(Spec):
@@ -82,6 +88,8 @@ class Layout(ABC):
         linear = len(tensor.shape) == 2 and view in self.views and tensor.name.endswith(".weight")
         if not linear or role not in ("linear", "expert", "vision"):
             return f"{self.name} runtimes quantize only a model's inner nn.Linear layers"
+        if tensor.name.endswith(".dt_proj.weight"):
+            return "Mamba reads this weight without calling its layer"
         sides = tensor.shape if view == ROWS_FIRST else tensor.shape[::-1]
         for what, side, step in zip(("outputs", "inputs"), sides, self.multiples(scheme), strict=True):
             if side % step:
@@ -90,9 +98,8 @@ class Layout(ABC):
 
     def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
         """Why its runtimes would misread such a tensor in the model of this config, and a choice that works."""
-        if model.get("model_type") == "falcon" and not (self.holds_extras or self.one_file):
-            return "transformers does not take Falcon's own Linear class for quantized. Use --layout native"
-        return None
+        why = _MISREAD.get(str(model.get("model_type")))
+        return f"transformers {why}. Use --layout native" if why and not (self.holds_extras or self.one_file) else None
 
     def serves(self, model: Json) -> bool:
         """Whether any of its runtimes runs the model of this config."""

@@ -9,6 +9,13 @@ from qconvert.fields import Json
 
 # A head that is tied to the embedding is a Linear too, though no tensor bears its name.
 _TIED_HEADS = ("lm_head", "lm_head.decoder", "cls.predictions.decoder", "vocab_projector", "proj_out")
+_RARE_HEADS = {
+    "head": "decoder",
+    "predictions": "predictions.decoder",
+    "generator_predictions": "generator_lm_head",
+    "biogpt": "output_projection",
+}
+"""More of them, by the first word of a tensor's name that gives the model away."""
 # Libraries leave these out whatever the config says.
 _FLOAT32 = re.compile(
     r"(^|\.)(DenseReluDense\.wo|qformer|indexer\.weights_proj|time_embedder|time_embeddings"
@@ -54,11 +61,14 @@ def _kept(records: Sequence[Record]) -> list[Record]:
 def float_modules(records: Sequence[Record]) -> list[str]:
     """The modules that a runtime might take for quantized, and that are not."""
     quantized = quantized_modules(records)
-    heads = {head for head in _TIED_HEADS if not any(head in module for module in quantized)}
+    rare = [_RARE_HEADS[word] for word in _RARE_HEADS.keys() & {record.name.partition(".")[0] for record in records}]
+    heads = {head for head in (*_TIED_HEADS, *rare) if not any(head in module for module in quantized)}
     if not any(record.role == "embedding" for record in records):
         heads &= {"lm_head"}
     fused_experts = {r.name.rpartition(".")[0] for r in records if r.role == "expert" and len(r.source.shape) == 3}
-    return sorted({module_of(record.name) for record in _kept(records)} | fused_experts | heads)
+    kept = {module_of(record.name) for record in _kept(records)}
+    routers = {module.replace("block_sparse_moe.gate", "mlp.router") for module in kept}  # as PhiMoE renames them
+    return sorted(kept | routers | fused_experts | heads)
 
 
 def renamed_float_modules(records: Sequence[Record]) -> list[str]:
