@@ -108,6 +108,10 @@ class Staging:
         with self.writing(name) as sink:
             return stream(whole_file(source), sink)
 
+    def path(self, name: Path) -> Path:
+        """Where a part of the output lies meanwhile."""
+        return self._folder / name
+
     def placed(self, target: Placed) -> Placed:
         """Where to read a tensor that has been written."""
         return replace(target, file=self._folder / target.file)
