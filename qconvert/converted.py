@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from qconvert import fields
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.files import contained, read_json, stream, whole_file
-from qconvert.checkpoint.header import Header, Placed, Spec, read_header
+from qconvert.checkpoint.header import Header, Placed, Spec, is_pickle, read_header
 from qconvert.checkpoint.manifest import (
     CHECKSUM_KEY,
     FOLDER_MANIFEST,
@@ -21,6 +21,7 @@ from qconvert.checkpoint.manifest import (
     manifest_beside,
     require_known_version,
 )
+from qconvert.checkpoint.pipeline import is_pipeline, open_pipeline
 from qconvert.checkpoint.record import KEPT_PART, Part, Record
 from qconvert.checkpoint.source import Checkpoint, PathLike, locate, open_checkpoint
 from qconvert.errors import IntegrityError, QConvertError
@@ -70,6 +71,8 @@ class Converted:
     @property
     def shard_names(self) -> list[str]:
         """Within the folder; nothing for a lone file."""
+        if self.foreign:
+            return list(self.foreign.shard_names())
         return [header.file.relative_to(self.path).as_posix() for header in self.headers if self.path.is_dir()]
 
     @property
@@ -130,6 +133,9 @@ def open_converted(where: PathLike) -> Converted:
     path = locate(where)
     if path.name == FOLDER_MANIFEST:
         path = path.parent
+    if is_pipeline(path):
+        parts = ", ".join(open_pipeline(path).models)
+        raise QConvertError(f"{path} is a pipeline of several models. Give one of its folders: {parts}.")
     converted = Converted(path)
     if path.is_dir() and (path / FOLDER_MANIFEST).exists():
         manifest = _read_manifest(path / FOLDER_MANIFEST, converted)
@@ -140,6 +146,8 @@ def open_converted(where: PathLike) -> Converted:
 
     if not files:
         files = [_first_weights_file(path) if path.is_dir() else path]
+        if not known_to_be_ours and is_pickle(files[0]):
+            return _foreign(open_checkpoint(path))
         if not known_to_be_ours and manifest_beside(files[0]).exists():
             manifest = _read_manifest(manifest_beside(files[0]), converted)
             known_to_be_ours = True
@@ -204,7 +212,7 @@ def _first_weights_file(path: Path) -> Path:
     if first := next((name for name in names if re.search(r"^[^/]*-0*1-of-\d+\.safetensors$", name)), None):
         return path / first
     entry = folder.entry_file(names, path)
-    if not entry.endswith(folder.INDEX_SUFFIX):
+    if not folder.is_index(entry):
         return path / entry
     shards = sorted(set(folder.weight_map(path / entry).values()))
     return path / next((name for name in shards if name in names), shards[0])

@@ -1,8 +1,10 @@
 """`inspect`: what a checkpoint holds, from its headers alone. Free of torch."""
 
-from qconvert.checkpoint.source import PathLike, open_checkpoint
+from qconvert.checkpoint.pipeline import is_pipeline
+from qconvert.checkpoint.source import PathLike, locate, open_checkpoint
 from qconvert.converted import NotConvertedError, open_converted
 from qconvert.errors import explained_os_errors
+from qconvert.pipelines.reading import inspect_pipeline
 from qconvert.planning.adoption import UnreadableError
 from qconvert.planning.roles import Model, rule_for
 from qconvert.reports.report import Report, TensorReport
@@ -10,6 +12,8 @@ from qconvert.reports.report import Report, TensorReport
 
 def inspect_checkpoint(path: PathLike) -> Report:
     with explained_os_errors():
+        if is_pipeline(path := locate(path)):
+            return inspect_pipeline(path, inspect_checkpoint)
         try:
             converted = open_converted(path)
         except NotConvertedError:
@@ -29,4 +33,4 @@ def _as_stored(path: PathLike, notes: list[str]) -> Report:
     model = Model(source.tensors, source.config)
     rules = {name: rule_for(tensor, model) for name, tensor in source.tensors.items()}
     tensors = [TensorReport(t, rules[name].role, t.nbytes, kept=rules[name].kept) for name, t in source.tensors.items()]
-    return Report(path=source.path, layout=None, tensors=tensors, notes=notes)
+    return Report(path=source.path, layout=None, tensors=tensors, notes=[*notes, *source.notes])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from qconvert.checkpoint import folder
@@ -9,13 +10,15 @@ from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.files import json_bytes
 from qconvert.checkpoint.header import DTYPE_NAMES, FLOAT_DTYPES, Placed, Spec, lay_out
 from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, foreign_metadata
+from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.record import KEPT_PART, Record
-from qconvert.checkpoint.source import CONFIG, PathLike, read_config
+from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
 from qconvert.checkpoint.staging import LONE_FILE, Staging, staged
 from qconvert.converted import Converted, open_converted
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
 from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
+from qconvert.pipelines.reading import dequantize_pipeline
 from qconvert.planning.adoption import unquantized
 from qconvert.reports.report import Report, TensorReport
 
@@ -32,6 +35,9 @@ def dequantize(
     if dtype is not None and dtype not in DTYPE_NAMES:
         raise QConvertError(f"There is no dtype '{dtype}'. Choose from: {', '.join(DTYPE_NAMES)}.")
     with explained_os_errors():
+        if is_pipeline(src := locate(src)):
+            each = partial(dequantize, dtype=dtype, device=device, progress=progress)
+            return dequantize_pipeline(src, output, overwrite, each)
         converted = open_converted(src)
         converted.require_sound()
         is_folder = converted.path.is_dir()
@@ -52,6 +58,7 @@ def dequantize(
             written[file], placed = lay_out(file, specs[file], metadata)
             targets |= placed
         dropped = [*map(str, written), *converted.own_files]
+        dropped += [header.file.relative_to(converted.path).as_posix() for header in converted.headers if is_folder]
         copied = folder.side_files(converted.path, dropped)[0] if is_folder else []
 
         guard = [converted.path], [*map(str, written), *copied], overwrite
@@ -75,11 +82,10 @@ def _rewritten_files(
 ) -> dict[Path, bytes]:
     """A folder's index and config, as they are for ordinary weights."""
     written = {}
-    indexes = sorted(file.name for file in converted.path.glob("*" + folder.INDEX_SUFFIX))
-    if converted.manifest:
-        indexes = [
-            name for name in converted.manifest["side_files"] if name.endswith(folder.INDEX_SUFFIX) and "/" not in name
-        ]
+    names = converted.manifest["side_files"] if converted.manifest else folder.list_files(converted.path)
+    indexes = [name for name in names if folder.is_index(name) and "/" not in name]
+    if converted.foreign:
+        indexes = [converted.foreign.index] if converted.foreign.index else []
     if indexes or len(specs) > 1:
         written[Path(indexes[0] if indexes else folder.USUAL_ENTRIES[0])] = folder.index_bytes(specs)
     if (config := read_config(converted.path)) is not None:

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from qconvert.checkpoint.pipeline import is_pipeline, require_sound_weights
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate, read_config
 from qconvert.converted import open_converted
 from qconvert.errors import QConvertError, explained_os_errors, first_line
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound="torch.nn.Module")
 
-_PIPELINE = "model_index.json"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
@@ -44,7 +44,8 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
     """
     with explained_os_errors():
         place = _located(path, kwargs)
-        if (place / _PIPELINE).is_file():
+        if is_pipeline(place):
+            require_sound_weights(place)
             _require("diffusers", place)
             import diffusers
 

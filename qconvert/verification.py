@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.destination import check_side_output
 from qconvert.checkpoint.files import read_text, stream
 from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.pipeline import was_pipeline
 from qconvert.checkpoint.record import KEPT_PART, Record
-from qconvert.checkpoint.source import Checkpoint, PathLike
+from qconvert.checkpoint.source import Checkpoint, PathLike, locate
 from qconvert.converted import Converted, open_converted
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.finding import Finding
@@ -21,6 +22,7 @@ from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.layouts.encoded import Encoded
 from qconvert.loading import load_state_dict
+from qconvert.pipelines.reading import verify_pipeline
 from qconvert.reports import page
 from qconvert.reports.report import Divergence, Problem, VerifyReport
 from qconvert.sources import open_source
@@ -52,46 +54,62 @@ def verify(
     with explained_os_errors():
         if report is not None:
             _check_page(Path(report))
-        converted = open_converted(path)
-        source = None if original is None else open_source(original)
-        if source and source.path.resolve() == converted.path.resolve():
-            raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
-        run_both = _text_run(converted, source, Path(text), device) if source and text is not None else None
-
-        pairs, unpaired = pair_up(converted, source) if source else ({}, [])
-        problems = [*converted.problems, *converted.side_file_problems(), *unpaired]
-        if converted.foreign:
-            converted, findings = _audit(converted, pairs, max_error, report is not None, device, progress)
+        each = partial(
+            _verify_model, max_error=max_error, text=text, max_kl=max_kl, histograms=report is not None,
+            device=device, progress=progress,
+        )  # fmt: skip
+        if not was_pipeline(path := locate(path)):
+            result = each(path, original)
+        elif text is not None:
+            raise QConvertError(f"--text runs language models, and {path} is a pipeline.")
         else:
-            findings = _examine(converted, pairs, max_error, report is not None, device, progress)
-        problems += [problem for name in converted.records for problem in findings[name].problems]
-
-        notes = list(_notes(converted, source is not None, problems))
-        divergence = None
-        harmless = ("error", "kept") if converted.foreign else ("error",)
-        if run_both and any(problem.kind not in harmless for problem in problems):
-            notes.append("The models were not run on the text, since the files are not sound.")
-        elif run_both:
-            divergence = run_both()
-            if max_kl is not None and not divergence.kl <= max_kl:
-                problems.append(Problem("kl", f"The KL divergence is {divergence.kl:.4g}; --max-kl is {max_kl:.4g}."))
-
-        tensors = [
-            replace(converted.tensor_report(record, found.error), limit=found.limit, histogram=found.histogram)
-            for record, found in ((record, findings[name]) for name, record in converted.records.items())
-        ]
-        result = VerifyReport(
-            path=converted.path,
-            layout=converted.layout.name,
-            tensors=tensors,
-            notes=notes,
-            problems=problems,
-            compared=source is not None,
-            divergence=divergence,
-        )
+            result = verify_pipeline(path, None if original is None else locate(original), each)
         if report is not None:
             Path(report).write_text(page.render(result), encoding="utf-8", errors="replace")
     return result
+
+
+def _verify_model(
+    path: Path, original: PathLike | None, *, max_error: float | None, text: PathLike | None, max_kl: float | None,
+    histograms: bool, device: str | torch.device, progress: Progress | None,
+) -> VerifyReport:  # fmt: skip
+    converted = open_converted(path)
+    source = None if original is None else open_source(original)
+    if source and source.path.resolve() == converted.path.resolve():
+        raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
+    run_both = _text_run(converted, source, Path(text), device) if source and text is not None else None
+
+    pairs, unpaired = pair_up(converted, source) if source else ({}, [])
+    problems = [*converted.problems, *converted.side_file_problems(), *unpaired]
+    if converted.foreign:
+        converted, findings = _audit(converted, pairs, max_error, histograms, device, progress)
+    else:
+        findings = _examine(converted, pairs, max_error, histograms, device, progress)
+    problems += [problem for name in converted.records for problem in findings[name].problems]
+
+    notes = list(_notes(converted, source is not None, problems))
+    divergence = None
+    harmless = ("error", "kept") if converted.foreign else ("error",)
+    if run_both and any(problem.kind not in harmless for problem in problems):
+        notes.append("The models were not run on the text, since the files are not sound.")
+    elif run_both:
+        divergence = run_both()
+        if max_kl is not None and not divergence.kl <= max_kl:
+            problems.append(Problem("kl", f"The KL divergence is {divergence.kl:.4g}; --max-kl is {max_kl:.4g}."))
+
+    tensors = [
+        replace(converted.tensor_report(record, found.error), limit=found.limit, histogram=found.histogram)
+        for record, found in ((record, findings[name]) for name, record in converted.records.items())
+    ]
+    return VerifyReport(
+        path=converted.path,
+        layout=converted.layout.name,
+        tensors=tensors,
+        notes=notes,
+        problems=problems,
+        compared=source is not None,
+        divergence=divergence,
+    )
 
 
 def _notes(converted: Converted, compared: bool, problems: Sequence[Problem]) -> Iterator[str]:

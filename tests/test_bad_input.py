@@ -119,8 +119,8 @@ def test_a_source_that_is_not_there(refused, tmp_path):
     refused("absent.safetensors", "does not exist")
     refused("~nobody-here/model", "does not exist")
     (tmp_path / "old").mkdir()
-    (tmp_path / "old/pytorch_model.bin").touch()
-    refused("old", "no .safetensors file, only pytorch_model.bin")
+    (tmp_path / "old/tf_model.h5").touch()
+    refused("old", "no weights in safetensors or from torch.save, only tf_model.h5")
 
 
 def test_a_missing_shard(source_folder, refused):

@@ -1,47 +1,110 @@
 """Hub ids, against a stand-in for the Hub's client."""
 
+import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import errors, save_torch_state_dict
 
 import qconvert
+from qconvert.checkpoint.source import locate
 
 
-def test_only_the_needed_files_are_downloaded(source_folder, monkeypatch):
-    needed = {file.name for file in source_folder.iterdir()}
+@pytest.fixture
+def serve(monkeypatch):
+    """Serves a folder, and lists `others` beside its files. Gives what was asked for, and at which revision."""
+
+    def start(folder, others=()):
+        names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+        info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=name) for name in [*names, *others]])
+        asked = {}
+
+        def download(repo, name, revision):
+            asked[name] = repo, revision
+            return folder / name
+
+        monkeypatch.setattr(huggingface_hub, "model_info", lambda repo, revision: info)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        return asked, set(names)
+
+    return start
+
+
+def test_only_the_needed_files_are_downloaded(source_folder, serve):
     others = ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "original/consolidated.00.pth"]
-    info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=name) for name in [*needed, *others]])
-    asked = {}
-
-    def download(repo, name, revision):
-        asked[name] = repo, revision
-        return source_folder / name
-
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda repo, revision: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    asked, needed = serve(source_folder, others)
     qconvert.quantize("owner/name@v2", dry_run=True)
     assert asked.keys() == needed
     assert set(asked.values()) == {("owner/name", "v2"), ("owner/name", "abc")}
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        (errors.RepositoryNotFoundError, "no model on the Hub"),
-        (errors.GatedRepoError, "is gated"),
-        (errors.RevisionNotFoundError, "no revision"),
-        (ConnectionError, "the Hub did not give it"),
-    ],
-)
-def test_a_failure_gets_a_plain_message(kind, message, monkeypatch):
-    def fail(*_, **__):
-        raise kind.__new__(kind)
+def test_a_model_that_has_only_bin_files(tensors, serve):
+    (old := Path("old")).mkdir()
+    save_torch_state_dict(tensors, old, safe_serialization=False, max_shard_size="60KB")
+    asked, needed = serve(old, ["tf_model.h5", "flax_model.msgpack", "optimizer.pt"])
+    assert len(qconvert.quantize("owner/name", dry_run=True).tensors) == len(tensors)
+    assert asked.keys() == needed
 
-    monkeypatch.setattr(huggingface_hub, "model_info", fail)
+
+def test_of_a_pipeline_each_model_is_downloaded_once(source_folder, serve):
+    shutil.copytree(source_folder, "pipeline/text_encoder")
+    Path("pipeline/model_index.json").write_text(json.dumps({"text_encoder": ["transformers", "LlamaModel"]}))
+    copies = ["model.fp16.safetensors", "model.safetensors.index.fp16.json", "pytorch_model.bin", "model.onnx"]
+    others = ["v1-5.safetensors", "v1-5.ckpt", "vae_1_0/diffusion_pytorch_model.safetensors"]
+    asked, needed = serve(Path("pipeline"), [*others, *(f"text_encoder/{name}" for name in copies)])
+    locate("owner/name")
+    assert asked.keys() == needed
+
+
+def test_a_converted_model_comes_with_its_manifest(source_folder, serve):
+    asked, needed = serve(qconvert.quantize(source_folder, method="rtn").path)
+    assert qconvert.verify("owner/name").ok
+    assert asked.keys() == needed
+
+
+def test_nothing_is_downloaded_of_a_model_that_cannot_be_chosen(serve):
+    asked, _ = serve(Path(), ["a.safetensors", "b.safetensors"])
+    with pytest.raises(qconvert.QConvertError, match=r"a\.safetensors, b\.safetensors.*hf download"):
+        qconvert.quantize("owner/name")
+    assert not asked
+
+
+def failure(kind, status=None):
+    error = kind.__new__(kind)
+    error.response = SimpleNamespace(status_code=status)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        ("model_info", failure(errors.RepositoryNotFoundError), "no model on the Hub"),
+        ("model_info", failure(errors.GatedRepoError), "is gated"),
+        ("model_info", failure(errors.RevisionNotFoundError), "no revision"),
+        ("model_info", failure(errors.HfHubHTTPError, 503), "HTTP 503. Try again later"),
+        ("model_info", failure(errors.HfHubHTTPError, 403), "HTTP 403. Check the name"),
+        ("model_info", ConnectionError(), "not in the Hub's cache. The Hub cannot be reached"),
+        ("hf_hub_download", failure(errors.GatedRepoError), "is gated"),
+        ("hf_hub_download", OSError(28, "No space left"), "index.json of owner/name. .* No space left. Set HF_HOME"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_failure_gets_a_plain_message(call, error, message, source_folder, serve, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    serve(source_folder)
+    monkeypatch.setattr(huggingface_hub, call, fail)
     with pytest.raises(qconvert.QConvertError, match=message):
+        qconvert.quantize("owner/name")
+
+
+def test_offline_mode_is_named(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(qconvert.QConvertError, match="HF_HUB_OFFLINE is set"):
         qconvert.quantize("owner/name")
 
 
@@ -50,7 +113,10 @@ def test_without_a_network_the_cache_serves(source_folder, tmp_path, monkeypatch
         raise ConnectionError
 
     cached = tmp_path / "cache/models--owner--name"
-    shutil.copytree(source_folder, cached / "snapshots/abc")
+    shutil.copytree(source_folder, cached / "blobs")
+    (cached / "snapshots/abc").mkdir(parents=True)
+    for file in source_folder.iterdir():
+        (cached / "snapshots/abc" / file.name).symlink_to(f"../../blobs/{file.name}")
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text("abc")
     (tmp_path / "owner").mkdir()

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 import xxhash
 
 from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.limits import MAX_TEXT_BYTES, check_json
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 
@@ -75,6 +76,8 @@ def whole_file(file: Path) -> Placed:
 
 def read_text(file: Path) -> str:
     """Text as editors save it: UTF-8, with or without a byte-order mark, or UTF-16; with any line ending."""
+    if (size := file.stat().st_size) > MAX_TEXT_BYTES:
+        raise QConvertError(f"{file} has {size:,} bytes; the limit for text is {MAX_TEXT_BYTES:,}.")
     data = file.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))
@@ -84,9 +87,11 @@ def read_text(file: Path) -> str:
 
 
 def read_json(file: Path) -> Json:
+    text = read_text(file)
     try:
-        document = json.loads(read_text(file))
-    except (ValueError, RecursionError) as error:
+        check_json(text.encode())
+        document = json.loads(text)
+    except ValueError as error:
         raise QConvertError(f"{file} is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
         raise QConvertError(f"{file} does not hold a JSON object.")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qconvert.checkpoint.files import contained, json_bytes, read_json
 from qconvert.checkpoint.header import Spec
+from qconvert.checkpoint.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, MANIFEST_SUFFIX, written_by_us
 from qconvert.errors import QConvertError
 
@@ -14,28 +15,72 @@ INDEX_SUFFIX = ".safetensors.index.json"
 USUAL_ENTRIES = tuple(
     stem + suffix for stem in ("model", "diffusion_pytorch_model") for suffix in (INDEX_SUFFIX, SUFFIX)
 )
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+USUAL_PICKLES = tuple(
+    stem + suffix for stem in ("pytorch_model", "diffusion_pytorch_model") for suffix in (".bin.index.json", ".bin")
+)
+PIPELINE_INDEX = "model_index.json"
+_INDEX = re.compile(r"(.+\.(?:safetensors|bin|pt|pth|ckpt))\.index(\.\w+)?\.json")
+"""Also that of a variant, as in `model.safetensors.index.fp16.json`."""
 _WHOLE_MODELS = (".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite")
 _TENSOR_FILES = (SUFFIX, ".bin", ".pt", ".pth")
-_MAIN_WEIGHTS = re.compile(
-    r"(?<!adapter_)model|weights|consolidated|checkpoint|\d-of-\d|optimizer|rng_state|^scheduler"
-)
+_MAIN_WEIGHTS = re.compile(r"(?<!adapter_)model|weights|consolidated|checkpoint|\d-of-\d")
+_TRAINING_STATE = re.compile(r"optimizer|rng_state|^scheduler")
+_NO_WEIGHTS = re.compile(rf"{_TRAINING_STATE.pattern}|^(training_args|scaler|tokenizer|openvino_\w+)\.")
 _OTHER_COPIES = re.compile(r"(onnx|openvino|coreml|original|metal|checkpoint-\d+)/")
+
+
+def is_index(name: str) -> bool:
+    return _INDEX.fullmatch(name) is not None
+
+
+def _indexed(name: str) -> str:
+    """The weights file that an index stands in for; any other name as it is."""
+    return match[1] if (match := _INDEX.fullmatch(name)) else name
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or "/." in name
+
+
+def holds_tensors(name: str) -> bool:
+    return name.endswith((SUFFIX, *PICKLE_SUFFIXES))
+
+
+def as_safetensors(name: str) -> str:
+    """What a weights file or an index is called in an output: the name that libraries look for."""
+    file = _indexed(name)
+    if not file.endswith(PICKLE_SUFFIXES):
+        return name
+    return re.sub(r"(^|/)pytorch_model", r"\1model", file.rpartition(".")[0]) + SUFFIX + name.removeprefix(file)
+
+
+def entry_candidates(names: Collection[str]) -> list[str]:
+    """The files that could each be the checkpoint. Safetensors go before pickles, and an index before its shards."""
+    top = sorted(name for name in names if "/" not in name and not name.startswith("."))
+    safe = [name for name in top if _indexed(name).endswith(SUFFIX)]
+    pickles = [name for name in top if _indexed(name).endswith(PICKLE_SUFFIXES) and not _NO_WEIGHTS.search(name)]
+    usual = USUAL_ENTRIES + (() if any(map(_MAIN_WEIGHTS.search, safe)) else USUAL_PICKLES)
+    found = safe or pickles
+    return [name for name in usual if name in top][:1] or list(filter(is_index, found)) or found
 
 
 def entry_file(names: Collection[str], where: object) -> str:
     """The index, or the one weights file, that says what the checkpoint is."""
-    top = sorted(name for name in names if "/" not in name)
-    if usual := [name for name in USUAL_ENTRIES if name in top]:
-        return usual[0]
-    found = [name for name in top if name.endswith(INDEX_SUFFIX)] or [name for name in top if name.endswith(SUFFIX)]
+    if PIPELINE_INDEX in names:
+        parts = sorted({name.partition("/")[0] for name in names if name.endswith("/config.json")})
+        raise QConvertError(f"{where} is a pipeline of several models. Give one of its folders: {', '.join(parts)}.")
+    found = entry_candidates(names)
     if len(found) == 1:
         return found[0]
     if found:
         raise QConvertError(f"{where} holds {', '.join(found[:4])}, and no index joins them. Give one of the files.")
-    if parts := sorted({name.partition("/")[0] for name in names if name.endswith(SUFFIX)}):
+    if parts := sorted({name.partition("/")[0] for name in names if "/" in name and name.endswith(_TENSOR_FILES)}):
         raise QConvertError(f"{where} has no weights of its own. Give one of its folders: {', '.join(parts[:6])}.")
-    other = next((name for name in top if name.endswith(_TENSOR_FILES + _WHOLE_MODELS)), None)
-    raise QConvertError(f"{where} holds no .safetensors file" + (f", only {other}." if other else "."))
+    other = next((name for name in names if name.endswith(_WHOLE_MODELS)), None)
+    raise QConvertError(
+        f"{where} holds no weights in safetensors or from torch.save" + (f", only {other}." if other else ".")
+    )
 
 
 def weight_map(index: Path) -> dict[str, str]:
@@ -43,6 +88,8 @@ def weight_map(index: Path) -> dict[str, str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
         raise QConvertError(f"{index} has no 'weight_map' from tensor names to files.")
+    if len(shards) > MAX_TENSORS:
+        raise QConvertError(f"{index} cannot be used: {TOO_MANY_TENSORS}.")
     for name in set(shards.values()):
         contained(name, index)
     return shards
@@ -59,16 +106,16 @@ def is_old_weights(name: str, names: Collection[str]) -> bool:
 
     Other tensor files, such as an extra head or the only weights of a component's folder, are part of the model.
     """
-    parent, _, file = name.removesuffix(".index.json").rpartition("/")
+    parent, _, file = _indexed(name).rpartition("/")
     if _OTHER_COPIES.match(name) or file.endswith(_WHOLE_MODELS):
         return True
     if not file.endswith(_TENSOR_FILES):
         return False
     if not parent:
         return (
-            bool(_MAIN_WEIGHTS.search(file))
+            bool(_MAIN_WEIGHTS.search(file) or _TRAINING_STATE.search(file))
             or file != name
-            or f"{file.rpartition('.')[0]}{SUFFIX}" in set(names) - {name}
+            or (not file.endswith(SUFFIX) and f"{file.rpartition('.')[0]}{SUFFIX}" in names)
         )
     return not file.endswith(SUFFIX) and any(
         other.startswith(f"{parent}/") and other.endswith(SUFFIX) for other in names
@@ -77,7 +124,8 @@ def is_old_weights(name: str, names: Collection[str]) -> bool:
 
 def split_others(names: Collection[str], weights: Collection[str]) -> tuple[list[str], list[str]]:
     """Of a folder's files but its `weights`: those that are carried over, and the old weights that are not."""
-    others = [name for name in names if name not in weights and not re.search(r"(^|/)\.", name)]
+    weights = set(weights)
+    others = [name for name in names if name not in weights and not is_hidden(name)]
     old = [name for name in others if is_old_weights(name, names)]
     return [name for name in others if name not in old and name != FOLDER_MANIFEST], old
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qconvert.checkpoint.limits import MAX_AXES, MAX_HEADER_BYTES, check_json
 from qconvert.errors import QConvertError
 from qconvert.fields import field, items
 
-MAX_HEADER_BYTES = 100_000_000
-"""The safetensors library's own limit."""
-MAX_AXES = 32
+ZIP_MARK = b"PK\x03\x04"
+_PICKLE_MARKS = (ZIP_MARK, *(bytes([0x80, protocol]) for protocol in range(2, 6)))
 
 DTYPE_BITS = {
     **dict.fromkeys(["F64", "I64", "U64", "C64"], 64),
@@ -28,9 +28,8 @@ DTYPE_NAMES = dict(zip(("float64", "float32", "float16", "bfloat16"), FLOAT_DTYP
 _IMPOSTORS = (
     (b"version https://git-lfs", "is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`."),
     (b"<", "is an HTML page, probably a login or error page saved by a download. Download it again."),
-    (b"GGUF", "is a GGUF file. qconvert reads safetensors: use the model's original checkpoint."),
-    (b"PK\x03\x04", "is a zip archive or a torch.save file, not safetensors. Use the model's safetensors copy."),
-    (b"\x80\x02", "is a pickle (an old torch.save file), not safetensors. Use the model's safetensors copy."),
+    (b"GGUF", "is a GGUF file. qconvert does not read those: use the model's original checkpoint."),
+    (_PICKLE_MARKS, "is a zip archive or a torch.save file, not safetensors. If torch saved it, name it NAME.pt."),
     (b"{", "is JSON, not safetensors. Give the weights file, or the folder that holds it."),
 )
 
@@ -66,9 +65,22 @@ class Header:
     tensors: dict[str, Placed]
     """In the order of their bytes."""
     metadata: dict[str, str]
+    left_out: tuple[str, ...] = ()
+    """What a file of `torch.save` holds beside its weights, such as an optimizer's state."""
+
+
+def is_pickle(file: Path) -> bool:
+    """Whether a file starts as those of `torch.save` do. One that is named as safetensors is never taken for one."""
+    if file.suffix == ".safetensors" or not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        start = stream.read(9)
+    return start.startswith(_PICKLE_MARKS) and start[5:] != b"\0\0\0{"
 
 
 def read_header(file: Path) -> Header:
+    if file.exists() and not file.is_file():
+        raise QConvertError(f"{file} is not a regular file.")
     with file.open("rb") as stream:
         size = os.fstat(stream.fileno()).st_size
         start = stream.read(64)
@@ -83,7 +95,7 @@ def read_header(file: Path) -> Header:
         text = stream.read(length)
     try:
         header, end = _parse(file, text)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise QConvertError(f"{file} has a damaged header: {error}.") from None
     if end > size:
         raise QConvertError(f"{file} is cut off: it has {size:,} of {end:,} bytes. Download or copy it again.")
@@ -96,7 +108,8 @@ def _what_it_is(start: bytes) -> str:
     if not start:
         return "is empty. Download or copy it again."
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
-    return next((verdict for mark, verdict in _IMPOSTORS if text.startswith(mark)), "is not a safetensors file.")
+    unknown = "is not a safetensors file, nor one of torch.save."
+    return next((verdict for mark, verdict in _IMPOSTORS if text.startswith(mark)), unknown)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -107,6 +120,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse(file: Path, text: bytes) -> tuple[Header, int]:
+    check_json(text, is_header=True)
     document = json.loads(text.decode(), object_pairs_hook=_unique)
     metadata = document.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
@@ -119,7 +133,10 @@ def _parse(file: Path, text: bytes) -> tuple[Header, int]:
         begin, end = items(entry, "data_offsets", int)
         if dtype not in DTYPE_BITS:
             raise ValueError(f"{name} has the unknown dtype '{dtype}'")
-        if len(shape) > MAX_AXES or not all(0 <= n < 2**63 for n in shape):
+        if len(shape) > MAX_AXES:
+            raise ValueError(f"{name} has more than {MAX_AXES} axes, which is the limit")
+        # An empty tensor's other sides must still be ones that torch can multiply.
+        if min(shape, default=0) < 0 or (0 in shape and math.prod(filter(None, shape)) >= 2**60):
             raise ValueError(f"{name} has an impossible shape")
         tensors.append(Placed(name, dtype, shape, file, data + begin))
         if tensors[-1].nbytes != end - begin:

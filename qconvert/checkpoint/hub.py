@@ -1,17 +1,20 @@
 """Models on the Hugging Face Hub."""
 
+import errno
 import re
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from qconvert.checkpoint import folder
+from qconvert.checkpoint import folder, pipeline
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST
 from qconvert.errors import QConvertError, first_line
 
 
 def looks_like_id(text: str) -> bool:
     """Whether a path that does not exist could be `name` or `owner/name`, with or without `@revision`."""
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", text) is not None and not text.endswith(
-        (folder.SUFFIX, ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
+        (folder.SUFFIX, *folder.PICKLE_SUFFIXES, ".json", ".gguf")
     )
 
 
@@ -32,10 +35,9 @@ def fetch(text: str) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise QConvertError(f"{missing} no model on the Hub. If it is private, run `hf auth login`.") from None
     except Exception as error:  # offline, refused or down; the types belong to the HTTP client of the day
-        for name in folder.USUAL_ENTRIES:
-            if isinstance(cached := hub.try_to_load_from_cache(repo, name, revision=revision), str):
-                return Path(cached).parent
-        raise QConvertError(f"{missing} the Hub did not give it: {first_line(error)}") from None
+        if cached := _cached(repo, revision):
+            return cached
+        raise QConvertError(f"{missing} not in the Hub's cache. {_failure(error)}") from None
 
     def download(name: str, at: str | None = info.sha) -> Path:
         try:
@@ -43,18 +45,66 @@ def fetch(text: str) -> Path:
         except errors.GatedRepoError:
             raise _gated(repo) from None
         except Exception as error:
-            raise QConvertError(f"Could not download {name} of {repo}: {first_line(error)}") from error
+            raise QConvertError(f"Could not download {name} of {repo}. {_failure(error)}") from error
 
     names = [sibling.rfilename for sibling in info.siblings or []]
-    entry = folder.entry_file(names, repo)
+    is_pipeline = folder.PIPELINE_INDEX in names
     # Asking by the user's own revision records it in the cache, for later runs without a network.
-    first = download(entry, revision)
-    needed = set(folder.split_others(names, [entry])[0])
-    if entry.endswith(folder.INDEX_SUFFIX):
-        needed |= set(folder.weight_map(first).values())
+    first = folder.PIPELINE_INDEX if is_pipeline else _entry_file(names, repo)
+    opened = download(first, revision)
+    if is_pipeline:
+        models, needed, _ = pipeline.sort_files(names, pipeline.component_names(opened))
+        needed += [name for name in names if name == FOLDER_MANIFEST]
+        for component, files in models.items():
+            needed += _needed(files, f"{component}/", repo, download)
+    else:
+        needed = _needed(names, "", repo, lambda _: opened)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(download, sorted(needed)))
-    return first.parent
+        list(pool.map(download, sorted(set(needed) - {first})))
+    return opened.parent
+
+
+def _entry_file(names: Collection[str], where: str) -> str:
+    try:
+        return folder.entry_file(names, where)
+    except QConvertError as error:
+        if not any(map(folder.holds_tensors, names)):
+            raise
+        raise QConvertError(f"{error} Fetch it first, with `hf download`.") from None
+
+
+def _needed(names: Collection[str], prefix: str, repo: str, download: Callable[[str], Path]) -> list[str]:
+    """Of the files of one model's folder: its weights, once, and what travels with them."""
+    entry = _entry_file(names, f"{repo}/{prefix}".rstrip("/"))
+    shards = set(folder.weight_map(download(prefix + entry)).values()) if folder.is_index(entry) else set()
+    if absent := sorted(shards - set(names)):
+        raise QConvertError(f"{prefix}{entry} of {repo} names shards that are missing: {', '.join(absent)}.")
+    manifests = [name for name in names if name == FOLDER_MANIFEST]
+    return [prefix + name for name in (entry, *shards, *manifests, *folder.split_others(names, [entry, *shards])[0])]
+
+
+def _cached(repo: str, revision: str | None) -> Path | None:
+    """The folder of an earlier download, if it has weights."""
+    import huggingface_hub as hub
+
+    for name in (folder.PIPELINE_INDEX, *folder.USUAL_ENTRIES, *folder.USUAL_PICKLES, "config.json", "README.md"):
+        if isinstance(file := hub.try_to_load_from_cache(repo, name, revision=revision), str):
+            snapshot = Path(file).parent
+            return snapshot if any(map(folder.holds_tensors, folder.list_files(snapshot))) else None
+    return None
+
+
+def _failure(error: Exception) -> str:
+    import huggingface_hub as hub
+
+    if hub.constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set: unset it to download."
+    if isinstance(status := getattr(getattr(error, "response", None), "status_code", None), int):
+        advice = "Check the name, and your access with `hf auth whoami`." if status < 429 else "Try again later."
+        return f"The Hub answered with HTTP {status}. {advice}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return f"The Hub's cache cannot be written: {error.strerror}. Set HF_HOME to another folder."
+    return f"The Hub cannot be reached ({first_line(error)}). Check the network."
 
 
 def _gated(repo: str) -> QConvertError:

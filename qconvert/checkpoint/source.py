@@ -3,11 +3,12 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from qconvert.checkpoint import folder, hub
 from qconvert.checkpoint.files import read_json
-from qconvert.checkpoint.header import Header, Placed, read_header
+from qconvert.checkpoint.header import Header, Placed, is_pickle, read_header
+from qconvert.checkpoint.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 
@@ -24,6 +25,7 @@ class Checkpoint:
     config: Json | None
     is_folder: bool = False
     index: str | None = None
+    """Its name in an output."""
     side_files: tuple[str, ...] = ()
     old_weights: tuple[str, ...] = ()
 
@@ -32,8 +34,16 @@ class Checkpoint:
         return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
 
     def shard_names(self) -> tuple[str, ...]:
-        """Within the folder; nothing for a lone file."""
-        return tuple(shard.file.relative_to(self.path).as_posix() for shard in self.shards if self.is_folder)
+        """Within an output folder; nothing for a lone file."""
+        files = (shard.file.relative_to(self.path).as_posix() for shard in self.shards if self.is_folder)
+        return tuple(map(folder.as_safetensors, files))
+
+    @property
+    def notes(self) -> list[str]:
+        if not (names := list(dict.fromkeys(name for shard in self.shards for name in shard.left_out))):
+            return []
+        more = f" and {len(names) - 8} more" if names[8:] else ""
+        return [f"Left out, as no part of the state dict: {', '.join(names[:8])}{more}."]
 
 
 def local_path(where: PathLike) -> Path:
@@ -54,20 +64,28 @@ def locate(where: PathLike) -> Path:
 def open_checkpoint(where: PathLike) -> Checkpoint:
     path = locate(where)
     if not path.is_dir():
-        return Checkpoint(path, path.stem, (read_header(path),), read_config(path.parent))
+        return Checkpoint(path, path.stem, (_read_weights(path),), read_config(path.parent))
 
     entry = folder.entry_file(folder.list_files(path), path)
-    index = entry if entry.endswith(folder.INDEX_SUFFIX) else None
-    shards = _indexed_shards(path / index) if index else (read_header(path / entry),)
+    index = folder.as_safetensors(entry) if folder.is_index(entry) else None
+    shards = _indexed_shards(path / entry) if index else (_read_weights(path / entry),)
     side, old = folder.side_files(path, [entry, *(shard.file.relative_to(path).as_posix() for shard in shards)])
-    return Checkpoint(path, _folder_name(path), shards, read_config(path), True, index, tuple(side), tuple(old))
+    return Checkpoint(path, folder_name(path), shards, read_config(path), True, index, tuple(side), tuple(old))
+
+
+def _read_weights(file: Path) -> Header:
+    if not is_pickle(file):
+        return read_header(file)
+    from qconvert.checkpoint.pickles import read_pickle
+
+    return read_pickle(file)
 
 
 def read_config(root: Path) -> Json | None:
     return read_json(root / CONFIG) if (root / CONFIG).is_file() else None
 
 
-def _folder_name(path: Path) -> str:
+def folder_name(path: Path) -> str:
     whole = Path(os.path.normpath(path.absolute()))
     if whole.parent.name == "snapshots" and whole.parent.parent.name.startswith("models--"):
         return whole.parent.parent.name.rpartition("--")[2]
@@ -80,7 +98,13 @@ def _indexed_shards(index: Path) -> tuple[Header, ...]:
     files = sorted(set(homes.values()))
     if missing := [name for name in files if not (index.parent / name).is_file()]:
         raise QConvertError(f"{index} names shards that are missing: {', '.join(missing)}.")
-    headers = {name: read_header(index.parent / name) for name in files}
+    if len({PurePosixPath(folder.as_safetensors(name)) for name in files}) < len(files):
+        raise QConvertError(f"{index} names one shard in two ways.")
+    headers, count = {}, 0
+    for name in files:
+        headers[name] = _read_weights(index.parent / name)
+        if (count := count + len(headers[name].tensors)) > MAX_TENSORS:
+            raise QConvertError(f"{index.parent} cannot be used: {TOO_MANY_TENSORS}.")
     for tensor, file in homes.items():
         if tensor not in headers[file].tensors:
             raise QConvertError(f"{index} puts {tensor} in {file}, which does not hold it.")

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from qconvert.checkpoint.files import read_json
 from qconvert.checkpoint.header import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPES, Placed
@@ -62,8 +63,12 @@ def adopted(checkpoint: Checkpoint) -> tuple[Tool, Checkpoint] | None:
 
 def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Placed], dropped: Collection[str]) -> Checkpoint:
     """A quantized checkpoint with these tensors for its own, and without the config and files that described those."""
-    ordered = sorted(tensors.values(), key=lambda tensor: tensor.name)
-    shards = (replace(h, tensors={t.name: t for t in ordered if t.file == h.file}) for h in checkpoint.shards)
+    # A shard of torch.save may have some tensors in a second, temporary file.
+    homes = {tensor.file: header.file for header in checkpoint.shards for tensor in header.tensors.values()}
+    held: dict[Path, dict[str, Placed]] = {header.file: {} for header in checkpoint.shards}
+    for name, tensor in sorted(tensors.items()):
+        held[homes.get(tensor.file, tensor.file)][name] = tensor
+    shards = (replace(header, tensors=held[header.file]) for header in checkpoint.shards)
     return replace(
         checkpoint,
         shards=tuple(shards),

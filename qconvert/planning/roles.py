@@ -47,6 +47,11 @@ class Model:
         return any("experts." in name for name in self.tensors)
 
     @cached_property
+    def bundles_a_denoiser(self) -> bool:
+        """A diffusion model in a single file may have its autoencoder and text encoders beside it."""
+        return any(re.match(r"(model\.)?diffusion_model\.|(unet|transformer)\.", name) for name in self.tensors)
+
+    @cached_property
     def names_weights(self) -> bool:
         return any(name.endswith("weight") for name in self.tensors)
 
@@ -109,6 +114,9 @@ RULES = (
     Rule("bias", "bias or mask", _named(r"\w*(bias|mask)$"), possible=False),
     Rule("norm", "norm", _named(r"(\w*norm\w*|ln(_\w+|\d*)|bn\d*)\.(weight|gamma|beta|scale)$"), possible=False),
     Rule("vector", "vector or scalar", _axes(0, 1), possible=False),
+    Rule("autoencoder", "autoencoder beside a denoiser", _all(
+        _named(r"^(first_stage_model|(audio_)?vae|vocoder)"), lambda _, model: model.bundles_a_denoiser
+    )),
     Rule("head", "output head", _named(
         r"lm_head|embed_out|classifier|score|qa_outputs|pooler|output_layer|^(output|head|proj_out|cls)"
     )),

@@ -44,7 +44,11 @@ class Choice:
         return matrix_shape(self.tensor.shape, self.view)
 
 
-class _Names:
+class NothingQuantizedError(QConvertError):
+    """Every tensor would be kept."""
+
+
+class Names:
     """Finds tensors by a glob on their own name, or on that of any module above them."""
 
     def __init__(self, tensors: Mapping[str, Spec]) -> None:
@@ -54,16 +58,20 @@ class _Names:
             for count in range(1, len(words) + 1):
                 self._below[".".join(words[:count])].append(name)
 
-    def matching(self, glob: str, option: str) -> set[str]:
+    def find(self, glob: str) -> set[str]:
         if glob in self._below:
             return set(self._below[glob])
         pattern = re.compile(fnmatch.translate(glob))
-        found = {name for path, names in self._below.items() if pattern.match(path) for name in names}
-        if not found:
-            word = glob.strip("*.")
-            inside = [path for path in self._below if word and word in path]
-            hint = nearest(glob, (inside or list(self._below))[:2000])
-            raise QConvertError(f"{option} '{glob}' matches no tensor. {hint}")
+        return {name for path, names in self._below.items() if pattern.match(path) for name in names}
+
+    def like(self, glob: str) -> list[str]:
+        """Names among which to look for what a glob that matches nothing was meant to be."""
+        word = glob.strip("*.")
+        return ([path for path in self._below if word and word in path] or list(self._below))[:2000]
+
+    def matching(self, glob: str, option: str) -> set[str]:
+        if not (found := self.find(glob)):
+            raise QConvertError(f"{option} '{glob}' matches no tensor. {nearest(glob, self.like(glob))}")
         return found
 
 
@@ -129,7 +137,7 @@ def _by_name(
     model: Model, recipe: Recipe, repacked: Mapping[str, Form | str]
 ) -> tuple[dict[str, Choice], dict[str, Settings]]:
     """What is kept, by the rules and the recipe's globs; and the settings of the tensors that an override names."""
-    names = _Names(model.tensors)
+    names = Names(model.tensors)
     rules = {name: rule_for(tensor, model) for name, tensor in model.tensors.items()}
     kept = {name: rule.kept for name, rule in rules.items()}
     if repacked:
@@ -187,7 +195,7 @@ def _check(choices: Mapping[str, Choice], model: Model, layout: Layout) -> None:
         largest = sorted(model.tensors.values(), key=lambda tensor: -tensor.nbytes)[:3]
         reasons = "; ".join(f"{t.name}: {choices[t.name].kept}" for t in largest) or "there are no tensors"
         way_out = "--set GLOB=SCHEME picks tensors by name" + ("" if layout.holds_extras else ", in --layout native")
-        raise QConvertError(f"Nothing would be quantized ({reasons}). {way_out}.")
+        raise NothingQuantizedError(f"Nothing would be quantized ({reasons}). {way_out}.")
     for name, choice in choices.items():
         if not choice.form:
             continue

@@ -1,0 +1,174 @@
+"""`quantize` for a pipeline. All components are planned before any work, and published together."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qconvert.checkpoint import folder
+from qconvert.checkpoint.destination import Destination
+from qconvert.checkpoint.files import stream, whole_file
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST
+from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline
+from qconvert.checkpoint.source import PathLike, folder_name
+from qconvert.checkpoint.staging import Staging, staged
+from qconvert.converted import open_converted
+from qconvert.engine.startup import start_device
+from qconvert.errors import QConvertError
+from qconvert.fields import Json
+from qconvert.layouts import LAYOUTS
+from qconvert.pipelines.parts import as_kept, joined_notes, joined_tensors, left_behind, own_files
+from qconvert.planning.components import share_out
+from qconvert.planning.plan import Plan, make_plan
+from qconvert.planning.recipe import Recipe
+from qconvert.planning.selection import NothingQuantizedError, scheme_text
+from qconvert.reports.report import QuantizeReport, Report
+from qconvert.sources import open_source
+from qconvert.version import __version__
+
+if TYPE_CHECKING:
+    import torch
+
+Quantize = Callable[..., QuantizeReport]
+"""`quantize`, with the options that say how to run already given."""
+
+
+def quantize_pipeline(
+    path: Path, output: PathLike | None, recipe: Recipe, quantize: Quantize, device: str | torch.device,
+    *, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
+) -> QuantizeReport:  # fmt: skip
+    started, pipeline = time.perf_counter(), open_pipeline(path)
+    plans, reports = _plans(pipeline, recipe)
+    copied, old = list(pipeline.side_files), list(pipeline.old_weights)
+    for component in reports:
+        files, others = own_files(pipeline, component)
+        copied, old = copied + files, old + others
+    destination = Destination.choose(output, _default_name(path, recipe), is_folder=True)
+
+    ran_on = None
+    if dry_run:
+        reports |= {component: _run(quantize, plan, None, dry_run=True) for component, plan in plans.items()}
+        if write_recipe is not None:
+            Path(write_recipe).write_text(recipe.to_toml(), encoding="utf-8")
+    else:
+        shards = [f"{component}/{name}" for component, plan in plans.items() for name in plan.description.shards]
+        guard = [path, *(path / component for component in pipeline.models)], [*shards, *copied], overwrite
+        destination.check(*guard)
+        # Under a budget the plans are only a guess at the size. Each component checks its own again.
+        planned = 0 if recipe.has_budget else sum(plan.weights_bytes for plan in plans.values())
+        destination.check_space(planned + sum((path / name).stat().st_size for name in copied))
+        with staged(destination, resume) as staging:
+            destination.check(*guard)  # again, now that no other run can change the answer
+            opened = start_device(device)
+            ran_on = f"{opened}, {opened.kernels.NAME} kernels"
+            facts = {
+                "qconvert's version": __version__,
+                "the source": _stamps(pipeline),
+                "the options": recipe.to_json(),
+            }
+            _agree(staging, facts | {"the device": ran_on, "torch's version": opened.torch_version})
+            checksums: dict[str, str] = {}
+            for component, plan in plans.items():
+                reports[component], written = _component(component, plan, quantize, staging)
+                checksums |= written
+            checksums |= {name: staging.copy_file(path / name, Path(name)) for name in copied}
+            side_files = {name: checksum for name, checksum in checksums.items() if name not in shards}
+            staging.write(Path(FOLDER_MANIFEST), PipelineManifest(list(plans), shards, side_files).to_bytes())
+
+    reports = {component: reports[component] for component in pipeline.models}
+    return QuantizeReport(
+        path=destination.path,
+        layout=recipe.layout,
+        loading=[_loading(destination.path, plans, copied)],
+        tensors=joined_tensors(reports),
+        notes=[*joined_notes(reports), *left_behind(old)],
+        dry_run=dry_run,
+        device=ran_on,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _plans(pipeline: Pipeline, recipe: Recipe) -> tuple[dict[str, Plan], dict[str, Report]]:
+    """A plan for each component that is quantized, and a report for each that is copied."""
+    sources = {component: open_source(pipeline.path / component) for component in pipeline.models}
+    plans, kept = {}, {}
+    for component, fate in share_out(recipe, sources).items():
+        try:
+            if isinstance(fate, str):
+                kept[component] = as_kept(sources[component], fate)
+            else:
+                plans[component] = make_plan(sources[component], fate)
+        except NothingQuantizedError:
+            kept[component] = as_kept(sources[component], "component with nothing to quantize")
+        except QConvertError as error:
+            raise QConvertError(f"In {component}: {error}") from None
+    if not plans:
+        reasons = "; ".join(f"{c}: {next(iter(report.kept()), 'no tensors')}" for c, report in kept.items())
+        raise QConvertError(
+            f"Nothing would be quantized ({reasons or 'no component has weights'}). "
+            "--set COMPONENT=SCHEME picks a component by name."
+        )
+    return plans, kept
+
+
+def _default_name(path: Path, recipe: Recipe) -> str:
+    scheme = "mixed" if recipe.has_budget else scheme_text(recipe.settings, LAYOUTS[recipe.layout])
+    suffix = "" if recipe.layout == "native" else f"-{recipe.layout}"
+    return f"{folder_name(path)}.{scheme.strip().lower().replace(':', '-')}{suffix}"
+
+
+def _loading(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> str:
+    """Weights named as a variant, such as `model.fp16.safetensors`, are found only on request."""
+    names = [*(name for plan in plans.values() for name in plan.description.shards), *copied]
+    variants = (re.search(r"model\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)$", name) for name in names)
+    variant = next((f", variant={match[1]!r}" for match in variants if match), "")
+    return f"qconvert.from_pretrained({str(path)!r}{variant})"
+
+
+def _run(quantize: Quantize, plan: Plan, output: Path | None, **options: bool) -> QuantizeReport:
+    with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch:
+        (file := Path(scratch, "recipe.toml")).write_text(plan.recipe.to_toml(), encoding="utf-8")
+        return quantize(plan.source.path, output, recipe=file, **options)
+
+
+def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging) -> tuple[Report, dict[str, str]]:
+    """Convert a component, unless a stopped run did. Gives its report, and the checksum of each of its files."""
+    place = staging.path(Path(component))
+
+    def checksums() -> dict[str, str]:
+        return {f"{component}/{name}": stream(whole_file(place / name)) for name in folder.list_files(place)}
+
+    if place.exists():
+        if {"component": component, "files": (found := checksums())} in staging.journal.earlier:
+            converted = open_converted(place)
+            tensors = [converted.tensor_report(r, converted.recorded_error(n)) for n, r in converted.records.items()]
+            return Report(path=place, layout=plan.layout.name, tensors=tensors, notes=["Resumed: it was done."]), found
+        shutil.rmtree(place)
+    staging.worth_keeping = True
+    try:
+        report = _run(quantize, plan, place, resume=True)
+    except BaseException as error:
+        vars(error).pop("__notes__", None)  # they speak of the component's work folder, which lies in the pipeline's
+        raise
+    staging.journal.append({"component": component, "files": (found := checksums())})
+    return report, found
+
+
+def _stamps(pipeline: Pipeline) -> Json:
+    names = [*pipeline.side_files, *(f"{c}/{name}" for c, files in pipeline.models.items() for name in files)]
+    return {name: [(now := (pipeline.path / name).stat()).st_size, now.st_mtime_ns] for name in names}
+
+
+def _agree(staging: Staging, facts: Json) -> None:
+    """Note what the output's bytes depend on, or refuse if the stopped run noted otherwise."""
+    if not staging.journal.earlier:
+        staging.journal.append({"facts": facts})
+    elif changed := [what for what in facts if staging.journal.earlier[0].get("facts", {}).get(what) != facts[what]]:
+        raise QConvertError(
+            f"Cannot resume: {changed[0]} changed since the stopped run. Undo that, or drop --resume to start again."
+        )
