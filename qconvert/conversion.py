@@ -14,8 +14,9 @@ from qconvert.calibration.request import Request
 from qconvert.checkpoint.destination import Destination, check_side_output
 from qconvert.checkpoint.files import json_bytes
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
+from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.record import KEPT_PART
-from qconvert.checkpoint.source import CONFIG, PathLike, local_path
+from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.resuming import SURVEY, Ledger, Step
@@ -23,6 +24,7 @@ from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
+from qconvert.pipelines.writing import quantize_pipeline
 from qconvert.planning.plan import Job, Outcome, Plan, make_plan
 from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK
@@ -68,7 +70,7 @@ def quantize(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> QuantizeReport:
-    """Quantize a safetensors file, a model folder or a Hub id, and return a report.
+    """Quantize a weights file, the folder of a model or a pipeline, or a Hub id, and return a report.
 
     A source that is already quantized keeps its codes where the layout can hold them.
 
@@ -92,6 +94,12 @@ def quantize(
         if model is not None and not options.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
         request = Request.of(calibration, model, trust_remote_code)
+        if is_pipeline(src := locate(src)):
+            each = partial(quantize, device=device, progress=progress)
+            return quantize_pipeline(
+                src, output, options, each, device,
+                dry_run=dry_run, write_recipe=write_recipe, resume=resume, overwrite=overwrite,
+            )  # fmt: skip
         plan = make_plan(open_source(src), options)
         destination = Destination.choose(output, _default_name(plan), plan.is_folder)
         if not dry_run:
@@ -125,7 +133,7 @@ def quantize(
         layout=plan.layout.name,
         loading=_loading(plan, destination.path),
         tensors=tensors,
-        notes=[*plan.notes, *remarks, *_repacking(plan, outcomes), *_ruined(outcomes)],
+        notes=[*plan.source.notes, *plan.notes, *remarks, *_repacking(plan, outcomes), *_ruined(outcomes)],
         dry_run=dry_run,
         device=ran_on,
         seconds=time.perf_counter() - started,
