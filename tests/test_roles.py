@@ -36,6 +36,9 @@ def model_of(shapes, config=None, dtype="BF16"):
         ("lexicon.weight", (1000, 64), "embedding", False),
         ("visual.blocks.0.attn.qkv.weight", (192, 64), "vision", False),
         ("multi_modal_projector.linear_1.weight", (64, 64), "vision", False),
+        ("model.embed_vision.projection.weight", (64, 64), "vision", False),
+        ("mlp1.1.weight", (64, 64), "vision", False),
+        ("model.layers.0.moe.up_proj.weight", (4, 96, 64), "expert", True),
         ("layer1.0.conv1.weight", (64, 64, 3, 3), "convolution", True),
         ("conv1.weight", (64, 3, 7, 7), "convolution", False),
         ("layers.0.mixer.A_log", (128, 16), "parameter", False),
@@ -56,6 +59,15 @@ def test_a_gate_is_a_router_where_there_are_experts(neighbour, role):
     assert rule_for(model.tensors["mixer.gate.weight"], model).role == role
 
 
+def test_the_smallest_convolutions_are_kept_while_they_are_a_small_share():
+    def kept(*widths):
+        model = model_of({f"{i}.conv.weight": (width, width, 3, 3) for i, width in enumerate(widths)})
+        return [tensor.shape[0] for tensor in model.tensors.values() if rule_for(tensor, model).kept]
+
+    assert kept(32, 64, 96, 512) == [32, 64]
+    assert kept(64, 64, 64) == kept(128, 2048) == []
+
+
 def test_a_vision_model_on_its_own_is_quantized():
     model = model_of({(name := "vision_model.encoder.layers.0.mlp.fc1.weight"): (256, 64)})
     assert rule_for(model.tensors[name], model).kept is None
@@ -74,17 +86,19 @@ def test_a_square_conv1d_is_told_from_a_linear_by_its_neighbours(widening, view)
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "view"),
-    [
-        ("experts.gate_up_proj", (4, 96, 64), "columns-last"),
-        ("experts.down_proj", (4, 64, 48), "columns-last"),
-        ("experts.gate_up_proj", (4, 64, 96), "transposed"),
-        ("experts.down_proj", (4, 48, 64), "transposed"),
-    ],
+    ("forth", "back"),
+    [("gate_up_proj", "down_proj"), ("input_linear.weight", "output_linear.weight"), ("fc1.weight", "fc2.weight")],
 )
-def test_fused_experts_are_quantized_along_their_inputs(name, shape, view):
-    model = model_of({name: shape}, {"hidden_size": 64})
-    assert view_for(model.tensors[name], model) == view
+@pytest.mark.parametrize(
+    ("inner", "gated", "config"),
+    [(48, True, None), (64, True, None), (32, True, None), (48, False, {"text_config": {"hidden_size": 64}})],
+)
+@pytest.mark.parametrize("view", ["columns-last", "transposed"])
+def test_fused_experts_are_quantized_along_their_inputs_also_when_square(forth, back, inner, gated, config, view):
+    step = -1 if view == "transposed" else 1
+    sides = {forth: (inner * (1 + gated), 64), back: (64, inner)}
+    model = model_of({f"0.experts.{name}": (4, *shape[::step]) for name, shape in sides.items()}, config)
+    assert {view_for(tensor, model) for tensor in model.tensors.values()} == {view}
 
 
 def chosen(skip=(), assignments=(), extra=None, layout=None, **settings):

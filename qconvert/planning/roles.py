@@ -1,7 +1,9 @@
 """What each tensor is, judged from names, shapes and config.json, and whether it is quantized by default."""
 
+import itertools
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +14,7 @@ from qconvert.fields import Json
 
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 CONV1D_NAMES = r"c_attn|q_attn|c_fc|c_proj"
+_SMALL_CONVOLUTION, _SMALL_SHARE = 2**17, 0.03
 
 
 class Model:
@@ -45,6 +48,29 @@ class Model:
     @cached_property
     def has_experts(self) -> bool:
         return any("experts." in name for name in self.tensors)
+
+    @cached_property
+    def expert_stacks(self) -> dict[str, list[Spec]]:
+        """The fused experts of each layer."""
+        stacks = defaultdict(list)
+        for tensor in self.tensors.values():
+            if _FUSED_EXPERTS(tensor, self) and "bias" not in tensor.name:
+                stacks[_stack_owner(tensor.name)].append(tensor)
+        return stacks
+
+    @cached_property
+    def small_convolution(self) -> int:
+        """The size up to which convolutions are kept: as many of the smallest as make up a small share of the model.
+
+        These early, narrow layers cause most of a vision model's error, and hold next to none of its bytes.
+        """
+        sizes = Counter(t.size for t in self.tensors.values() if len(t.shape) == 4 and t.size <= _SMALL_CONVOLUTION)
+        room, largest = _SMALL_SHARE * sum(tensor.size for tensor in self.tensors.values()), 0
+        for size, count in sorted(sizes.items()):
+            if (room := room - size * count) < 0:
+                break
+            largest = size
+        return largest
 
     @cached_property
     def bundles_a_denoiser(self) -> bool:
@@ -85,12 +111,26 @@ def _row_for_each_token(tensor: Spec, model: Model) -> bool:
 
 
 def _experts_inputs_first(tensor: Spec, model: Model) -> bool:
-    """Fused experts are [experts, out, in] in most models, and [experts, in, out] in a few."""
-    if re.match("gpt_oss|llama4|qwen3_vl_moe|aria", str(model.setting("model_type"))):
-        return True
-    hidden = model.setting("hidden_size")
-    inward = 1 if "down" in tensor.name else 2
-    return tensor.shape[inward] != hidden == tensor.shape[3 - inward]
+    """Fused experts are [experts, out, in] in most models, and [experts, in, out] in a few.
+
+    One stack may be square, so the two of a layer are read together: one leads from the model's width to the experts'
+    own, or to twice that if it has the gate too, and the other leads back.
+    """
+    stacks = model.expert_stacks[_stack_owner(tensor.name)]
+    backs = [stack.shape[1:] for stack in stacks if _LEADS_BACK(stack, model)]
+    forths = [stack.shape[1:] for stack in stacks if not _LEADS_BACK(stack, model)]
+    for (rows, columns), back in itertools.product(forths, backs):
+        if back in ((columns, rows / 2), (columns / 2, rows)):
+            return back[0] != columns
+    hidden = model.setting("hidden_size", "d_model")
+    for rows, columns in (*forths, *(back[::-1] for back in backs)):
+        if (rows == hidden) != (columns == hidden):
+            return rows == hidden
+    return bool(re.match("gpt_oss|llama4|qwen3_vl_moe|aria|openai_privacy_filter", str(model.setting("model_type"))))
+
+
+def _stack_owner(name: str) -> str:
+    return name.removesuffix(".weight").rpartition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -104,7 +144,8 @@ class Rule:
 
 
 _EXPERTS = _named(r"\w*experts?")
-_FUSED_EXPERTS = _all(_axes(3), _named(r"\w*experts?|(in|out)put_linear"))
+_FUSED_EXPERTS = _all(_axes(3), _named(r"\w*experts?|\w*moe|(in|out)put_linear"))
+_LEADS_BACK = _named(r"(down\w*|out(put)?_(linear|proj)|c_proj|(linear_)?fc2|w2|wo|w_out)(\.weight)?$")
 _CONV1D = _all(_axes(2), _named(CONV1D_NAMES), lambda _, model: model.has_conv1d)
 
 # The first rule that matches decides.
@@ -128,7 +169,10 @@ RULES = (
     Rule("router", "router of experts", _named(r"router|shared_expert_gate|(mlp|\w*moe|ffn|feed_forward)\.gate")),
     Rule("router", "router of experts", _all(_named("gate"), lambda _, model: model.has_experts)),
     Rule("vision", "vision or audio tower of a language model", _all(
-        _named(r"vision_\w+|visual|audio_tower|\w*modal_projector|mm_projector|connector|(image|audio)_embed"),
+        _named(
+            r"vision(_\w+)?|visual|audio_tower|\w*modal_projector|mm_projector|connector|(image|audio)_embed"
+            r"|embed_(vision|audio)|^(model\.)?(projector|aligner|resampler|vpm|mlp1)"
+        ),
         lambda _, model: model.generates_text,
     )),
     Rule("linear", "T5's wo, which overflows in float16", _all(
@@ -140,6 +184,9 @@ RULES = (
     )),
     Rule("convolution", "input or depthwise convolution", lambda t, _: len(t.shape) > 2 and t.shape[1] <= 4),
     Rule("small", "too small to gain from", lambda t, _: t.shape[0] < 8 or math.prod(t.shape[1:]) < 16),
+    Rule("convolution", "one of the smallest convolutions", lambda t, model: (
+        len(t.shape) == 4 and t.size <= model.small_convolution
+    )),
     Rule("convolution", None, lambda t, _: len(t.shape) > 2),
     Rule("expert", None, _EXPERTS),
     Rule("linear", None, lambda *_: True),
