@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -124,8 +125,10 @@ class Converted:
 
     def recorded_error(self, name: str) -> Error | None:
         """What the manifest says was measured. For display only."""
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
-            return Error.from_json(self.manifest["tensors"][name]["error"]) if self.manifest else None
+        with suppress(KeyError, TypeError, ValueError, ArithmeticError):
+            error = Error.from_json(self.manifest["tensors"][name]["error"]) if self.manifest else None
+            if error and all(0 <= value < math.inf for value in vars(error).values()) and error.to_json():
+                return error  # `to_json` has shown that the figures which follow from these can be worked out
         return None
 
 
@@ -275,9 +278,9 @@ def _take_records(header: Header, description: Description, converted: Converted
     """Match the file's tensors to its records, and keep the records that are whole."""
     unclaimed, layout = dict(header.tensors), LAYOUTS[description.layout]
     for record in description.records:
-        specs, found = stored_specs(record, layout), {}
+        specs, found = stored_specs(record, layout) if layout.holds(record) else {}, {}
         named = {key: part.name for key, part in record.parts.items()}
-        if not layout.holds(record) or named != {key: spec.name for key, spec in specs.items()}:
+        if not specs or named != {key: spec.name for key, spec in specs.items()}:
             yield Problem("damaged", f"{header.file} describes {record.name} wrongly.", record.name)
             continue
         in_adapter = adapter_specs(record, layout)

@@ -1,6 +1,7 @@
 """Bad input gets a message that names the cause, and leaves nothing behind."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -113,6 +114,31 @@ def test_a_file_that_is_not_what_it_seems(data, message, tmp_path, refused):
 )
 def test_a_wrong_option(options, message, source_folder, refused):
     refused(source_folder, message, **options)
+
+
+@pytest.mark.parametrize(
+    ("piece", "count", "message"),
+    [(b"{},", 1_100_000, "1,000,000 tensors"), (b"0,", 13_000_000, "12,000,000 values"), (b"[", 65, "64 deep")],
+)
+def test_a_header_past_a_limit_is_refused_before_it_is_parsed(piece, count, message, tmp_path, refused, monkeypatch):
+    (tmp_path / "model.safetensors").write_bytes(container(b'{"a":[' + piece * count + b"0]}"))
+    monkeypatch.delattr(json, "loads")
+    refused("model.safetensors", f"more than {message}, which is the limit")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+def test_a_side_file_past_a_limit(name, source_folder, refused):
+    (source_folder / name).write_text('{"a":' * 100 + "0" + "}" * 100)
+    refused(source_folder, f"{name} .* nested more than 64 deep")
+    os.truncate(source_folder / name, 2**31)
+    refused(source_folder, f"{name} .* the limit for text is")
+
+
+def test_the_limit_on_tensors_holds_over_all_shards(source_folder, refused, monkeypatch):
+    index = json.loads((file := source_folder / "model.safetensors.index.json").read_text())
+    file.write_text(json.dumps({"weight_map": dict(list(index["weight_map"].items())[:3])}))
+    monkeypatch.setattr("qconvert.checkpoint.source.MAX_TENSORS", 10)
+    refused(source_folder, "tensors, which is the limit")
 
 
 def test_a_source_that_is_not_there(refused, tmp_path):

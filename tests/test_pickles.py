@@ -16,6 +16,7 @@ import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file, save_file
+from torch.utils.serialization import config as serialization_config
 
 import qconvert
 from checkpoints import llama_config, write_folder
@@ -40,6 +41,11 @@ def legacy(saved, file):
     torch.save(saved, file, _use_new_zipfile_serialization=False)
 
 
+def without_checksums(saved, file):
+    with serialization_config.patch({"save.compute_crc32": False}):
+        torch.save(saved, file)
+
+
 def rezipped(saved, file):
     torch.save(saved, "plain.pt")
     with zipfile.ZipFile("plain.pt") as plain, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as packed:
@@ -47,7 +53,9 @@ def rezipped(saved, file):
             packed.writestr(name, plain.read(name))
 
 
-@pytest.mark.parametrize(("save", "file"), [(torch.save, "a.bin"), (legacy, "a.pth"), (rezipped, "a.pt")])
+@pytest.mark.parametrize(
+    ("save", "file"), [(torch.save, "a.bin"), (legacy, "a.pth"), (rezipped, "a.pt"), (without_checksums, "a.pt")]
+)
 def test_any_view_of_any_storage_gives_what_safetensors_gives(save, file, tensors, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))

@@ -122,7 +122,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse(file: Path, text: bytes) -> tuple[Header, int]:
     check_json(text, is_header=True)
     document = json.loads(text.decode(), object_pairs_hook=_unique)
-    metadata = document.pop("__metadata__", None) or {}
+    metadata = {} if (given := document.pop("__metadata__", None)) is None else given
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata is not all text")
     "".join([*document, *metadata, *metadata.values()]).encode()  # lone surrogates are no text either

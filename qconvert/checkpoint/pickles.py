@@ -5,6 +5,7 @@ temporary file. This is the one module of its package that needs torch, so it is
 """
 
 import itertools
+import os
 import pickle
 import re
 import struct
@@ -90,13 +91,20 @@ def _plain_records(file: Path) -> dict[int, int]:
                 raise QConvertError(f"{file} has a pickle of {size:,} bytes; the limit is {limits.MAX_HEADER_BYTES:,}.")
             if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
                 return {}
-            if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-                return {}
+            if members["data.pkl"].CRC:  # torch can be told to write none
+                archive.read(members["data.pkl"])  # checks it
             records = {}
-            for member in members.values():
+            for name, member in members.items():
+                archive.open(member).close()  # checks the member's own header
                 stream.seek(member.header_offset + 26)  # the lengths of the name and of the padding that follow
-                records[member.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))] = member.file_size
-        except (zipfile.BadZipFile, struct.error, ValueError, RuntimeError, EOFError, OverflowError):
+                start = stream.seek(sum(struct.unpack("<HH", stream.read(4))), os.SEEK_CUR)
+                if name == "byteorder" and stream.read(6) != b"little":
+                    return {}
+                records[start] = member.file_size
+            following = [*sorted(member.header_offset for member in members.values())[1:], archive.start_dir]
+            if any(start + records[start] > end for start, end in zip(sorted(records), following, strict=True)):
+                raise ValueError("its members overlap")
+        except (zipfile.BadZipFile, struct.error, ValueError, RuntimeError, EOFError, OverflowError, OSError):
             raise QConvertError(f"{file} is cut off or damaged. Download or copy it again.") from None
     return records
 
@@ -177,7 +185,7 @@ def _offset(tensor: Tensor, records: Mapping[int, int]) -> int | None:
     if start is None or start not in records or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return None
     within = int(tensor.storage_offset()) * tensor.itemsize
-    return start + within if within + tensor.nbytes <= records[start] else None
+    return start + within if within + tensor.nbytes <= records[start] == tensor.untyped_storage().nbytes() else None
 
 
 def _unpack(name: str, tensor: Tensor, file: Path, unpacked: IO[bytes]) -> int:
