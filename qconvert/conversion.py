@@ -4,36 +4,33 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.calibration.request import Request
+from qconvert.calibration.texts import Corpus
 from qconvert.checkpoint.destination import Destination, check_side_output
-from qconvert.checkpoint.files import json_bytes
-from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
 from qconvert.checkpoint.pipeline import is_pipeline
-from qconvert.checkpoint.record import KEPT_PART
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate
-from qconvert.checkpoint.staging import Staging, staged
-from qconvert.engine.crew import Crew, Progress
-from qconvert.engine.resuming import SURVEY, Ledger, Step
+from qconvert.checkpoint.staging import staged
+from qconvert.engine.crew import Progress
+from qconvert.engine.resuming import Ledger
 from qconvert.engine.startup import start_device
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
 from qconvert.pipelines.writing import quantize_pipeline
-from qconvert.planning.plan import Job, Outcome, Plan, make_plan
-from qconvert.planning.recipe import Recipe, Settings
+from qconvert.planning.memory import check_memory
+from qconvert.planning.plan import Outcome, Plan, make_plan
+from qconvert.planning.recipe import Recipe, Settings, parse_size
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import scheme_text
 from qconvert.reports.report import QuantizeReport, TensorReport
 from qconvert.schemes.quality import ceiling
 from qconvert.sources import open_source
-from qconvert.version import __version__
 from qconvert.wording import counted
+from qconvert.writing import write_output
 
 if TYPE_CHECKING:
     import torch
@@ -64,6 +61,7 @@ def quantize(
     recipe: PathLike | None = None,
     layout: str | None = None,
     device: str | torch.device = "auto",
+    max_memory: int | str | None = None,
     dry_run: bool = False,
     write_recipe: PathLike | None = None,
     resume: bool = False,
@@ -94,19 +92,23 @@ def quantize(
         if model is not None and not options.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
         request = Request.of(calibration, model, trust_remote_code)
+        limit = None if max_memory is None else parse_size(max_memory)
         if is_pipeline(src := locate(src)):
-            each = partial(quantize, device=device, progress=progress)
+            each = partial(quantize, device=device, max_memory=limit, progress=progress)
             return quantize_pipeline(
                 src, output, options, each, device,
                 dry_run=dry_run, write_recipe=write_recipe, resume=resume, overwrite=overwrite,
             )  # fmt: skip
-        plan = make_plan(open_source(src), options)
+        plan = make_plan(open_source(src), options, limit)
+        on_text = request.data is None or isinstance(request.data, Corpus)
+        check_memory(plan, on_text)
         destination = Destination.choose(output, _default_name(plan), plan.is_folder)
         if not dry_run:
             _check(destination, plan, overwrite)
         tour = cache(partial(_tour, plan, request, device, progress))
         if options.has_budget:
             plan = _fitted(plan, tour, device, progress)
+            check_memory(plan, on_text)
 
         if write_recipe is not None:
             Path(write_recipe).write_text(plan.resolved_recipe().to_toml(), encoding="utf-8")
@@ -120,9 +122,9 @@ def quantize(
                 ledger = Ledger(plan, options, staging)
                 ledger.take_up(progress)
                 touring = tour() if any(job.calibrated for job in plan.jobs) else None
-                outcomes, ran_on = _write(plan, staging, ledger, touring, device, progress)
+                outcomes, used = write_output(plan, staging, ledger, touring, device, progress)
                 remarks = [*touring.batches.notes, *_fallbacks(outcomes)] if touring else []
-                remarks += ledger.remarks()
+                ran_on, remarks = used.described, [*remarks, *ledger.remarks(), *_crowding(used.crowded)]
 
     tensors = [
         TensorReport.of(outcome.record, list(job.targets.values()), outcome.error, output_error=outcome.output_error)
@@ -152,7 +154,7 @@ def _fitted(plan: Plan, tour: Callable[[], Tour], device: str | torch.device, pr
     from qconvert.engine.budget import fit_budget, weight_losses
 
     if not plan.recipe.calibration:
-        return fit_budget(plan, partial(weight_losses, opened, progress))
+        return fit_budget(plan, partial(weight_losses, opened, progress, plan.in_flight))
     from qconvert.calibration.losses import output_losses
 
     return fit_budget(plan, lambda jobs: output_losses(tour(), jobs))
@@ -178,89 +180,6 @@ def _check(destination: Destination, plan: Plan, overwrite: bool) -> None:
     destination.check([plan.source.path, *(shard.file for shard in plan.source.shards)], names, overwrite)
 
 
-def _source_bytes(job: Job) -> int:
-    return job.source.nbytes
-
-
-def _write(
-    plan: Plan,
-    staging: Staging,
-    ledger: Ledger,
-    tour: Tour | None,
-    device_name: str | torch.device,
-    progress: Progress | None,
-) -> tuple[list[Outcome], str]:
-    def copy(job: Job) -> Outcome:
-        checksum = staging.copy(job.source, job.targets[KEPT_PART])
-        return job.finished(checksum, {KEPT_PART: checksum})
-
-    def copy_file(name: str) -> tuple[str, str]:
-        return name, staging.copy_file(plan.source.path / name, Path(name))
-
-    surveys = [*(link.readers for link in plan.folding.links), *plan.scale_sharers]
-    surveyed = sum(plan.source.tensors[name].nbytes for names in surveys for name in names)
-    with Crew(sum(map(_source_bytes, plan.jobs)) + surveyed, progress) as crew:
-        # Copies need no torch, so they go on during the seconds that it takes to import.
-        copies = crew.start(ledger.once(copy), [job for job in plan.jobs if job.copied], _source_bytes)
-        files = crew.start(copy_file, plan.copied_files, lambda _: 0)
-        device = tour.device if tour else start_device(device_name)
-        from qconvert.engine.converter import Converter
-        from qconvert.engine.fold_survey import fold_vectors
-        from qconvert.engine.scale_survey import shared_scales
-
-        ran_on = f"{device}, {device.kernels.NAME} kernels"
-        ledger.agree({"the device": ran_on, "torch's version": device.torch_version})
-        if survey := ledger.finished.get(SURVEY):
-            crew.advance(surveyed)
-        else:
-            vectors = fold_vectors(plan, device, crew)
-            ledger.note(SURVEY, survey := Step([], vectors, shared_scales(plan, vectors, device, crew)))
-        vectors = dict(survey.vectors)
-        converter = Converter(device, plan.layout, vectors, dict(survey.outer_scales), staging)
-        done = []
-        if tour:
-            from qconvert.calibration.calibrator import calibrate
-
-            done = calibrate(plan, tour, converter, ledger, crew.advance)
-        written = {outcome.record.name for outcome in done}
-        work = [job for job in plan.jobs if not job.copied and job.record.name not in written]
-        done += [*crew.start(ledger.once(converter), work, _source_bytes, device.threads)(), *copies()]
-        side_files = dict(files())
-
-    by_name = {outcome.record.name: outcome for outcome in done}
-    outcomes = [by_name[job.record.name] for job in plan.jobs]
-    side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
-    _describe(plan, outcomes, vectors, side_files, tour.batches.about if tour else None, staging)
-    return outcomes, ran_on
-
-
-def _describe(
-    plan: Plan,
-    outcomes: Sequence[Outcome],
-    vectors: Mapping[str, bytes],
-    side_files: Mapping[str, str],
-    calibration: Json | None,
-    staging: Staging,
-) -> None:
-    """Write the headers, now that the checksums are known, and the manifest."""
-    records = [outcome.record for outcome in outcomes]
-    description = replace(plan.description, id=conversion_id(records), records=records, folds=vectors)
-    for file, header in plan.headers(description).items():
-        staging.write(file, header)
-    manifest = {"format": KEY, "producer": f"qconvert {__version__}", **description.to_json()}
-    tensors = manifest.pop("tensors")
-    for outcome in outcomes:
-        tensors[outcome.record.name] |= outcome.measurements()
-    manifest |= {
-        "recipe": plan.resolved_recipe().to_json(),
-        **({"calibration": calibration} if calibration else {}),
-        "quantization_config": plan.layout.config(records),
-        "side_files": dict(sorted(side_files.items())),
-        "tensors": tensors,
-    }
-    staging.write(Path(FOLDER_MANIFEST), json_bytes(manifest))
-
-
 def _repacking(plan: Plan, outcomes: Sequence[Outcome]) -> list[str]:
     repacked = [outcome for job, outcome in zip(plan.jobs, outcomes, strict=True) if job.choice.method == REPACK]
     if not repacked:
@@ -268,6 +187,14 @@ def _repacking(plan: Plan, outcomes: Sequence[Outcome]) -> list[str]:
     worst = max(outcome.error.relative if outcome.error else 0 for outcome in repacked)
     loss = f" Rounding their scales to the layout's type cost a relative error of up to {worst:.1e}." if worst else ""
     return [f"{counted(len(repacked), 'tensor')} repacked, with the source's own codes.{loss}"]
+
+
+def _crowding(names: Collection[str]) -> Iterator[str]:
+    if names:
+        yield (
+            f"Memory ran out at {counted(len(names), 'tensor')}, which then went in smaller chunks. "
+            "For the same bytes in every run, set a --max-memory that fits."
+        )
 
 
 def _fallbacks(outcomes: Sequence[Outcome]) -> Iterator[str]:

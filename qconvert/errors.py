@@ -15,7 +15,7 @@ class IntegrityError(QConvertError):
 
 
 class OutOfMemory(QConvertError):
-    """The GPU is full. The same work may succeed in smaller pieces, or later."""
+    """The device is full. The same work may succeed in smaller pieces, or later."""
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -124,6 +124,10 @@ def quantize(
         str | None, _option(FOR_WHOM, f"The runtime's format: {', '.join(LAYOUTS)}. By default native.", metavar="NAME")
     ] = None,
     device: Device = "auto",
+    max_memory: Annotated[
+        str | None,
+        _option(RUNNING, "Hold tensors to this much memory, such as 4GB. Large ones go in chunks.", metavar="SIZE"),
+    ] = None,
     dry_run: Annotated[bool, _option(RUNNING, "Show the plan and the size, and convert nothing.", "--dry-run")] = False,
     write_recipe: Annotated[
         Path | None, _option(RUNNING, "With --dry-run, save the plan as a recipe.", metavar="FILE.toml")
@@ -155,6 +159,7 @@ def quantize(
             recipe=recipe,
             layout=layout,
             device=device,
+            max_memory=max_memory,
             dry_run=dry_run,
             write_recipe=write_recipe,
             resume=resume,

@@ -13,8 +13,9 @@ from qconvert.calibration.tour import Tour
 from qconvert.calibration.walking import Call, Pair
 from qconvert.calibration.weights import Loan
 from qconvert.checkpoint.files import new_checksum
-from qconvert.engine.converter import Converter, finite_matrix
+from qconvert.engine.converter import Converter
 from qconvert.engine.fold_survey import vectors_of
+from qconvert.engine.matrices import finite_matrix
 from qconvert.engine.measure import decoded_matrix, measure
 from qconvert.engine.resuming import Ledger, Step
 from qconvert.engine.scale_survey import shared_scale
@@ -183,7 +184,7 @@ class _Calibrator:
                 weight = quantize_matrix(matrix, form, "search", kernels, None, outer, detachable=True)
                 decoded = decoded_matrix(weight, fold, kernels)
                 found = measure(source, decoded, weight, fold, record.rounding, kernels)
-                converter.require_within(found.bound, found.error, source, weight, record.name)
+                converter.require_within(found.bound, found.error, [source], form.scheme, record.name)
             if sum(one.rows.stop - one.rows.start for one in inputs) < len(source):
                 fallback = fallback or _PARTLY_SEEN
             error = output_error(source, decoded, inputs) if inputs else None

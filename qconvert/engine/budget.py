@@ -2,25 +2,26 @@
 
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from qconvert.engine.converter import finite_matrix
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.device import Device
+from qconvert.engine.matrices import numbered, survey
 from qconvert.engine.measure import error_between
 from qconvert.errors import QConvertError
-from qconvert.passes.balance import column_scales
+from qconvert.kernels import Kernels
+from qconvert.passes.balance import column_scales_of
 from qconvert.passes.inputs import Inputs, output_error
 from qconvert.passes.pipeline import rounder, transformed
 from qconvert.planning.plan import Job, Plan, make_plan
 from qconvert.planning.recipe import Override, Recipe, Settings
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import Form, ceil_div
 from qconvert.wording import size
 
 # By rising size, and densest from 3 to 5 bits, where budgets mostly lie.
@@ -42,7 +43,7 @@ class Option:
     scheme: str
 
 
-def fit_budget(plan: Plan, survey: Callable[[list[Job]], list[Losses]]) -> Plan:
+def fit_budget(plan: Plan, losses: Callable[[list[Job]], list[Losses]]) -> Plan:
     """The plan with a scheme for each tensor that no override pinned, spelled out in its recipe."""
     free = [job for job in plan.jobs if job.record.form and not job.choice.pinned]
     sizes = {job.record.name: {name: _bytes(plan, job, name) for name in LADDER} for job in free}
@@ -53,7 +54,7 @@ def fit_budget(plan: Plan, survey: Callable[[list[Job]], list[Losses]]) -> Plan:
 
     options = {
         job.record.name: [Option(sizes[job.record.name][scheme], loss, scheme) for scheme, loss in own.items()]
-        for job, own in zip(free, survey(free), strict=True)
+        for job, own in zip(free, losses(free), strict=True)
     }
     # Headers grow a little with the mix, so for a size the first try may overshoot. The room is then bisected.
     fitted, used = smallest, least
@@ -107,25 +108,28 @@ def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:
     ordered = sorted(schemes, key=lambda name: LADDER.index(schemes[name]))
     overrides = tuple(Override(tuple(names), Settings(s)) for s, names in groupby(ordered, schemes.__getitem__))
     recipe = replace(plan.recipe, overrides=plan.recipe.overrides + overrides, target_bits=None, target_size=None)
-    return make_plan(plan.source, recipe)
+    return make_plan(plan.source, recipe, plan.max_memory)
 
 
-def weight_losses(device: Device, progress: Progress | None, jobs: list[Job]) -> list[Losses]:
-    with Crew(sum(job.source.nbytes for job in jobs), progress) as crew:
+def weight_losses(device: Device, progress: Progress | None, in_flight: int | None, jobs: list[Job]) -> list[Losses]:
+    with Crew(sum(job.source.nbytes for job in jobs), progress, in_flight) as crew:
         return crew.start(lambda job: losses_of(job, device), jobs, lambda job: job.source.nbytes, device.threads)()
 
 
 def losses_of(job: Job, device: Device, inputs: Sequence[Inputs] = ()) -> Losses:
     """From rounding a sample of the tensor's rows. With `inputs`, the error is that of their outputs."""
-    assert job.record.form is not None
-    tensor, _ = device.load(job.source)
-    with device.computing(job.record.name) as kernels:
-        matrix = finite_matrix(tensor, job.source, job.record.view)
-        scales = column_scales(matrix, kernels) if job.record.form.column_scale else None
-        count = min(len(matrix), max(16, _SAMPLED_WEIGHTS // matrix.shape[1]))
-        rows = torch.arange(count, device=matrix.device) * len(matrix) // count
-        matrix = transformed(matrix, scales, job.record.form.hadamard)
-        sample, sensitivity = matrix[rows], _sensitivity(job, kernels.compare(matrix, matrix)[:, 0])
+    height, width = job.form.shape
+    count = min(height, max(16, _SAMPLED_WEIGHTS // width))
+
+    def sampled(chunks: Iterable[Tensor], kernels: Kernels) -> Losses:
+        scales = column_scales_of(chunks, kernels) if job.form.column_scale else None
+        samples, energies = [], []
+        for rows, chunk in numbered(chunks):
+            matrix = transformed(chunk, scales, job.form.hadamard)
+            first, last = (ceil_div(row * count, height) for row in (rows.start, rows.stop))
+            samples.append(matrix[torch.arange(first, last, device=matrix.device) * height // count - rows.start])
+            energies.append(kernels.compare(matrix, matrix)[:, 0])
+        sample, sensitivity = torch.cat(samples), _sensitivity(job, torch.cat(energies))
         busiest = max(inputs, key=lambda one: one.tokens, default=None)
         met = [replace(busiest, rows=slice(None)).through(None, scales, job.form.hadamard)] if busiest else []
         losses = {}
@@ -133,7 +137,9 @@ def losses_of(job: Job, device: Device, inputs: Sequence[Inputs] = ()) -> Losses
             decoded = rounder(_form(job, scheme), job.choice.method, kernels)(sample).decode(kernels)
             error = output_error(sample, decoded, met) if met else error_between(sample, decoded, kernels).relative
             losses[scheme] = error**2 * sensitivity
-    return losses
+        return losses
+
+    return survey(job, device, sampled)
 
 
 def _sensitivity(job: Job, row_energies: Tensor) -> float:

@@ -1,18 +1,20 @@
 """The work of a conversion that needs torch: one job from source bytes to output bytes."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.files import checksum
-from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.files import checksum, stream
 from qconvert.checkpoint.record import KEPT_PART, ROWS_FIRST
 from qconvert.checkpoint.staging import Staging
+from qconvert.engine.chunked import Joiner, quantize_chunks
 from qconvert.engine.device import Device
-from qconvert.engine.measure import decoded_matrix, error_between, measure
-from qconvert.engine.views import Rescaling, to_matrix
+from qconvert.engine.matrices import Chunks, finite_matrix, within_memory
+from qconvert.engine.measure import decoded_matrix, error_between, judged, measure
+from qconvert.engine.views import Rescaling
 from qconvert.errors import QConvertError
 from qconvert.kernels import Kernels
 from qconvert.layouts import Layout
@@ -22,23 +24,16 @@ from qconvert.passes.recast import recast
 from qconvert.planning.plan import Job, Outcome
 from qconvert.planning.repacking import REPACK
 from qconvert.schemes.quality import Error
+from qconvert.schemes.scheme import Scheme
 from qconvert.weight import TORCH_DTYPES, QuantizedWeight
 
 _SCALE_ROUNDING = 2.0**-8
 """The most that repacking may lose, where a layout stores scales in a narrower float."""
 
 
-def finite_matrix(tensor: Tensor, source: Placed, view: str) -> Tensor:
-    """The matrix to quantize, which must hold no NaN or Inf."""
-    matrix = to_matrix(tensor, view)
-    if not all(math.isfinite(end.item()) for end in torch.aminmax(matrix)):
-        count = matrix.numel() - int(matrix.isfinite().sum())
-        kinds = "NaN, Inf or beyond float32" if source.dtype == "F64" else "NaN or Inf"
-        raise QConvertError(
-            f"{source.file}: {source.name} has {count} value{'s that are' if count > 1 else ' that is'} {kinds}. "
-            f"The checkpoint is probably damaged. To copy the tensor as it is: --skip '{source.name}'"
-        )
-    return matrix
+def _rounding(job: Job) -> tuple[str, int | None]:
+    """The method, and the seed if rounding is stochastic."""
+    return "rtn" if job.choice.method == "rtn" else "search", job.seed if job.record.rounding == "stochastic" else None
 
 
 @dataclass(frozen=True)
@@ -50,6 +45,9 @@ class Converter:
     staging: Staging
 
     def __call__(self, job: Job) -> Outcome:
+        return within_memory(job, self.device, partial(self._whole, job), self._chunked)
+
+    def _whole(self, job: Job) -> Outcome:
         return self.write(job, *(self._repacked(job) if job.choice.method == REPACK else self._converted(job)))
 
     def outer_scale(self, name: str) -> Tensor | None:
@@ -83,15 +81,38 @@ class Converter:
                 return {KEPT_PART: stored}, source_checksum, None
 
             source = finite_matrix(tensor, job.source, record.view)
-            seed = job.seed if record.rounding == "stochastic" else None
-            method, outer = "rtn" if job.choice.method == "rtn" else "search", self.outer_scale(record.name)
+            (method, seed), outer = _rounding(job), self.outer_scale(record.name)
             folded = fold.apply(source) if fold else source
             detachable = not self.layout.holds_extras  # a runtime may leave an adapter out, and say nothing
             weight = quantize_matrix(folded, record.form, method, kernels, seed, outer, detachable)
             del folded
             found = measure(source, decoded_matrix(weight, fold, kernels), weight, fold, record.rounding, kernels)
-            self.require_within(found.bound, found.error, source, weight, record.name)
+            self.require_within(found.bound, found.error, [source], weight.scheme, record.name)
             return self.parts(weight, record.name, kernels), source_checksum, found.error
+
+    def _chunked(self, chunks: Chunks, kernels: Kernels) -> Outcome:
+        job, record, staging = chunks.job, chunks.job.record, self.staging
+        fold = Rescaling.of(record.fold, self.vectors, self.device.torch) if record.fold else None
+        method, seed = _rounding(job)
+        constants = self.layout.constants(record, job.form)
+        joiners = {key: Joiner(target) for key, target in job.targets.items() if key not in constants}
+        figures = []
+        for weight, measured in quantize_chunks(chunks, fold, method, kernels, seed, self.outer_scale(record.name)):
+            figures.append(measured)
+            parts = self.parts(weight, record.name, kernels)
+            for key, joiner in joiners.items():
+                part, target = parts.pop(key), job.targets[key]
+                assert (part.dtype, part.is_contiguous()) == (TORCH_DTYPES[target.dtype], True)
+                with staging.writing(target.file, target.offset) as sink:
+                    self.device.store(part, joiner.place(part, sink))
+        found = judged(figures, job.form.scheme, record.rounding)
+        self.require_within(found.bound, found.error, chunks, job.form.scheme, record.name)
+        for key, constant in constants.items():
+            with staging.writing(job.targets[key].file, job.targets[key].offset) as sink:
+                sink(0, memoryview(constant.data))
+        # Neither the source nor the parts went by in the order of their bytes, so both are read again to be hashed.
+        checksums = {key: stream(staging.placed(target)) for key, target in job.targets.items()}
+        return job.finished(stream(job.source), checksums, found.error)
 
     def _repacked(self, job: Job) -> tuple[dict[str, Tensor], str, Error]:
         assert isinstance(job.source, Encoded) and job.record.form is not None
@@ -101,17 +122,18 @@ class Converter:
             source = finite_matrix(before.decode(kernels), job.source, ROWS_FIRST)
             weight = recast(before, job.record.form.scheme, kernels)
             error = error_between(source, weight.decode(kernels), kernels)
-            self.require_within(_SCALE_ROUNDING, error, source, weight, job.record.name)
+            self.require_within(_SCALE_ROUNDING, error, [source], weight.scheme, job.record.name)
             return self.parts(weight, job.record.name, kernels), source_checksum, error
 
-    def require_within(self, bound: float, error: Error, source: Tensor, weight: QuantizedWeight, name: str) -> None:
+    def require_within(self, bound: float, error: Error, source: Iterable[Tensor], scheme: Scheme, name: str) -> None:
         if not error.relative <= bound:
-            storage = weight.scheme.scale if isinstance(weight.scheme.scale, str) else "quantized"
+            storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
+            peak = max(chunk.abs().max().item() for chunk in source)
             other = "" if self.layout.holds_extras else "Use --layout native, or "
             raise QConvertError(
                 f"{name} would come out with a relative error of {error.relative:.3g}, where "
-                f"{weight.scheme.name} should give at most {bound:.3g}. Its values reach "
-                f"{source.abs().max().item():.3g}, which {storage} scales cannot hold. {other}--skip '{name}'."
+                f"{scheme.name} should give at most {bound:.3g}. Its values reach "
+                f"{peak:.3g}, which {storage} scales cannot hold. {other}--skip '{name}'."
             )
 
     def parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:

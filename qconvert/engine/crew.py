@@ -22,7 +22,9 @@ IN_FLIGHT_BYTES = 768 * 2**20
 class Crew:
     """Leaving the `with` block drops the jobs that have not started, and waits for the others."""
 
-    def __init__(self, total_bytes: int, progress: Progress | None) -> None:
+    def __init__(self, total_bytes: int, progress: Progress | None, in_flight: int | None = None) -> None:
+        """`in_flight` may lower IN_FLIGHT_BYTES."""
+        self._room = IN_FLIGHT_BYTES if in_flight is None else min(in_flight, IN_FLIGHT_BYTES)
         self._total, self._done, self._progress = total_bytes, 0, progress
         self._pools: list[ThreadPoolExecutor] = []
         self._futures: list[Future[Any]] = []
@@ -57,7 +59,7 @@ class Crew:
             held = size(item) if threads else 0
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._stopping or not held or not self._held or self._held + held <= IN_FLIGHT_BYTES
+                    lambda: self._stopping or not held or not self._held or self._held + held <= self._room
                 )
                 if self._stopping:
                     raise InterruptedError

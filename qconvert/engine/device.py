@@ -1,5 +1,6 @@
 """The device that does the arithmetic, and moving tensors between it and files."""
 
+import gc
 import itertools
 import os
 import re
@@ -34,10 +35,36 @@ class Device:
         self.torch = device
         self.kernels: Kernels = kernels_for(device)
         self.threads = 2  # one computes, on all of torch's threads, while the other reads or writes
-        self._computing = threading.Lock()
+        self.crowded: set[str] = set()
+        """The tensors that ran out of memory, and were done again in smaller chunks."""
+        self._computing, self._entrance = threading.Lock(), threading.Lock()
+        self._occupants, self._left = 0, threading.Condition()
 
     def __str__(self) -> str:
         return str(self.torch)
+
+    @property
+    def described(self) -> str:
+        return f"{self}, {self.kernels.NAME} kernels"
+
+    @contextmanager
+    def occupied(self, alone: bool) -> Iterator[None]:
+        """The span in which a job holds memory. One that is to be `alone` keeps others out, and waits for the rest."""
+        with self._entrance:
+            if alone:
+                with self._left:
+                    self._left.wait_for(lambda: not self._occupants)
+                gc.collect()  # a failed attempt's tensors hang on its traceback
+                yield
+                return
+            with self._left:
+                self._occupants += 1
+        try:
+            yield
+        finally:
+            with self._left:
+                self._occupants -= 1
+                self._left.notify_all()
 
     @contextmanager
     def computing(self, name: str) -> Iterator[Kernels]:
@@ -158,8 +185,13 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 def _memory_explained(name: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise OutOfMemory(f"The GPU ran out of memory at {name}. Free some, or use --device cpu.") from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+            raise OutOfMemory(f"The machine ran out of memory at {name}. Free some.") from None
+        # cuBLAS and Triton allocate past torch, and fail in their own words.
+        if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|_ALLOC_FAILED", str(error)):
+            raise OutOfMemory(f"The GPU ran out of memory at {name}. Free some, or use --device cpu.") from None
+        raise
 
 
 def open_device(name: str | torch.device) -> Device:

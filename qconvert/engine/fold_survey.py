@@ -7,11 +7,11 @@ and in return no job needs more than one tensor in memory, however many experts 
 import torch
 from torch import Tensor
 
-from qconvert.engine.converter import finite_matrix
 from qconvert.engine.crew import Crew
 from qconvert.engine.device import Device
+from qconvert.engine.matrices import survey
 from qconvert.engine.views import Rescaling
-from qconvert.passes.balance import column_scales, pooled
+from qconvert.passes.balance import column_scales_of, pooled
 from qconvert.planning.folding import Link
 from qconvert.planning.plan import Plan
 
@@ -19,13 +19,11 @@ from qconvert.planning.plan import Plan
 def fold_vectors(plan: Plan, device: Device, crew: Crew) -> dict[str, bytes]:
     jobs = {job.record.name: job for job in plan.jobs}
 
-    def survey(name: str) -> Tensor:
-        tensor, _ = device.load(jobs[name].source)
-        with device.computing(name) as kernels:
-            return column_scales(finite_matrix(tensor, jobs[name].source, jobs[name].record.view), kernels).cpu()
+    def scales(name: str) -> Tensor:
+        return survey(jobs[name], device, lambda chunks, kernels: column_scales_of(chunks, kernels).cpu())
 
     names = [name for link in plan.folding.links for name in link.readers]
-    found = dict(zip(names, crew.start(survey, names, lambda n: jobs[n].source.nbytes, device.threads)(), strict=True))
+    found = dict(zip(names, crew.start(scales, names, lambda n: jobs[n].source.nbytes, device.threads)(), strict=True))
 
     vectors: dict[str, bytes] = {}
     for link in plan.folding.links:

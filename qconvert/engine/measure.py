@@ -1,6 +1,7 @@
 """Measuring a quantized weight against its source. `quantize` and `verify` judge by the same code."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +15,13 @@ from qconvert.kernels.blocks import to_blocks
 from qconvert.kernels.hadamard import stretches
 from qconvert.passes.pipeline import transformed
 from qconvert.schemes.quality import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
+from qconvert.schemes.scheme import Scheme
 from qconvert.weight import QuantizedWeight
 
 _ROW_MARGIN = 3.0
+
+RowFigures = tuple[NDArray[np.float64], NDArray[np.float64]]
+"""For each row: what `compare` gives, and the energy of its plain scales."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,26 @@ def decoded_matrix(weight: QuantizedWeight, fold: Rescaling | None, kernels: Ker
 def measure(
     source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: Rescaling | None, rounding: str, kernels: Kernels
 ) -> Measurement:
+    return judged([row_figures(source, decoded, weight, fold, kernels)], weight.scheme, rounding)
+
+
+def row_figures(
+    source: Tensor,
+    decoded: Tensor,
+    weight: QuantizedWeight,
+    fold: Rescaling | None,
+    kernels: Kernels,
+    ranges: tuple[Tensor, Tensor] | None = None,
+) -> RowFigures:
+    """`ranges` are those of the blocks, where these reach beyond the rows at hand."""
     sums = kernels.compare(source, decoded).cpu().numpy()
-    scales = _scale_energies(source, weight, fold or Rescaling(), kernels).cpu().numpy()
+    return sums, _scale_energies(source, weight, fold or Rescaling(), kernels, ranges).cpu().numpy()
+
+
+def judged(chunks: Sequence[RowFigures], scheme: Scheme, rounding: str) -> Measurement:
+    sums, scales = chunks[0] if len(chunks) == 1 else (np.concatenate(each) for each in zip(*chunks, strict=True))
     error = _error(sums)
-    bound = rounding_bound(weight.scheme, math.sqrt(scales.sum()) / (error.source_norm or 1.0), rounding)
+    bound = rounding_bound(scheme, math.sqrt(scales.sum()) / (error.source_norm or 1.0), rounding)
     with np.errstate(invalid="ignore"):
         shares = np.maximum(sums[:, 0], np.maximum(sums[:, 0].mean(), scales / scales.sum() * sums[:, 0].sum()))
         ruined = np.flatnonzero(sums[:, 2] > (_ROW_MARGIN * bound) ** 2 * shares)
@@ -81,7 +102,9 @@ def histogram(source: Tensor, decoded: Tensor, error: Error) -> Histogram:
     return Histogram(shares(source), shares(decoded))
 
 
-def _scale_energies(source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels) -> Tensor:
+def _scale_energies(
+    source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels, ranges: tuple[Tensor, Tensor] | None
+) -> Tensor:
     """Each row's sum of its weights' squared plain scales: found as they were rounded, weighed as in the source."""
     scheme, (rows, columns) = weight.scheme, weight.shape
     row_gain, column_gain = (source.new_ones(n, dtype=torch.float64) for n in (rows, columns))
@@ -98,7 +121,7 @@ def _scale_energies(source: Tensor, weight: QuantizedWeight, fold: Rescaling, ke
             runs = column_gain[stretch].view(-1, size)
             runs.copy_(runs.mean(dim=1, keepdim=True))
 
-    low, high = (end.double() for end in kernels.ranges(to_blocks(matrix, scheme)))
+    low, high = (end.double() for end in ranges or kernels.ranges(to_blocks(matrix, scheme)))
     reach = (high - low if scheme.zero else torch.maximum(high, -low)).view(scheme.scale_shape(weight.shape))
     height, width = scheme.block_for(weight.shape)
     across = torch.nn.functional.pad(column_gain, (0, -columns % width)).view(-1, width).sum(dim=1)

@@ -43,7 +43,7 @@ class Ledger:
             {
                 "qconvert's version": __version__,
                 "the source": _stamps(plan),
-                "the options": asked.to_json(),
+                "the options": asked.to_json() | {"max_memory": plan.max_memory},
                 "the plan": checksum(json_bytes(plan.resolved_recipe().to_json())),
             }
         )

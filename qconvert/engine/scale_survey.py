@@ -1,12 +1,15 @@
 """Finding the scale of scales that fused layers share. A server keeps one for q, k and v, and would misread three."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from qconvert.engine.converter import finite_matrix
+from torch import Tensor
+
 from qconvert.engine.crew import Crew
 from qconvert.engine.device import Device
+from qconvert.engine.matrices import numbered, survey
 from qconvert.engine.views import Rescaling
+from qconvert.kernels import Kernels
 from qconvert.planning.plan import Job, Plan
 from qconvert.schemes.scheme import Scheme
 
@@ -29,13 +32,18 @@ def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Devi
     """A power of two, so that its inverse, which the layout stores, is exact."""
     largest = 2.0**-100
     for job in jobs:
-        record, scheme = job.record, job.form.scheme
+        scheme = job.form.scheme
         assert isinstance(scheme.scale, Scheme)
-        tensor, _ = device.load(job.source)
-        with device.computing(record.name):
-            matrix = finite_matrix(tensor, job.source, record.view)
-            if record.fold:
-                matrix = Rescaling.of(record.fold, vectors, device.torch).apply(matrix)
-            peak = max(abs(float(end)) for end in matrix.aminmax())
+        peak = _peak(job, vectors, device)
         largest = max(largest, _HEADROOM * peak / (scheme.grid.top * scheme.scale.grid.top))
     return float(2.0 ** math.ceil(math.log2(largest)))
+
+
+def _peak(job: Job, vectors: Mapping[str, bytes], device: Device) -> float:
+    def peak(chunks: Iterable[Tensor], _: Kernels) -> float:
+        if job.record.fold:
+            fold = Rescaling.of(job.record.fold, vectors, device.torch)
+            chunks = (fold.of_rows(rows).apply(chunk) for rows, chunk in numbered(chunks))
+        return max(abs(float(end)) for chunk in chunks for end in chunk.aminmax())
+
+    return survey(job, device, peak)

@@ -42,6 +42,9 @@ class Rescaling:
         )
         return cls(rows, columns, fold.offset)
 
+    def of_rows(self, rows: slice) -> "Rescaling":
+        return self if self.rows is None else Rescaling(self.rows[rows], self.columns, self.offset)
+
     def apply(self, tensor: Tensor) -> Tensor:
         return self._scaled(tensor, undo=False)
 

@@ -5,7 +5,9 @@ the precision that they need, with no data.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -24,14 +26,23 @@ _NO_CAP = 1e30
 
 def column_scales(matrix: Tensor, kernels: Kernels) -> Tensor:
     """The float32 factors to divide the columns by. An ordinary column gets 1."""
-    height, width = matrix.shape
-    low, high = kernels.ranges(matrix)
-    unit = torch.maximum(high, -low).clamp_(min=1e-30).reciprocal_()  # keeps each row's squares in range
-    logs = unit.new_zeros(width)
+    return column_scales_of([matrix], kernels)
+
+
+def column_scales_of(chunks: Iterable[Tensor], kernels: Kernels) -> Tensor:
+    """For a matrix in chunks of rows, which are gone through several times."""
+    units = []
+    for chunk in chunks:
+        (low, high), width = kernels.ranges(chunk), chunk.shape[1]
+        units.append(torch.maximum(high, -low).clamp_(min=1e-30).reciprocal_())  # keeps each row's squares in range
+
+    def energies(chunk: Tensor, unit: Tensor, inverse: Tensor) -> Tensor:
+        rows = unit * (kernels.energy(chunk, unit, inverse, 1, _NO_CAP) / width).clamp_(min=1e-12).rsqrt_()
+        return kernels.energy(chunk, rows, inverse, 0, _CAP)
+
+    height, logs = sum(map(len, units)), units[0].new_zeros(width)
     for _ in range(_ROUNDS):
-        inverse = (-logs).exp()
-        rows = unit * (kernels.energy(matrix, unit, inverse, 1, _NO_CAP) / width).clamp_(min=1e-12).rsqrt_()
-        energy = kernels.energy(matrix, rows, inverse, 0, _CAP)
+        energy = reduce(torch.add, map(energies, chunks, units, repeat((-logs).exp())))
         live = energy > 0
         logs = torch.where(live, logs + 0.5 * (energy / height).log(), 0.0)
         logs = torch.where(live, logs - logs.sum() / live.sum().clamp(min=1), 0.0).clamp_(-_LIMIT, _LIMIT)

@@ -18,6 +18,7 @@ from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.encoded import Encoded
 from qconvert.layouts.modules import fused_into
 from qconvert.planning.folding import Folding, plan_folds
+from qconvert.planning.memory import WAITING_SHARE, Chunking, chunking_for
 from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.roles import Model
@@ -51,6 +52,7 @@ class Job:
     targets: Mapping[str, Placed]
     choice: Choice
     seed: int
+    chunking: Chunking
 
     @property
     def copied(self) -> bool:
@@ -95,6 +97,7 @@ class Plan:
     written_files: Mapping[str, bytes]
     copied_files: Sequence[str]
     notes: Sequence[str]
+    max_memory: int | None = None
 
     @property
     def layout(self) -> Layout:
@@ -103,6 +106,11 @@ class Plan:
     @property
     def weights_bytes(self) -> int:
         return sum(shard.size for shard in (*self.shards, self.adapter) if shard)
+
+    @property
+    def in_flight(self) -> int | None:
+        """The most bytes of source tensors that may be held at once."""
+        return None if self.max_memory is None else int(self.max_memory * WAITING_SHARE)
 
     @property
     def is_folder(self) -> bool:
@@ -142,7 +150,7 @@ def adapter_specs(record: Record, layout: Layout) -> dict[str, Spec]:
     return adapter.parts(record.name, record.form, layout) if record.form else {}
 
 
-def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
+def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None) -> Plan:
     layout, model = LAYOUTS[recipe.layout], Model(source.tensors, source.config)
     choices, notes = choose(model, recipe)
     folding = Folding() if layout.holds_extras else plan_folds(model, choices, source.is_folder)
@@ -172,15 +180,16 @@ def make_plan(source: Checkpoint, recipe: Recipe) -> Plan:
     for record in records:
         targets = {key: placed[part.name] for key, part in record.parts.items()}
         seed = int(checksum(f"{recipe.seed} {record.name}".encode()), 16) % 2**31
-        jobs.append(Job(source.tensors[record.name], record, targets, choices[record.name], seed))
+        tensor = source.tensors[record.name]
+        chunking = chunking_for(tensor, record, layout, max_memory)
+        jobs.append(Job(tensor, record, targets, choices[record.name], seed, chunking))
 
     written = _written_files(source, description, shards)
     copied = [name for name in source.side_files if names and name not in written]
     notes += [*_notes_on_files(source, layout, written), *folding.notes]
     notes += filter(None, [layout.misreading(records)])
-    return Plan(
-        source, recipe, jobs, shards, description, folding, _scale_sharers(jobs, layout), lora, written, copied, notes
-    )
+    sharers = _scale_sharers(jobs, layout)
+    return Plan(source, recipe, jobs, shards, description, folding, sharers, lora, written, copied, notes, max_memory)
 
 
 def _records(
