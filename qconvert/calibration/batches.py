@@ -85,9 +85,10 @@ def text_batches(
     if corpus is None and options.sampled == 0:
         raise QConvertError("The recipe says to sample no text. Give --calibration FILE.")
     share = 1.0 if corpus is None else _SAMPLED_SHARE if options.sampled is None else options.sampled
-    at_once, notes = windows_at_once(weights, device, length) if causal and share else 0, []
+    at_once, notes = windows_at_once(weights, device, length, plan.max_memory) if causal and share else 0, []
     if share and at_once < 1:
-        why = f"{name} is too large to run whole on {device}" if causal else f"{name} does not continue text"
+        where = f"on {device}" + (" within --max-memory" if plan.max_memory else "")
+        why = f"{name} is too large to run whole {where}" if causal else f"{name} does not continue text"
         if corpus is None or options.sampled:
             way_out = "Set sampled = 0 in the recipe's [calibration]" if corpus else "Give --calibration FILE"
             raise QConvertError(f"No calibration text can be sampled: {why}. {way_out}, which runs a block at a time.")

@@ -14,7 +14,7 @@ _USABLE = 0.8
 _MOST_AT_ONCE = 128
 
 
-def windows_at_once(weights: Weights, device: torch.device, length: int) -> int:
+def windows_at_once(weights: Weights, device: torch.device, length: int, limit: int | None) -> int:
     """How many fit beside the whole model, which every token needs. It follows from the device, not from its load."""
     model: Any = weights.model
     config = model.config.get_text_config()
@@ -24,7 +24,8 @@ def windows_at_once(weights: Weights, device: torch.device, length: int) -> int:
         getattr(config, "head_dim", 0) or width / heads
     )
     cache = 3 * layers * shared * length * model.dtype.itemsize  # keys, values, and room for both to grow
-    return min(int((total_memory(device) * _USABLE - weights.nbytes) // cache), _MOST_AT_ONCE)
+    memory = total_memory(device) if limit is None else min(limit, total_memory(device))
+    return min(int((memory * _USABLE - weights.nbytes) // cache), _MOST_AT_ONCE)
 
 
 def sample(weights: Weights, starts: Tensor, length: int, at_once: int, seed: int, progress: Progress | None) -> Tensor:
