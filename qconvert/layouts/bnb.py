@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from qconvert.checkpoint.header import DTYPE_NAMES, Spec
 from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED, Record
+from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import bits, modules
 from qconvert.layouts.base import Constant, Layout
@@ -102,6 +103,8 @@ class Bnb(Layout):
         scale, outer = bits.stored_scales(weight)
         if weight.scheme.grid == INT8:
             peaks = (scale * 127).view(-1).expand(weight.shape[0]).contiguous()
+            if not peaks.isfinite().all():
+                raise QConvertError("its rows' peaks, which bnb stores, round to beyond float32")
             return {"weight": bits.to_numbers(weight.codes, INT8, "I8"), "SCB": peaks}
         parts = {"weight": bits.swapped_nibbles(weight.codes).view(-1, 1), "absmax": scale.reshape(-1)}
         if outer is not None and isinstance(nested := weight.scheme.scale, Scheme):
