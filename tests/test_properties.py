@@ -1,10 +1,13 @@
-"""Seeded properties of packing and of round trips."""
+"""Seeded properties of packing, of round trips and of whole conversions."""
 
 import random
+import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+import qconvert
 from checkpoints import relative_error
 from qconvert.engine.measure import measure
 from qconvert.kernels import reference
@@ -110,3 +113,58 @@ def test_an_outlier_leaves_other_rows_alone(name, method):
     form = Form(parse_scheme(name), (256, 256), column_scale=method == "search")
     before, after = (quantize_matrix(m, form, method, reference).decode(reference)[1:] for m in (clean, spiked))
     assert relative_error(after, clean[1:]) < 1.02 * relative_error(before, clean[1:])
+
+
+HELD = [(layout, name) for layout in LAYOUTS for name in NAMES if not LAYOUTS[layout].refusal(parse_scheme(name))]
+CLEAR = (
+    "cannot hold|cannot be stored|beyond float|NaN or Inf|Nothing would be quantized|--max-memory is|does not divide"
+)
+
+
+def extreme_matrix(rng, regular):
+    rows, columns = rng.choice([16, 32, 160, 288]), rng.choice([128, 256])
+    if not regular:
+        rows, columns = rng.choice([(rng.randint(1, 150), rng.randint(1, 300)), (rows, rng.choice([32, 96, 576]))])
+    dtype = rng.choice([torch.float16, torch.bfloat16, torch.float32, torch.float64])
+    info = torch.finfo(torch.float32 if dtype == torch.float64 else dtype)
+    size = 0.02 if regular else rng.choice([info.tiny / 64, info.tiny * 64, 1e-9, 1e-6, 1, 1e5, 1e25, info.max / 4])
+    matrix = rng.choice(DISTRIBUTIONS)(rows, columns).double() * size
+    for _ in range(0 if regular else rng.choice([0, 0, 1, 2])):
+        matrix[rng.randrange(rows), rng.randrange(columns)] = rng.choice([info.max, -info.max, 1e4, info.tiny])
+    matrix[rows // 2] = 0
+    return matrix.clamp(-info.max, info.max).to(dtype)
+
+
+def converts(layout, name, seed, regular):
+    rng = random.Random(f"{layout} {name} {seed}")
+    torch.manual_seed(rng.getrandbits(32))
+    matrix = extreme_matrix(rng, regular)
+    save_file({"0.weight": matrix}, "m.safetensors")
+    options = {"method": rng.choice(["rtn", "search", "search", "awq", "gptq"])}
+    if layout == "native":
+        options |= {"hadamard": rng.random() < 0.3, "rank": rng.choice([0, 0, 0, 2])}
+    if options["method"] in ("awq", "gptq"):
+        model = torch.nn.Sequential(torch.nn.Linear(*matrix.shape[::-1], bias=False))
+        options |= {"model": model, "calibration": [torch.randn(64, matrix.shape[1])]}
+    elif not options.get("rank"):
+        options["max_memory"] = rng.choice([None, "4MB" if regular else "1MB"])
+    try:
+        report = qconvert.quantize("m.safetensors", "out", layout=layout, scheme=name, overwrite=True, **options)
+    except qconvert.QConvertError as error:
+        assert not regular and re.search(CLEAR, str(error))
+        return
+    decoded = qconvert.load_state_dict(report.path)["0.weight"]
+    assert (decoded.shape, decoded.dtype) == (matrix.shape, matrix.dtype)
+    assert decoded.isfinite().all() and not decoded[len(matrix) // 2].any()
+    if matrix.any():
+        exact = qconvert.load_state_dict(report.path, dtype=torch.float32)["0.weight"]
+        assert report.error.relative == pytest.approx(relative_error(exact, matrix), rel=1e-3, abs=1e-6)
+    warned = any("too coarse" in note for note in report.notes)
+    assert qconvert.verify(report.path, "m.safetensors").ok != warned
+
+
+@pytest.mark.parametrize(("layout", "name"), HELD)
+def test_a_conversion_is_right_or_clearly_refused(layout, name):
+    """An ordinary matrix must convert. One of any shape, with values at the ends of its type, may be refused."""
+    for seed in range(4):
+        converts(layout, name, seed, regular=seed == 0)

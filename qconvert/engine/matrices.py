@@ -29,7 +29,22 @@ def finite_matrix(tensor: Tensor, source: Placed, view: str) -> Tensor:
     matrix = to_matrix(tensor, view)
     if not _is_finite(matrix):
         raise _not_finite([matrix], source)
+    if tensor.dtype == torch.float64:
+        _require_visible(_peak(tensor), source)
     return matrix
+
+
+def _peak(tensor: Tensor) -> float:
+    return max(abs(end.item()) for end in torch.aminmax(tensor))
+
+
+def _require_visible(peak: float, source: Placed) -> None:
+    """A float64 tensor is quantized, and measured, as float32. One that vanishes there would pass for zeros."""
+    if 0 < peak < torch.finfo(torch.float32).tiny:
+        raise QConvertError(
+            f"{source.file}: {source.name} reaches only {peak:.3g}, which float32 cannot hold. "
+            f"To copy the tensor as it is: --skip '{source.name}'"
+        )
 
 
 def _is_finite(matrix: Tensor) -> bool:
@@ -54,23 +69,24 @@ class Chunks:
     rows: int
 
     def __iter__(self) -> Iterator[Tensor]:
-        starts = range(0, self.job.form.shape[0], self.rows)
+        starts, peak = range(0, self.job.form.shape[0], self.rows), 0.0
         for chunk in map(self.read, starts):
+            if chunk.dtype == torch.float64:
+                peak, chunk = max(peak, _peak(chunk)), chunk.float()
             if not _is_finite(chunk):
-                raise _not_finite(map(self.read, starts), self.job.source)
+                raise _not_finite((self.read(start).float() for start in starts), self.job.source)
             yield chunk
             if _trim_heap and chunk.is_cpu:
                 _trim_heap(0)
+        _require_visible(peak, self.job.source)
 
     def read(self, start: int) -> Tensor:
         source, (rows, columns) = self.job.source, self.job.form.shape
         count = min(self.rows, rows - start)
         if self.job.record.view == TRANSPOSED:
-            chunk = self._transposed(start, start + count)
-        else:
-            offset = source.offset + start * (source.nbytes // rows)
-            chunk, _ = self.device.load(Placed(source.name, source.dtype, (count, columns), source.file, offset))
-        return chunk.float() if chunk.dtype == torch.float64 else chunk
+            return self._transposed(start, start + count)
+        offset = source.offset + start * (source.nbytes // rows)
+        return self.device.load(Placed(source.name, source.dtype, (count, columns), source.file, offset))[0]
 
     def _transposed(self, start: int, stop: int) -> Tensor:
         """Rows of the matrix are columns in the file, of one [in, out] slice or of several."""
