@@ -38,7 +38,8 @@ class Tour:
             blank = build(plan.source, _dtype(plan, device.torch), trust) if model is None else weightless_copy(model)
             switch_caches_off(blank)
             # A user's own code may reach into its blocks from outside, so it gets all its weights if that is cheap.
-            self._weights = Weights(blank, plan, device, 0 if model is None else total_memory(device.torch) // 8)
+            cheap = min(filter(None, [total_memory(device.torch), plan.max_memory])) // 8
+            self._weights = Weights(blank, plan, device, 0 if model is None else cheap)
             if data is None or isinstance(data, Corpus):
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
             else:
