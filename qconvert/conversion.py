@@ -97,7 +97,7 @@ def quantize(
             each = partial(quantize, device=device, max_memory=limit, progress=progress)
             return quantize_pipeline(
                 src, output, options, each, device,
-                dry_run=dry_run, write_recipe=write_recipe, resume=resume, overwrite=overwrite,
+                max_memory=limit, dry_run=dry_run, write_recipe=write_recipe, resume=resume, overwrite=overwrite,
             )  # fmt: skip
         plan = make_plan(open_source(src), options, limit)
         on_text = request.data is None or isinstance(request.data, Corpus)

@@ -24,6 +24,7 @@ from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
 from qconvert.pipelines.parts import as_kept, joined_notes, joined_tensors, left_behind, own_files
 from qconvert.planning.components import share_out
+from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.recipe import Recipe
 from qconvert.planning.selection import NothingQuantizedError, scheme_text
@@ -40,10 +41,10 @@ Quantize = Callable[..., QuantizeReport]
 
 def quantize_pipeline(
     path: Path, output: PathLike | None, recipe: Recipe, quantize: Quantize, device: str | torch.device,
-    *, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
+    *, max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
 ) -> QuantizeReport:  # fmt: skip
     started, pipeline = time.perf_counter(), open_pipeline(path)
-    plans, reports = _plans(pipeline, recipe)
+    plans, reports = _plans(pipeline, recipe, max_memory)
     copied, old = list(pipeline.side_files), list(pipeline.old_weights)
     for component in reports:
         files, others = own_files(pipeline, component)
@@ -65,11 +66,11 @@ def quantize_pipeline(
         with staged(destination, resume) as staging:
             destination.check(*guard)  # again, now that no other run can change the answer
             opened = start_device(device)
-            ran_on = f"{opened}, {opened.kernels.NAME} kernels"
+            ran_on = opened.described
             facts = {
                 "qconvert's version": __version__,
                 "the source": _stamps(pipeline),
-                "the options": recipe.to_json(),
+                "the options": recipe.to_json() | {"max_memory": max_memory},
             }
             _agree(staging, facts | {"the device": ran_on, "torch's version": opened.torch_version})
             checksums: dict[str, str] = {}
@@ -93,7 +94,7 @@ def quantize_pipeline(
     )
 
 
-def _plans(pipeline: Pipeline, recipe: Recipe) -> tuple[dict[str, Plan], dict[str, Report]]:
+def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[dict[str, Plan], dict[str, Report]]:
     """A plan for each component that is quantized, and a report for each that is copied."""
     sources = {component: open_source(pipeline.path / component) for component in pipeline.models}
     plans, kept = {}, {}
@@ -102,7 +103,8 @@ def _plans(pipeline: Pipeline, recipe: Recipe) -> tuple[dict[str, Plan], dict[st
             if isinstance(fate, str):
                 kept[component] = as_kept(sources[component], fate)
             else:
-                plans[component] = make_plan(sources[component], fate)
+                plans[component] = make_plan(sources[component], fate, max_memory)
+                check_memory(plans[component], on_text=False)
         except NothingQuantizedError:
             kept[component] = as_kept(sources[component], "component with nothing to quantize")
         except QConvertError as error:
