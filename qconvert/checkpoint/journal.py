@@ -41,4 +41,6 @@ class Journal:
             self._end += written
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        with self._lock:  # after a second Ctrl-C a job may still be running, and must not write to a reused number
+            os.close(self._descriptor)
+            self._descriptor = -1
