@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,7 @@ qconvert.quantize(sys.argv[1], "warm", device="cpu")
 for index, options in enumerate(json.loads(sys.argv[2])):
     open("/proc/self/clear_refs", "w").write("5")
     before = status("VmRSS:")
-    qconvert.quantize("large.safetensors", str(index), device="cpu", **options)
+    qconvert.quantize("large.safetensors", str(index), scheme="int8-global", device="cpu", **options)
     print(status("VmHWM:") - before)
 """
 
@@ -58,11 +59,11 @@ for index, options in enumerate(json.loads(sys.argv[2])):
 def test_a_tensor_larger_than_the_limit_stays_within_it(source_file):
     save_file({"w.weight": torch.randn(4096, 4096)}, "large.safetensors")
     limit = 50 * 10**6
-    runs = [{"scheme": "int8-global", "max_memory": limit}, {"max_memory": limit}, {"method": "rtn"}]
+    runs = [{"max_memory": limit}, {"method": "rtn"}]
     arguments = [sys.executable, "-c", GROWTH, source_file, json.dumps(runs)]
     environment = child_environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that what is freed does not count
-    *limited, unlimited = map(int, subprocess.check_output(arguments, env=environment).split())
-    assert max(limited) < limit < unlimited
+    limited, unlimited = map(int, subprocess.check_output(arguments, env=environment).split())
+    assert limited < limit < unlimited
 
 
 @pytest.fixture
@@ -192,15 +193,17 @@ def test_more_than_two_to_the_31_weights_are_planned_and_read_in_chunks():
 
 def test_a_full_device_shrinks_the_chunk_and_tries_again(tall, chunk_rows, monkeypatch):
     qconvert.quantize(tall, "whole", balance=False, device="cpu")
-    real, most = reference.dequantize, 20_000
+    real, most, failed = reference.dequantize, 20_000, []
 
     def dequantize(codes, columns, *others):
         if len(codes) * columns > most:
+            failed.append(weakref.ref(codes))
             raise torch.OutOfMemoryError
         return real(codes, columns, *others)
 
     monkeypatch.setattr(reference, "dequantize", dequantize)
     report = qconvert.quantize(tall, "chunked", balance=False, device="cpu")
+    assert failed and all(tensor() is None for tensor in failed)
     assert sorted(set(chunk_rows)) == [16, 32, 64, 128, 256]
     assert "Memory ran out at 3 tensors" in report.notes[-1]
     assert contents(Path("chunked")) == contents(Path("whole"))

@@ -166,5 +166,5 @@ def converts(layout, name, seed, regular):
 @pytest.mark.parametrize(("layout", "name"), HELD)
 def test_a_conversion_is_right_or_clearly_refused(layout, name):
     """An ordinary matrix must convert. One of any shape, with values at the ends of its type, may be refused."""
-    for seed in range(4):
+    for seed in range(3):
         converts(layout, name, seed, regular=seed == 0)

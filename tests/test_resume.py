@@ -212,6 +212,7 @@ def test_other_options_or_another_device_are_refused_and_the_work_stays(source_f
     stop(source_folder, device="cpu")
     refused(r"the options .*\(scheme\)", source_folder, scheme="int4")
     refused(r"the options .*\(skip\)", source_folder, skip="*.q_proj")
+    refused(r"the options .*\(max_memory\)", source_folder, max_memory="1GB")
     with monkeypatch.context() as patch:
         patch.setattr(Device, "__str__", lambda _: "another")
         refused("the device", source_folder, device="cpu")

@@ -70,7 +70,7 @@ def test_zeros_come_back_exactly_and_constants_closely(convert, plain):
 def test_very_small_and_very_large_values(dtype, size, convert, plain):
     usual = convert(plain)[0].error.relative
     try:
-        report, loaded = convert(weight := (plain * size).to(dtype))
+        report, loaded = convert((plain * size).to(dtype))
     except qconvert.QConvertError as error:
         assert convert.half_scales and re.search("F16 scales cannot hold|beyond float16", str(error))
     else:

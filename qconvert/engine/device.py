@@ -1,6 +1,5 @@
 """The device that does the arithmetic, and moving tensors between it and files."""
 
-import gc
 import itertools
 import os
 import re
@@ -54,7 +53,6 @@ class Device:
             if alone:
                 with self._left:
                     self._left.wait_for(lambda: not self._occupants)
-                gc.collect()  # a failed attempt's tensors hang on its traceback
                 yield
                 return
             with self._left:

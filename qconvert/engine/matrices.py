@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -125,13 +126,21 @@ def within_memory(
                     return whole()
                 with device.computing(job.record.name) as kernels:
                     return chunked(Chunks(job, device, chunking.rows), kernels)
-        except OutOfMemory:
+        except OutOfMemory as error:
+            _let_go(error)
             if alone:
                 if (smaller := chunking.halved(job.record.form)) is None:
                     raise
                 chunking = smaller
                 device.crowded.add(job.record.name)
         alone = True
+
+
+def _let_go(error: BaseException | None) -> None:
+    """A failed attempt's tensors hang on its traceback, in cycles that would wait for the garbage collector."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def survey(job: Job, device: Device, work: Callable[[Iterable[Tensor], Kernels], Result]) -> Result:
