@@ -40,5 +40,5 @@ $(VENV)/.dev: $(VENV)/.run
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable ".[dev]" llmcompressor==0.15.0 auto-round==0.16.1 termcolor
-	$(BIN)/pip install --quiet --no-deps hqq==0.2.8 gemlite==0.6.0
+	$(BIN)/pip install --quiet --no-deps hqq==0.2.8 scikit-image==0.26.0 gemlite==0.6.0
 	touch $@

@@ -13,6 +13,8 @@ SUITES = {
     "decoding": "an 8B model, token by token (GPU with 40 GB; needs 30 GB of disk)",
     "calibration": "GPTQ on 8B-wide blocks (GPU with 40 GB)",
     "cpu": "a small real model from end to end, on the CPU",
+    "sweep": "seven real models of several kinds: size, share quantized and output error",
+    "scaling": "time against the number of tensors, up to 100,000",
     "accuracy": "KL divergence under many options (needs --wiki)",
     "families": "KL divergence of the defaults on other architectures (needs --wiki)",
 }
@@ -50,6 +52,14 @@ def main() -> None:
                 conversion.run_on_gpu(Path(scratch))
             elif suite == "cpu":
                 conversion.run_on_cpu(Path(scratch), options.model)
+            elif suite == "scaling":
+                from benchmarks import scaling
+
+                scaling.run(Path(scratch))
+            elif suite == "sweep":
+                from benchmarks import sweep
+
+                sweep.run(Path(scratch))
             else:
                 from benchmarks import accuracy
 

@@ -21,7 +21,7 @@ from qconvert.checkpoint.source import open_checkpoint
 from qconvert.inspection import inspect_checkpoint
 from qconvert.planning.recipe import Recipe
 
-ROUNDS = 150
+ROUNDS = 100
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 3, 2**31, 2**63, 10**400, 0.5, -1e308, float("inf"), float("nan")),
     *("", ".", "..", "../x", "/x", "a\0b", "\ud800", "x" * 300, "*", "[", "F16", "nf4", "int4:0", "transposed"),

@@ -83,8 +83,8 @@ def test_plain_rows_are_read_where_they_lie(tensors):
     assert {tensor.file for tensor in open_checkpoint("a.pt").tensors.values()} == {Path("a.pt")}
 
 
-@pytest.mark.parametrize("key", ["state_dict", "model", "model_state_dict"])
-def test_a_training_checkpoint(key, tensors, source_file, monkeypatch):
+@pytest.mark.parametrize(("key", "save"), [("state_dict", torch.save), ("model", legacy)])
+def test_a_training_checkpoint(key, save, tensors, source_file, monkeypatch):
     trainer = types.ModuleType("pytorch_lightning.callbacks.model_checkpoint")
     trainer.ModelCheckpoint = type("ModelCheckpoint", (), {"__module__": trainer.__name__})
     others = {
@@ -95,7 +95,7 @@ def test_a_training_checkpoint(key, tensors, source_file, monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("pytorch_lightning", "pytorch_lightning.callbacks", trainer.__name__):
             patch.setitem(sys.modules, name, trainer)
-        torch.save({"epoch": 3, key: tensors, **others}, "last.ckpt")
+        save({"epoch": 3, key: tensors, **others}, "last.ckpt")
     assert_same(decoded("last.ckpt"), decoded(source_file))
     for report in (inspect_checkpoint("last.ckpt"), qconvert.quantize("last.ckpt", dry_run=True)):
         assert report.notes == ["Left out, as no part of the state dict: epoch, optimizer_states, args, callbacks."]

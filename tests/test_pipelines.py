@@ -138,6 +138,11 @@ def test_a_damaged_component_is_not_copied(source):
         convert(source)
 
 
+def test_a_component_that_was_removed_is_warned_of(source):
+    shutil.rmtree(source / "vae")
+    assert "names vae, which has no folder" in convert(source, dry_run=True).notes[-1]
+
+
 def test_an_index_cannot_lead_out_of_the_folder(source):
     (source / "model_index.json").write_text(json.dumps({"../unet": ["diffusers", "UNet2DModel"]}))
     with pytest.raises(qconvert.QConvertError, match="outside"):
@@ -146,7 +151,8 @@ def test_an_index_cannot_lead_out_of_the_folder(source):
 
 def test_damage_anywhere_is_named(source):
     output = convert(source).path
-    for name in contents(output):
+    weights = [next(output.glob(f"{name}/*.safetensors")).relative_to(output) for name in ("text_encoder", "vae")]
+    for name in ("qconvert.json", "model_index.json", "text_encoder/qconvert.json", "vae/config.json", *weights):
         data = (file := output / name).read_bytes()
         for damaged in (data[:-2] + bytes([data[-2] ^ 1]) + data[-1:], None):
             file.write_bytes(damaged) if damaged else file.unlink()

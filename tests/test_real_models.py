@@ -80,3 +80,15 @@ def test_gpt2s_conv1d_and_the_figures_on_a_text():
     Path("text.txt").write_text("Hi")
     with pytest.raises(qconvert.QConvertError, match="at least 8"):
         qconvert.verify(output, model, text="text.txt")
+
+
+def test_an_encoder_by_its_revision_and_as_a_bin_file():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    original = transformers.AutoModel.from_pretrained(folder := locate(f"{name}@main"))
+    original.config.save_pretrained("old")
+    torch.save(original.state_dict(), "old/pytorch_model.bin")
+    output = qconvert.quantize("old", method="rtn").path
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt")
+    with torch.no_grad():
+        before, after = (m(**tokens).last_hidden_state.mean(1) for m in (original, qconvert.from_pretrained(output)))
+    assert 0.95 < torch.cosine_similarity(before, after).item() < 0.9999

@@ -13,7 +13,6 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -39,6 +38,7 @@ _BOOKKEEPING = re.compile(
     r"|(pytorch_lightning|lightning\.pytorch)\.callbacks\.[\w.]+"
 )
 """Objects that trainers save beside the weights. Each is replaced by an inert one, and its class is never imported."""
+_MOST_INERT = 32
 _MOST_REPEATED_BYTES = 2**30
 """Of a tensor that `expand` made larger than its storage."""
 _RESAVE = "If you trust it, load it yourself and save its state_dict() with safetensors."
@@ -109,16 +109,16 @@ def _plain_records(file: Path) -> dict[int, int]:
     return records
 
 
-def _load(file: Path, device: str, mmap: bool = False) -> object:
-    names: list[str] = []
-    with suppress(Exception):  # whatever is wrong is met again below
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-    stand_ins: list[Any] = [(_Inert, name) for name in {*names, "argparse.Namespace"} if _BOOKKEEPING.fullmatch(name)]
+def _load(file: Path, device: str, mmap: bool = False, inert: tuple[str, ...] = ()) -> object:
+    """`inert` names the bookkeeping classes that earlier tries have met."""
+    stand_ins: list[Any] = [(_Inert, name) for name in inert]
     try:
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):
             return torch.load(file, map_location=device, weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL (\S+)", str(error)):
+            if _BOOKKEEPING.fullmatch(named[1]) and len(inert) < _MOST_INERT:
+                return _load(file, device, mmap, (*inert, named[1]))
             raise QConvertError(
                 f"{file} holds more than tensors: it needs {named[1]}, and code in a checkpoint never runs. {_RESAVE}"
             ) from None
@@ -126,7 +126,7 @@ def _load(file: Path, device: str, mmap: bool = False) -> object:
         raise QConvertError(f"{file} is damaged, or cannot be loaded safely ({why}). {_RESAVE}") from None
     except Exception as error:  # a damaged pickle can raise anything
         if device == "meta":  # which some kinds of tensor cannot be built on
-            return _load(file, "cpu", mmap=True)
+            return _load(file, "cpu", True, inert)
         raise QConvertError(f"{file} is cut off or damaged ({first_line(error)}). Download or copy it again.") from None
 
 

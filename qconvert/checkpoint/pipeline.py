@@ -20,6 +20,8 @@ class Pipeline:
     side_files: Sequence[str]
     """Outside those folders: the index, tokenizers, the scheduler and the like."""
     old_weights: Sequence[str]
+    absent: Sequence[str]
+    """Components that the index names, and that have no folder."""
 
 
 def is_pipeline(path: Path) -> bool:
@@ -37,7 +39,7 @@ def open_pipeline(path: Path) -> Pipeline:
     names = [name for name in folder.list_files(path) if name.partition("/")[0] not in components]
     for component in (name for name in components if (path / name).is_dir()):  # also those that qconvert wrote
         names += [f"{component}/{name}" for name in folder.list_files(path / component)]
-    return Pipeline(path, *sort_files(names, components))
+    return Pipeline(path, *sort_files(names, components), [name for name in components if not (path / name).is_dir()])
 
 
 def component_names(index: Path) -> list[str]:
@@ -53,7 +55,7 @@ def component_names(index: Path) -> list[str]:
 def sort_files(
     names: Collection[str], components: Collection[str]
 ) -> tuple[dict[str, list[str]], list[str], list[str]]:
-    """The fields of a Pipeline. Weights outside the components, such as the whole model as one file, are old."""
+    """Models, side files and old weights, among which are any outside the components, such as a single-file copy."""
     inside = {c: [name.partition("/")[2] for name in names if name.startswith(f"{c}/")] for c in components}
     models = {c: files for c, files in inside.items() if "config.json" in files or folder.entry_candidates(files)}
     # A tokenizer's folder may hold a copy of its model's config.

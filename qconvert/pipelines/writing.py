@@ -81,13 +81,14 @@ def quantize_pipeline(
             side_files = {name: checksum for name, checksum in checksums.items() if name not in shards}
             staging.write(Path(FOLDER_MANIFEST), PipelineManifest(list(plans), shards, side_files).to_bytes())
 
+    absences = (f"WARNING: {folder.PIPELINE_INDEX} names {c}, which has no folder in {path}." for c in pipeline.absent)
     reports = {component: reports[component] for component in pipeline.models}
     return QuantizeReport(
         path=destination.path,
         layout=recipe.layout,
         loading=[_loading(destination.path, plans, copied)],
         tensors=joined_tensors(reports),
-        notes=[*joined_notes(reports), *left_behind(old)],
+        notes=[*joined_notes(reports), *left_behind(old), *absences],
         dry_run=dry_run,
         device=ran_on,
         seconds=time.perf_counter() - started,
