@@ -16,7 +16,8 @@ COUNTS, IN_A_SHARD, EXPERTS = (10_000, 100_000), 2_500, 384
 
 
 def _write_experts(folder: Path, count: int) -> None:
-    kinds, homes = ("gate", "up", "down"), {}
+    kinds = "gate", "up", "down"
+    homes: dict[str, str] = {}
     names = [
         f"model.layers.{i // 3 // EXPERTS}.mlp.experts.{i // 3 % EXPERTS}.{kinds[i % 3]}_proj.weight"
         for i in range(count)

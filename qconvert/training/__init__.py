@@ -1,0 +1,1 @@
+"""Training in low precision. The converter never imports this package."""
