@@ -16,6 +16,7 @@ SUITES = {
     "sweep": "seven real models of several kinds: size, share quantized and output error",
     "scaling": "time against the number of tensors, up to 100,000",
     "accuracy": "KL divergence under many options (needs --wiki)",
+    "tuning": "KL divergence before and after tune (needs --wiki and --calibration; slow without a GPU)",
     "families": "KL divergence of the defaults on other architectures (needs --wiki)",
 }
 FAMILIES = ["openai-community/gpt2", "EleutherAI/pythia-160m", "google-bert/bert-base-uncased", "google/flan-t5-small"]
@@ -36,8 +37,10 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"there is no suite {unknown.pop()}")
-    if {"accuracy", "families"} & set(options.suites) and not options.wiki:
+    if {"accuracy", "tuning", "families"} & set(options.suites) and not options.wiki:
         parser.error("this suite needs --wiki")
+    if "tuning" in options.suites and not options.calibration:
+        parser.error("this suite needs --calibration")
 
     # Suites that import torch into this process go last, where they cannot add to a child's measured memory.
     for suite in sorted(options.suites, key=list(SUITES).index):
@@ -65,6 +68,8 @@ def main() -> None:
 
                 if suite == "accuracy":
                     accuracy.run(options.model, options.wiki, options.code, options.calibration)
+                elif suite == "tuning":
+                    accuracy.run_tuning(options.model, options.wiki, options.code, options.calibration)
                 else:
                     accuracy.run_families(options.models, options.wiki, options.code)
 

@@ -21,6 +21,8 @@ from qconvert.engine.divergence import Evaluator, divergence
 from qconvert.engine.views import from_matrix, to_matrix
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Calibration, Recipe
+from qconvert.reports.report import TuneReport
+from qconvert.training import tune
 
 CODE_MODULES = ("argparse", "difflib", "statistics", "pathlib", "dataclasses")
 Row = tuple[str, ...]
@@ -63,6 +65,14 @@ CALIBRATED: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] 
     "--method search": ({}, None),
     "-s int4 --rank 32 --method search": ({"scheme": "int4", "rank": 32}, None),
     "--target-bits 3.7 --method search": ({"target_bits": 3.7}, None),
+}
+# The conversion, the options of `tune`, and the bar: the share of the KL on the wiki text that may be left.
+TUNED: dict[str, tuple[dict[str, Any], dict[str, Any], float | None]] = {
+    "defaults, tune": ({}, {}, 2 / 3),
+    "defaults, tune --train-weights": ({}, {"train_weights": True}, None),
+    "defaults, tune --calibration self": ({}, {"calibration": "self"}, None),
+    "-s int3, tune": ({"scheme": "int3"}, {}, 1 / 2),
+    "-s int3, tune --train-weights": ({"scheme": "int3"}, {"train_weights": True}, None),
 }
 BUDGET = "--target-bits 3.7"
 ROWS = (*PEERS, *RUNS, BUDGET, *CALIBRATING_PEERS, *CALIBRATED)
@@ -115,6 +125,14 @@ class Bench:
         with tempfile.TemporaryDirectory() as scratch:
             report = qconvert.quantize(self._source.path, Path(scratch) / "model", **options)
             return report.bits_per_weight or 0.0, self._score(self._loaded(report.path, options))
+
+    def tuned(self, options: Mapping[str, Any], **training: Any) -> tuple[Scores, Scores, TuneReport]:
+        """A conversion before `tune`, and after it."""
+        with tempfile.TemporaryDirectory() as scratch:
+            rough = qconvert.quantize(self._source.path, Path(scratch) / "rough", **options).path
+            report = tune(rough, self._source.path, Path(scratch) / "tuned", **training)
+            before, after = (self._score(self._loaded(path, options)) for path in (rough, report.path))
+            return before, after, report
 
     def _loaded(self, path: Path, options: Mapping[str, Any]) -> Any:
         device = self._evaluator.device
@@ -187,6 +205,18 @@ def _budget_rows(bench: Bench) -> Iterator[Row]:
 def run(model: str, wiki: Path, code: Path | None, calibration: Path | None, names: Collection[str] = ROWS) -> None:
     headings = ("Run", "Bits", "KL, wiki", "KL, code", "Bar", "")
     print_table(f"Accuracy: {model}", headings, _rows(Bench(model, wiki, code), names, calibration))
+
+
+def run_tuning(model: str, wiki: Path, code: Path | None, calibration: Path) -> None:
+    bench = Bench(model, wiki, code)
+
+    def row(name: str) -> Row:
+        options, training, bar = TUNED[name]
+        before, after, report = bench.tuned(options, **{"calibration": calibration} | training)
+        pairs = (f"{old:#.3g} -> {new:#.3g} ({new / old - 1:.0%})" for old, new in zip(before, after, strict=True))
+        return name, *pairs, f"{report.seconds:.0f}", verdict(after[0] <= bar * before[0]) if bar else ""
+
+    print_table(f"Tuning: {model}", ("Run", "KL, wiki", "KL, code", "Seconds", ""), map(row, TUNED))
 
 
 def run_families(models: list[str], wiki: Path, code: Path | None) -> None:

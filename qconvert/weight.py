@@ -58,15 +58,17 @@ class QuantizedWeight:
         matrix = kernels.dequantize(
             self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if bare else torch.float32
         )
-        if bare:
-            return matrix
+        return matrix if bare else narrowed(self.around(matrix), dtype)
+
+    def around(self, matrix: Tensor) -> Tensor:
+        """The ordinary matrix, from the core in float32, which it may overwrite."""
         if self.up is not None and self.down is not None:
             matrix.addmm_(self.up.float(), self.down.float())
         if self.hadamard:
             matrix = rotate(matrix, self.hadamard)
         if self.column_scale is not None:
             matrix *= self.column_scale.float()
-        return narrowed(matrix, dtype)
+        return matrix
 
 
 def narrowed(matrix: Tensor, dtype: torch.dtype) -> Tensor:

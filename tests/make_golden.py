@@ -13,6 +13,7 @@ import qconvert
 from checkpoints import llama_config, llama_tensors, write_folder
 from qconvert.checkpoint.manifest import FORMAT_VERSION
 from qconvert.schemes.presets import PRESETS
+from qconvert.training import tune
 
 GOLDEN = Path(__file__).parents[1] / "formats" / f"v{FORMAT_VERSION}"
 
@@ -90,6 +91,8 @@ def cases():
     yield "compressed-tensors", tensors, {"model_type": "any"}, f'layout = "compressed-tensors"\n{overrides}'
     config = llama_config(layers=1, hidden=32, inner=64, vocab=16)
     yield "calibrated", llama_tensors(config), config, 'method = "gptq"\n[calibration]\nwindows = 8\nlength = 32'
+    config |= {"architectures": ["LlamaForCausalLM"]}
+    yield "tuned", llama_tensors(config), config, 'scheme = "int3"\nrank = 2'
 
 
 def main():
@@ -106,7 +109,11 @@ def main():
             save_file(tensors, source, {"note": "é"})
         with tempfile.TemporaryDirectory() as scratch:
             (file := Path(scratch) / "recipe.toml").write_text(recipe)
-            qconvert.quantize(source, output, recipe=file, device="cpu")
+            if name == "tuned":
+                rough = qconvert.quantize(source, Path(scratch) / "rough", recipe=file, device="cpu").path
+                tune(rough, source, output, calibration_windows=32, calibration_length=32, steps=8, device="cpu")
+            else:
+                qconvert.quantize(source, output, recipe=file, device="cpu")
         save_file(qconvert.load_state_dict(output, dtype=torch.float32), case / "decoded.safetensors")
 
 

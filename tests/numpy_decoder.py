@@ -28,7 +28,7 @@ DTYPES = {
 }
 E4M3 = {"kind": "float", "exponent": 4, "mantissa": 3, "signed": True, "reserved": 1}
 
-RECORD_KEYS = {"dtype", "shape", "role", "shard", "source_checksum", "parts", "scheme", "fold"}
+RECORD_KEYS = {"dtype", "shape", "role", "shard", "source_checksum", "parts", "scheme", "fold", "tuned"}
 KEPT_KEYS = RECORD_KEYS | {"kept"}
 QUANTIZED_KEYS = RECORD_KEYS | {"view", "rounding", "rank", "column_scale", "hadamard", "activations"}
 GRID_KEYS = {

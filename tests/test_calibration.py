@@ -13,31 +13,13 @@ from torch import nn
 import qconvert
 from qconvert.calibration import gathering, sampling, watching, weights
 from qconvert.calibration.texts import Corpus
-from tiny_models import CONFIGS, Mixed, saved
+from tiny_models import Mixed
+from worded_models import HELD_OUT, WORDS, source, text
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
 SMALL = {"calibration_windows": 32, "calibration_length": 32, "overwrite": True}
-WORDS = ["<unk>", "<s>", "</s>", "user", "assistant", *(f"w{number}" for number in range(123))]
-HELD_OUT = torch.randint(5, 25, (8, 32), generator=torch.Generator().manual_seed(1))
-
-
-def text(count=2000):
-    return " ".join(WORDS[token] for token in torch.randint(5, 25, (count,)))
-
-
-def source(kind="llama", fused=False, auto="AutoModelForCausalLM", **config):
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS.get(kind, {}) | config)
-    model = getattr(transformers, auto).from_config(config).eval()
-    folder = saved(model, fused)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
-    tokenizer.chat_template = "{% for turn in messages %}{{ turn.role }} {{ turn.content }} </s> {% endfor %}"
-    tokenizer.save_pretrained(folder)
-    Path("text.txt").write_text(text())
-    return model, folder
 
 
 def recipe(**calibration):

@@ -12,6 +12,8 @@ import qconvert
 from qconvert.checkpoint.header import DTYPE_NAMES
 from qconvert.inspection import inspect_checkpoint
 from qconvert.layouts import LAYOUTS
+from qconvert.planning.recipe import Calibration
+from qconvert.planning.schedule import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.restoring import dequantize as dequantize_checkpoint
 from qconvert_cli import summaries
@@ -40,6 +42,13 @@ _MODEL = "A .safetensors file, a model folder or a Hub id."
 Device = Annotated[str, _option(RUNNING, "auto (the default), cpu, cuda or cuda:N.", "--device", metavar="DEVICE")]
 Overwrite = Annotated[bool, _option(RUNNING, "Replace an earlier output, once the new one is whole.", "--overwrite")]
 AsJson = Annotated[bool, _option(RUNNING, "Print one JSON object in place of the summary.", "--json")]
+CalibrationText = Annotated[
+    str | None,
+    _option(CALIBRATION, "Text or JSON Lines to run the model on; self has it write its own.", metavar="FILE|self"),
+]
+TrustRemoteCode = Annotated[
+    bool, _option(CALIBRATION, "Run the Python files that come with the model.", "--trust-remote-code")
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -91,19 +100,14 @@ def quantize(
     ] = None,
     hadamard: Annotated[bool, _option(HOW, "Rotate the inputs, which spreads outliers.", "--hadamard")] = False,
     rank: Annotated[int | None, _option(HOW, "Add an SVD correction of this rank.", metavar="N")] = None,
-    calibration: Annotated[
-        str | None,
-        _option(CALIBRATION, "Text or JSON Lines to run the model on; self has it write its own.", metavar="FILE|self"),
-    ] = None,
+    calibration: CalibrationText = None,
     calibration_windows: Annotated[
         int | None, _option(CALIBRATION, "The number of windows of text: 128 by default.", metavar="N")
     ] = None,
     calibration_length: Annotated[
         int | None, _option(CALIBRATION, "The tokens in a window: 512 by default.", metavar="N")
     ] = None,
-    trust_remote_code: Annotated[
-        bool, _option(CALIBRATION, "Run the Python files that come with the model.", "--trust-remote-code")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
     skip: Annotated[
         list[str] | None, _option(WHICH, "Keep matching tensors or modules as they are. Repeatable.", metavar="GLOB")
     ] = None,
@@ -238,6 +242,67 @@ def dequantize(
         print_json(report.to_dict())
     else:
         summaries.dequantized(report)
+
+
+@app.command()
+def tune(
+    path: Annotated[str, _argument("OUT", "A language model that qconvert converted.")],
+    original: Annotated[str, _argument("ORIGINAL", "What it was made from.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="NEW", help="Where to write.", show_default=False)],
+    train_weights: Annotated[
+        bool, _option(WHAT, "Train the codes too, and not only scales, norms and low-rank factors.", "--train-weights")
+    ] = False,
+    steps: Annotated[int, _option(HOW, f"By default {Schedule.steps}.", metavar="N")] = Schedule.steps,
+    batch_size: Annotated[
+        int, _option(HOW, f"The windows in a step: {Schedule.batch_size} by default.", metavar="N")
+    ] = Schedule.batch_size,
+    learning_rate: Annotated[
+        float, _option(HOW, f"In units of each tensor's error: {Schedule.learning_rate} by default.", metavar="X")
+    ] = Schedule.learning_rate,
+    seed: Annotated[int, _option(HOW, "For sampling and shuffling: 0 by default.", metavar="N")] = 0,
+    calibration: CalibrationText = None,
+    calibration_windows: Annotated[
+        int, _option(CALIBRATION, f"The number of windows of text: {TUNING_WINDOWS} by default.", metavar="N")
+    ] = TUNING_WINDOWS,
+    calibration_length: Annotated[
+        int, _option(CALIBRATION, f"The tokens in a window: {Calibration.length} by default.", metavar="N")
+    ] = Calibration.length,
+    sampled: Annotated[
+        float | None, _option(CALIBRATION, "Beside a file, the share of sampled windows: 0.5 by default.", metavar="X")
+    ] = None,
+    trust_remote_code: TrustRemoteCode = False,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Win accuracy back by training. Exits 1, and writes nothing, if the result is no better."""
+    from qconvert import training
+
+    with clear_errors(as_json), progress_bar("Tuning", in_bytes=False) as progress:
+        report = training.tune(
+            path,
+            original,
+            output,
+            calibration=calibration,
+            calibration_windows=calibration_windows,
+            calibration_length=calibration_length,
+            sampled=sampled,
+            steps=steps,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            train_weights=train_weights,
+            seed=seed,
+            trust_remote_code=trust_remote_code,
+            device=device,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        summaries.tuned(report, original)
+    if not report.ok:
+        raise typer.Exit(VERIFICATION_FAILED)
 
 
 @app.command()

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qconvert.reports.catalogue import Entry
-from qconvert.reports.report import QuantizeReport, Report, TensorReport, VerifyReport
+from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport, VerifyReport
 from qconvert.wording import counted, size
 from qconvert_cli.terminal import console, plain
 
@@ -111,6 +111,22 @@ def quantized(report: QuantizeReport, source: str) -> None:
     if not report.dry_run and report.layout:
         _line("Verify", shlex.join(["qconvert", "verify", str(report.path), source]))
         _lines("Load", report.loading)
+
+
+def tuned(report: TuneReport, original: str) -> None:
+    if report.ok:
+        _title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
+        change = f"{report.kl_before:.4f} -> {report.kl_after:.4f}, after {counted(report.steps, 'step')}"
+        _line("Held back", f"KL {change}, over {report.held_back_tokens:,} tokens")
+        _sizes(report)
+        _errors(report)
+    else:
+        _title(f"Nothing was written: training did not improve on {report.path}", "bold red")
+        _line("Held back", f"KL {report.kl_before:.4g}, over {report.held_back_tokens:,} tokens")
+        _line("Try", "more text, a lower --learning-rate, or --train-weights")
+    _notes(report)
+    if report.ok:
+        _line("Verify", shlex.join(["qconvert", "verify", str(report.path), original]))
 
 
 def verified(report: VerifyReport) -> None:

@@ -46,13 +46,14 @@ def clear_errors(as_json: bool) -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Progress | None]:
+def progress_bar(label: str, in_bytes: bool = True) -> Iterator[Progress | None]:
     """A bar on stderr, if that is a terminal. It appears at the first call, so that downloads can show theirs."""
     screen = console(stderr=True)
     if not screen.is_terminal:
         yield None
         return
-    columns = bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()
+    amounts = [bars.DownloadColumn(), bars.TransferSpeedColumn()] if in_bytes else [bars.TaskProgressColumn()]
+    columns = bars.BarColumn(), *amounts, bars.TimeRemainingColumn()
     bar = bars.Progress(label, *columns, console=screen, transient=True, redirect_stdout=False)
     task = bar.add_task(label, start=False)
 

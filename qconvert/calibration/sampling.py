@@ -11,7 +11,7 @@ from qconvert.engine.crew import Progress
 from qconvert.engine.divergence import total_memory
 
 _USABLE = 0.8
-_MOST_AT_ONCE = 128
+_MOST_AT_ONCE = 256
 
 
 def windows_at_once(weights: Weights, device: torch.device, length: int, limit: int | None) -> int:

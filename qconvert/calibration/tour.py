@@ -1,6 +1,6 @@
 """A model with its calibration batches, ready to be walked through."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -11,6 +11,7 @@ from qconvert.calibration.request import Request
 from qconvert.calibration.texts import Corpus
 from qconvert.calibration.walking import Pair, walk
 from qconvert.calibration.weights import Loan, Weights
+from qconvert.checkpoint.record import Record
 from qconvert.engine.crew import Progress
 from qconvert.engine.device import Device
 from qconvert.engine.divergence import total_memory
@@ -23,9 +24,9 @@ Visit = Callable[[Loan, list[Pair], dict[str, Job]], None]
 _SMALL_MODEL = 2 * 10**8
 
 
-def _dtype(plan: Plan, device: torch.device) -> torch.dtype:
+def running_dtype(records: Iterable[Record], device: torch.device) -> torch.dtype:
     """float32 where it costs little. Otherwise float16 for a model that was made in it, and bfloat16 for the rest."""
-    quantized = [job.source for job in plan.jobs if job.record.form]
+    quantized = [record.source for record in records if record.form]
     if device.type != "cuda" or sum(tensor.size for tensor in quantized) < _SMALL_MODEL:
         return torch.float32
     return torch.float16 if quantized[0].dtype == "F16" else torch.bfloat16
@@ -35,11 +36,13 @@ class Tour:
     def __init__(self, plan: Plan, device: Device, request: Request, progress: Progress | None) -> None:
         self.device, (data, model, trust) = device, request
         with self._running():
-            blank = build(plan.source, _dtype(plan, device.torch), trust) if model is None else weightless_copy(model)
+            records = [job.record for job in plan.jobs]
+            dtype = running_dtype(records, device.torch)
+            blank = build(plan.source, dtype, trust) if model is None else weightless_copy(model)
             switch_caches_off(blank)
             # A user's own code may reach into its blocks from outside, so it gets all its weights if that is cheap.
             cheap = min(filter(None, [total_memory(device.torch), plan.max_memory])) // 8
-            self._weights = Weights(blank, plan, device, 0 if model is None else cheap)
+            self._weights = Weights(blank, plan.source, records, device, 0 if model is None else cheap)
             if data is None or isinstance(data, Corpus):
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
             else:

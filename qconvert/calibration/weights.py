@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED
+from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED, Record
+from qconvert.checkpoint.source import Checkpoint
 from qconvert.engine.device import Device
 from qconvert.engine.views import from_matrix
 from qconvert.errors import QConvertError
 from qconvert.integrations.filling import library_of, unsaved_buffers
 from qconvert.integrations.library import some
 from qconvert.nn.matching import Entry, match
-from qconvert.planning.plan import Plan
 
 _LISTS = nn.ModuleList | nn.Sequential
 
@@ -53,20 +53,22 @@ class Weights:
     So does everything, in a model of up to `whole_up_to` bytes.
     """
 
-    def __init__(self, model: nn.Module, plan: Plan, device: Device, whole_up_to: int) -> None:
-        self.model, self._device, self._tensors = model, device, plan.source.tensors
+    def __init__(
+        self, model: nn.Module, source: Checkpoint, records: Iterable[Record], device: Device, whole_up_to: int
+    ) -> None:
+        self.model, self.source, self._device = model, source, device
         library = library_of(model)
-        found = match(model, library.sources({job.record.name: job.record for job in plan.jobs}), library.ties())
+        found = match(model, library.sources({record.name: record for record in records}), library.ties())
         missing, _ = library.unexcused([slot.name for slot in found.missing if not slot.is_buffer], ())
         if missing:
-            raise QConvertError(f"{plan.source.path} does not fit {type(model).__name__}: it lacks {some(missing)}.")
+            raise QConvertError(f"{source.path} does not fit {type(model).__name__}: it lacks {some(missing)}.")
         for module, name, buffer in list(unsaved_buffers(model, found)):
             module._buffers[name] = buffer
         for module in model.modules():
             real = {name: b for name, b in module._buffers.items() if b is not None and not b.is_meta}
             module._buffers.update({name: buffer.to(device.torch) for name, buffer in real.items()})
 
-        self.blocks = list(blocks_of(model))
+        self.blocks, self.entries = list(blocks_of(model)), found.entries
         self.nbytes = sum(math.prod(entry.slot.shape) * entry.slot.dtype.itemsize for entry in found.entries)
         self._by_module: dict[nn.Module, list[Entry]] = {}
         inside = {module for block in self.blocks for module in block.modules()}
@@ -78,10 +80,10 @@ class Weights:
             outside = any(slot.module not in inside for slot in (entry.slot, *entry.tied))
             if (outside and not head) or self.nbytes <= whole_up_to:
                 self._resident.add(entry.slot.name)
-                _install(entry, self._read(entry))
+                install(entry, self._read(entry))
 
     def _read(self, entry: Entry) -> Tensor:
-        bands = [[self._device.load(self._tensors[r.name])[0] for r in band] for band in entry.source.bands]
+        bands = [[self._device.load(self.source.tensors[r.name])[0] for r in band] for band in entry.source.bands]
         return entry.source.assemble(bands).to(entry.slot.dtype).contiguous()
 
     @contextmanager
@@ -90,17 +92,18 @@ class Weights:
         borrowed = [entry for name, entry in entries.items() if name not in self._resident]
         try:
             for entry in borrowed:
-                _install(entry, self._read(entry))
+                install(entry, self._read(entry))
             loan = Loan(entries.values())
             yield loan
             loan.use(rounded=False)
         finally:
             for entry in borrowed:
-                _install(entry, torch.empty(entry.slot.shape, dtype=entry.slot.dtype, device="meta"))
+                install(entry, torch.empty(entry.slot.shape, dtype=entry.slot.dtype, device="meta"))
 
 
-def _install(entry: Entry, tensor: Tensor) -> None:
-    parameter = nn.Parameter(tensor, False)
+def install(entry: Entry, tensor: Tensor) -> None:
+    """A tensor that was computed from trained ones goes in as it is, so that gradients reach those."""
+    parameter: Any = tensor if tensor.requires_grad else nn.Parameter(tensor, False)
     for slot in (entry.slot, *entry.tied):
         if slot.is_buffer:
             slot.module._buffers[slot.attribute] = tensor
@@ -120,7 +123,7 @@ class Loan:
 
     def use(self, rounded: bool) -> None:
         for name, tensor in self._rounded.items():
-            _install(self._entries[name], tensor if rounded else self._original[name])
+            install(self._entries[name], tensor if rounded else self._original[name])
 
     def replace(self, matrices: Mapping[str, Tensor]) -> None:
         """Take decoded matrices, by their source tensors' names."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from qconvert.checkpoint.files import checksum, contained
+from qconvert.checkpoint.files import checksum, contained, json_bytes
 from qconvert.checkpoint.header import Header, read_header
 from qconvert.checkpoint.record import Record
 from qconvert.errors import IntegrityError, QConvertError
@@ -87,6 +87,12 @@ class Description:
 
     def to_json(self) -> Json:
         return self._document(self.records)
+
+    def manifest(self, facts: Json, side_files: Mapping[str, str], measurements: Mapping[str, Json]) -> bytes:
+        """`facts` say how the checkpoint was made, and `measurements` are added to the records of their names."""
+        document: Json = {"format": KEY, "producer": f"qconvert {__version__}", **self.to_json()}
+        tensors = {name: record | measurements[name] for name, record in document.pop("tensors").items()}
+        return json_bytes(document | facts | {"side_files": dict(sorted(side_files.items())), "tensors": tensors})
 
     def metadata(self, records: Sequence[Record], carried: Mapping[str, str]) -> dict[str, str]:
         """The header metadata of the shard that holds `records`."""

@@ -61,6 +61,8 @@ class Record:
     rounding: str = "nearest"
     fold: Fold | None = None
     source_checksum: str = BLANK
+    tuned: bool = False
+    """Whether training has moved its values."""
 
     @property
     def name(self) -> str:
@@ -69,7 +71,7 @@ class Record:
     @property
     def copied(self) -> bool:
         """Whether the stored bytes are the source's."""
-        return self.kept is not None and self.fold is None
+        return self.kept is not None and self.fold is None and not self.tuned
 
     def to_json(self) -> Json:
         document: Json = {
@@ -85,6 +87,8 @@ class Record:
             document["kept"] = self.kept
         if self.fold:
             document["fold"] = {key: value for key, value in vars(self.fold).items() if value}
+        if self.tuned:
+            document["tuned"] = True
         parts = {key: {"name": part.name, "checksum": part.checksum} for key, part in self.parts.items()}
         return document | {"shard": self.shard, "source_checksum": self.source_checksum, "parts": parts}
 
@@ -93,7 +97,7 @@ class Record:
         source = Spec(name, field(document, "dtype", str), items(document, "shape", int))
         only(
             document, "dtype", "shape", "role", "scheme", "view", "rounding", "rank", "column_scale", "hadamard",
-            "activations", "kept", "fold", "shard", "source_checksum", "parts",
+            "activations", "kept", "fold", "tuned", "shard", "source_checksum", "parts",
         )  # fmt: skip
         if source.dtype not in DTYPE_BITS:
             raise ValueError(f"{name} has an unknown dtype")
@@ -124,6 +128,5 @@ class Record:
             for key, part in field(document, "parts", dict).items()
         }
         shard, role = field(document, "shard", int), field(document, "role", str)
-        return cls(
-            source, shard, role, parts, form, kept, view, rounding, fold, field(document, "source_checksum", str)
-        )
+        checksum, tuned = field(document, "source_checksum", str), optional(document, "tuned", bool, False)
+        return cls(source, shard, role, parts, form, kept, view, rounding, fold, checksum, tuned)

@@ -14,7 +14,7 @@ from qconvert.engine.views import to_matrix
 from qconvert.kernels import reference
 from qconvert.layouts.encoded import Encoded
 from qconvert.reports.report import Problem
-from qconvert.schemes.quality import ceiling
+from qconvert.schemes.quality import TUNED_CEILING, ceiling
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Examiner:
                 stored = parts[KEPT_PART]
                 expected = (fold.apply(tensor) if fold else tensor).to(stored.dtype)
                 same = torch.allclose(stored, expected, 0, 0, equal_nan=True)
+                same = same or (record.tuned and nearly_equal(stored, expected, TUNED_CEILING))
                 # Decoding may sum in another order on another device.
                 finding.check_kept(record, same or (isinstance(source, Encoded) and nearly_equal(stored, expected)))
                 return finding

@@ -140,6 +140,11 @@ class Layout(ABC):
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         """The inverse of `write`."""
 
+    def write_corrected(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
+        """`write`, with the low-rank pair wherever it is to be stored."""
+        pair = {key: factor for key, factor in (("up", weight.up), ("down", weight.down)) if factor is not None}
+        return pair | self.write(weight, kernels)
+
     def read_corrected(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         """`read`, with the low-rank pair wherever it was stored."""
         return replace(self.read(form, parts, kernels), up=parts.get("up"), down=parts.get("down"))

@@ -27,7 +27,7 @@ def round_plainly(
     nested = scheme.scale if isinstance(scheme.scale, Scheme) else None
     stored: Tensor | QuantizedWeight = scale
     if nested:
-        stored = round_plainly(scale, nested, kernels) if outer is None else _under(outer, scale, nested, kernels)
+        stored = round_plainly(scale, nested, kernels) if outer is None else scales_under(outer, scale, nested, kernels)
     weight = _assemble(matrix, scheme, codes, stored, zero, kernels)
     if seed is not None or (nested and isinstance(nested.grid, FloatGrid)):
         return replace(weight, codes=kernels.encode(matrix, scheme, weight.scales(kernels), zero, seed))
@@ -73,11 +73,12 @@ def round_searched(
 
     codes = kernels.encode(matrix, scheme, scale, zero, seed)
     if nested and outer is not None:
-        return _assemble(matrix, scheme, codes, _under(outer, scale, nested, kernels), zero, kernels)
+        return _assemble(matrix, scheme, codes, scales_under(outer, scale, nested, kernels), zero, kernels)
     return _assemble(matrix, scheme, codes, scale, zero, kernels)
 
 
-def _under(outer: Tensor, scale: Tensor, nested: Scheme, kernels: Kernels) -> QuantizedWeight:
+def scales_under(outer: Tensor, scale: Tensor, nested: Scheme, kernels: Kernels) -> QuantizedWeight:
+    """Scales, quantized under scales of their own that are already fixed."""
     return _assemble(scale, nested, kernels.encode(scale, nested, outer, None), outer, None, kernels)
 
 

@@ -25,7 +25,7 @@ NEED_CALIBRATION = METHODS[2:]
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
-def _check(name: str, value: object, kind: type, low: float | None = None, among: Collection[str] = ()) -> None:
+def check_option(name: str, value: object, kind: type, low: float | None = None, among: Collection[str] = ()) -> None:
     if value is None:
         return
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -59,14 +59,14 @@ class Settings:
     activations: str | None = None
 
     def __post_init__(self) -> None:
-        _check("scheme", self.scheme, str)
-        _check("group_size", self.group_size, int, low=1)
-        _check("method", self.method, str, among=METHODS)
-        _check("balance", self.balance, bool)
-        _check("hadamard", self.hadamard, bool)
-        _check("rank", self.rank, int, low=0)
-        _check("rounding", self.rounding, str, among=ROUNDINGS)
-        _check("activations", self.activations, str, among=(*ACTIVATIONS, "none"))
+        check_option("scheme", self.scheme, str)
+        check_option("group_size", self.group_size, int, low=1)
+        check_option("method", self.method, str, among=METHODS)
+        check_option("balance", self.balance, bool)
+        check_option("hadamard", self.hadamard, bool)
+        check_option("rank", self.rank, int, low=0)
+        check_option("rounding", self.rounding, str, among=ROUNDINGS)
+        check_option("activations", self.activations, str, among=(*ACTIVATIONS, "none"))
 
     def to_json(self) -> Json:
         return {key: value for key, value in vars(self).items() if value is not None}
@@ -96,10 +96,10 @@ class Calibration:
     drift: float = 0.5
 
     def __post_init__(self) -> None:
-        _check("calibration windows", self.windows, int, low=1)
-        _check("calibration length", self.length, int, low=16)
+        check_option("calibration windows", self.windows, int, low=1)
+        check_option("calibration length", self.length, int, low=16)
         for name, share in (("sampled", self.sampled), ("drift", self.drift)):
-            _check(name, share, float, low=0)
+            check_option(name, share, float, low=0)
             if share is not None and share > 1:
                 raise QConvertError(f"The option '{name}' is a share from 0 to 1, not {share}.")
 
@@ -122,9 +122,9 @@ class Recipe:
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
-        _check("layout", self.layout, str, among=LAYOUTS)
-        _check("seed", self.seed, int, low=0)
-        _check("target_bits", self.target_bits, float, low=1)
+        check_option("layout", self.layout, str, among=LAYOUTS)
+        check_option("seed", self.seed, int, low=0)
+        check_option("target_bits", self.target_bits, float, low=1)
         if self.target_bits is not None and self.target_size is not None:
             raise QConvertError("Give --target-bits or --target-size, not both.")
         if self.has_budget and (self.settings.scheme or self.settings.group_size):

@@ -37,9 +37,10 @@ class TensorReport:
             balanced = form.column_scale or (record.fold and record.fold.columns)
             extras = {"balance": balanced, "hadamard": form.hadamard, f"rank{form.rank}": form.rank}
             extras[f"{form.activations}-activations"] = form.activations
-            extras[CALIBRATED] = record.rounding == CALIBRATED
+            extras["tuned" if record.tuned else CALIBRATED] = record.rounding == CALIBRATED
             scheme = " +".join([form.scheme.name, *(name for name, present in extras.items() if present)])
-        kept = f"{record.kept}, rescaled by a fold" if record.kept and record.fold else record.kept
+        changes = [*["rescaled by a fold"] * bool(record.fold), *["tuned"] * record.tuned]
+        kept = record.kept and ", ".join([record.kept, *changes])
         return cls(
             record.source, record.role, sum(s.nbytes for s in stored), scheme, kept, error, output_error=output_error
         )
@@ -146,6 +147,28 @@ class QuantizeReport(Report):
     def to_dict(self) -> Json:
         run = {"dry_run": self.dry_run, "device": self.device, "seconds": self.seconds, "loading": list(self.loading)}
         return run | super().to_dict()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneReport(Report):
+    kl_before: float
+    """From the original, in nats per token, on the text that was held back."""
+    kl_after: float
+    held_back_tokens: int
+    steps: int
+    """Those behind the result. Later ones did no better."""
+    device: str
+    seconds: float
+
+    @property
+    def ok(self) -> bool:
+        """Whether training helped. If not, nothing was written, and `path` is the model that was given."""
+        return self.kl_after < self.kl_before
+
+    def to_dict(self) -> Json:
+        kls = {"kl_before": json_number(self.kl_before), "kl_after": json_number(self.kl_after)}
+        run = {key: getattr(self, key) for key in ("ok", "held_back_tokens", "steps", "device", "seconds")}
+        return run | kls | super().to_dict()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from qconvert.schemes.scheme import Scheme
 
 CALIBRATED = "calibrated"
 """The rounding of a tensor that traded error in its weights for less in its outputs."""
+TUNED_CEILING = 0.5
+"""The relative distance from its source past which a norm that was tuned counts as ruined."""
 
 
 @dataclass(frozen=True)

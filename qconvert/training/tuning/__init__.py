@@ -1,0 +1,1 @@
+"""`tune`: distilling the original's predictions into a converted model."""

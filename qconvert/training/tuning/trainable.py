@@ -1,0 +1,132 @@
+"""Stored tensors as functions of parameters.
+
+A parameter counts in units of what rounding cost the tensor: at 1, it moves the tensor about as far. So one learning
+rate suits every scheme, model and kind of parameter.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qconvert.kernels import Kernels, reference
+from qconvert.kernels.blocks import spread
+from qconvert.passes.pipeline import transformed
+from qconvert.passes.rounding import scales_under
+from qconvert.schemes.scheme import Scheme
+from qconvert.weight import QuantizedWeight, stored_scale
+
+REACH = 2.5
+"""The most units that a parameter may move. With the next two, scales keep their signs and norms still verify."""
+_LARGEST_UNIT, _LARGEST_NORM_UNIT = 0.3, 0.15
+
+
+class Offset:
+    """A tensor near `start`."""
+
+    def __init__(self, start: Tensor, unit: Tensor) -> None:
+        self._start, self._unit, self._dtype = start.float(), unit, start.dtype
+        self.parameter = torch.zeros_like(self._start, requires_grad=True)
+
+    @classmethod
+    def relative(cls, start: Tensor, error: float) -> "Offset":
+        return cls(start, start.float().abs() * min(error, _LARGEST_UNIT))
+
+    @classmethod
+    def of_norm(cls, start: Tensor, error: float) -> "Offset":
+        """Entries near zero may move too: some norms multiply by 1 + w."""
+        size = start.float().abs()
+        return cls(start, (size + size.mean() / 4) * min(error, _LARGEST_NORM_UNIT))
+
+    def value(self) -> Tensor:
+        return torch.addcmul(self._start, self.parameter, self._unit)
+
+    def stored(self) -> Tensor:
+        return self.value().detach().to(self._dtype)
+
+
+class TrainedWeight:
+    """A quantized matrix whose scales, column scales and low-rank pair learn. Given its `source`, so do its codes."""
+
+    def __init__(self, weight: QuantizedWeight, error: float, source: Tensor | None, kernels: Kernels) -> None:
+        self._weight, self._kernels, scheme = weight, kernels, weight.scheme
+        scales = weight.scales(kernels)
+        self._ones = scales.new_ones(scales.shape)
+        self._zero = None if weight.zero is None else kernels.unpack(weight.zero, scales.shape[1], scheme.grid.bits)
+        self._scale = Offset.relative(scales, 0.0 if scheme.scale == "E8M0" else error)
+        self._extras: dict[str, Offset] = {}
+        if weight.column_scale is not None:
+            self._extras["column_scale"] = Offset.relative(weight.column_scale, error)
+        if weight.up is not None and weight.down is not None:
+            lost = error * self._scaled(self._numbers(weight.codes), scales).norm()
+            for key, factor, other, side in (("up", weight.up, weight.down, 0), ("down", weight.down, weight.up, 1)):
+                unit = lost / (other.float().norm() * math.sqrt(weight.shape[side]))
+                self._extras[key] = Offset(factor, unit.nan_to_num(0, 0))
+        self.offsets = [self._scale, *self._extras.values()]
+
+        self.latent, self.latent_unit = None, 0.0
+        if source is not None:
+            numbers = self._numbers(weight.codes)
+            self.latent = self._unrounded(source, scales, numbers).requires_grad_()
+            self.latent_unit = error * numbers.square().mean().sqrt().item()
+
+    def _numbers(self, codes: Tensor) -> Tensor:
+        """The core, before its scales."""
+        weight = self._weight
+        return self._kernels.dequantize(codes, weight.shape[1], weight.scheme, self._ones, self._zero, torch.float32)
+
+    def _codes(self, numbers: Tensor) -> Tensor:
+        return self._kernels.encode(numbers.detach(), self._weight.scheme, self._ones, self._zero)
+
+    def _unrounded(self, source: Tensor, scales: Tensor, numbers: Tensor) -> Tensor:
+        """The source in the grid's numbers, wherever that rounds to the stored code. Training starts at the file."""
+        weight = self._weight
+        matrix = transformed(source.float(), weight.column_scale, weight.hadamard)
+        if weight.up is not None and weight.down is not None:
+            matrix = torch.addmm(matrix, weight.up.float(), weight.down.float(), alpha=-1)
+        wanted = matrix * spread(reference.inverse(scales), weight.scheme, weight.shape)
+        return torch.where(self._numbers(self._codes(wanted)) == numbers, wanted, numbers)
+
+    def _scaled(self, numbers: Tensor, scales: Tensor) -> Tensor:
+        (rows, columns), (height, width) = self._weight.shape, self._weight.scheme.block_for(self._weight.shape)
+        if ragged := rows % height or columns % width:
+            numbers = torch.nn.functional.pad(numbers, (0, -columns % width, 0, -rows % height))
+        core = (numbers.view(len(scales), height, -1, width) * scales[:, None, :, None]).view(numbers.shape)
+        return core[:rows, :columns].contiguous() if ragged else core
+
+    def _stored_scale(self, scales: Tensor) -> Tensor | QuantizedWeight:
+        """Scales of scales stay as they are: layers that a runtime fuses must share them."""
+        storage, old = self._weight.scheme.scale, self._weight.scale
+        if not isinstance(storage, Scheme):
+            return stored_scale(reference.storable(scales, storage), storage)
+        assert isinstance(old, QuantizedWeight)
+        return scales_under(old.scales(self._kernels), scales, storage, self._kernels)
+
+    def value(self) -> Tensor:
+        """What `stored` decodes to. Gradients pass straight through each rounding."""
+        scales = self._scale.value()
+        if isinstance(self._weight.scale, QuantizedWeight):  # coarse enough to matter, unlike a float's rounding
+            rounded = replace(self._weight, scale=self._stored_scale(scales.detach())).scales(self._kernels)
+            scales = _StraightThrough.apply(scales, rounded)  # type: ignore[no-untyped-call]
+        if self.latent is None:
+            numbers = self._numbers(self._weight.codes)
+        else:
+            numbers = _StraightThrough.apply(self.latent, self._numbers(self._codes(self.latent)))  # type: ignore[no-untyped-call]
+        extras = {key: offset.value() for key, offset in self._extras.items()}
+        return replace(self._weight, **extras).around(self._scaled(numbers, scales))  # type: ignore[arg-type]
+
+    def stored(self) -> QuantizedWeight:
+        extras = {key: offset.stored() for key, offset in self._extras.items()}
+        codes = self._weight.codes if self.latent is None else self._codes(self.latent)
+        return replace(self._weight, codes=codes, scale=self._stored_scale(self._scale.stored()), **extras)  # type: ignore[arg-type]
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context: object, exact: Tensor, rounded: Tensor) -> Tensor:
+        return rounded
+
+    @staticmethod
+    def backward(context: object, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
