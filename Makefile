@@ -6,7 +6,7 @@ OUTPUT := out/$(notdir $(patsubst %/,%,$(MODEL)))
 GPTQMODEL := gptqmodel==7.7.0 defuser==0.0.28 device-smi==0.5.7 logbar==0.4.15 pypcre==0.6.4 \
 	threadpoolctl==3.8.0 tokenicer==0.0.14
 
-.PHONY: run test lint bench
+.PHONY: run test test-oldest lint bench
 
 run: $(VENV)/.run
 	$(BIN)/qconvert quantize "$(MODEL)" -o "$(OUTPUT)" --overwrite
@@ -14,6 +14,12 @@ run: $(VENV)/.run
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+
+# The oldest releases that pyproject.toml admits, in an environment of their own. This torch is several GB.
+test-oldest:
+	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.dev
+	$(VENV)-oldest/bin/pip install --quiet torch==2.11.0 triton==3.6.0 transformers==5.17.0
+	$(MAKE) VENV=$(VENV)-oldest test
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,8 +2,11 @@
 
 import difflib
 import errno
+import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_COMPANIONS = {"transformers": ["accelerate"], "diffusers": ["accelerate"]}
 
 
 class QConvertError(Exception):
@@ -16,6 +19,13 @@ class IntegrityError(QConvertError):
 
 class OutOfMemory(QConvertError):
     """The device is full. The same work may succeed in smaller pieces, or later."""
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """An extra bears the name of its library."""
+    for package in (extra, *_COMPANIONS.get(extra, ())):
+        if importlib.util.find_spec(package) is None:
+            raise QConvertError(f'{purpose} needs {package}: pip install "qconvert[{extra}]"')
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from qconvert.checkpoint.pipeline import is_pipeline, require_sound_weights
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate, read_config
 from qconvert.converted import open_converted
-from qconvert.errors import QConvertError, explained_os_errors, first_line
+from qconvert.errors import QConvertError, explained_os_errors, first_line, require_extra
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +45,7 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
         place = _located(path, kwargs)
         if is_pipeline(place):
             require_sound_weights(place)
-            _require("diffusers", place)
+            require_extra("diffusers", str(place))
             import diffusers
 
             return diffusers.DiffusionPipeline.from_pretrained(place, **kwargs)
@@ -56,12 +55,12 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
         config = read_config(folder) or {}
 
     if "_class_name" in config:
-        _require("diffusers", place)
+        require_extra("diffusers", str(place))
         from qconvert.integrations import diffusers_models
 
         return diffusers_models.from_pretrained(converted, config, kwargs)
     if "model_type" in config or "config" in kwargs:
-        _require("transformers", place)
+        require_extra("transformers", str(place))
         from qconvert.integrations import transformers_opening
 
         return transformers_opening.from_pretrained(converted, folder, kwargs)
@@ -102,8 +101,3 @@ def _located(path: PathLike, options: dict[str, Any]) -> Path:
         return Path(snapshot_download(repo, allow_patterns=str(Path(subfolder, "*")), **hub)) / subfolder
     except Exception as error:  # the types belong to the HTTP client of the day
         raise QConvertError(f"'{path}' is no folder here, and the Hub did not give it: {first_line(error)}") from error
-
-
-def _require(library: str, place: Path) -> None:
-    if importlib.util.find_spec(library) is None:
-        raise QConvertError(f'{place} needs {library}. In the checkout: pip install ".[{library}]"')

@@ -1,7 +1,6 @@
 """A model without its weights: built from a checkpoint's config, or copied from the user's."""
 
 import copy
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import nn
 
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.engine.divergence import quiet_and_explained
-from qconvert.errors import QConvertError
+from qconvert.errors import QConvertError, require_extra
 
 FROM_PYTHON = "From Python, pass the module as `model=` and its inputs as `calibration=`"
 
@@ -22,9 +21,12 @@ def folder_of(source: Checkpoint) -> Path:
 def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn.Module:
     config = source.config or {}
     if "_class_name" in config:
-        diffusers = _library("diffusers")
+        require_extra("diffusers", "Running the model")
+        import accelerate
+        import diffusers
+
         with quiet_and_explained(f"diffusers cannot build the model of {source.path}"):
-            with _library("accelerate").init_empty_weights():
+            with accelerate.init_empty_weights():
                 model: nn.Module = getattr(diffusers, str(config["_class_name"])).from_config(config)
             nn.Module.to(model, dtype)
             return model.eval()
@@ -33,16 +35,11 @@ def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn
     return _from_transformers(source, dtype, trust_remote_code).eval()  # type: ignore[no-any-return]
 
 
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        extra = "diffusers" if name == "accelerate" else name
-        raise QConvertError(f'Calibration needs {name}. In the checkout: pip install ".[{extra}]"') from None
-
-
 def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust: bool) -> Any:
-    transformers, folder, given = _library("transformers"), folder_of(source), source.config or {}
+    require_extra("transformers", "Running the model")
+    import transformers
+
+    folder, given = folder_of(source), source.config or {}
     name = next(iter(given.get("architectures") or ()), None)
     shipped = [key for key, code in (given.get("auto_map") or {}).items() if str(code).endswith(f".{name}")]
     if shipped and not trust and not hasattr(transformers, str(name)):

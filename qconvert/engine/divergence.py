@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.engine.device import Device
-from qconvert.errors import QConvertError, first_line
+from qconvert.errors import QConvertError, first_line, require_extra
 from qconvert.reports.report import Divergence
 
 WINDOW, WINDOWS = 512, 32
@@ -32,10 +32,9 @@ class Evaluator:
     """
 
     def __init__(self, source: Checkpoint, device: torch.device) -> None:
-        try:
-            import transformers
-        except ImportError:
-            raise QConvertError('--text needs transformers. In the checkout: pip install ".[transformers]"') from None
+        require_extra("transformers", "--text")
+        import transformers
+
         folder = source.path if source.is_folder else source.path.parent
         self._source = source
         with quiet_and_explained(f"transformers cannot open the configuration and tokenizer in {folder}"):
