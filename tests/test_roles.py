@@ -37,6 +37,14 @@ def model_of(shapes, config=None, dtype="BF16"):
         ("visual.blocks.0.attn.qkv.weight", (192, 64), "vision", False),
         ("multi_modal_projector.linear_1.weight", (64, 64), "vision", False),
         ("model.embed_vision.projection.weight", (64, 64), "vision", False),
+        ("model.image_tower.layers.0.fc1.weight", (64, 64), "vision", False),
+        ("model.high_res_vision_proj.weight", (64, 64), "vision", False),
+        ("language_projection.weight", (64, 64), "vision", False),
+        ("model.merger.linear_fc1.weight", (64, 64), "vision", False),
+        ("vit_large_projector.weight", (64, 64), "vision", False),
+        ("model.layers.0.per_layer_projection.weight", (64, 64), "linear", True),
+        ("embeddings.token_type_embeddings_1.weight", (256, 64), "embedding", False),
+        ("encoder.embedding_hidden_mapping_in.weight", (256, 64), "linear", True),
         ("mlp1.1.weight", (64, 64), "vision", False),
         ("model.layers.0.moe.up_proj.weight", (4, 96, 64), "expert", True),
         ("layer1.0.conv1.weight", (64, 64, 3, 3), "convolution", True),
@@ -87,7 +95,12 @@ def test_a_square_conv1d_is_told_from_a_linear_by_its_neighbours(widening, view)
 
 @pytest.mark.parametrize(
     ("forth", "back"),
-    [("gate_up_proj", "down_proj"), ("input_linear.weight", "output_linear.weight"), ("fc1.weight", "fc2.weight")],
+    [
+        ("gate_up_proj", "down_proj"),
+        ("input_linear.weight", "output_linear.weight"),
+        ("fc1.weight", "fc2.weight"),
+        ("w13_weight", "w2_weight"),
+    ],
 )
 @pytest.mark.parametrize(
     ("inner", "gated", "config"),
@@ -98,6 +111,12 @@ def test_fused_experts_are_quantized_along_their_inputs_also_when_square(forth, 
     step = -1 if view == "transposed" else 1
     sides = {forth: (inner * (1 + gated), 64), back: (64, inner)}
     model = model_of({f"0.experts.{name}": (4, *shape[::step]) for name, shape in sides.items()}, config)
+    assert {view_for(tensor, model) for tensor in model.tensors.values()} == {view}
+
+
+@pytest.mark.parametrize(("step", "view"), [(1, "columns-last"), (-1, "transposed")])
+def test_gated_experts_need_no_known_names_and_no_config(step, view):
+    model = model_of({"0.experts.a": (4, *(64, 32)[::step]), "0.experts.b": (4, 64, 64)})
     assert {view_for(tensor, model) for tensor in model.tensors.values()} == {view}
 
 

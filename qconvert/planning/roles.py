@@ -114,16 +114,15 @@ def _experts_inputs_first(tensor: Spec, model: Model) -> bool:
     """Fused experts are [experts, out, in] in most models, and [experts, in, out] in a few.
 
     One stack may be square, so the two of a layer are read together: one leads from the model's width to the experts'
-    own, or to twice that if it has the gate too, and the other leads back.
+    own, or to twice that if it has the gate too, and the other leads back. With the gate, shapes alone tell.
     """
     stacks = model.expert_stacks[_stack_owner(tensor.name)]
-    backs = [stack.shape[1:] for stack in stacks if _LEADS_BACK(stack, model)]
-    forths = [stack.shape[1:] for stack in stacks if not _LEADS_BACK(stack, model)]
-    for (rows, columns), back in itertools.product(forths, backs):
+    for (rows, columns), back in itertools.permutations(dict.fromkeys(stack.shape[1:] for stack in stacks), 2):
         if back in ((columns, rows / 2), (columns / 2, rows)):
             return back[0] != columns
     hidden = model.setting("hidden_size", "d_model")
-    for rows, columns in (*forths, *(back[::-1] for back in backs)):
+    for stack in sorted(stacks, key=lambda stack: bool(_LEADS_BACK(stack, model))):
+        rows, columns = stack.shape[:0:-1] if _LEADS_BACK(stack, model) else stack.shape[1:]
         if (rows == hidden) != (columns == hidden):
             return rows == hidden
     return bool(re.match("gpt_oss|llama4|qwen3_vl_moe|aria|openai_privacy_filter", str(model.setting("model_type"))))
@@ -145,7 +144,7 @@ class Rule:
 
 _EXPERTS = _named(r"\w*experts?")
 _FUSED_EXPERTS = _all(_axes(3), _named(r"\w*experts?|\w*moe|(in|out)put_linear"))
-_LEADS_BACK = _named(r"(down\w*|out(put)?_(linear|proj)|c_proj|(linear_)?fc2|w2|wo|w_out)(\.weight)?$")
+_LEADS_BACK = _named(r"(down\w*|out(put)?_(linear|proj)|c_proj|(linear_)?fc2|\w*w2|wo|w_out)([._]weight)?$")
 _CONV1D = _all(_axes(2), _named(CONV1D_NAMES), lambda _, model: model.has_conv1d)
 
 # The first rule that matches decides.
@@ -162,7 +161,8 @@ RULES = (
         r"lm_head|embed_out|classifier|score|qa_outputs|pooler|output_layer|^(output|head|proj_out|cls)"
     )),
     Rule("embedding", "embedding", _named(
-        r"(\w*embed(dings?|_\w+)?|\w*emb|wte|wpe|shared|relative_attention_bias|codebook)(\.\d+)?\.weight$"
+        r"(\w*embed(dings?(_\d+|_table)?|_\w+)?|\w*emb|(row|column)_embedder|wte|wpe|shared|pe_k"
+        r"|relative_attention_bias|codebook)(\.\d+)?\.weight$"
     )),
     Rule("embedding", "embedding", _all(_outside_blocks, _row_for_each_token)),
     Rule("head", "output head", _all(_outside_blocks, lambda t, model: t.shape[0] == model.setting("num_classes"))),
@@ -170,8 +170,9 @@ RULES = (
     Rule("router", "router of experts", _all(_named("gate"), lambda _, model: model.has_experts)),
     Rule("vision", "vision or audio tower of a language model", _all(
         _named(
-            r"vision(_\w+)?|visual|audio_tower|\w*modal_projector|mm_projector|connector|(image|audio)_embed"
-            r"|embed_(vision|audio)|^(model\.)?(projector|aligner|resampler|vpm|mlp1)"
+            r"(\w+_)?vision(_\w+)?|visual|(audio|image|video)_(tower|embed)|embed_(vision|audio)|connector"
+            r"|\w*(modal|mm|vit\w*)_projector|(language|image_to_text)_projection|qformer"
+            r"|^(model\.)?(projector|aligner|resampler|vpm|mlp1|vqmodel|(deepstack_)?merger(_list)?)"
         ),
         lambda _, model: model.generates_text,
     )),
