@@ -93,6 +93,26 @@ def test_experts_are_quantized_along_the_axis_that_their_model_sums_over(kind, i
         assert 0 < relative_error(*(getattr(m, name).narrow(outputs, 1, 31) for m in (after, experts))) < 0.02
 
 
+@pytest.mark.parametrize(("scheme", "part", "most"), [("nvfp4", "global_scale", 0.12), ("fp8:tensor", "scale", 0.035)])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"method": "search"}, {"max_memory": "1MB"}, {"method": "gptq", "calibration_windows": 8, "calibration_length": 16}],
+    ids=str,
+)  # fmt: skip
+def test_layers_that_servers_fuse_share_one_scale_across_shards(scheme, part, most, options):
+    if calibrated := "calibration_length" in options:
+        pytest.importorskip("transformers")
+    tensors = llama_tensors(config := llama_config(layers=1, inner=512))
+    tensors[WEIGHT] *= 40
+    tensors["model.layers.0.self_attn.k_proj.weight"] *= 9
+    source = write_folder(Path("source"), tensors, config, shards=3)
+    report, _ = converted(source, layout="compressed-tensors", scheme=scheme, **options)
+    stored = {name: t for file in report.path.glob("*.safetensors") for name, t in load_file(file).items()}
+    scale = {name.split(".")[4][:-5]: t.item() for name, t in stored.items() if name.endswith(f"weight_{part}")}
+    assert scale["q"] == scale["k"] == scale["v"] != scale["gate"] == scale["up"] != scale["down"]
+    assert calibrated or report.worst()[0].error.relative < most
+
+
 @EVERY_LAYOUT
 def test_every_tensor_is_accounted_for_and_what_is_kept_has_its_reason(layout):
     config = llama_config(layers=1, hidden=128, inner=256)

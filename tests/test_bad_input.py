@@ -11,6 +11,7 @@ import qconvert
 from checkpoints import resave
 
 WEIGHT = "model.layers.1.mlp.up_proj.weight"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\n"
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def test_values_that_a_layouts_scales_cannot_hold(size, source_file, refused):
     ("data", "message"),
     [
         (b"", "is empty"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+        (POINTER.encode(), "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html>Sign in</html>", "HTML page"),
         (b"GGUF\x03\0\0\0" + bytes(40), "GGUF"),
         (b"PK\x03\x04" + bytes(40), "torch.save"),
@@ -152,6 +153,44 @@ def test_a_source_that_is_not_there(refused, tmp_path):
 def test_a_missing_shard(source_folder, refused):
     (source_folder / "model-00002-of-00003.safetensors").unlink()
     refused(source_folder, "missing: model-00002-of-00003.safetensors")
+
+
+def test_shards_without_their_index_are_not_taken_for_the_model(source_folder, refused):
+    (source_folder / "model.safetensors.index.json").unlink()
+    first, *others = sorted(source_folder.glob("*.safetensors"))
+    refused(source_folder, r"3 of 3 shards, .* model\.safetensors\.index\.json is missing")
+    for shard in others:
+        shard.unlink()
+    refused(source_folder, "1 of 3 shards")
+    assert "one shard of 3" in qconvert.quantize(first, dry_run=True).notes[0]
+    first.rename(source_folder / "model-00001-of-00001.safetensors")
+    assert not qconvert.quantize(source_folder, dry_run=True).notes
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+def test_json_that_a_download_did_not_bring(name, source_folder, refused):
+    for text, message in (("", "is empty"), (POINTER, "is a Git LFS pointer"), ("<html>", "is an HTML page")):
+        (source_folder / name).write_text(text)
+        refused(source_folder, f"{name} {message}")
+
+
+def test_a_side_file_that_is_a_pointer_is_warned_of(source_folder):
+    (source_folder / "tokenizer.model").write_text(POINTER)
+    assert "LFS pointers stand in for tokenizer.model." in qconvert.quantize(source_folder, dry_run=True).notes[0]
+
+
+def test_side_files_of_odd_names_and_kinds_never_spoil_the_output(source_folder, refused):
+    names = {"Icon\r", "Screenshot at 1.02\u202fPM.png"}  # as macOS writes them
+    for name in names:
+        (source_folder / name).write_text("x")
+    os.mkfifo(source_folder / "pipe")
+    output = qconvert.quantize(source_folder, method="rtn").path
+    assert qconvert.verify(output, source_folder).ok
+    assert {file.name for file in output.iterdir()} & {*names, "pipe"} == names
+    for name in ("docs\\card.md", os.fsdecode(b"caf\xe9.txt")):
+        (source_folder / name).touch()
+        refused(source_folder, "Rename it")
+        (source_folder / name).unlink()
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,24 @@
 """Reading bytes and text, and the checksum that guards them."""
 
 import json
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import xxhash
 
-from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.header import LFS_MARK, Placed, failed_download
 from qconvert.checkpoint.limits import MAX_TEXT_BYTES, check_json
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 
 CHUNK_BYTES = 4 * 2**20
 """Small enough to be hashed while it is still in the processor's cache."""
+
+_UNLISTABLE = re.compile(r"[\\\0\ud800-\udfff]")
+"""In a path. Surrogates stand for bytes that are no UTF-8."""
 
 Sink = Callable[[int, memoryview], None]
 """Takes a piece of a tensor, and how far into the tensor that piece starts."""
@@ -86,8 +90,15 @@ def read_text(file: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def is_lfs_pointer(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(len(LFS_MARK)) == LFS_MARK
+
+
 def read_json(file: Path) -> Json:
     text = read_text(file)
+    if verdict := failed_download(text[:64].encode(errors="replace")):
+        raise QConvertError(f"{file} {verdict}")
     try:
         check_json(text.encode())
         document = json.loads(text)
@@ -105,6 +116,12 @@ def json_bytes(document: Json) -> bytes:
 def contained(name: str, named_by: Path) -> str:
     """A relative path from an index or a manifest, which must not lead out of its folder."""
     path = PurePosixPath(name)
-    if not path.parts or path.is_absolute() or ".." in path.parts or "\\" in name or not name.isprintable():
+    if not path.parts or path.is_absolute() or ".." in path.parts or _UNLISTABLE.search(name):
         raise QConvertError(f"{named_by} names '{name}', which is outside the checkpoint's folder.")
     return name
+
+
+def require_listable(root: Path, names: Iterable[str]) -> None:
+    """Refuse to carry over a file whose name would make the manifest unreadable."""
+    for name in filter(_UNLISTABLE.search, names):
+        raise QConvertError(f"{name!r} in {root} has a backslash in its name, or bytes that are no UTF-8. Rename it.")

@@ -22,6 +22,7 @@ USUAL_PICKLES = tuple(
 PIPELINE_INDEX = "model_index.json"
 _INDEX = re.compile(r"(.+\.(?:safetensors|bin|pt|pth|ckpt))\.index(\.\w+)?\.json")
 """Also that of a variant, as in `model.safetensors.index.fp16.json`."""
+_SHARD = re.compile(r"(.+)-\d+-of-0*([2-9]|[1-9]\d+)(\..+)")
 _WHOLE_MODELS = (".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite")
 _TENSOR_FILES = (SUFFIX, ".bin", ".pt", ".pth")
 _MAIN_WEIGHTS = re.compile(r"(?<!adapter_)model|weights|consolidated|checkpoint|\d-of-\d")
@@ -32,6 +33,11 @@ _OTHER_COPIES = re.compile(r"(onnx|openvino|coreml|original|metal|checkpoint-\d+
 
 def is_index(name: str) -> bool:
     return _INDEX.fullmatch(name) is not None
+
+
+def shard_count(name: str) -> int:
+    """Of how many shards a weights file is one, by its name."""
+    return int(match[2]) if (match := _SHARD.fullmatch(name)) else 1
 
 
 def _indexed(name: str) -> str:
@@ -71,6 +77,12 @@ def entry_file(names: Collection[str], where: object) -> str:
         parts = sorted({name.partition("/")[0] for name in names if name.endswith("/config.json")})
         raise QConvertError(f"{where} is a pipeline of several models. Give one of its folders: {', '.join(parts)}.")
     found = entry_candidates(names)
+    if found and all(map(_SHARD.fullmatch, found)):
+        index = _SHARD.sub(r"\1\3.index.json", found[0])
+        raise QConvertError(
+            f"{where} has {len(found)} of {shard_count(found[0])} shards, and no index joins them: {index} is missing. "
+            "Download or copy the model again, or give one of the files."
+        )
     if len(found) == 1:
         return found[0]
     if found:
@@ -78,9 +90,8 @@ def entry_file(names: Collection[str], where: object) -> str:
     if parts := sorted({name.partition("/")[0] for name in names if "/" in name and name.endswith(_TENSOR_FILES)}):
         raise QConvertError(f"{where} has no weights of its own. Give one of its folders: {', '.join(parts[:6])}.")
     other = next((name for name in names if name.endswith(_WHOLE_MODELS)), None)
-    raise QConvertError(
-        f"{where} holds no weights in safetensors or from torch.save" + (f", only {other}." if other else ".")
-    )
+    only = f", only {other}. Use the model's original checkpoint" if other else ""
+    raise QConvertError(f"{where} holds no weights in safetensors or from torch.save{only}.")
 
 
 def weight_map(index: Path) -> dict[str, str]:
@@ -136,7 +147,8 @@ def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
     above = (*above, folder.resolve())
     for entry in sorted(folder.iterdir()):
         if not entry.is_dir():
-            names.append(entry.name)
+            if entry.is_file() or not entry.exists():  # no pipe or socket; a broken link is a file that is missing
+                names.append(entry.name)
             continue
         loops = any(place.is_relative_to(entry.resolve()) for place in above)
         if not (entry.name.startswith(".") or loops or any(map(written_by_us, entry.glob("*" + SUFFIX)))):

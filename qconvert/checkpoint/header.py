@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +26,12 @@ DTYPE_BITS = {
 FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 DTYPE_NAMES = dict(zip(("float64", "float32", "float16", "bfloat16"), FLOAT_DTYPES, strict=True))
 
-_IMPOSTORS = (
-    (b"version https://git-lfs", "is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`."),
+LFS_MARK = b"version https://git-lfs"
+_FAILED_DOWNLOADS = (
+    (LFS_MARK, "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."),
     (b"<", "is an HTML page, probably a login or error page saved by a download. Download it again."),
+)
+_IMPOSTORS = (
     (b"GGUF", "is a GGUF file. qconvert does not read those: use the model's original checkpoint."),
     (_PICKLE_MARKS, "is a zip archive or a torch.save file, not safetensors. If torch saved it, name it NAME.pt."),
     (b"{", "is JSON, not safetensors. Give the weights file, or the folder that holds it."),
@@ -104,11 +108,17 @@ def read_header(file: Path) -> Header:
     return header
 
 
-def _what_it_is(start: bytes) -> str:
+def failed_download(start: bytes) -> str | None:
+    """What a file really is, if its first bytes show that a download left something else in its place."""
     if not start:
         return "is empty. Download or copy it again."
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
-    unknown = "is not a safetensors file, nor one of torch.save."
+    text = start.removeprefix(BOM_UTF8).lstrip()
+    return next((verdict for mark, verdict in _FAILED_DOWNLOADS if text.startswith(mark)), None)
+
+
+def _what_it_is(start: bytes) -> str:
+    text = start.removeprefix(BOM_UTF8).lstrip()
+    unknown = failed_download(start) or "is not a safetensors file, nor one of torch.save."
     return next((verdict for mark, verdict in _IMPOSTORS if text.startswith(mark)), unknown)
 
 

@@ -1,16 +1,18 @@
 """An ordinary checkpoint, opened from a file, a folder or a Hub id. Only headers are read."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from qconvert.checkpoint import folder, hub
-from qconvert.checkpoint.files import read_json
+from qconvert.checkpoint.files import is_lfs_pointer, read_json
 from qconvert.checkpoint.header import Header, Placed, is_pickle, read_header
 from qconvert.checkpoint.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
+from qconvert.wording import listed
 
 PathLike = str | os.PathLike[str]
 CONFIG = "config.json"
@@ -40,10 +42,19 @@ class Checkpoint:
 
     @property
     def notes(self) -> list[str]:
-        if not (names := list(dict.fromkeys(name for shard in self.shards for name in shard.left_out))):
-            return []
-        more = f" and {len(names) - 8} more" if names[8:] else ""
-        return [f"Left out, as no part of the state dict: {', '.join(names[:8])}{more}."]
+        notes = pointer_warnings(self.path, self.side_files)
+        if not self.is_folder and (count := folder.shard_count(self.path.name)) > 1:
+            notes.append(f"{self.path.name} is one shard of {count}. For the whole model, give its folder.")
+        if names := list(dict.fromkeys(name for shard in self.shards for name in shard.left_out)):
+            notes.append(f"Left out, as no part of the state dict: {listed(names, 8)}.")
+        return notes
+
+
+def pointer_warnings(root: Path, side_files: Iterable[str]) -> list[str]:
+    """Such a file may be a tokenizer, or only a picture for the model's card, so it stops nothing."""
+    pointers = [name for name in side_files if (root / name).is_file() and is_lfs_pointer(root / name)]
+    warning = f"WARNING: Git LFS pointers stand in for {listed(pointers, 5)}. Fetch the files with `git lfs pull`."
+    return [warning] if pointers else []
 
 
 def local_path(where: PathLike) -> Path:

@@ -1,4 +1,4 @@
-"""Finding the scale of scales that fused layers share. A server keeps one for q, k and v, and would misread three."""
+"""Finding the per-tensor scale that fused layers share. A server keeps one for q, k and v."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,9 +33,8 @@ def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Devi
     largest = 2.0**-100
     for job in jobs:
         scheme = job.form.scheme
-        assert isinstance(scheme.scale, Scheme)
-        peak = _peak(job, vectors, device)
-        largest = max(largest, _HEADROOM * peak / (scheme.grid.top * scheme.scale.grid.top))
+        reach = scheme.grid.top * (scheme.scale.grid.top / _HEADROOM if isinstance(scheme.scale, Scheme) else 1)
+        largest = max(largest, _peak(job, vectors, device) / reach)
     return float(2.0 ** math.ceil(math.log2(largest)))
 
 

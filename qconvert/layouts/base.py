@@ -76,7 +76,7 @@ class Layout(ABC):
         return {}
 
     def shares_tensor_scale(self, scheme: Scheme) -> bool:
-        """Whether layers that its runtimes fuse must have the same scale of scales."""
+        """Whether layers that its runtimes fuse must agree on the one scale that spans each of them."""
         return False
 
     def multiples(self, scheme: Scheme) -> Shape2:

@@ -97,7 +97,7 @@ class CompressedTensors(Layout):
         return replace(scheme, scale="BF16" if scheme.grid == E4M3 else dtype)
 
     def shares_tensor_scale(self, scheme: Scheme) -> bool:
-        return isinstance(scheme.scale, Scheme)
+        return isinstance(scheme.scale, Scheme) or scheme.block == TENSOR
 
     def multiples(self, scheme: Scheme) -> Shape2:
         if scheme.block == _TILE:

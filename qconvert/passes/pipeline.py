@@ -31,7 +31,7 @@ def quantize_matrix(
 ) -> QuantizedWeight:
     """Quantize a finite [out, in] matrix. With a seed, rounding is stochastic.
 
-    `outer` is the scale of its scales. A `detachable` low-rank pair leaves a weight that is sound without it.
+    `outer` fixes its outermost scale. A `detachable` low-rank pair leaves a weight that is sound without it.
     """
     column_scale = column_scales(matrix, kernels).bfloat16() if form.column_scale else None
     matrix = transformed(matrix, column_scale, form.hadamard)

@@ -21,8 +21,10 @@ def round_plainly(
 
     Under double quantization the nearest codes are chosen before the scales are rounded, as
     bitsandbytes chooses them. Float scales (NVFP4) are too coarse for that, and are rounded first.
-    `outer` fixes the scales' own scales, which are otherwise fitted.
+    `outer` fixes the outermost scales, which are otherwise fitted: the scales' own, if they have any.
     """
+    if outer is not None and not isinstance(scheme.scale, Scheme):
+        return _assemble(matrix, scheme, kernels.encode(matrix, scheme, outer, None, seed), outer, None, kernels)
     codes, scale, zero = kernels.quantize(matrix, scheme)
     nested = scheme.scale if isinstance(scheme.scale, Scheme) else None
     stored: Tensor | QuantizedWeight = scale
@@ -49,6 +51,8 @@ def round_searched(
     depend on their large weights: a search that treats all alike can lower the weight error and still harm them.
     `importance`, of the matrix's shape, weighs the errors further.
     """
+    if outer is not None and not isinstance(scheme.scale, Scheme):  # nothing is left to search for
+        return round_plainly(matrix, scheme, kernels, seed, outer)
     shape = scheme.scale_shape(shape_of(matrix))
     blocks = to_blocks(matrix, scheme)
     low, high = kernels.ranges(blocks)

@@ -10,6 +10,7 @@ from qconvert.checkpoint.source import Checkpoint
 from qconvert.converted import NotConvertedError, open_converted
 from qconvert.planning.roles import Model, rule_for
 from qconvert.reports.report import Report, TensorReport
+from qconvert.wording import listed
 
 NOT_QUANTIZED = "component that is not quantized"
 
@@ -60,5 +61,4 @@ def joined_layout(reports: Iterable[Report]) -> str | None:
 
 
 def left_behind(old: Sequence[str]) -> list[str]:
-    more = f" and {len(old) - 5} more" if old[5:] else ""
-    return [f"Not carried over, as other copies of the weights: {', '.join(old[:5])}{more}."] if old else []
+    return [f"Not carried over, as other copies of the weights: {listed(old, 5)}."] if old else []

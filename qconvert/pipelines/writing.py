@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
-from qconvert.checkpoint.files import stream, whole_file
+from qconvert.checkpoint.files import require_listable, stream, whole_file
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST
 from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline
-from qconvert.checkpoint.source import PathLike, folder_name
+from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.converted import open_converted
 from qconvert.engine.startup import start_device
@@ -49,6 +49,7 @@ def quantize_pipeline(
     for component in reports:
         files, others = own_files(pipeline, component)
         copied, old = copied + files, old + others
+    require_listable(path, copied)
     destination = Destination.choose(output, _default_name(path, recipe), is_folder=True)
 
     ran_on = None
@@ -88,7 +89,7 @@ def quantize_pipeline(
         layout=recipe.layout,
         loading=[_loading(destination.path, plans, copied)],
         tensors=joined_tensors(reports),
-        notes=[*joined_notes(reports), *left_behind(old), *absences],
+        notes=[*joined_notes(reports), *left_behind(old), *pointer_warnings(path, copied), *absences],
         dry_run=dry_run,
         device=ran_on,
         seconds=time.perf_counter() - started,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qconvert.checkpoint.files import checksum, json_bytes
+from qconvert.checkpoint.files import checksum, json_bytes, require_listable
 from qconvert.checkpoint.folder import index_bytes
 from qconvert.checkpoint.header import Header, Placed, Spec, lay_out
 from qconvert.checkpoint.manifest import Description
@@ -25,6 +25,7 @@ from qconvert.planning.roles import Model
 from qconvert.planning.selection import Choice, choose, scheme_text
 from qconvert.schemes.quality import CALIBRATED, Error, json_number
 from qconvert.schemes.scheme import Form, Scheme
+from qconvert.wording import listed
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Plan:
     """With blank checksums and fold vectors."""
     folding: Folding
     scale_sharers: Sequence[Sequence[str]]
-    """Sets of tensors whose scales must be quantized under one and the same scale."""
+    """Sets of tensors that have one and the same scale for the whole tensor, be it that of its weights or its scales."""
     adapter: Shard | None
     written_files: Mapping[str, bytes]
     copied_files: Sequence[str]
@@ -186,6 +187,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
 
     written = _written_files(source, description, shards)
     copied = [name for name in source.side_files if names and name not in written]
+    require_listable(source.path, copied)
     notes += [*_notes_on_files(source, layout, written), *folding.notes]
     notes += filter(None, [layout.misreading(records)])
     sharers = _scale_sharers(jobs, layout)
@@ -227,8 +229,10 @@ def _scale_sharers(jobs: Sequence[Job], layout: Layout) -> list[list[str]]:
     sharers = defaultdict(list)
     for job in jobs:
         if (form := job.record.form) and job.choice.method != REPACK and layout.shares_tensor_scale(form.scheme):
-            sharers[fused_into(job.record.name) or job.record.name].append(job.record.name)
-    return list(sharers.values())
+            sharers[fused_into(job.record.name) or job.record.name].append(job)
+    # A plain scale that nothing shares is left to the search.
+    shared = (group for group in sharers.values() if group[1:] or isinstance(group[0].form.scheme.scale, Scheme))
+    return [[job.record.name for job in group] for group in shared]
 
 
 def _written_files(source: Checkpoint, description: Description, shards: Sequence[Shard]) -> dict[str, bytes]:
@@ -257,8 +261,7 @@ def _notes_on_files(source: Checkpoint, layout: Layout, written: Mapping[str, by
     if not layout.serves(source.config or {}):
         yield f"WARNING: diffusers does not load the {layout.name} layout; only qconvert will. It loads --layout bnb."
     if old := source.old_weights:
-        more = f" and {len(old) - 5} more" if old[5:] else ""
-        yield f"Not carried over, as other copies of the weights: {', '.join(old[:5])}{more}."
+        yield f"Not carried over, as other copies of the weights: {listed(old, 5)}."
 
 
 def _by_shard(records: Sequence[Record]) -> dict[int, list[Record]]:

@@ -57,7 +57,8 @@ def _suits(recipe: Recipe, scheme: Scheme) -> bool:
 def _recast(tensor: Encoded, role: str, layout: Layout, activations: str | None) -> Form | str | None:
     if (form := tensor.form) is None or (form.rank and not layout.holds_extras):
         return None
-    if layout.shares_tensor_scale(form.scheme) and fused_into(tensor.name):
+    # Servers misread unequal scales of scales. Plain ones they reconcile, at no more loss than rounding again here.
+    if layout.shares_tensor_scale(form.scheme) and isinstance(form.scheme.scale, Scheme) and fused_into(tensor.name):
         return None
     for scheme in _equivalents(form.scheme):
         kind = activations or form.activations
