@@ -4,6 +4,7 @@ Tiles are computed, never tuned at launch. The `Kernels` protocol documents each
 """
 
 import math
+import threading
 from typing import Any
 
 import torch
@@ -30,10 +31,14 @@ _SEARCH_TILE = 128 * _SEARCH_PIECE
 
 Constants = dict[str, int]
 
+_launching = threading.Lock()
+"""Threads for several cards launch at once, and Triton sets up, compiles and fills its caches with no lock."""
+
 
 def launch(program: Any, count: int, *arguments: Tensor | int | None, **constants: float) -> None:
     # Without fused multiply-adds, results equal the torch twin's bit for bit.
-    program[(count,)](*arguments, **{"enable_fp_fusion": False, **constants})
+    with _launching:
+        program[(count,)](*arguments, **{"enable_fp_fusion": False, **constants})
 
 
 def _power_of_two(n: int) -> int:

@@ -1,10 +1,14 @@
 """The low-rank correction: a seeded, randomized SVD."""
 
+import threading
+
 import torch
 from torch import Tensor
 
 _OVERSAMPLING = 16
 _ITERATIONS = 3
+_solver = threading.Lock()
+"""torch loads its CUDA solvers at the first call, and fails if threads for two cards make that call together."""
 
 
 def _orthonormal(tall: Tensor) -> Tensor:
@@ -12,7 +16,9 @@ def _orthonormal(tall: Tensor) -> Tensor:
     tall = torch.nn.functional.normalize(tall.double(), dim=0, eps=1e-150)
     identity = torch.eye(tall.shape[1], dtype=tall.dtype, device=tall.device)
     # The ridge lets a matrix of lower rank through; its missing directions come out short, and count for nothing.
-    factor, _ = torch.linalg.cholesky_ex(torch.addmm(identity, tall.T, tall, beta=1e-13), upper=True)
+    gram = torch.addmm(identity, tall.T, tall, beta=1e-13)
+    with _solver:
+        factor, _ = torch.linalg.cholesky_ex(gram, upper=True)
     basis: Tensor = tall @ torch.linalg.solve_triangular(factor, identity, upper=True)
     return basis.float()
 
