@@ -17,7 +17,7 @@ from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate
 from qconvert.checkpoint.staging import staged
 from qconvert.engine.crew import Progress
 from qconvert.engine.resuming import Ledger
-from qconvert.engine.startup import start_device
+from qconvert.engine.workers import Machine, Workers, device_names
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.layouts import LAYOUTS
 from qconvert.pipelines.writing import quantize_pipeline
@@ -93,10 +93,11 @@ def quantize(
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
         request = Request.of(calibration, model, trust_remote_code)
         limit = None if max_memory is None else parse_size(max_memory)
+        workers = Machine(device_names(device))
         if is_pipeline(src := locate(src)):
             each = partial(quantize, device=device, max_memory=limit, progress=progress)
             return quantize_pipeline(
-                src, output, options, each, device,
+                src, output, options, each, workers,
                 max_memory=limit, dry_run=dry_run, write_recipe=write_recipe, resume=resume, overwrite=overwrite,
             )  # fmt: skip
         plan = make_plan(open_source(src), options, limit)
@@ -105,9 +106,9 @@ def quantize(
         destination = Destination.choose(output, _default_name(plan), plan.is_folder)
         if not dry_run:
             _check(destination, plan, overwrite)
-        tour = cache(partial(_tour, plan, request, device, progress))
+        tour = cache(partial(_tour, plan, request, workers, progress))
         if options.has_budget:
-            plan = _fitted(plan, tour, device, progress)
+            plan = _fitted(plan, tour, workers, progress)
             check_memory(plan, on_text)
 
         if write_recipe is not None:
@@ -120,11 +121,12 @@ def quantize(
             with staged(destination, resume) as staging:
                 _check(destination, plan, overwrite)  # again, now that no other run can change the answer
                 ledger = Ledger(plan, options, staging)
-                ledger.take_up(progress)
+                ledger.take_up(workers, progress)
                 touring = tour() if any(job.calibrated for job in plan.jobs) else None
-                outcomes, used = write_output(plan, staging, ledger, touring, device, progress)
-                remarks = [*touring.batches.notes, *_fallbacks(outcomes)] if touring else []
-                ran_on, remarks = used.described, [*remarks, *ledger.remarks(), *_crowding(used.crowded)]
+                outcomes = write_output(plan, staging, ledger, touring, workers, progress)
+                if touring:
+                    remarks = [*touring.batches.notes, *_fallbacks(outcomes), *workers.unspread("Calibration")]
+                ran_on, remarks = workers.described, [*remarks, *ledger.remarks(), *_crowding(workers.crowded)]
 
     tensors = [
         TensorReport.of(outcome.record, list(job.targets.values()), outcome.error, output_error=outcome.output_error)
@@ -142,19 +144,19 @@ def quantize(
     )
 
 
-def _tour(plan: Plan, request: Request, device: str | torch.device, progress: Progress | None) -> Tour:
-    opened = start_device(device)
+def _tour(plan: Plan, request: Request, workers: Workers, progress: Progress | None) -> Tour:
+    opened = workers.device
     from qconvert.calibration.tour import Tour
 
     return Tour(plan, opened, request, progress)
 
 
-def _fitted(plan: Plan, tour: Callable[[], Tour], device: str | torch.device, progress: Progress | None) -> Plan:
-    opened = start_device(device)
+def _fitted(plan: Plan, tour: Callable[[], Tour], workers: Workers, progress: Progress | None) -> Plan:
+    workers.open()
     from qconvert.engine.budget import fit_budget, weight_losses
 
     if not plan.recipe.calibration:
-        return fit_budget(plan, partial(weight_losses, opened, progress, plan.in_flight))
+        return fit_budget(plan, partial(weight_losses, workers, progress, plan.in_flight))
     from qconvert.calibration.losses import output_losses
 
     return fit_budget(plan, lambda jobs: output_losses(tour(), jobs))

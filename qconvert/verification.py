@@ -18,7 +18,7 @@ from qconvert.converted import Converted, open_converted
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.finding import Finding
 from qconvert.engine.pairing import pair_up
-from qconvert.engine.startup import start_device
+from qconvert.engine.workers import Machine, Order, Workers, device_names
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.layouts.encoded import Encoded
 from qconvert.loading import load_state_dict
@@ -30,6 +30,8 @@ from qconvert.wording import counted
 
 if TYPE_CHECKING:
     import torch
+
+    from qconvert.engine.device import Device
 
 
 def verify(
@@ -56,7 +58,7 @@ def verify(
             _check_page(Path(report))
         each = partial(
             _verify_model, max_error=max_error, text=text, max_kl=max_kl, histograms=report is not None,
-            device=device, progress=progress,
+            workers=Machine(device_names(device)), progress=progress,
         )  # fmt: skip
         if not was_pipeline(path := locate(path)):
             result = each(path, original)
@@ -71,20 +73,20 @@ def verify(
 
 def _verify_model(
     path: Path, original: PathLike | None, *, max_error: float | None, text: PathLike | None, max_kl: float | None,
-    histograms: bool, device: str | torch.device, progress: Progress | None,
+    histograms: bool, workers: Workers, progress: Progress | None,
 ) -> VerifyReport:  # fmt: skip
     converted = open_converted(path)
     source = None if original is None else open_source(original)
     if source and source.path.resolve() == converted.path.resolve():
         raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
-    run_both = _text_run(converted, source, Path(text), device) if source and text is not None else None
+    run_both = _text_run(converted, source, Path(text), workers) if source and text is not None else None
 
     pairs, unpaired = pair_up(converted, source) if source else ({}, [])
     problems = [*converted.problems, *converted.side_file_problems(), *unpaired]
     if converted.foreign:
-        converted, findings = _audit(converted, pairs, max_error, histograms, device, progress)
+        converted, findings = _audit(converted, pairs, max_error, histograms, workers, progress)
     else:
-        findings = _examine(converted, pairs, max_error, histograms, device, progress)
+        findings = _examine(converted, pairs, max_error, histograms, workers, progress)
     problems += [problem for name in converted.records for problem in findings[name].problems]
 
     notes = list(_notes(converted, source is not None, problems))
@@ -94,6 +96,7 @@ def _verify_model(
         notes.append("The models were not run on the text, since the files are not sound.")
     elif run_both:
         divergence = run_both()
+        notes += workers.unspread("Running the models on the text")
         if max_kl is not None and not divergence.kl <= max_kl:
             problems.append(Problem("kl", f"The KL divergence is {divergence.kl:.4g}; --max-kl is {max_kl:.4g}."))
 
@@ -143,11 +146,9 @@ def _check_page(file: Path) -> None:
         raise QConvertError(f"{file} exists, and is not an earlier report. Choose another name.")
 
 
-def _text_run(
-    converted: Converted, source: Checkpoint, text: Path, device: str | torch.device
-) -> Callable[[], Divergence]:
+def _text_run(converted: Converted, source: Checkpoint, text: Path, workers: Workers) -> Callable[[], Divergence]:
     """Get ready to run both models, so that a bad text or architecture is refused before any work."""
-    words, opened = read_text(text), start_device(device)
+    words, opened = read_text(text), workers.device
     from qconvert.engine.divergence import Evaluator, compare_models
 
     evaluator = Evaluator(source, opened.torch)
@@ -165,25 +166,36 @@ def _text_run(
 
 def _audit(
     converted: Converted, pairs: dict[str, Placed], max_error: float | None, histograms: bool,
-    device: str | torch.device, progress: Progress | None,
+    workers: Workers, progress: Progress | None,
 ) -> tuple[Converted, dict[str, Finding]]:  # fmt: skip
     """`_examine` for another tool's checkpoint, which comes back with the folds that were found in it."""
-    opened = start_device(device)
+    workers.open()
     from qconvert.engine.auditor import Auditor
     from qconvert.engine.fold_recovery import with_recovered_folds
     from qconvert.engine.reader import Reader
 
+    def recover(device: Device, _: None) -> tuple[dict[str, Record], dict[str, bytes]]:
+        found = with_recovered_folds(converted, pairs, device)
+        return found.records, found.vectors
+
+    def audit(device: Device, record: Record) -> Finding:
+        return Auditor(Reader(folded, device), pairs, max_error, histograms)(record)
+
     with Crew(sum(record.source.nbytes for record in converted.records.values()), progress) as crew:
-        converted = with_recovered_folds(converted, pairs, opened)
-        auditor, records = Auditor(Reader(converted, opened), pairs, max_error, histograms), converted.records
-        findings = crew.start(auditor, records.values(), lambda record: record.source.nbytes, opened.threads)()
-    return converted, dict(zip(records, findings, strict=True))
+        [(records, vectors)] = workers.compute(crew, recover, Order([None], lambda _: 0))()
+        folded = replace(converted, records=records, vectors=vectors)
+        findings = workers.compute(crew, audit, Order(list(records.values()), lambda record: record.source.nbytes))()
+    return folded, dict(zip(records, findings, strict=True))
 
 
 def _examine(
     converted: Converted, pairs: dict[str, Placed], max_error: float | None, histograms: bool,
-    device: str | torch.device, progress: Progress | None,
+    workers: Workers, progress: Progress | None,
 ) -> dict[str, Finding]:  # fmt: skip
+    records = converted.records.values()
+    by_value = {n for n, source in pairs.items() if not converted.records[n].copied or isinstance(source, Encoded)}
+    converted = replace(converted, manifest=None, headers=[], records={})  # what is left may be sent to each worker
+
     def size(record: Record) -> int:
         stored = sum(part.nbytes for part in converted.parts[record.name].values())
         return stored + (record.source.nbytes if record.name in pairs else 0)
@@ -197,17 +209,17 @@ def _examine(
             finding.check_kept(record, checksums[KEPT_PART] == checksum)
         return finding
 
-    records = converted.records.values()
-    by_value = {n for n, source in pairs.items() if not converted.records[n].copied or isinstance(source, Encoded)}
     decoded = [record for record in records if record.name in by_value]
     hashed = [record for record in records if record.name not in by_value]
     with Crew(sum(map(size, records)), progress) as crew:
-        hashing, findings = crew.start(by_checksums, hashed, size), []
+        hashing, findings = workers.stream(crew, by_checksums, Order(hashed, size)), []
         if decoded:
-            opened = start_device(device)
+            workers.open()
             from qconvert.engine.examiner import Examiner
             from qconvert.engine.reader import Reader
 
-            examiner = Examiner(Reader(converted, opened), pairs, max_error, histograms)
-            findings = crew.start(examiner, decoded, size, opened.threads)()
+            def examine(device: Device, record: Record) -> Finding:
+                return Examiner(Reader(converted, device), pairs, max_error, histograms)(record)
+
+            findings = workers.compute(crew, examine, Order(decoded, size))()
         return dict(zip((record.name for record in (*decoded, *hashed)), (*findings, *hashing()), strict=True))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,73 +14,77 @@ from qconvert.checkpoint.record import KEPT_PART
 from qconvert.checkpoint.staging import Staging
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.resuming import SURVEY, Ledger, Step
-from qconvert.engine.startup import start_device
+from qconvert.engine.workers import Order, Workers
 from qconvert.fields import Json
+from qconvert.layouts import Layout
 from qconvert.planning.plan import Job, Outcome, Plan
 from qconvert.version import __version__
 
 if TYPE_CHECKING:
-    import torch
-
     from qconvert.calibration.tour import Tour
     from qconvert.engine.device import Device
 
 
-def _source_bytes(job: Job) -> int:
-    return job.source.nbytes
+def _copy(staging: Staging, job: Job) -> Outcome:
+    checksum = staging.copy(job.source, job.targets[KEPT_PART])
+    return job.finished(checksum, {KEPT_PART: checksum})
+
+
+def _convert(
+    layout: Layout, vectors: dict[str, bytes], scales: dict[str, float], staging: Staging, device: Device, job: Job
+) -> Outcome:
+    from qconvert.engine.converter import Converter
+
+    return Converter(device, layout, vectors, scales, staging)(job)
+
+
+def copy_files(
+    root: Path, names: Sequence[str], staging: Staging, workers: Workers, crew: Crew
+) -> Callable[[], list[str]]:
+    """Start to copy files of a folder. The results are their checksums."""
+    order: Order[str, str] = Order(names, lambda _: 0, writes=lambda name: [staging.path(Path(name))])
+    return workers.stream(crew, lambda name: staging.copy_file(root / name, Path(name)), order)
 
 
 def write_output(
-    plan: Plan,
-    staging: Staging,
-    ledger: Ledger,
-    tour: Tour | None,
-    device_name: str | torch.device,
-    progress: Progress | None,
-) -> tuple[list[Outcome], Device]:
+    plan: Plan, staging: Staging, ledger: Ledger, tour: Tour | None, workers: Workers, progress: Progress | None
+) -> list[Outcome]:
     """Do every job, and write the side files, the headers and the manifest."""
-
-    def copy(job: Job) -> Outcome:
-        checksum = staging.copy(job.source, job.targets[KEPT_PART])
-        return job.finished(checksum, {KEPT_PART: checksum})
-
-    def copy_file(name: str) -> tuple[str, str]:
-        return name, staging.copy_file(plan.source.path / name, Path(name))
-
     surveys = [*(link.readers for link in plan.folding.links), *plan.scale_sharers]
     surveyed = sum(plan.source.tensors[name].nbytes for names in surveys for name in names)
-    with Crew(sum(map(_source_bytes, plan.jobs)) + surveyed, progress, plan.in_flight) as crew:
+    with Crew(sum(job.source.nbytes for job in plan.jobs) + surveyed, progress, plan.in_flight) as crew:
         # Copies need no torch, so they go on during the seconds that it takes to import.
-        copies = crew.start(ledger.once(copy), [job for job in plan.jobs if job.copied], _source_bytes)
-        files = crew.start(copy_file, plan.copied_files, lambda _: 0)
-        device = tour.device if tour else start_device(device_name)
+        order, done = ledger.order([job for job in plan.jobs if job.copied], crew)
+        copies = workers.stream(crew, partial(_copy, staging), order)
+        files = copy_files(plan.source.path, plan.copied_files, staging, workers, crew)
+        ledger.agree(workers.facts)
         from qconvert.engine.converter import Converter
         from qconvert.engine.fold_survey import fold_vectors
         from qconvert.engine.scale_survey import shared_scales
 
-        ledger.agree({"the device": device.described, "torch's version": device.torch_version})
         if survey := ledger.finished.get(SURVEY):
             crew.advance(surveyed)
         else:
-            vectors = fold_vectors(plan, device, crew)
-            ledger.note(SURVEY, survey := Step([], vectors, shared_scales(plan, vectors, device, crew)))
-        vectors = dict(survey.vectors)
-        converter = Converter(device, plan.layout, vectors, dict(survey.outer_scales), staging)
-        done = []
+            vectors = fold_vectors(plan, workers, crew)
+            ledger.note(SURVEY, survey := Step([], vectors, shared_scales(plan, vectors, workers, crew)))
+        vectors, scales = dict(survey.vectors), dict(survey.outer_scales)
         if tour:
             from qconvert.calibration.calibrator import calibrate
 
-            done = calibrate(plan, tour, converter, ledger, crew.advance)
+            converter = Converter(tour.device, plan.layout, vectors, scales, staging)
+            done += calibrate(plan, tour, converter, ledger, crew.advance)
         written = {outcome.record.name for outcome in done}
-        work = [job for job in plan.jobs if not job.copied and job.record.name not in written]
-        done += [*crew.start(ledger.once(converter), work, _source_bytes, device.threads)(), *copies()]
-        side_files = dict(files())
+        left = [job for job in plan.jobs if not job.copied and job.record.name not in written]
+        order, earlier = ledger.order(left, crew)
+        converted = workers.compute(crew, partial(_convert, plan.layout, vectors, scales, staging), order)
+        done += [*earlier, *converted(), *copies()]
+        side_files = dict(zip(plan.copied_files, files(), strict=True))
 
     by_name = {outcome.record.name: outcome for outcome in done}
     outcomes = [by_name[job.record.name] for job in plan.jobs]
     side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
     _describe(plan, outcomes, vectors, side_files, tour.batches.about if tour else None, staging)
-    return outcomes, device
+    return outcomes
 
 
 def _describe(

@@ -214,7 +214,7 @@ def test_other_options_or_another_device_are_refused_and_the_work_stays(source_f
     refused(r"the options .*\(skip\)", source_folder, skip="*.q_proj")
     refused(r"the options .*\(max_memory\)", source_folder, max_memory="1GB")
     with monkeypatch.context() as patch:
-        patch.setattr(Device, "__str__", lambda _: "another")
+        patch.setattr(Device, "kind", "another")
         refused("the device", source_folder, device="cpu")
     assert resumes(source_folder, device="cpu") > 7
 

@@ -40,6 +40,10 @@ def _argument(metavar: str, help: str) -> Any:
 
 _MODEL = "A .safetensors file, a model folder or a Hub id."
 Device = Annotated[str, _option(RUNNING, "auto (the default), cpu, cuda or cuda:N.", "--device", metavar="DEVICE")]
+Devices = Annotated[
+    str,
+    _option(RUNNING, "auto (the default), cpu, cuda, cuda:N, or several: cuda:0,cuda:1.", "--device", metavar="DEVICE"),
+]
 Overwrite = Annotated[bool, _option(RUNNING, "Replace an earlier output, once the new one is whole.", "--overwrite")]
 AsJson = Annotated[bool, _option(RUNNING, "Print one JSON object in place of the summary.", "--json")]
 CalibrationText = Annotated[
@@ -127,7 +131,7 @@ def quantize(
     layout: Annotated[
         str | None, _option(FOR_WHOM, f"The runtime's format: {', '.join(LAYOUTS)}. By default native.", metavar="NAME")
     ] = None,
-    device: Device = "auto",
+    device: Devices = "auto",
     max_memory: Annotated[
         str | None,
         _option(RUNNING, "Hold tensors to this much memory, such as 4GB. Large ones go in chunks.", metavar="SIZE"),
@@ -190,7 +194,7 @@ def verify(
     ] = None,
     max_kl: Annotated[float | None, _option(WHAT, "Fail above this KL divergence on --text.", metavar="X")] = None,
     report: Annotated[Path | None, _option(WHAT, "Write a page of tables and charts.", metavar="FILE.html")] = None,
-    device: Device = "auto",
+    device: Devices = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Check a converted checkpoint against its original. Exits 1 if it fails."""

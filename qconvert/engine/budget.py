@@ -9,10 +9,11 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from qconvert.engine.crew import Crew, Progress
+from qconvert.engine.crew import Progress
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import numbered, survey
 from qconvert.engine.measure import error_between
+from qconvert.engine.workers import Order, Workers
 from qconvert.errors import QConvertError
 from qconvert.kernels import Kernels
 from qconvert.passes.balance import column_scales_of
@@ -111,9 +112,9 @@ def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:
     return make_plan(plan.source, recipe, plan.max_memory)
 
 
-def weight_losses(device: Device, progress: Progress | None, in_flight: int | None, jobs: list[Job]) -> list[Losses]:
-    with Crew(sum(job.source.nbytes for job in jobs), progress, in_flight) as crew:
-        return crew.start(lambda job: losses_of(job, device), jobs, lambda job: job.source.nbytes, device.threads)()
+def weight_losses(workers: Workers, progress: Progress | None, in_flight: int | None, jobs: list[Job]) -> list[Losses]:
+    order: Order[Job, Losses] = Order(jobs, lambda job: job.source.nbytes)
+    return workers.computed(lambda device, job: losses_of(job, device), order, progress, in_flight)
 
 
 def losses_of(job: Job, device: Device, inputs: Sequence[Inputs] = ()) -> Losses:

@@ -3,9 +3,11 @@
 Reading, hashing, writing and waiting for the GPU all release the interpreter lock, so threads overlap them.
 """
 
+import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -16,7 +18,7 @@ Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all, from any thread."""
 
 IN_FLIGHT_BYTES = 768 * 2**20
-"""Tensors held at once add up to no more than this. A larger one is handled alone."""
+"""Tensors held at once on a device add up to no more than this. A larger one is handled alone."""
 
 
 class Crew:
@@ -24,11 +26,11 @@ class Crew:
 
     def __init__(self, total_bytes: int, progress: Progress | None, in_flight: int | None = None) -> None:
         """`in_flight` may lower IN_FLIGHT_BYTES."""
-        self._room = IN_FLIGHT_BYTES if in_flight is None else min(in_flight, IN_FLIGHT_BYTES)
+        self.room = IN_FLIGHT_BYTES if in_flight is None else min(in_flight, IN_FLIGHT_BYTES)
         self._total, self._done, self._progress = total_bytes, 0, progress
         self._pools: list[ThreadPoolExecutor] = []
         self._futures: list[Future[Any]] = []
-        self._held = 0
+        self._held = Counter[int]()
         self._stopping = False
         self._changed = threading.Condition()
         self.advance(0)
@@ -54,21 +56,35 @@ class Crew:
 
         Give `threads` for jobs that hold their tensor in memory. Without it they are taken to stream.
         """
+        return self.spread([work], items, size, threads)
+
+    def spread(
+        self,
+        works: Sequence[Callable[[Item], Result]],
+        items: Iterable[Item],
+        size: Callable[[Item], int],
+        threads: int,
+    ) -> Callable[[], list[Result]]:
+        """`start` for several devices, with a way to do a job on each. Each has threads, and room, of its own."""
+        seats, thread = itertools.cycle(range(len(works))), threading.local()
+
+        def sit() -> None:
+            thread.seat = next(seats)
 
         def run(item: Item) -> Result:
-            held = size(item) if threads else 0
+            seat, held = thread.seat, size(item) if threads else 0
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._stopping or not held or not self._held or self._held + held <= self._room
+                    lambda: self._stopping or not held or not self._held[seat] or self._held[seat] + held <= self.room
                 )
                 if self._stopping:
                     raise InterruptedError
-                self._held += held
+                self._held[seat] += held
             try:
-                result = work(item)
+                result: Result = works[seat](item)
             finally:
                 with self._changed:
-                    self._held -= held
+                    self._held[seat] -= held
                     self._changed.notify_all()
             self.advance(size(item))
             return result
@@ -80,7 +96,7 @@ class Crew:
                     future.result()
             return [future.result() for future in futures]
 
-        self._pools.append(ThreadPoolExecutor(threads or min(4, os.cpu_count() or 1)))
+        self._pools.append(ThreadPoolExecutor(len(works) * threads or min(4, os.cpu_count() or 1), initializer=sit))
         futures = [self._pools[-1].submit(run, item) for item in items]
         self._futures += futures
         return results

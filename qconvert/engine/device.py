@@ -31,7 +31,7 @@ class Device:
     torch_version = str(torch.__version__)
 
     def __init__(self, device: torch.device) -> None:
-        self.torch = device
+        self.torch, self.model = device, "cpu"
         self.kernels: Kernels = kernels_for(device)
         self.threads = 2  # one computes, on all of torch's threads, while the other reads or writes
         self.crowded: set[str] = set()
@@ -45,6 +45,11 @@ class Device:
     @property
     def described(self) -> str:
         return f"{self}, {self.kernels.NAME} kernels"
+
+    @property
+    def kind(self) -> str:
+        """Devices of one kind give the same bytes."""
+        return f"{self.model}, {self.kernels.NAME} kernels"
 
     @contextmanager
     def occupied(self, alone: bool) -> Iterator[None]:
@@ -141,26 +146,28 @@ class Gpu(Device):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.threads = max(2, min(8, os.cpu_count() or 1))
+        self.model = torch.cuda.get_device_name(device)
         self._local = threading.local()
 
     def __str__(self) -> str:
-        return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
+        return f"{self.torch} ({self.model})"
 
     def wait(self) -> None:
         torch.cuda.default_stream(self.torch).synchronize()
 
     @contextmanager
     def _lane(self) -> Iterator[_Lane]:
-        if not hasattr(self._local, "lane"):
-            self._local.lane = _Lane(self.torch)
-        lane: _Lane = self._local.lane
-        # Queued kernels may still be writing the tensor, or using the memory that it was just given.
-        lane.stream.wait_stream(torch.cuda.default_stream(self.torch))
-        try:
-            with torch.cuda.stream(lane.stream):
-                yield lane
-        finally:
-            lane.stream.synchronize()
+        with self.current():  # a new thread starts on the first card, and would open a context there
+            if not hasattr(self._local, "lane"):
+                self._local.lane = _Lane(self.torch)
+            lane: _Lane = self._local.lane
+            # Queued kernels may still be writing the tensor, or using the memory that it was just given.
+            lane.stream.wait_stream(torch.cuda.default_stream(self.torch))
+            try:
+                with torch.cuda.stream(lane.stream):
+                    yield lane
+            finally:
+                lane.stream.synchronize()
 
     def _fill(self, data: Tensor, tensor: Placed) -> str:
         with self._lane() as lane:

@@ -4,39 +4,50 @@ A vector is shared by several tensors. Finding all vectors in a pass of their ow
 and in return no job needs more than one tensor in memory, however many experts read a norm.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from qconvert.checkpoint.header import Placed
 from qconvert.engine.crew import Crew
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import survey
 from qconvert.engine.views import Rescaling
+from qconvert.engine.workers import Order, Workers
 from qconvert.passes.balance import column_scales_of, pooled
 from qconvert.planning.folding import Link
-from qconvert.planning.plan import Plan
+from qconvert.planning.plan import Job, Plan
 
 
-def fold_vectors(plan: Plan, device: Device, crew: Crew) -> dict[str, bytes]:
-    jobs = {job.record.name: job for job in plan.jobs}
+def fold_vectors(plan: Plan, workers: Workers, crew: Crew) -> dict[str, bytes]:
+    jobs, links = {job.record.name: job for job in plan.jobs}, plan.folding.links
+    names = [name for link in links for name in link.readers]
+    order: Order[Job, Tensor] = Order([jobs[name] for name in names], lambda job: job.source.nbytes)
+    found = dict(zip(names, workers.compute(crew, _column_scales, order)(), strict=True))
 
-    def scales(name: str) -> Tensor:
-        return survey(jobs[name], device, lambda chunks, kernels: column_scales_of(chunks, kernels).cpu())
-
-    names = [name for link in plan.folding.links for name in link.readers]
-    found = dict(zip(names, crew.start(scales, names, lambda n: jobs[n].source.nbytes, device.threads)(), strict=True))
-
-    vectors: dict[str, bytes] = {}
-    for link in plan.folding.links:
+    def agreed(link: Link) -> tuple[Link, Tensor, Placed]:
         # Each reader's scales as [repeats, length]: heads that share a head of v vote on one vector.
         votes = [found[name].view(-1, link.repeats, link.head_size).transpose(0, 1).flatten(1) for name in link.readers]
         sizes = [jobs[name].source.size for name in link.readers for _ in range(link.repeats)]
-        vectors |= vectors_of(link, pooled(torch.cat(votes), sizes), plan, device)
-    return vectors
+        return link, pooled(torch.cat(votes), sizes), plan.source.tensors[link.feeder.name]
+
+    each: Sequence[dict[str, bytes]] = workers.compute(crew, _vectors, Order(list(map(agreed, links)), lambda _: 0))()
+    return {name: vector for vectors in each for name, vector in vectors.items()}
+
+
+def _column_scales(device: Device, job: Job) -> Tensor:
+    return survey(job, device, lambda chunks, kernels: column_scales_of(chunks, kernels).cpu())
 
 
 def vectors_of(link: Link, scales: Tensor, plan: Plan, device: Device) -> dict[str, bytes]:
+    return _vectors(device, (link, scales, plan.source.tensors[link.feeder.name]))
+
+
+def _vectors(device: Device, fold: tuple[Link, Tensor, Placed]) -> dict[str, bytes]:
+    link, scales, feeder = fold
     if link.norm_offset is not None:
-        scales = _exact_for(device.load(plan.source.tensors[link.feeder.name])[0].cpu(), scales, link)
+        scales = _exact_for(device.load(feeder)[0].cpu(), scales, link)
     return {name: vector.numpy().tobytes() for name, vector in link_vectors(link, scales).items()}
 
 

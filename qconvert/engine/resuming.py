@@ -2,13 +2,16 @@
 
 import base64
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 
 from qconvert.checkpoint.files import checksum, json_bytes, stream
 from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.staging import Staging
 from qconvert.engine.crew import Crew, Progress
+from qconvert.engine.workers import Order, Workers
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts.encoded import Encoded
@@ -56,28 +59,31 @@ class Ledger:
         if new := {what: now for what, now in facts.items() if what not in self._facts}:
             self._journal.append({"facts": new})
 
-    def take_up(self, progress: Progress | None) -> None:
+    def take_up(self, workers: Workers, progress: Progress | None) -> None:
         """Fill `finished` with the steps of earlier runs whose staged bytes are whole."""
         entries = {entry["step"]: entry for entry in self._journal.earlier if "step" in entry}
         if not entries:
             return
         self._staging.keep_only({target.file for job in self._plan.jobs for target in job.targets.values()})
 
-        def size(entry: Json) -> int:
-            return sum(self._jobs[name].source.nbytes for name in entry["tensors"])
+        noted = {name: said for entry in entries.values() for name, said in entry["tensors"].items()}
+        order: Order[tuple[Job, Json], bool] = Order(
+            [(self._jobs[name], said) for name, said in noted.items()],
+            lambda item: item[0].source.nbytes,
+            writes=lambda item: self._files(item[0]),
+        )
+        with Crew(sum(map(order.size, order.items)), progress) as crew:
+            whole = dict(zip(noted, workers.stream(crew, partial(_is_whole, self._staging), order)(), strict=True))
+        sound = (key for key, entry in entries.items() if all(map(whole.get, entry["tensors"])))
+        self.finished = {key: self._step(entries[key]) for key in sound}
 
-        with Crew(sum(map(size, entries.values())), progress) as crew:
-            steps = crew.start(self._checked, entries.values(), size)()
-        self.finished = {key: step for key, step in zip(entries, steps, strict=True) if step}
+    def _files(self, job: Job) -> list[Path]:
+        return [self._staging.path(target.file) for target in job.targets.values()]
 
-    def _checked(self, entry: Json) -> Step | None:
+    def _step(self, entry: Json) -> Step:
         outcomes = []
         for name, noted in entry["tensors"].items():
             job = self._jobs[name]
-            if _source_checksum(job.source) != noted["source"]:
-                raise _refusal("the source", name)
-            if any(self._staging.rewrite(target) != noted["parts"][key] for key, target in job.targets.items()):
-                return None
             outcome = job.finished(noted["source"], noted["parts"], noted["error"] and Error(**noted["error"]))
             outcomes.append(replace(outcome, output_error=noted["output_error"], fallback=noted["fallback"]))
         vectors = {name: base64.b64decode(text) for name, text in entry["vectors"].items()}
@@ -102,17 +108,40 @@ class Ledger:
         """`work` as a step of its own, which is passed over if it is finished."""
 
         def step(job: Job) -> Outcome:
-            key = f"job {job.record.name}"
-            if key in self.finished:
+            if (key := _key(job)) in self.finished:
                 return self.finished[key].outcomes[0]
             self.note(key, Step([outcome := work(job)]))
             return outcome
 
         return step
 
+    def order(self, jobs: Sequence[Job], crew: Crew) -> tuple[Order[Job, Outcome], list[Outcome]]:
+        """The jobs that are left, each as a step of its own, and the outcomes of the others."""
+        left = [job for job in jobs if _key(job) not in self.finished]
+        earlier = [self.finished[_key(job)].outcomes[0] for job in jobs if _key(job) in self.finished]
+        if earlier:
+            crew.advance(sum(outcome.record.source.nbytes for outcome in earlier))
+
+        def done(job: Job, outcome: Outcome) -> None:
+            self.note(_key(job), Step([outcome]))
+
+        return Order(left, lambda job: job.source.nbytes, done, self._files), earlier
+
     def remarks(self) -> Iterable[str]:
         if count := sum(len(step.outcomes) for step in self.finished.values()):
             yield f"Resumed: {count} of {len(self._jobs)} tensors were already done."
+
+
+def _key(job: Job) -> str:
+    return f"job {job.record.name}"
+
+
+def _is_whole(staging: Staging, item: tuple[Job, Json]) -> bool:
+    """Whether a job's staged bytes are as was noted."""
+    job, noted = item
+    if _source_checksum(job.source) != noted["source"]:
+        raise _refusal("the source", job.record.name)
+    return all(staging.rewrite(target) == noted["parts"][key] for key, target in job.targets.items())
 
 
 def _stamps(plan: Plan) -> Json:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from qconvert.engine.crew import Crew
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import numbered, survey
 from qconvert.engine.views import Rescaling
+from qconvert.engine.workers import Order, Workers
 from qconvert.kernels import Kernels
 from qconvert.planning.plan import Job, Plan
 from qconvert.schemes.scheme import Scheme
@@ -17,15 +19,19 @@ _HEADROOM = 2.0
 """For the largest scale that a search tries."""
 
 
-def shared_scales(plan: Plan, vectors: Mapping[str, bytes], device: Device, crew: Crew) -> dict[str, float]:
+def shared_scales(plan: Plan, vectors: Mapping[str, bytes], workers: Workers, crew: Crew) -> dict[str, float]:
     jobs = {job.record.name: job for job in plan.jobs}
     groups = [[jobs[name] for name in names] for names in plan.scale_sharers]
 
     def size(group: Sequence[Job]) -> int:
         return sum(job.source.nbytes for job in group)
 
-    scales = crew.start(lambda group: shared_scale(group, vectors, device), groups, size, device.threads)()
+    scales = workers.compute(crew, partial(_of_group, vectors), Order(groups, size))()
     return {name: scale for names, scale in zip(plan.scale_sharers, scales, strict=True) for name in names}
+
+
+def _of_group(vectors: Mapping[str, bytes], device: Device, jobs: Sequence[Job]) -> float:
+    return shared_scale(jobs, vectors, device)
 
 
 def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Device) -> float:

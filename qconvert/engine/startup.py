@@ -6,6 +6,7 @@ import ctypes
 import re
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -26,10 +27,14 @@ def _wake_cuda(index: int) -> None:
             triton_key()  # hashes Triton's own library, once, to name its cache
 
 
-def start_device(name: str | torch.device) -> Device:
-    gpu = re.fullmatch(r"auto|cuda(?::(\d{1,3}))?", str(name))
-    if gpu and "torch" not in sys.modules:
-        threading.Thread(target=_wake_cuda, args=(int(gpu[1] or 0),)).start()
+def start_devices(names: Sequence[str | torch.device]) -> list[Device]:
+    for name in names if "torch" not in sys.modules else ():
+        if gpu := re.fullmatch(r"auto|cuda(?::(\d{1,3}))?", str(name)):
+            threading.Thread(target=_wake_cuda, args=(int(gpu[1] or 0),)).start()
     from qconvert.engine.device import open_device
 
-    return open_device(name)
+    return [open_device(name) for name in names]
+
+
+def start_device(name: str | torch.device) -> Device:
+    return start_devices([name])[0]

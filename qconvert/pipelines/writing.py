@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
@@ -18,7 +17,7 @@ from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeli
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.converted import open_converted
-from qconvert.engine.startup import start_device
+from qconvert.engine.workers import Workers
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
@@ -32,15 +31,12 @@ from qconvert.reports.report import QuantizeReport, Report
 from qconvert.sources import open_source
 from qconvert.version import __version__
 
-if TYPE_CHECKING:
-    import torch
-
 Quantize = Callable[..., QuantizeReport]
 """`quantize`, with the options that say how to run already given."""
 
 
 def quantize_pipeline(
-    path: Path, output: PathLike | None, recipe: Recipe, quantize: Quantize, device: str | torch.device,
+    path: Path, output: PathLike | None, recipe: Recipe, quantize: Quantize, workers: Workers,
     *, max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
 ) -> QuantizeReport:  # fmt: skip
     started, pipeline = time.perf_counter(), open_pipeline(path)
@@ -66,14 +62,13 @@ def quantize_pipeline(
         destination.check_space(planned + sum((path / name).stat().st_size for name in copied))
         with staged(destination, resume) as staging:
             destination.check(*guard)  # again, now that no other run can change the answer
-            opened = start_device(device)
-            ran_on = opened.described
+            ran_on = workers.described
             facts = {
                 "qconvert's version": __version__,
                 "the source": _stamps(pipeline),
                 "the options": recipe.to_json() | {"max_memory": max_memory},
             }
-            _agree(staging, facts | {"the device": ran_on, "torch's version": opened.torch_version})
+            _agree(staging, facts | workers.facts)
             checksums: dict[str, str] = {}
             for component, plan in plans.items():
                 reports[component], written = _component(component, plan, quantize, staging)
