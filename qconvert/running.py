@@ -26,7 +26,7 @@ def load_into(model: Model, path: PathLike, *, device: str | torch.device | int 
     where the model has them, and to the CPU from meta. Raises QConvertError if a tensor is missing, left over, of
     another shape or damaged; the model is then unchanged.
     """
-    inner = _unwrapped(model, "load_into")
+    inner = unwrapped(model, "load_into")
     from qconvert.integrations.filling import fill
 
     with explained_os_errors():
@@ -71,14 +71,14 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
 
 def dequantize_model(model: Model) -> Model:
     """Turn a loaded model's quantized layers into the float layers that they stand for, and return that model."""
-    inner = _unwrapped(model, "dequantize_model")
+    inner = unwrapped(model, "dequantize_model")
     from qconvert.integrations.filling import to_float
 
     to_float(inner)
     return model
 
 
-def _unwrapped(model: object, function: str) -> torch.nn.Module:
+def unwrapped(model: object, function: str) -> torch.nn.Module:
     """Without the wrapper of `torch.compile`, whose names no checkpoint has."""
     import torch
 

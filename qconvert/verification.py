@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.destination import check_side_output
 from qconvert.checkpoint.files import read_text, stream
 from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.pipeline import was_pipeline
@@ -55,7 +54,7 @@ def verify(
     _check_options(original, max_error, text, max_kl)
     with explained_os_errors():
         if report is not None:
-            _check_page(Path(report))
+            page.check_file(Path(report))
         each = partial(
             _verify_model, max_error=max_error, text=text, max_kl=max_kl, histograms=report is not None,
             workers=Machine(device_names(device)), progress=progress,
@@ -138,12 +137,6 @@ def _check_options(original: object, max_error: float | None, text: object, max_
     for flag, value in (("--max-error", max_error), ("--text", text)):
         if value is not None and original is None:
             raise QConvertError(f"{flag} needs the original to measure against: qconvert verify OUT ORIGINAL.")
-
-
-def _check_page(file: Path) -> None:
-    check_side_output(file, ".html", overwrite=True)
-    if file.exists() and not file.read_text(errors="replace").startswith(page.SIGNATURE):
-        raise QConvertError(f"{file} exists, and is not an earlier report. Choose another name.")
 
 
 def _text_run(converted: Converted, source: Checkpoint, text: Path, workers: Workers) -> Callable[[], Divergence]:

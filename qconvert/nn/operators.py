@@ -29,7 +29,7 @@ class Operators:
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, for any rank and strides. Gradients reach `x` and `bias`."""
-        x = _autocast(x)
+        x = autocast_input(x)
         if _unwatched(x, bias):
             device = x.device
             fits = x.dim() and x.size(-1) == self._columns and parts.codes.device == device and x.is_floating_point()
@@ -53,11 +53,11 @@ class Operators:
 
         The Form is one expert's. Each part has a leading axis of experts, whose stride is 0 if they share it.
         """
-        y: Tensor = torch.ops.qconvert.routed(_autocast(x), expert, False, self._text, *parts)
+        y: Tensor = torch.ops.qconvert.routed(autocast_input(x), expert, False, self._text, *parts)
         return y
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast_input(x: Tensor) -> Tensor:
     kind = "cuda" if x.is_cuda else x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
@@ -84,13 +84,13 @@ def _form(text: str) -> Form:
     return Form.from_json(json.loads(text))
 
 
-def _on_device(device: torch.device) -> AbstractContextManager[object]:
+def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, wherever the tensors are."""
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
-def _check(x: Tensor, columns: int, weight: Tensor) -> None:
+def check_input(x: Tensor, columns: int, weight: Tensor) -> None:
     """The kernels would read past the end of what does not fit."""
     if x.dim() == 0 or x.shape[-1] != columns:
         raise RuntimeError(f"The layer takes {columns} features, but its input has the shape {tuple(x.shape)}.")
@@ -101,8 +101,8 @@ def _check(x: Tensor, columns: int, weight: Tensor) -> None:
 
 
 def _linear(x: Tensor, bias: Tensor | None, backward: bool, form: str, *parts: Any) -> Tensor:
-    _check(x, _form(form).shape[not backward], parts[0])
-    with _on_device(x.device):
+    check_input(x, _form(form).shape[not backward], parts[0])
+    with on_device(x.device):
         product = _product(form, x.device)
         return product.backward(x, Parts(*parts)) if backward else product.linear(x, Parts(*parts), bias)
 
@@ -112,7 +112,7 @@ def _linear_shape(x: Tensor, bias: Tensor | None, backward: bool, form: str, *pa
 
 
 def _decode(dtype: torch.dtype, form: str, *parts: Any) -> Tensor:
-    with _on_device(device := parts[0].device):
+    with on_device(device := parts[0].device):
         return _product(form, device).decode(Parts(*parts), dtype)
 
 
@@ -121,7 +121,7 @@ def _decode_shape(dtype: torch.dtype, form: str, codes: Tensor, *parts: Any) -> 
 
 
 def _rows(index: Tensor, dtype: torch.dtype, form: str, *parts: Any) -> Tensor:
-    with _on_device(device := parts[0].device):
+    with on_device(device := parts[0].device):
         return _product(form, device).rows(index, Parts(*parts), dtype)
 
 
@@ -130,8 +130,8 @@ def _rows_shape(index: Tensor, dtype: torch.dtype, form: str, *parts: Any) -> Te
 
 
 def _routed(x: Tensor, expert: Tensor, backward: bool, form: str, *parts: Any) -> Tensor:
-    _check(x, _form(form).shape[not backward], parts[0])
-    with _on_device(x.device):
+    check_input(x, _form(form).shape[not backward], parts[0])
+    with on_device(x.device):
         return _product(form, x.device).routed(x, expert, Parts(*parts), backward)
 
 

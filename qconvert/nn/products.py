@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 REQUANTIZE_ABOVE = 256
 """With fewer tokens, rounding a weight again to 8 bits takes longer than the faster product saves."""
-_WIDEST = 2**16
+WIDEST = 2**16
 """Some programs hold a whole token in registers."""
 _VECTOR_WORK = 2**25
 """The tokens times weights that the vector kernel gets through in the time that the tiled one takes to start."""
@@ -49,7 +49,7 @@ class Product:
 
     def __init__(self, form: Form, device: torch.device, card: Card | None) -> None:
         self._form, self._device = form, device
-        self._card = card if form.shape[1] <= _WIDEST else None
+        self._card = card if form.shape[1] <= WIDEST else None
         self._stacked: dict[Stack, Kernels] = {}
         self._kernels = self._kernels_of(Stack()) if self._card else None
         self._in_registers = decodes_in_registers(form)

@@ -5,7 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
+from pathlib import Path
 
+from qconvert.checkpoint.destination import check_side_output
+from qconvert.errors import QConvertError
 from qconvert.reports.report import TensorReport, VerifyReport
 from qconvert.schemes.quality import HISTOGRAM_REACH, Error, Histogram
 from qconvert.wording import counted, size
@@ -37,28 +40,26 @@ class Html(str):
     """Markup. Any other text is escaped on its way into the page."""
 
 
-def _tag(name: str, *children: object, **attributes: str) -> Html:
+def tag(name: str, *children: object, **attributes: str) -> Html:
     opening = "".join(f' {key.rstrip("_").replace("_", "-")}="{escape(value)}"' for key, value in attributes.items())
     inside = "".join(child if isinstance(child, Html) else escape(str(child)) for child in children)
     return Html(f"<{name}{opening}>{inside}</{name}>")
 
 
-def _table(headings: Sequence[object], rows: Iterable[Sequence[object]], kind: str = "") -> Html:
+def table(headings: Sequence[object], rows: Iterable[Sequence[object]], kind: str = "") -> Html:
     def cell(value: object) -> Html:
-        return value if isinstance(value, Html) and value.startswith("<td") else _tag("td", value)
+        return value if isinstance(value, Html) and value.startswith("<td") else tag("td", value)
 
-    head = _tag("tr", *(_tag("th", heading) for heading in headings))
-    return _tag(
-        "div", _tag("table", head, *(_tag("tr", *map(cell, row)) for row in rows), class_=kind), class_="scroll"
-    )
+    head = tag("tr", *(tag("th", heading) for heading in headings))
+    return tag("div", tag("table", head, *(tag("tr", *map(cell, row)) for row in rows), class_=kind), class_="scroll")
 
 
-def _section(title: str, about: str, *body: Html) -> Html:
-    return _tag("section", _tag("h2", title), _tag("p", about), *body)
+def section(title: str, about: str, *body: Html) -> Html:
+    return tag("section", tag("h2", title), tag("p", about), *body)
 
 
-def _bar(share: float) -> Html:
-    return _tag("span", class_="bar", style=f"width:{12 * share if math.isfinite(share) else 12:.2f}rem")
+def bar(share: float) -> Html:
+    return tag("span", class_="bar", style=f"width:{12 * share if math.isfinite(share) else 12:.2f}rem")
 
 
 def _grouped(tensors: Iterable[TensorReport], key: Callable[[TensorReport], str]) -> dict[str, list[TensorReport]]:
@@ -99,7 +100,7 @@ def _figures(report: VerifyReport) -> Html:
             "Perplexity": f"{text.original_perplexity:.2f} → {text.perplexity:.2f}",
             "Top-1 agreement": f"{text.top1_agreement:.1%}",
         }
-    return _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", value)) for name, value in figures.items()))
+    return tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()))
 
 
 def _by_role(measured: Sequence[TensorReport]) -> Html:
@@ -107,11 +108,11 @@ def _by_role(measured: Sequence[TensorReport]) -> Html:
     errors = {module: _relative(group) for module, group in groups.items()}
     top = max(errors.values()) or 1.0
     rows = [
-        (module, group[0].role, len(group), _bits(group), f"{errors[module]:.4f}", _bar(errors[module] / top))
+        (module, group[0].role, len(group), _bits(group), f"{errors[module]:.4f}", bar(errors[module] / top))
         for module, group in groups.items()
     ]
-    table = _table(("Module", "Role", "Tensors", "Bits", "Relative error", ""), rows)
-    return _section("Error by role", "Each kind of module, over all layers.", table)
+    listing = table(("Module", "Role", "Tensors", "Bits", "Relative error", ""), rows)
+    return section("Error by role", "Each kind of module, over all layers.", listing)
 
 
 def _by_layer(measured: Sequence[TensorReport]) -> Html:
@@ -125,12 +126,12 @@ def _by_layer(measured: Sequence[TensorReport]) -> Html:
             return ""
         heat = min(1.0, (_relative(group) - low) / (high - low or 1.0))
         style = f"background:rgb(224 116 44 / {0.8 * heat:.2f})"
-        return _tag("td", f"{_relative(group):.4f}", style=style, title=f"{group[0].scheme}, {_bits(group)} bits")
+        return tag("td", f"{_relative(group):.4f}", style=style, title=f"{group[0].scheme}, {_bits(group)} bits")
 
     natural = sorted(cells, key=lambda layer: re.sub(r"\d+", lambda number: number[0].zfill(9), layer))
     rows = [(layer, *(cell(cells[layer].get(module)) for module in modules)) for layer in natural]
     about = f"Relative error, shaded from {low:.4f} (clear) to {high:.4f}."
-    return _section("Error by layer", about, _table(("Layer", *modules), rows, "heat"))
+    return section("Error by layer", about, table(("Layer", *modules), rows, "heat"))
 
 
 def _worst(report: VerifyReport) -> Html:
@@ -141,22 +142,22 @@ def _worst(report: VerifyReport) -> Html:
         if (e := t.error)
     ]  # fmt: skip
     headings = ("Tensor", "Scheme", "Error", "Limit", "SNR, dB", "Cosine", "Largest", "Worst row")
-    return _section("Worst tensors", "By relative error. --set gives one a finer scheme.", _table(headings, rows))
+    return section("Worst tensors", "By relative error. --set gives one a finer scheme.", table(headings, rows))
 
 
 def _bits_spent(report: VerifyReport) -> Html:
     groups = _grouped(report.tensors, lambda tensor: tensor.scheme or f"kept: {tensor.kept}")
     stored = {name: sum(tensor.stored_bytes for tensor in group) for name, group in groups.items()}
     rows = [
-        (name, len(groups[name]), _bits(groups[name]), size(stored[name]), f"{share:.1%}", _bar(share))
+        (name, len(groups[name]), _bits(groups[name]), size(stored[name]), f"{share:.1%}", bar(share))
         for name in sorted(groups, key=lambda name: -stored[name])
         for share in [stored[name] / max(1, report.stored_bytes)]
     ]
-    table = _table(("Stored as", "Tensors", "Bits", "Size", "Share", ""), rows)
-    return _section("Bits spent", "Scales, zero points and low-rank factors are counted.", table)
+    listing = table(("Stored as", "Tensors", "Bits", "Size", "Share", ""), rows)
+    return section("Bits spent", "Scales, zero points and low-rank factors are counted.", listing)
 
 
-def _chart(caption: str, histogram: Histogram) -> Html:
+def chart(caption: str, histogram: Histogram) -> Html:
     width, height, decades = 300, 110, 5
     peak = max(*histogram.before, *histogram.after, 1e-30)
 
@@ -166,7 +167,7 @@ def _chart(caption: str, histogram: Histogram) -> Html:
         return f"M0 {height}{''.join(steps)}V{height}"
 
     ticks = [
-        _tag(
+        tag(
             "text",
             f"{tick:+}" if tick else 0,
             x=f"{width * (tick / HISTOGRAM_REACH + 1) / 2:.0f}",
@@ -175,34 +176,44 @@ def _chart(caption: str, histogram: Histogram) -> Html:
         )
         for tick in range(-HISTOGRAM_REACH + 2, HISTOGRAM_REACH - 1, 2)
     ]
-    before = _tag("path", d=outline(histogram.before), style="fill:var(--blue);opacity:.35")
-    after = _tag("path", d=outline(histogram.after), style="fill:none;stroke:var(--warm)")
-    drawing = _tag("svg", before, after, *ticks, viewBox=f"0 -2 {width} 128", role="img", aria_label=caption)
-    return _tag("figure", drawing, _tag("figcaption", caption))
+    before = tag("path", d=outline(histogram.before), style="fill:var(--blue);opacity:.35")
+    after = tag("path", d=outline(histogram.after), style="fill:none;stroke:var(--warm)")
+    drawing = tag("svg", before, after, *ticks, viewBox=f"0 -2 {width} 128", role="img", aria_label=caption)
+    return tag("figure", drawing, tag("figcaption", caption))
 
 
 def _histograms(report: VerifyReport) -> Html:
     whole = Histogram.pooled([(t.histogram, t.source.size) for t in report.quantized if t.histogram])
-    charts = [_chart(t.name, t.histogram) for t in report.worst(_HISTOGRAMS_SHOWN) if t.histogram]
+    charts = [chart(t.name, t.histogram) for t in report.worst(_HISTOGRAMS_SHOWN) if t.histogram]
     about = (
         "Before (blue area) and after (orange line), for all quantized weights and for the worst tensors. Across: "
         "multiples of the tensor's root mean square, the outer bins taking all beyond. Up: five decades of frequency."
     )
-    return _section(
-        "Weight histograms", about, _tag("div", _chart("All quantized weights", whole), *charts, class_="charts")
+    return section(
+        "Weight histograms", about, tag("div", chart("All quantized weights", whole), *charts, class_="charts")
     )
 
 
 def render(report: VerifyReport) -> str:
     name = report.path.name or str(report.path)
-    verdict = _tag("span", "OK" if report.ok else "FAILED", class_="ok" if report.ok else "failed")
-    body = [_tag("h1", verdict, " ", name), *(_tag("p", note) for note in report.notes), _figures(report)]
+    verdict = tag("span", "OK" if report.ok else "FAILED", class_="ok" if report.ok else "failed")
+    body = [tag("h1", verdict, " ", name), *(tag("p", note) for note in report.notes), _figures(report)]
     if report.problems:
-        items = (_tag("li", problem.message) for problem in report.problems[:_PROBLEMS_SHOWN])
+        items = (tag("li", problem.message) for problem in report.problems[:_PROBLEMS_SHOWN])
         shown = f"The first {_PROBLEMS_SHOWN}." if report.problems[_PROBLEMS_SHOWN:] else ""
-        body.append(_section(counted(len(report.problems), "problem"), shown, _tag("ul", *items)))
+        body.append(section(counted(len(report.problems), "problem"), shown, tag("ul", *items)))
     if measured := [tensor for tensor in report.quantized if tensor.error]:
         body += [_by_role(measured), _by_layer(measured), _worst(report), _histograms(report)]
-    body.append(_bits_spent(report))
+    return document(name, [*body, _bits_spent(report)])
+
+
+def document(name: str, body: Sequence[Html]) -> str:
     head = '<meta charset="utf-8">\n<meta name="viewport" content="width=device-width, initial-scale=1">'
-    return "\n".join([SIGNATURE, head, _tag("title", f"qconvert: {name}"), _tag("style", Html(_STYLE)), *body, ""])
+    return "\n".join([SIGNATURE, head, tag("title", f"qconvert: {name}"), tag("style", Html(_STYLE)), *body, ""])
+
+
+def check_file(file: Path) -> None:
+    """A page may replace only an earlier one."""
+    check_side_output(file, ".html", overwrite=True)
+    if file.exists() and not file.read_text(errors="replace").startswith(SIGNATURE):
+        raise QConvertError(f"{file} exists, and is not an earlier report. Choose another name.")

@@ -1,5 +1,20 @@
 """Training in low precision. The converter never imports this package."""
 
+from qconvert.training.layers.blockwise import BlockQuantizedLinear, Precision
+from qconvert.training.layers.exporting import for_evaluation, save_quantized
+from qconvert.training.layers.recording import Recorder
+from qconvert.training.layers.swapping import use_block_quantized, use_switchback
+from qconvert.training.layers.switchback import SwitchBackLinear
 from qconvert.training.tuning.run import tune
 
-__all__ = ["tune"]
+__all__ = [
+    "BlockQuantizedLinear",
+    "Precision",
+    "Recorder",
+    "SwitchBackLinear",
+    "for_evaluation",
+    "save_quantized",
+    "tune",
+    "use_block_quantized",
+    "use_switchback",
+]

@@ -150,19 +150,31 @@ class Kernels:
         self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, kind: str, codes: Tensor, scales: Tensor
     ) -> Tensor:
         """Round the input, and multiply by 8-bit `codes` under one scale for each row, or for all."""
-        rows, dtype, rowwise = self._rows, EIGHT_BITS[kind], scales.numel() > 1
         if (low := self._low(x, tokens)) is not None:
             self.transform(x, tokens, parts, low)
-        line, line_scales = torch.empty_like(x, dtype=dtype), x.new_empty(tokens, dtype=torch.float32)
-        self._prepare((tokens, 1, 1), x, None, parts, line, line_scales, None, 1)
-        tile = tiles.for_eight(rows, tokens, kind == "fp8", self._card)
+        line, line_scales = self.round_tokens(x, tokens, parts, kind)
+        y = x.new_empty((*x.shape[:-1], self._rows))
+        self.multiply_rounded(line, line_scales, codes, scales, parts, low, bias, y)
+        return y
+
+    def round_tokens(self, x: Tensor, tokens: int, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
+        """`x @ T` as int8 or fp8, and a scale for each token."""
+        line, scales = torch.empty_like(x, dtype=EIGHT_BITS[kind]), x.new_empty(tokens, dtype=torch.float32)
+        self._prepare((tokens, 1, 1), x, None, parts, line, scales, None, 1)
+        return line, scales
+
+    def multiply_rounded(
+        self, line: Tensor, line_scales: Tensor, codes: Tensor, scales: Tensor, parts: Parts,
+        low: Tensor | None, bias: Tensor | None, y: Tensor,
+    ) -> None:  # fmt: skip
+        """The second half of `eight`, which fills `y`."""
+        rows, tokens, rowwise, fp8 = self._rows, line_scales.numel(), scales.numel() > 1, line.dtype != torch.int8
+        tile = tiles.for_eight(rows, tokens, fp8, self._card)
         if (key := (tile, rowwise)) not in self._launchers:
             self._launchers[key] = Launcher(
                 programs.eight, tile.warps, tile.stages, FORM=self._coding, ROWWISE=int(rowwise),
                 ROWS=tile.rows, TOKENS=tile.tokens, COLUMNS=tile.columns,
             )  # fmt: skip
-        y = x.new_empty((*x.shape[:-1], rows))
         grid = ceil_div(rows, tile.rows) * ceil_div(tokens, tile.tokens), 1, 1
-        codes = codes.view(dtype) if kind == "fp8" else codes
+        codes = codes.view(line.dtype) if fp8 else codes
         self._launchers[key](grid, line, line_scales, codes, scales, parts, low, bias, y, rows, tokens)
-        return y

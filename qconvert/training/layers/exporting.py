@@ -1,0 +1,151 @@
+"""From a trained model to one that stays quantized: in memory, or as a checkpoint."""
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from qconvert.checkpoint.destination import Destination
+from qconvert.checkpoint.source import PathLike
+from qconvert.conversion import quantize
+from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.integrations.filling import library_of, mark
+from qconvert.integrations.library import Library, some
+from qconvert.kernels import kernels_for
+from qconvert.layouts import LAYOUTS
+from qconvert.nn.modules import pack, packed_of, share
+from qconvert.nn.operators import on_device
+from qconvert.nn.packed import Packed, Piece
+from qconvert.passes.rounding import round_plainly
+from qconvert.planning.recipe import Override, Recipe, Settings
+from qconvert.planning.roles import Model, rule_for, view_for
+from qconvert.reports.report import QuantizeReport
+from qconvert.running import unwrapped
+from qconvert.schemes.scheme import Form
+from qconvert.sources import open_source
+from qconvert.training.layers.base import Layer
+from qconvert.training.layers.rounding import scheme_of
+from qconvert.training.layers.swapping import become, holders, owner
+
+Module = TypeVar("Module", bound=nn.Module)
+Rounded = dict[tuple[str, ...], tuple[Layer, Settings]]
+"""For each weight that training rounds, by all of its names: a layer that has it, and how it is rounded."""
+
+
+def _rounded_weights(model: nn.Module) -> Rounded:
+    found: Rounded = {}
+    for path, module in model.named_modules():
+        if isinstance(module, Layer) and "weight" not in module._parameters:
+            raise QConvertError(f"The weight of {path or 'the layer'} is computed. Remove its parametrization first.")
+    for names in holders(model):
+        modules = [owner(model, name) if name.rpartition(".")[2] == "weight" else None for name in names]
+        ways = {(m.stored_as(), m.view) if isinstance(m, Layer) and m.stored_as() else None for m in modules}
+        if len(ways) > 1:
+            raise QConvertError(f"{some(names)} are tied, but not rounded alike. Untie them, or make the layers alike.")
+        if isinstance(layer := modules[0], Layer) and (settings := layer.stored_as()) and layer.weight.numel():
+            if layer.weight.is_meta:
+                raise QConvertError(f"{names[0]} is on the meta device, and has no values.")
+            if not layer.weight.isfinite().all():
+                raise QConvertError(f"{names[0]} holds values that are not finite: its training has diverged.")
+            found[tuple(names)] = layer, settings
+    if not found:
+        raise QConvertError(
+            f"{type(model).__name__} has no training layer that rounds its weight. "
+            "Give the model that use_switchback or use_block_quantized changed."
+        )
+    return found
+
+
+def for_evaluation(model: Module) -> Module:
+    """A copy in eval mode, whose training layers are the quantized ones that loading its checkpoint would give.
+
+    The model itself is unchanged, and can train on.
+    """
+    model = unwrapped(model, "for_evaluation")  # type: ignore[assignment]
+    rounded = _rounded_weights(model)
+    twin = copy.deepcopy(model, {id(layer.weight): layer.weight for layer, _ in rounded.values()})
+    for module in twin.modules():
+        if isinstance(module, Layer):
+            become(module, module.float_class)
+    for names, (layer, settings) in rounded.items():
+        matrix = layer.matrix().detach().contiguous()
+        kernels, scheme = kernels_for(matrix.device), scheme_of(settings.scheme)
+        with on_device(matrix.device):
+            weight = round_plainly(matrix.float() if matrix.dtype == torch.float64 else matrix, scheme, kernels)
+        piece = Piece("weight", Form(scheme, weight.shape, activations=settings.activations))
+        tensors = {f"weight_{key}": part for key, part in LAYOUTS["native"].write(weight, kernels).items()}
+        first, *others = dict.fromkeys(owner(twin, name) for name in names)
+        pack(first, "weight", Packed(tuple(layer.weight.shape), matrix.dtype, layer.view, (piece,)), tensors)
+        for other in others:
+            share(other, "weight", first, "weight")
+    mark(twin)
+    return twin.eval()
+
+
+def save_quantized(
+    model: nn.Module, output: PathLike, *, tokenizer: Any = None, overwrite: bool = False
+) -> QuantizeReport:
+    """Write a checkpoint in which each training layer's weight is rounded as the layer rounds it.
+
+    A model of transformers or diffusers gives a folder, which may take a `tokenizer` or processor too. Any other
+    gives a file. The converter does the work, from a float checkpoint that lies beside `output` in the meantime.
+    """
+    model = unwrapped(model, "save_quantized")
+    rounded, is_folder = _rounded_weights(model), type(library_of(model)) is not Library
+    if loaded := [path for path, module in model.named_modules() if packed_of(module)]:
+        raise QConvertError(f"The model has quantized layers ({some(loaded)}). Call qconvert.dequantize_model first.")
+    if tokenizer is not None and not (is_folder and hasattr(tokenizer, "save_pretrained")):
+        raise QConvertError(
+            "`tokenizer` must have save_pretrained, and goes with a model of transformers or diffusers."
+        )
+    with explained_os_errors():
+        destination = Destination.choose(output, "model", is_folder)
+        destination.check([], [], overwrite)
+        beside = next(folder for folder in destination.target.parents if folder.is_dir())
+        with tempfile.TemporaryDirectory(prefix=".qconvert-", dir=beside) as scratch:
+            source = _save_floats(model, Path(scratch, "model"), is_folder)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(source)
+            recipe = Path(scratch, "recipe.toml")
+            recipe.write_text(_recipe(source, rounded).to_toml(), encoding="utf-8")
+            device = next(iter(rounded.values()))[0].weight.device
+            return quantize(
+                source, destination.path, recipe=recipe, overwrite=overwrite,
+                device=device if device.type == "cuda" else "cpu",
+            )  # fmt: skip
+
+
+def _save_floats(model: Any, place: Path, is_folder: bool) -> Path:
+    """Under the model's own names for its tensors, and tied ones once."""
+    if is_folder:
+        options = {"save_original_format": False} if hasattr(model.config, "to_diff_dict") else {}
+        model.save_pretrained(place, **options)
+        return place
+    repeated = {name for names in holders(model) for name in names[1:]}
+    state = {name: value for name, value in model.state_dict().items() if name not in repeated}
+    if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor) or value.is_meta]:
+        raise QConvertError(f"A checkpoint holds only tensors with values, which {some(others)} is not.")
+    # Copied, since safetensors refuses tensors that share their memory.
+    tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
+    save_file(tensors, file := place.with_suffix(".safetensors"), {"format": "pt"})
+    return file
+
+
+def _recipe(source: Path, rounded: Rounded) -> Recipe:
+    checkpoint = open_source(source)
+    facts = Model(checkpoint.tensors, checkpoint.config)
+    groups: dict[Settings, list[str]] = {}
+    for names, (layer, settings) in rounded.items():
+        if not (saved := [name for name in names if name in facts.tensors]):
+            raise QConvertError(f"The model does not save {names[0]} under that name, so it cannot be quantized.")
+        if any(view_for(facts.tensors[name], facts) != layer.view for name in saved):
+            raise QConvertError(f"By its name, the converter would read {saved[0]} transposed. Rename the layer.")
+        groups.setdefault(settings, []).extend(saved)
+    chosen = {name for names in groups.values() for name in names}
+    skip = [name for name, tensor in facts.tensors.items() if name not in chosen and not rule_for(tensor, facts).kept]
+    overrides = tuple(Override(tuple(names), settings) for settings, names in groups.items())
+    return Recipe(Settings(method="rtn"), skip=tuple(skip), overrides=overrides)

@@ -1,0 +1,72 @@
+"""The layers' kernels as `torch.library` operators, which `torch.compile` and the meta device can see through."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qconvert.kernels.switchback import Steps, reference
+from qconvert.nn.operators import on_device
+from qconvert.nn.products import WIDEST, card_of
+from qconvert.training.layers.rounding import simulate
+
+_library = torch.library.Library("qconvert_layers", "DEF")  # type: ignore[no-untyped-call]
+
+
+@cache
+def steps_for(device: torch.device) -> Steps:
+    if card := card_of(device):
+        from qconvert.kernels.switchback.accelerated import TritonSteps
+
+        return TritonSteps(card)
+    return reference
+
+
+def _step(name: str, matrix: Tensor, *others: Any) -> Any:
+    """A wider token would not fit a program's registers, and its sums might not fit 32 bits."""
+    plain = matrix.shape[1] > WIDEST or matrix.dtype == torch.float64 or others[-1:] == (torch.float64,)
+    dense = (other.contiguous() if isinstance(other, Tensor) else other for other in others)
+    with on_device(matrix.device):
+        return getattr(reference if plain else steps_for(matrix.device), name)(matrix.contiguous(), *dense)
+
+
+def _define(name: str, schema: str, shape: Any, function: Any = None) -> Any:
+    full = f"qconvert_layers::{name}"
+    torch.library.define(full, schema, lib=_library)
+    torch.library.impl(full, "default", function or partial(_step, name), lib=_library)
+    torch.library.register_fake(full, shape, lib=_library)
+    return getattr(torch.ops.qconvert_layers, name).default
+
+
+weight_scales = _define(
+    "weight_scales",
+    "(Tensor weight, bool rowwise) -> Tensor",
+    lambda weight, rowwise: weight.new_empty(sum(weight.shape) if rowwise else 1, dtype=torch.float32),
+)
+round_weight = _define(
+    "round_weight",
+    "(Tensor weight, Tensor scales, bool transposed) -> Tensor",
+    lambda weight, _, transposed: weight.new_empty((weight.T if transposed else weight).shape, dtype=torch.uint8),
+)
+round_tokens = _define(
+    "round_tokens",
+    "(Tensor x) -> (Tensor, Tensor)",
+    lambda x: (x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], dtype=torch.float32)),
+)
+restore_tokens = _define(
+    "restore_tokens",
+    "(Tensor line, Tensor scales, ScalarType dtype) -> Tensor",
+    lambda line, _, dtype: line.new_empty(line.shape, dtype=dtype),
+)
+multiply = _define(
+    "multiply",
+    "(Tensor line, Tensor line_scales, Tensor codes, Tensor scales, Tensor? bias, ScalarType dtype) -> Tensor",
+    lambda line, _, codes, scales, bias, dtype: line.new_empty((line.shape[0], codes.shape[0]), dtype=dtype),
+)
+round_trip = _define(
+    "round_trip",
+    "(Tensor matrix, str scheme, Tensor? seed) -> Tensor",
+    lambda matrix, scheme, seed: matrix.new_empty(matrix.shape),
+    simulate,
+)

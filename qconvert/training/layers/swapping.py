@@ -1,0 +1,187 @@
+"""Giving a model's linear layers a training layer's `forward`. Each keeps its identity, parameters and hooks."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from qconvert.checkpoint.header import Spec
+from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED
+from qconvert.errors import QConvertError, nearest
+from qconvert.nn.modules import packed_of
+from qconvert.planning.roles import RULES, Model, rule_for, view_for
+from qconvert.planning.selection import SKIPPED, Names
+from qconvert.running import unwrapped
+from qconvert.training.layers.base import Layer
+from qconvert.training.layers.blockwise import (
+    DEFAULT,
+    BlockQuantized,
+    BlockQuantizedLinear,
+    Precision,
+    checked_precision,
+)
+from qconvert.training.layers.switchback import SwitchBack, SwitchBackLinear, checked_form
+from qconvert.weight import TORCH_DTYPES
+
+_DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+_LINEAR: dict[type[Layer], type[Layer]] = {SwitchBack: SwitchBackLinear, BlockQuantized: BlockQuantizedLinear}
+_ROLES = sorted({rule.role for rule in RULES if rule.possible})
+
+
+@dataclass(frozen=True)
+class Swapped:
+    """By the names of their weights: the layers that were swapped, and why others were not."""
+
+    layers: tuple[str, ...]
+    kept: Mapping[str, str]
+
+
+def use_switchback(
+    model: nn.Module, form: str = "global", *, roles: Mapping[str, str | None] = {},
+    set: Mapping[str, str | None] = {}, skip: str | Iterable[str] = (),
+) -> Swapped:  # fmt: skip
+    """Make SwitchBack layers, in place, of the linear layers that the converter would quantize.
+
+    `roles` gives another form to layers by the converter's role for them, and `set` by a glob. None leaves a layer
+    as it is, and so does a glob in `skip`. If QConvertError is raised, the model is unchanged.
+    """
+    model = unwrapped(model, "use_switchback")
+    return _swap(model, SwitchBack, "form", *_choose(model, checked_form, form, roles, set, skip))
+
+
+def use_block_quantized(
+    model: nn.Module, precision: Precision = DEFAULT, *, roles: Mapping[str, Precision | None] = {},
+    set: Mapping[str, Precision | None] = {}, skip: str | Iterable[str] = (),
+) -> Swapped:  # fmt: skip
+    """As `use_switchback`, for block-quantized layers and their precisions."""
+    model = unwrapped(model, "use_block_quantized")
+    return _swap(model, BlockQuantized, "precision", *_choose(model, checked_precision, precision, roles, set, skip))
+
+
+def become(module: nn.Module, kind: type[nn.Module]) -> None:
+    if isinstance(module, Layer):
+        for name in ("form", "precision", "observer"):
+            vars(module).pop(name, None)
+    module.__class__ = kind
+    if "_old_forward" in vars(module):  # what an accelerate hook calls
+        vars(module)["_old_forward"] = MethodType(kind.forward, module)
+
+
+def holders(model: nn.Module) -> list[list[str]]:
+    """For each parameter, all of its names."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return list(names.values())
+
+
+def owner(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def _view(module: nn.Module) -> str | None:
+    """How a linear layer holds its weight. None for any other module."""
+    if isinstance(module, nn.Linear):
+        return ROWS_FIRST
+    names = {(kind.__module__, kind.__name__) for kind in type(module).__mro__}
+    return TRANSPOSED if ("transformers.pytorch_utils", "Conv1D") in names else None
+
+
+def _obstacle(module: nn.Module, tensor: Spec, facts: Model) -> str | None:
+    if packed_of(module):
+        return "already quantized"
+    if not (view := _view(module)):
+        return "not the weight of a linear layer"
+    if type(module) not in (nn.Linear, *_LINEAR.values()) and (view == ROWS_FIRST or not _is_conv1d(module)):
+        return f"a {type(module).__name__}, which may compute in its own way"
+    if "weight" not in module._parameters or ("forward" in vars(module) and "_old_forward" not in vars(module)):
+        return "its weight or its forward has been replaced"
+    return None if view == view_for(tensor, facts) else "its name makes the converter read it transposed"
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    from qconvert.training.layers import conv1d
+
+    return type(module) in (conv1d.SwitchBackConv1D.float_class, *conv1d.CLASSES.values())
+
+
+def _facts(model: nn.Module) -> Model:
+    """The model as the converter would see its checkpoint."""
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    if any(map(nn.parameter.is_lazy, tensors.values())):
+        raise QConvertError("The model has lazy layers, whose shapes are not known yet. Run it once first.")
+    specs = {name: Spec(name, _DTYPE_NAMES.get(t.dtype, ""), tuple(t.shape)) for name, t in tensors.items()}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if _view(module) and (name := f"{path}.weight".lstrip(".")) not in specs:  # quantized, or parametrized
+            weight: Any = module.weight
+            specs[name] = Spec(name, _DTYPE_NAMES.get(weight.dtype, ""), tuple(weight.shape))
+    config: Any = getattr(model, "config", None)
+    return Model(specs, json.loads(config.to_json_string(False)) if hasattr(config, "to_diff_dict") else None)
+
+
+def _choose(
+    model: nn.Module, checked: Callable[[object], object], default: object, roles: Mapping[str, object],
+    overrides: Mapping[str, object], skip: str | Iterable[str],
+) -> tuple[dict[str, object], dict[str, str]]:  # fmt: skip
+    """The option of each weight that is to be swapped, and the reasons for the rest."""
+    checked(default)
+    for option, given in (("roles", roles), ("set", overrides)):
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise QConvertError(f"`{option}` takes a dict whose keys are text, not {given!r}.")
+        for value in given.values():
+            if value is not None:
+                checked(value)
+    for role in roles:
+        if role not in _ROLES:
+            raise QConvertError(f"There is no role '{role}'. {nearest(role, _ROLES)}")
+
+    facts = _facts(model)
+    names, rules = Names(facts.tensors), {name: rule_for(tensor, facts) for name, tensor in facts.tensors.items()}
+    linear = {name for name in rules if name.rpartition(".")[2] == "weight" and _view(owner(model, name))}
+    wanted = {name: default for name in linear if not rules[name].kept}
+    wanted |= {name: roles[rules[name].role] for name in linear if rules[name].role in roles}
+    for glob, value in overrides.items():
+        if not (matched := names.matching(glob, "set") & linear):
+            raise QConvertError(f"set '{glob}' matches no linear layer.")
+        # As in the converter, a broad glob must not drag in heads and routers.
+        wanted |= dict.fromkeys({name for name in matched if not rules[name].kept} or matched, value)
+    for glob in [skip] if isinstance(skip, str) else skip:
+        wanted |= dict.fromkeys(names.matching(glob, "skip"))
+
+    chosen, kept = {}, {}
+    for name, rule in rules.items():
+        if name in linear or not rule.kept:
+            why = _obstacle(owner(model, name), facts.tensors[name], facts)
+            why = why or (rule.kept if name not in wanted or not rule.possible else None)
+            if why := why or (SKIPPED if wanted[name] is None else None):
+                kept[name] = why
+            else:
+                chosen[name] = wanted[name]
+    for tied in holders(model):
+        if other := next((name for name in tied if chosen.get(name) != chosen.get(tied[0])), None):
+            for name in tied:
+                if chosen.pop(name, None):
+                    kept[name] = f"tied to {other if name == tied[0] else tied[0]}, which is treated otherwise"
+    if not chosen:
+        reasons = "; ".join(f"{name}: {why}" for name, why in list(kept.items())[:3]) or "it has no linear layer"
+        raise QConvertError(f"No layer of {type(model).__name__} would be swapped ({reasons}).")
+    return chosen, kept
+
+
+def _swap(
+    model: nn.Module, family: type[Layer], attribute: str, chosen: Mapping[str, object], kept: Mapping[str, str]
+) -> Swapped:
+    for name, value in chosen.items():
+        module = owner(model, name)
+        if _view(module) == TRANSPOSED:
+            from qconvert.training.layers import conv1d
+
+            become(module, conv1d.CLASSES[family])
+        else:
+            become(module, _LINEAR[family])
+        setattr(module, attribute, value)
+    return Swapped(tuple(chosen), kept)
