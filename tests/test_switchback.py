@@ -115,7 +115,7 @@ def test_a_token_too_wide_for_the_registers_takes_the_twin(monkeypatch, device):
 
 
 def test_an_unknown_form_is_refused():
-    with pytest.raises(QConvertError, match="no form 'vector'. Choose from: global, rowwise, memory-saving"):
+    with pytest.raises(QConvertError, match=r"no form 'vector'\. Choose from: global, rowwise, memory-saving"):
         SwitchBackLinear(4, 4, form="vector")
 
 

@@ -63,5 +63,6 @@ class TritonSteps:
     ) -> Tensor:
         y = line.new_empty((len(line), len(codes)), dtype=dtype)
         kernels = _products(shape_of(codes), line.device, self._card)
+        scales = scales.expand(len(codes)).contiguous()  # all forms then share one compiled program
         kernels.multiply_rounded(line, line_scales, codes, scales, Parts(codes, scales), None, bias, y)
         return y

@@ -36,4 +36,5 @@ class Layer(nn.Module):
         if not (input.numel() and rows):
             return nn.functional.linear(input, weight, bias)
         check_input(input, columns, weight)
-        return self._product(autocast_input(input).reshape(-1, columns), weight, bias).view(*input.shape[:-1], rows)
+        y = self._product(autocast_input(input).reshape(-1, columns), weight, bias)
+        return y if input.dim() == 2 else y.view(*input.shape[:-1], rows)
