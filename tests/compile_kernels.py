@@ -14,6 +14,7 @@ from triton.runtime import driver
 from qconvert.kernels import accelerated
 from qconvert.kernels.products import launcher
 from qconvert.kernels.products.tiles import Card
+from qconvert.kernels.switchback.accelerated import TritonSteps
 from qconvert.nn.products import Product
 from qconvert.passes.balance import column_scales
 from qconvert.passes.rounding import round_plainly, round_searched
@@ -68,3 +69,8 @@ for scheme, dtype, counts, options in [
     product._vector_tokens = 1
     for tokens in counts:
         product.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
+
+steps = TritonSteps(card)
+for rowwise in (False, True):
+    steps.round_weight(weight, steps.weight_scales(weight, rowwise), transposed=rowwise)
+steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)

@@ -15,10 +15,11 @@ def test_every_program_compiles(capability, triton_kernels):
     done = subprocess.run([sys.executable, script, capability], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     from qconvert.kernels.products import programs
+    from qconvert.kernels.switchback import programs as switchback
 
     public = {
         name
-        for module in (triton_kernels.programs, programs)
+        for module in (triton_kernels.programs, programs, switchback)
         for name, member in vars(module).items()
         if name[0] != "_" and hasattr(member, "fn") and member.fn.__module__ == module.__name__
     }
