@@ -11,6 +11,7 @@ SUITES = {
     "conversion": "an 8B checkpoint from end to end (GPU; needs 30 GB of disk)",
     "inference": "the product kernels (GPU)",
     "switchback": "the int8 training layer, forward and backward (GPU)",
+    "optimizers": "an AdamW step on 100M parameters (GPU)",
     "decoding": "an 8B model, token by token (GPU with 40 GB; needs 30 GB of disk)",
     "calibration": "GPTQ on 8B-wide blocks (GPU with 40 GB)",
     "cpu": "a small real model from end to end, on the CPU",
@@ -46,7 +47,7 @@ def main() -> None:
     # Suites that import torch into this process go last, where they cannot add to a child's measured memory.
     for suite in sorted(options.suites, key=list(SUITES).index):
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-            if suite in ("kernels", "inference", "switchback"):
+            if suite in ("kernels", "inference", "switchback", "optimizers"):
                 subprocess.run([sys.executable, "-c", f"from benchmarks import {suite}; {suite}.run()"], check=True)
             elif suite == "calibration":
                 calibration.run(Path(scratch))

@@ -15,6 +15,8 @@ from qconvert.kernels import accelerated
 from qconvert.kernels.products import launcher
 from qconvert.kernels.products.tiles import Card
 from qconvert.kernels.switchback.accelerated import TritonSteps
+from qconvert.kernels.updates import accelerated as updates
+from qconvert.kernels.updates.rules import Numbers, Step
 from qconvert.nn.products import Product
 from qconvert.passes.balance import column_scales
 from qconvert.passes.rounding import round_plainly, round_searched
@@ -74,3 +76,7 @@ steps = TritonSteps(card)
 for rowwise in (False, True):
     steps.round_weight(weight, steps.weight_scales(weight, rowwise), transposed=rowwise)
 steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)
+
+coded = torch.zeros_like(weight, dtype=torch.uint8), torch.zeros(64)
+updates.update(Step("adam", Numbers(0.1), 1), weight, weight, [coded] * 2)
+updates.update(Step("lion", Numbers(0.1), 1, True, 1.0, torch.ones(())), lines[0, :5], lines[0, :5], [(lines, None)])

@@ -16,10 +16,11 @@ def test_every_program_compiles(capability, triton_kernels):
     assert done.returncode == 0, done.stderr[-3000:]
     from qconvert.kernels.products import programs
     from qconvert.kernels.switchback import programs as switchback
+    from qconvert.kernels.updates import programs as updates
 
     public = {
         name
-        for module in (triton_kernels.programs, programs, switchback)
+        for module in (triton_kernels.programs, programs, switchback, updates)
         for name, member in vars(module).items()
         if name[0] != "_" and hasattr(member, "fn") and member.fn.__module__ == module.__name__
     }

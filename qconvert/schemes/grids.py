@@ -141,14 +141,15 @@ def grid_from_json(document: Json) -> Grid:
     raise ValueError(f"'{kind}' is not a kind of grid")
 
 
-def _dynamic_values() -> tuple[float, ...]:
+def _dynamic_values(signed: bool = True) -> tuple[float, ...]:
     """Seven decades, each with twice the steps of the one below (Dettmers, arXiv 1511.04561)."""
+    counts = [2**decade * (1 if signed else 2) for decade in range(7)]
     positive = [
-        (0.1 + 0.9 * (step + 0.5) / 2**decade) * 10.0 ** (decade - 6)
-        for decade in range(7)
-        for step in range(2**decade)
+        (0.1 + 0.9 * (step + 0.5) / count) * 10.0 ** (decade - 6)
+        for decade, count in enumerate(counts)
+        for step in range(count)
     ]
-    return tuple(sorted([0.0, 1.0, *positive, *(-value for value in positive)]))
+    return tuple(sorted([0.0, 1.0, *positive, *(-value for value in positive if signed)]))
 
 
 # NF4, FP4 and DYNAMIC hold bitsandbytes' values in bitsandbytes' order. Its FP4 is not E2M1.
@@ -160,6 +161,7 @@ NF4 = TableGrid((
 ))  # fmt: skip
 FP4 = TableGrid(tuple(sign * v / 12 for sign in (1.0, -1.0) for v in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 DYNAMIC = TableGrid(_dynamic_values())
+UNSIGNED_DYNAMIC = _dynamic_values(signed=False)  # for the state of optimizers; no weight is stored in it
 INT8 = IntGrid(8, signed=True)
 E2M1 = FloatGrid(2, 1)
 E4M3 = FloatGrid(4, 3, reserved=1)

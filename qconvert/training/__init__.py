@@ -5,11 +5,19 @@ from qconvert.training.layers.exporting import for_evaluation, save_quantized
 from qconvert.training.layers.recording import Recorder
 from qconvert.training.layers.swapping import use_block_quantized, use_switchback
 from qconvert.training.layers.switchback import SwitchBackLinear
+from qconvert.training.optimizers import SGD, Adagrad, Adam, AdamW, AdEMAMix, Lion, RMSprop
 from qconvert.training.tuning.run import tune
 
 __all__ = [
+    "SGD",
+    "AdEMAMix",
+    "Adagrad",
+    "Adam",
+    "AdamW",
     "BlockQuantizedLinear",
+    "Lion",
     "Precision",
+    "RMSprop",
     "Recorder",
     "SwitchBackLinear",
     "for_evaluation",

@@ -45,7 +45,7 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[object, ...]:
             kinds.append(None)
         elif isinstance(argument, tuple):
             kinds += _kinds(argument)
-        elif type(argument) is not int:
+        elif type(argument) is not int and type(argument) is not float:
             tensor: Tensor = argument
             kinds += tensor.dtype, tensor.data_ptr() & 15 == 0
     return tuple(kinds)

@@ -1,0 +1,236 @@
+"""The optimizers. Each turns its hyperparameters into the numbers of a rule in `kernels/updates/`."""
+
+import math
+from typing import Unpack
+
+from torch import Tensor
+
+from qconvert.errors import QConvertError
+from qconvert.kernels.updates.rules import Numbers
+from qconvert.training.moments import Group
+from qconvert.training.stepping import FusedOptimizer, Options, Parameters, check_range
+
+Rule = tuple[str, tuple[str, ...]]
+
+
+def _decayed(group: Group, decoupled: bool) -> Numbers:
+    """The rate and eps, with weight decay either taken from the parameter or added to the gradient."""
+    lr, decay, eps = float(group["lr"]), group["weight_decay"], group.get("eps", 0.0)
+    return Numbers(lr, eps=eps, shrink=1 - lr * decay) if decoupled else Numbers(lr, eps=eps, l2=decay)
+
+
+def _adam(group: Group, count: int, decoupled: bool) -> Numbers:
+    first, second = map(float, group["betas"][:2])
+    return _decayed(group, decoupled)._replace(
+        keep_a=first, take_a=1 - first, weight_a=1 / (1 - first**count),
+        keep_b=second, take_b=1 - second, weight_b=(1 - second**count) ** -0.5,
+    )  # fmt: skip
+
+
+class Adam(FusedOptimizer):
+    """`torch.optim.Adam`, with 8-bit or 32-bit state."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )  # fmt: skip
+
+    def _rule(self, group: Group) -> Rule:
+        names = "exp_avg", "exp_avg_sq"
+        return ("amsgrad", (*names, "max_exp_avg_sq")) if group["amsgrad"] else ("adam", names)
+
+    def _numbers(self, group: Group, count: int) -> Numbers:
+        return _adam(group, count, group["decoupled_weight_decay"])
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, with 8-bit or 32-bit state."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+
+    def _numbers(self, group: Group, count: int) -> Numbers:
+        return _adam(group, count, decoupled=True)  # also after loading Adam's state
+
+
+class SGD(FusedOptimizer):
+    """`torch.optim.SGD`, with 8-bit or 32-bit momentum."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
+        )
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        check_range("dampening", group["dampening"])
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise QConvertError("nesterov needs momentum, and no dampening.")
+
+    def _rule(self, group: Group) -> Rule:
+        return ("momentum", ("momentum_buffer",)) if group["momentum"] else ("plain", ())
+
+    def _numbers(self, group: Group, count: int) -> Numbers:
+        momentum, nesterov = group["momentum"], group["nesterov"]
+        return _decayed(group, decoupled=False)._replace(
+            keep_a=momentum, take_a=1 if count == 1 else 1 - group["dampening"],
+            weight_a=momentum if nesterov else 1, weight_g=1 if nesterov else 0,
+        )  # fmt: skip
+
+
+class RMSprop(FusedOptimizer):
+    """`torch.optim.RMSprop`, with 8-bit or 32-bit state."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum,
+            centered=centered,
+        )  # fmt: skip
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        check_range("alpha", group["alpha"], below=1)
+
+    def _rule(self, group: Group) -> Rule:
+        rule, names = ("centered", ("grad_var", "grad_avg")) if group["centered"] else ("rms", ("square_avg",))
+        return (f"{rule}_momentum", (*names, "momentum_buffer")) if group["momentum"] else (rule, names)
+
+    def _numbers(self, group: Group, count: int) -> Numbers:
+        alpha = group["alpha"]
+        return _decayed(group, decoupled=False)._replace(keep_a=alpha, take_a=1 - alpha, keep_c=group["momentum"])
+
+
+class Adagrad(FusedOptimizer):
+    """`torch.optim.Adagrad`, with an 8-bit or 32-bit sum."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value, eps=eps,
+        )  # fmt: skip
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        for name in ("lr_decay", "initial_accumulator_value"):
+            check_range(name, group[name])
+
+    def _rule(self, group: Group) -> Rule:
+        return "rms", ("sum",)
+
+    def _numbers(self, group: Group, count: int) -> Numbers:
+        numbers = _decayed(group, decoupled=False)
+        return numbers._replace(lr=numbers.lr / (1 + (count - 1) * group["lr_decay"]), keep_a=1, take_a=1)
+
+
+class Lion(FusedOptimizer):
+    """Steps by the sign of a mix of momentum and gradient. Weight decay is decoupled."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, options, lr=lr, betas=betas, weight_decay=weight_decay)
+
+    def _rule(self, group: Group) -> Rule:
+        return "lion", ("exp_avg",)
+
+    def _numbers(self, group: Group, count: int) -> Numbers:
+        mix, keep = group["betas"]
+        return _decayed(group, decoupled=True)._replace(weight_a=mix, weight_g=1 - mix, keep_a=keep, take_a=1 - keep)
+
+
+class AdEMAMix(FusedOptimizer):
+    """AdamW with `alpha` times a slow mean added to the fast one.
+
+    Over `t_alpha` steps alpha rises from 0, and over `t_beta3` the slow mean's half-life rises from the fast one's.
+    """
+
+    _BETAS = 3
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, betas=betas, alpha=alpha, t_alpha=t_alpha, t_beta3=t_beta3, eps=eps,
+            weight_decay=weight_decay,
+        )  # fmt: skip
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        check_range("alpha", group["alpha"])
+        for name in ("t_alpha", "t_beta3"):
+            check_range(name, group[name] or 0)
+
+    def _rule(self, group: Group) -> Rule:
+        return "ademamix", ("exp_avg", "exp_avg_sq", "exp_avg_slow")
+
+    def _numbers(self, group: Group, count: int) -> Numbers:
+        (fast, _, slow), alpha = group["betas"], group["alpha"]
+        if count < (group["t_alpha"] or 0):
+            alpha = alpha * count / group["t_alpha"]
+        if count < (group["t_beta3"] or 0) and fast < slow:
+            first, last = (-1 / math.log(beta) if beta else 0.0 for beta in (fast, slow))
+            slow = math.exp(-1 / (first + (last - first) * count / group["t_beta3"]))
+        return _adam(group, count, decoupled=True)._replace(keep_c=slow, take_c=1 - slow, weight_c=alpha)
