@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qconvert.checkpoint.files import checksum, stream
 from qconvert.checkpoint.record import KEPT_PART, ROWS_FIRST
-from qconvert.checkpoint.staging import Staging
+from qconvert.checkpoint.staging import StagedFiles
 from qconvert.engine.chunked import Joiner, quantize_chunks
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import Chunks, finite_matrix, within_memory
@@ -42,7 +42,7 @@ class Converter:
     layout: Layout
     vectors: dict[str, bytes]
     outer_scales: dict[str, float]
-    staging: Staging
+    staging: StagedFiles
 
     def __call__(self, job: Job) -> Outcome:
         return within_memory(job, self.device, partial(self._whole, job), self._chunked)
@@ -137,8 +137,7 @@ class Converter:
             )
 
     def parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:
-        pair = {key: factor for key, factor in (("up", weight.up), ("down", weight.down)) if factor is not None}
         try:
-            return pair | self.layout.write(weight, kernels)
+            return self.layout.write_corrected(weight, kernels)
         except QConvertError as error:
             raise QConvertError(f"{name} cannot be stored: {error}. Use --layout native, or --skip '{name}'.") from None

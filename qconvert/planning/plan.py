@@ -93,7 +93,7 @@ class Plan:
     """With blank checksums and fold vectors."""
     folding: Folding
     scale_sharers: Sequence[Sequence[str]]
-    """Sets of tensors that have one and the same scale for the whole tensor, be it that of its weights or its scales."""
+    """Sets of tensors that share their outermost scale: that of all weights, or of all scales."""
     adapter: Shard | None
     written_files: Mapping[str, bytes]
     copied_files: Sequence[str]

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qconvert.calibration.windows import Windows
 from qconvert.planning.schedule import Schedule
+from qconvert.training.optimizers import Adam
 from qconvert.training.tuning.lessons import Lesson, in_batches, mean_kl, predictions_in, total_kl
 from qconvert.training.tuning.student import Snapshot, Student
 from qconvert.training.tuning.trainable import REACH
@@ -64,7 +65,7 @@ def _optimizers(student: Student, rate: float) -> list[torch.optim.Optimizer]:
         for matrix in student.matrices
         if matrix.latent is not None
     ]:
-        optimizers.append(torch.optim.Adam(groups, betas=_BETAS, eps=_EPSILON, fused=True))
+        optimizers.append(Adam(groups, betas=_BETAS, eps=_EPSILON))
     return optimizers
 
 
