@@ -13,7 +13,7 @@ run: $(VENV)/.run
 	$(BIN)/qconvert verify "$(OUTPUT)" "$(MODEL)"
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # The oldest releases that pyproject.toml admits, in an environment of their own. This torch is several GB.
 test-oldest:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,9 +16,10 @@ from qconvert.checkpoint.destination import Destination, check_side_output
 from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate
 from qconvert.checkpoint.staging import staged
+from qconvert.engine.cluster import workers_for
 from qconvert.engine.crew import Progress
 from qconvert.engine.resuming import Ledger
-from qconvert.engine.workers import Machine, Workers, device_names
+from qconvert.engine.workers import Workers
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.layouts import LAYOUTS
 from qconvert.pipelines.writing import quantize_pipeline
@@ -61,6 +63,7 @@ def quantize(
     recipe: PathLike | None = None,
     layout: str | None = None,
     device: str | torch.device = "auto",
+    ray: str | None = None,
     max_memory: int | str | None = None,
     dry_run: bool = False,
     write_recipe: PathLike | None = None,
@@ -93,40 +96,50 @@ def quantize(
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
         request = Request.of(calibration, model, trust_remote_code)
         limit = None if max_memory is None else parse_size(max_memory)
-        workers = Machine(device_names(device))
-        if is_pipeline(src := locate(src)):
-            each = partial(quantize, device=device, max_memory=limit, progress=progress)
-            return quantize_pipeline(
-                src, output, options, each, workers,
-                max_memory=limit, dry_run=dry_run, write_recipe=write_recipe, resume=resume, overwrite=overwrite,
-            )  # fmt: skip
-        plan = make_plan(open_source(src), options, limit)
-        on_text = request.data is None or isinstance(request.data, Corpus)
+        with workers_for(device, ray) as workers:
+            each = partial(_quantize_model, request=request, limit=limit, workers=workers, progress=progress)
+            whole = partial(quantize_pipeline, quantize=each, workers=workers, max_memory=limit)
+            report = (whole if is_pipeline(src := locate(src)) else each)(
+                src, output, options, dry_run=dry_run, write_recipe=write_recipe, resume=resume, overwrite=overwrite
+            )
+    return replace(report, seconds=time.perf_counter() - started)
+
+
+def _quantize_model(
+    src: Path, output: PathLike | None, options: Recipe,
+    *, request: Request, limit: int | None, workers: Workers, progress: Progress | None,
+    dry_run: bool = False, write_recipe: PathLike | None = None, resume: bool = False, overwrite: bool = False,
+) -> QuantizeReport:  # fmt: skip
+    plan = make_plan(open_source(src), options, limit)
+    on_text = request.data is None or isinstance(request.data, Corpus)
+    check_memory(plan, on_text)
+    destination = Destination.choose(output, _default_name(plan), plan.is_folder)
+    if not dry_run:
+        _check(destination, plan, overwrite)
+    tour = cache(partial(_tour, plan, request, workers, progress))
+    if options.has_budget:
+        workers.require(plan.source.files)
+        plan = _fitted(plan, tour, workers, progress)
         check_memory(plan, on_text)
-        destination = Destination.choose(output, _default_name(plan), plan.is_folder)
-        if not dry_run:
-            _check(destination, plan, overwrite)
-        tour = cache(partial(_tour, plan, request, workers, progress))
-        if options.has_budget:
-            plan = _fitted(plan, tour, workers, progress)
-            check_memory(plan, on_text)
 
-        if write_recipe is not None:
-            Path(write_recipe).write_text(plan.resolved_recipe().to_toml(), encoding="utf-8")
+    if write_recipe is not None:
+        Path(write_recipe).write_text(plan.resolved_recipe().to_toml(), encoding="utf-8")
 
-        outcomes, ran_on, remarks = [Outcome(job.record) for job in plan.jobs], None, []
-        if not dry_run:
-            side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
-            destination.check_space(plan.weights_bytes + side_bytes)
-            with staged(destination, resume) as staging:
-                _check(destination, plan, overwrite)  # again, now that no other run can change the answer
-                ledger = Ledger(plan, options, staging)
-                ledger.take_up(workers, progress)
-                touring = tour() if any(job.calibrated for job in plan.jobs) else None
-                outcomes = write_output(plan, staging, ledger, touring, workers, progress)
-                if touring:
-                    remarks = [*touring.batches.notes, *_fallbacks(outcomes), *workers.unspread("Calibration")]
-                ran_on, remarks = workers.described, [*remarks, *ledger.remarks(), *_crowding(workers.crowded)]
+    outcomes, ran_on, remarks = [Outcome(job.record) for job in plan.jobs], None, []
+    if not dry_run:
+        side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
+        destination.check_space(plan.weights_bytes + side_bytes)
+        with staged(destination, resume) as staging:
+            _check(destination, plan, overwrite)  # again, now that no other run can change the answer
+            workers.require([*plan.source.files, staging.path(Path())])
+            ledger = Ledger(plan, options, staging)
+            ledger.take_up(workers, progress)
+            touring = tour() if any(job.calibrated for job in plan.jobs) else None
+            outcomes = write_output(plan, staging, ledger, touring, workers, progress)
+            if touring:
+                remarks = [*touring.batches.notes, *_fallbacks(outcomes), *workers.unspread("Calibration")]
+            crowded = workers.crowded & plan.source.tensors.keys()
+            ran_on, remarks = workers.described, [*remarks, *ledger.remarks(), *_crowding(crowded)]
 
     tensors = [
         TensorReport.of(outcome.record, list(job.targets.values()), outcome.error, output_error=outcome.output_error)
@@ -140,7 +153,6 @@ def quantize(
         notes=[*plan.source.notes, *plan.notes, *remarks, *_repacking(plan, outcomes), *_ruined(outcomes)],
         dry_run=dry_run,
         device=ran_on,
-        seconds=time.perf_counter() - started,
     )
 
 

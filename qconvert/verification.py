@@ -14,10 +14,11 @@ from qconvert.checkpoint.pipeline import was_pipeline
 from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import Checkpoint, PathLike, locate
 from qconvert.converted import Converted, open_converted
+from qconvert.engine.cluster import workers_for
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.finding import Finding
 from qconvert.engine.pairing import pair_up
-from qconvert.engine.workers import Machine, Order, Workers, device_names
+from qconvert.engine.workers import Order, Workers
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.layouts.encoded import Encoded
 from qconvert.loading import load_state_dict
@@ -42,6 +43,7 @@ def verify(
     max_kl: float | None = None,
     report: PathLike | None = None,
     device: str | torch.device = "auto",
+    ray: str | None = None,
     progress: Progress | None = None,
 ) -> VerifyReport:
     """Check a checkpoint that any tool quantized, and with `original` measure every tensor against its source.
@@ -52,12 +54,12 @@ def verify(
     on bad input.
     """
     _check_options(original, max_error, text, max_kl)
-    with explained_os_errors():
+    with explained_os_errors(), workers_for(device, ray) as workers:
         if report is not None:
             page.check_file(Path(report))
         each = partial(
             _verify_model, max_error=max_error, text=text, max_kl=max_kl, histograms=report is not None,
-            workers=Machine(device_names(device)), progress=progress,
+            workers=workers, progress=progress,
         )  # fmt: skip
         if not was_pipeline(path := locate(path)):
             result = each(path, original)
@@ -80,6 +82,8 @@ def _verify_model(
         raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
     run_both = _text_run(converted, source, Path(text), workers) if source and text is not None else None
 
+    stored = {part.file for parts in converted.parts.values() for part in parts.values()}
+    workers.require(stored | (source.files if source else set()))
     pairs, unpaired = pair_up(converted, source) if source else ({}, [])
     problems = [*converted.problems, *converted.side_file_problems(), *unpaired]
     if converted.foreign:

@@ -8,31 +8,30 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.files import json_bytes
-from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, conversion_id
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, conversion_id
 from qconvert.checkpoint.record import KEPT_PART
-from qconvert.checkpoint.staging import Staging
+from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.resuming import SURVEY, Ledger, Step
 from qconvert.engine.workers import Order, Workers
 from qconvert.fields import Json
 from qconvert.layouts import Layout
 from qconvert.planning.plan import Job, Outcome, Plan
-from qconvert.version import __version__
 
 if TYPE_CHECKING:
     from qconvert.calibration.tour import Tour
     from qconvert.engine.device import Device
 
 
-def _copy(staging: Staging, job: Job) -> Outcome:
+def _copy(staging: StagedFiles, job: Job) -> Outcome:
     checksum = staging.copy(job.source, job.targets[KEPT_PART])
     return job.finished(checksum, {KEPT_PART: checksum})
 
 
 def _convert(
-    layout: Layout, vectors: dict[str, bytes], scales: dict[str, float], staging: Staging, device: Device, job: Job
-) -> Outcome:
+    layout: Layout, vectors: dict[str, bytes], scales: dict[str, float], staging: StagedFiles,
+    device: Device, job: Job,
+) -> Outcome:  # fmt: skip
     from qconvert.engine.converter import Converter
 
     return Converter(device, layout, vectors, scales, staging)(job)
@@ -71,6 +70,9 @@ def write_output(
         if tour:
             from qconvert.calibration.calibrator import calibrate
 
+            if workers.remote:
+                copies()  # a file has one writing machine at a time
+                ledger.agree({"the calibrating device": tour.device.kind})
             converter = Converter(tour.device, plan.layout, vectors, scales, staging)
             done += calibrate(plan, tour, converter, ledger, crew.advance)
         written = {outcome.record.name for outcome in done}
@@ -100,15 +102,10 @@ def _describe(
     description = replace(plan.description, id=conversion_id(records), records=records, folds=vectors)
     for file, header in plan.headers(description).items():
         staging.write(file, header)
-    manifest = {"format": KEY, "producer": f"qconvert {__version__}", **description.to_json()}
-    tensors = manifest.pop("tensors")
-    for outcome in outcomes:
-        tensors[outcome.record.name] |= outcome.measurements()
-    manifest |= {
+    facts = {
         "recipe": plan.resolved_recipe().to_json(),
         **({"calibration": calibration} if calibration else {}),
         "quantization_config": plan.layout.config(records),
-        "side_files": dict(sorted(side_files.items())),
-        "tensors": tensors,
     }
-    staging.write(Path(FOLDER_MANIFEST), json_bytes(manifest))
+    measurements = {outcome.record.name: outcome.measurements() for outcome in outcomes}
+    staging.write(Path(FOLDER_MANIFEST), description.manifest(facts, side_files, measurements))

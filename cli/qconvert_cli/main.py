@@ -38,11 +38,15 @@ def _argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
-_MODEL = "A .safetensors file, a model folder or a Hub id."
+_MODEL = "A weights file, a model's or a pipeline's folder, or a Hub id."
 Device = Annotated[str, _option(RUNNING, "auto (the default), cpu, cuda or cuda:N.", "--device", metavar="DEVICE")]
 Devices = Annotated[
     str,
     _option(RUNNING, "auto (the default), cpu, cuda, cuda:N, or several: cuda:0,cuda:1.", "--device", metavar="DEVICE"),
+]
+Ray = Annotated[
+    str | None,
+    _option(RUNNING, "Work on a Ray cluster: HOST:PORT, auto, or local for a private one.", metavar="ADDRESS"),
 ]
 Overwrite = Annotated[bool, _option(RUNNING, "Replace an earlier output, once the new one is whole.", "--overwrite")]
 AsJson = Annotated[bool, _option(RUNNING, "Print one JSON object in place of the summary.", "--json")]
@@ -132,6 +136,7 @@ def quantize(
         str | None, _option(FOR_WHOM, f"The runtime's format: {', '.join(LAYOUTS)}. By default native.", metavar="NAME")
     ] = None,
     device: Devices = "auto",
+    ray: Ray = None,
     max_memory: Annotated[
         str | None,
         _option(RUNNING, "Hold tensors to this much memory, such as 4GB. Large ones go in chunks.", metavar="SIZE"),
@@ -167,6 +172,7 @@ def quantize(
             recipe=recipe,
             layout=layout,
             device=device,
+            ray=ray,
             max_memory=max_memory,
             dry_run=dry_run,
             write_recipe=write_recipe,
@@ -195,6 +201,7 @@ def verify(
     max_kl: Annotated[float | None, _option(WHAT, "Fail above this KL divergence on --text.", metavar="X")] = None,
     report: Annotated[Path | None, _option(WHAT, "Write a page of tables and charts.", metavar="FILE.html")] = None,
     device: Devices = "auto",
+    ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a converted checkpoint against its original. Exits 1 if it fails."""
@@ -207,6 +214,7 @@ def verify(
             max_kl=max_kl,
             report=report,
             device=device,
+            ray=ray,
             progress=progress,
         )
     if as_json:

@@ -41,6 +41,11 @@ class Checkpoint:
         return tuple(map(folder.as_safetensors, files))
 
     @property
+    def files(self) -> set[Path]:
+        """Those that its tensors are read from."""
+        return {tensor.file for shard in self.shards for tensor in shard.tensors.values()}
+
+    @property
     def notes(self) -> list[str]:
         notes = pointer_warnings(self.path, self.side_files)
         if not self.is_folder and (count := folder.shard_count(self.path.name)) > 1:

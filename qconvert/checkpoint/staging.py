@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ LONE_FILE = Path("weights.safetensors")
 _NEW, _OLD, _JOURNAL = "new", "old", "journal"
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -53,7 +53,7 @@ class _Flusher:
                     return
                 del self._dirty[file := next(iter(self._dirty))]
             try:
-                _sync(file)
+                sync(file)
             except OSError as error:  # the kernel reports a failed write only once
                 self._failure = error
 
@@ -68,13 +68,15 @@ class _Flusher:
             raise self._failure
 
 
-class Staging:
-    """An output in the making. Its methods may be called from several threads."""
+class StagedFiles:
+    """The files of an output in the making. Its methods may be called from several threads."""
 
-    def __init__(self, folder: Path, flusher: _Flusher, journal: Journal) -> None:
-        self._folder, self._flusher, self.journal = folder, flusher, journal
-        self.worth_keeping = False
-        """Whether the journal has work that a later run could take up."""
+    def __init__(self, folder: Path, written: Callable[[Path], None] | None = None) -> None:
+        self._folder, self._written = folder, written
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process gets the files alone, and flushes them itself."""
+        return StagedFiles, (self._folder,)
 
     def _open(self, name: Path) -> int:
         (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +90,8 @@ class Staging:
             while data:
                 count = os.pwrite(descriptor, data, offset + position)
                 position, data = position + count, data[count:]
-                self._flusher.touch(self._folder / name)
+                if self._written:
+                    self._written(self._folder / name)
 
         try:
             yield write
@@ -126,6 +129,16 @@ class Staging:
             return None
         return self.copy(staged, target)
 
+
+class Staging(StagedFiles):
+    """Those files, as the run that owns them has them."""
+
+    def __init__(self, folder: Path, flusher: _Flusher, journal: Journal) -> None:
+        super().__init__(folder, flusher.touch)
+        self.journal = journal
+        self.worth_keeping = False
+        """Whether the journal has work that a later run could take up."""
+
     def keep_only(self, names: Collection[Path]) -> None:
         for file in list(self._folder.rglob("*")):
             if file.is_file() and file.relative_to(self._folder) not in names:
@@ -150,7 +163,7 @@ def staged(destination: Destination, resume: bool = False) -> Iterator[Staging]:
             else:
                 _publish_file(work / _NEW, target)
             staging.worth_keeping = False
-            _sync(target.parent)
+            sync(target.parent)
     except BaseException:
         for folder in created:
             with suppress(OSError):
@@ -221,7 +234,7 @@ def _clear(work: Path) -> None:
 
 def _publish_folder(new: Path, old: Path, target: Path) -> None:
     for folder in (new, *(path for path in new.rglob("*") if path.is_dir())):
-        _sync(folder)
+        sync(folder)
     if target.exists():
         target.rename(old)
     new.rename(target)

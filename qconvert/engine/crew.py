@@ -30,6 +30,7 @@ class Crew:
         self._total, self._done, self._progress = total_bytes, 0, progress
         self._pools: list[ThreadPoolExecutor] = []
         self._futures: list[Future[Any]] = []
+        self._stops: list[Callable[[], None]] = []
         self._held = Counter[int]()
         self._stopping = False
         self._changed = threading.Condition()
@@ -48,6 +49,12 @@ class Crew:
             pool.shutdown(wait=False, cancel_futures=True)
         for pool in self._pools:
             pool.shutdown()
+        for stop in self._stops:
+            stop()
+
+    def at_exit(self, stop: Callable[[], None]) -> None:
+        """For jobs that run elsewhere."""
+        self._stops.append(stop)
 
     def start(
         self, work: Callable[[Item], Result], items: Iterable[Item], size: Callable[[Item], int], threads: int = 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qconvert.checkpoint.files import checksum, json_bytes, stream
 from qconvert.checkpoint.header import Placed
-from qconvert.checkpoint.staging import Staging
+from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.workers import Order, Workers
 from qconvert.errors import QConvertError
@@ -136,7 +136,7 @@ def _key(job: Job) -> str:
     return f"job {job.record.name}"
 
 
-def _is_whole(staging: Staging, item: tuple[Job, Json]) -> bool:
+def _is_whole(staging: StagedFiles, item: tuple[Job, Json]) -> bool:
     """Whether a job's staged bytes are as was noted."""
     job, noted = item
     if _source_checksum(job.source) != noted["source"]:

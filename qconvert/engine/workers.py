@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic
@@ -29,8 +29,8 @@ class Order(Generic[Item, Result]):
     size: Callable[[Item], int]
     done: Callable[[Item, Result], None] | None = None
     """Called, from any thread, once an item's work is written."""
-    writes: Callable[[Item], Sequence[Path]] | None = None
-    """The staged files that an item writes. Items that share any file must share the first."""
+    writes: Callable[[Item], Sequence[Path]] = field(default=lambda _: ())
+    """The staged files that an item writes, the main one first."""
 
 
 class Workers(ABC):
@@ -63,7 +63,7 @@ class Workers(ABC):
 
     @abstractmethod
     def require(self, files: Iterable[Path]) -> None:
-        """Refuse unless every worker sees these files as this process does."""
+        """From now on, refuse a worker that does not see these files and folders as this process does."""
 
     @property
     @abstractmethod

@@ -190,13 +190,14 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
         if trials.importance is not None:
             importance *= trials.importance[slab]
         cross, power = x.new_empty(2, len(factors), len(x))
+        wide = torch.float64 if len(x) == 1 else None  # torch splits a lone sum among however many threads it has
         for i, factor in enumerate(factors.reciprocal()):
             if scheme.zero:
                 q = _roughly_nearest((x * factor).add_(offsets[i]), grid).sub_(offsets[i])
             else:
                 q = _roughly_nearest(x * factor, grid)
             weighted = importance * q
-            power[i], cross[i] = q.mul_(weighted).sum(dim=1), weighted.mul_(x).sum(dim=1)
+            power[i], cross[i] = q.mul_(weighted).sum(1, dtype=wide), weighted.mul_(x).sum(1, dtype=wide)
 
         fitted = storable(cross / power.clamp(min=SMALLEST_SCALE) * trials.plain[slab], scheme.scale)
         if isinstance(scheme.scale, Scheme) and trials.outer is not None:

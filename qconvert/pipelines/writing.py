@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 import shutil
-import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeli
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.converted import open_converted
+from qconvert.engine.crew import Crew
 from qconvert.engine.workers import Workers
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
@@ -30,16 +29,17 @@ from qconvert.planning.selection import NothingQuantizedError, scheme_text
 from qconvert.reports.report import QuantizeReport, Report
 from qconvert.sources import open_source
 from qconvert.version import __version__
+from qconvert.writing import copy_files
 
 Quantize = Callable[..., QuantizeReport]
-"""`quantize`, with the options that say how to run already given."""
+"""Takes one model, its output and a recipe. The options that say how to run are already given."""
 
 
 def quantize_pipeline(
-    path: Path, output: PathLike | None, recipe: Recipe, quantize: Quantize, workers: Workers,
-    *, max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
+    path: Path, output: PathLike | None, recipe: Recipe, *, quantize: Quantize, workers: Workers,
+    max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
 ) -> QuantizeReport:  # fmt: skip
-    started, pipeline = time.perf_counter(), open_pipeline(path)
+    pipeline = open_pipeline(path)
     plans, reports = _plans(pipeline, recipe, max_memory)
     copied, old = list(pipeline.side_files), list(pipeline.old_weights)
     for component in reports:
@@ -50,7 +50,7 @@ def quantize_pipeline(
 
     ran_on = None
     if dry_run:
-        reports |= {component: _run(quantize, plan, None, dry_run=True) for component, plan in plans.items()}
+        reports |= {name: quantize(plan.source.path, None, plan.recipe, dry_run=True) for name, plan in plans.items()}
         if write_recipe is not None:
             Path(write_recipe).write_text(recipe.to_toml(), encoding="utf-8")
     else:
@@ -73,7 +73,9 @@ def quantize_pipeline(
             for component, plan in plans.items():
                 reports[component], written = _component(component, plan, quantize, staging)
                 checksums |= written
-            checksums |= {name: staging.copy_file(path / name, Path(name)) for name in copied}
+            workers.require([path, staging.path(Path())])
+            with Crew(0, None) as crew:
+                checksums |= dict(zip(copied, copy_files(path, copied, staging, workers, crew)(), strict=True))
             side_files = {name: checksum for name, checksum in checksums.items() if name not in shards}
             staging.write(Path(FOLDER_MANIFEST), PipelineManifest(list(plans), shards, side_files).to_bytes())
 
@@ -87,7 +89,6 @@ def quantize_pipeline(
         notes=[*joined_notes(reports), *left_behind(old), *pointer_warnings(path, copied), *absences],
         dry_run=dry_run,
         device=ran_on,
-        seconds=time.perf_counter() - started,
     )
 
 
@@ -129,12 +130,6 @@ def _loading(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> st
     return f"qconvert.from_pretrained({str(path)!r}{variant})"
 
 
-def _run(quantize: Quantize, plan: Plan, output: Path | None, **options: bool) -> QuantizeReport:
-    with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch:
-        (file := Path(scratch, "recipe.toml")).write_text(plan.recipe.to_toml(), encoding="utf-8")
-        return quantize(plan.source.path, output, recipe=file, **options)
-
-
 def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging) -> tuple[Report, dict[str, str]]:
     """Convert a component, unless a stopped run did. Gives its report, and the checksum of each of its files."""
     place = staging.path(Path(component))
@@ -150,7 +145,7 @@ def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging)
         shutil.rmtree(place)
     staging.worth_keeping = True
     try:
-        report = _run(quantize, plan, place, resume=True)
+        report = quantize(plan.source.path, place, plan.recipe, resume=True)
     except BaseException as error:
         vars(error).pop("__notes__", None)  # they speak of the component's work folder, which lies in the pipeline's
         raise

@@ -140,7 +140,7 @@ class QuantizeReport(Report):
     dry_run: bool
     device: str | None
     """Where the arithmetic ran, and on which kernels."""
-    seconds: float
+    seconds: float = 0.0
     loading: Sequence[str]
     """Lines that load the output: one for each runtime that can, and one that adds its adapter, if it has one."""
 

@@ -1,0 +1,187 @@
+"""Handing orders to Ray as tasks. Only plans, checksums and figures come through here, and no weights.
+
+A file has one writer at a time, which flushes it before the next one starts: network file systems promise no more.
+Tasks write fixed bytes at fixed offsets, so Ray may run one again when its worker dies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from qconvert.engine.cluster import task
+from qconvert.engine.cluster.connection import connected
+from qconvert.engine.crew import Crew, Item, Result
+from qconvert.engine.startup import start_device
+from qconvert.engine.workers import Order, Workers
+from qconvert.errors import QConvertError, first_line
+from qconvert.fields import Json
+from qconvert.wording import counted
+
+if TYPE_CHECKING:
+    from qconvert.engine.device import Device
+
+_RETRIES = 3
+_BATCH_BYTES = {"CPU": 2**30, "GPU": 2**35}
+"""A task takes whole files until it has this much. One on a GPU starts a new process, which costs seconds."""
+_ITEM_BYTES = 2**16
+"""What an item is taken to cost beside its size."""
+_STOPPING_SECONDS = 30
+
+
+class Cluster(Workers):
+    remote = True
+
+    def __init__(self, address: str, device: str, ending: ExitStack) -> None:
+        self._address, self._asked, self._ending = address, device, ending
+        self._stamps: dict[Path, task.Stamp] = {}
+        self._running: dict[Any, Callable[[list[Any]], None]] = {}
+        self._last_writer: dict[Path, Any] = {}
+        self._crowded: set[str] = set()
+
+    @cached_property
+    def _resources(self) -> dict[str, float]:
+        self._ending.enter_context(connected(self._address))
+        found: dict[str, float] = ray.cluster_resources()
+        for needed in ("CPU", "GPU") if self._asked == "cuda" else ("CPU",):
+            if not found.get(needed):
+                raise QConvertError(f"The Ray cluster at '{self._address}' has no {needed} to run tasks on.")
+        return found
+
+    @property
+    def _computer(self) -> str:
+        """The resource that a computing task takes one of."""
+        return "GPU" if self._resources.get("GPU") and self._asked != "cpu" else "CPU"
+
+    def _terms(self) -> task.Terms:
+        return task.Terms("cuda" if self._computer == "GPU" else "cpu", stamps=dict(self._stamps))
+
+    def _remote(self, function: Callable[..., Any], resource: str) -> Callable[..., Any]:
+        needs = {"num_gpus": 1, "num_cpus": 0} if resource == "GPU" else {"num_cpus": 1}
+        submit: Callable[..., Any] = ray.remote(max_retries=_RETRIES, **needs)(function).remote
+        return submit
+
+    def stream(
+        self, crew: Crew, work: Callable[[Item], Result], order: Order[Item, Result]
+    ) -> Callable[[], list[Result]]:
+        return self._start(crew, work, order, computes=False)
+
+    def compute(
+        self, crew: Crew, work: Callable[[Device, Item], Result], order: Order[Item, Result]
+    ) -> Callable[[], list[Result]]:
+        return self._start(crew, work, order, computes=True)
+
+    def _start(
+        self, crew: Crew, work: Callable[..., Result], order: Order[Item, Result], computes: bool
+    ) -> Callable[[], list[Result]]:
+        if not order.items:
+            return list
+        results: dict[int, Result] = {}
+
+        def take(indices: list[int], found: list[Result]) -> None:
+            for index, result in zip(indices, found, strict=True):
+                results[index] = result
+                if order.done:
+                    order.done(order.items[index], result)
+            crew.advance(sum(order.size(order.items[index]) for index in indices))
+
+        def wait() -> list[Result]:
+            while len(results) < len(order.items):
+                self._take_next()
+            return [results[index] for index in range(len(results))]
+
+        resource = self._computer if computes else "CPU"
+        terms = replace(self._terms(), facts=self.facts if computes else {})
+        submit = partial(self._remote(task.run, resource), ray.put(terms), ray.put(work))
+        crew.at_exit(self._stop)
+        for indices in batches(order, int(self._resources[resource]), _BATCH_BYTES[resource]):
+            items = [order.items[index] for index in indices]
+            files = sorted({file for item in items for file in order.writes(item)})
+            earlier = {self._last_writer[file] for file in files if file in self._last_writer}
+            handle = submit(task.Batch(items, list(map(order.size, items)), files, computes, crew.room), *earlier)
+            self._running[handle] = partial(take, indices)
+            self._last_writer |= dict.fromkeys(files, handle)
+        return wait
+
+    def _take_next(self) -> None:
+        with _explained():
+            [handle], _ = ray.wait(list(self._running))
+            results, crowded = ray.get(handle)
+        self._crowded |= crowded
+        self._running.pop(handle)(results)
+
+    def _stop(self) -> None:
+        """No task may write on into a folder that is about to be cleared, or resumed."""
+        handles, self._running, self._last_writer = list(self._running), {}, {}
+        for handle in reversed(handles):
+            ray.cancel(handle, force=True)
+        ray.wait(handles, num_returns=len(handles), timeout=_STOPPING_SECONDS)
+
+    def open(self) -> None:
+        _ = self._resources
+
+    def unspread(self, what: str) -> list[str]:
+        return [f"{what} cannot be spread, and ran in this process, on {self.device}."]
+
+    def require(self, files: Iterable[Path]) -> None:
+        self._stamps = {file: task.stamp(file) for file in files}
+
+    @cached_property
+    def device(self) -> Device:
+        return start_device(self._asked)
+
+    @cached_property
+    def facts(self) -> Json:
+        describe = self._remote(task.describe, self._computer)
+        with _explained():
+            facts: Json = ray.get(describe(task.Terms(self._terms().device)))
+        return facts
+
+    @property
+    def described(self) -> str:
+        return f"Ray, {counted(int(self._resources[self._computer]), self._computer)}: {self.facts['the device']}"
+
+    @property
+    def crowded(self) -> set[str]:
+        return self._crowded | (self.device.crowded if "device" in vars(self) else set())
+
+
+def batches(order: Order[Item, Result], workers: int, most: int) -> Iterator[list[int]]:
+    """The items' indices, in about even shares. Those that write the same file first stay together."""
+    groups: dict[object, list[int]] = {}
+    for index, item in enumerate(order.items):
+        groups.setdefault(next(iter(order.writes(item)), index), []).append(index)
+    costs = [order.size(item) + _ITEM_BYTES for item in order.items]
+    share = min(most, sum(costs) / max(1, workers))
+    batch: list[int] = []
+    held = 0
+    for group in groups.values():
+        cost = sum(costs[index] for index in group)
+        if batch and held + cost / 2 > share:
+            yield batch
+            batch, held = [], 0
+        batch += group
+        held += cost
+    yield batch
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """A task's own error as if it were raised here. A cluster's failure is an OSError, so that the work is kept."""
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, QConvertError | OSError):
+            raise error.cause from None
+        if "No module named" in str(error):
+            missing = str(error).rpartition("No module named")[2].splitlines()[0]
+            raise QConvertError(f"A Ray worker has no module{missing}. Install qconvert on every node.") from None
+        raise
+    except ray.exceptions.RayError as error:
+        raise ConnectionError(f"Ray gave a task up: {first_line(error).rstrip('.')}") from error
