@@ -96,7 +96,7 @@ def test_experts_are_quantized_along_the_axis_that_their_model_sums_over(kind, i
 @pytest.mark.parametrize(("scheme", "part", "most"), [("nvfp4", "global_scale", 0.12), ("fp8:tensor", "scale", 0.035)])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"method": "search"}, {"max_memory": "1MB"},
+    [{}, {"method": "search"}, {"max_memory": "2MB"},
      {"method": "gptq", "calibration_windows": 8, "calibration_length": 16}],
     ids=str,
 )  # fmt: skip

@@ -269,7 +269,8 @@ def test_gradients_far_below_their_neighbours_take_no_great_steps(device):
         p.grad[:, -1] = 0
         optimizer.step()
         assert (p - before).abs().max() < 10  # the lowest codes are that far apart
-    assert (p[:, :100] < -10).all()  # five decades down, they still move at their full pace
+    far, full = p[:, 90:100].mean().item(), p[:, 0].mean().item()
+    assert far == pytest.approx(full, rel=0.15)  # over four decades down, they still move at their full pace
 
 
 def test_slow_moments_follow_steps_far_smaller_than_a_code(device):

@@ -7,6 +7,7 @@ from qconvert.kernels.hadamard import rotate
 from qconvert.passes.balance import column_scales
 from qconvert.passes.lowrank import low_rank_factors
 from qconvert.passes.pipeline import quantize_matrix
+from qconvert.passes.rounding import round_searched
 from qconvert.reports.catalogue import TYPICAL_ERRORS, WIDTH
 from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import Form
@@ -99,3 +100,14 @@ def test_stochastic_rounding_is_seeded_and_unbiased(scheme):
     draws = torch.stack([decoded(matrix, scheme, "rtn", seed) for seed in range(200)])
     assert torch.equal(draws[7], decoded(matrix, scheme, "rtn", 7))
     assert relative_error(draws.mean(dim=0), matrix) < 0.15 * error(matrix, scheme, "rtn")
+
+
+def test_a_search_over_a_whole_tensor_does_not_depend_on_the_number_of_threads():
+    matrix, before, scales = torch.randn(512, 1024), torch.get_num_threads(), set()
+    try:
+        for threads in (1, 2, 3, 5):
+            torch.set_num_threads(threads)
+            scales.add(round_searched(matrix, parse_scheme("fp8:tensor"), reference).scale.item())
+    finally:
+        torch.set_num_threads(before)
+    assert len(scales) == 1

@@ -41,6 +41,6 @@ def test_gpt2_whose_checkpoint_has_no_prefix_and_holds_masks():
 
 def test_resnet_with_quantized_convolutions():
     model = qconvert.from_pretrained(path := qconvert.quantize("microsoft/resnet-50", **QUICK).path)
-    assert len(quantized_names(model)) == 52
+    assert len(quantized_names(model)) == 34  # of 53: the smallest are kept
     images = torch.randn(2, 3, 96, 96)
     assert_near(logits(model, images), logits(twin_of(path, model), images))

@@ -180,6 +180,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
     scale = torch.empty_like(unit)
     zero = torch.empty_like(unit, dtype=torch.uint8)
     factors, nudges = trials.candidates[:, :1], trials.candidates[:, 1:]
+    wide = torch.float64 if size >= 2**15 else None  # torch may split so long a sum among however many threads it has
     for slab in _slabs(count, size, blocks.device):
         # In units of the plain scale, so that no square can overflow or vanish.
         x = blocks[slab].float() * unit[slab, None]
@@ -190,7 +191,6 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
         if trials.importance is not None:
             importance *= trials.importance[slab]
         cross, power = x.new_empty(2, len(factors), len(x))
-        wide = torch.float64 if len(x) == 1 else None  # torch splits a lone sum among however many threads it has
         for i, factor in enumerate(factors.reciprocal()):
             if scheme.zero:
                 q = _roughly_nearest((x * factor).add_(offsets[i]), grid).sub_(offsets[i])

@@ -42,7 +42,8 @@ def prepare(
         if scales is not None:
             line, scale = eight_bits(line, out.dtype.element_ty)
             tl.store(scales + token, scale, rank == 0)
-        tl.store(out + token * FORM.columns + column, line, inside & (rank == 0))
+        if rank == 0:
+            tl.store(out + token * FORM.columns + column, line, inside)
 
 
 @triton.jit(do_not_specialize=["count"])

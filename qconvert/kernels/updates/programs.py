@@ -129,7 +129,7 @@ def _rung(x: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
     nearly = x.to(tl.int32, bitcast=True).to(tl.float32) * DECADES_PER_BIT + DECADE_OF_NO_BITS
     rounded = tl.maximum(nearly, 0.0) + ROUNDER  # the decade whose end is nearest
     steps = ((rounded.to(tl.int32, bitcast=True) << 23) + ((126 + STEPS // 64) << 23)).to(tl.float32, bitcast=True)
-    past = x * _exp2((ROUNDER + 6 - rounded) * LOG2_OF_5 + (5 + STEPS // 64)) - steps
+    past = x * _exp2((rounded - (ROUNDER + 6)) * -LOG2_OF_5 + (5 + STEPS // 64)) - steps
     lines = tl.minimum(past * (1 / 0.9) + 0.5, tl.minimum(past * (1 / 2.7) + 1 / 6, past * (1 / 4.5) + 0.5))
     rung = lines + (2 * steps - STEPS // 64)
     return tl.maximum(rung, (x - 1) * (2 * STEPS / 0.9) + (2 * STEPS + 1 - STEPS // 64))  # 1 is half a step further
