@@ -118,3 +118,20 @@ def test_the_real_process_shows_progress_on_stderr_and_keeps_its_exit_code(sourc
     done = process("quantize", source_file, "--json")
     assert done.returncode == 0 and "Quantizing" in done.stderr
     assert process("verify", json.loads(done.stdout)["path"], source_file, "--max-error", "0.01").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("qu", {"quantize"}),
+        ("verify --max", {"--max-error", "--max-kl"}),
+        ("quantize x -s nf", {"nf4", "nf4-f32"}),
+        ("quantize x --layout aw", {"awq", "awq-v2"}),
+        ("quantize x --method g", {"gptq"}),
+    ],
+)
+def test_the_shell_completes_commands_flags_and_values(typed, offered):
+    asked = {"COMP_WORDS": f"qconvert {typed}", "COMP_CWORD": str(len(typed.split()))}
+    environment = child_environment() | asked | {"_QCONVERT_COMPLETE": "complete_bash"}
+    done = subprocess.run([sys.executable, "-m", "qconvert_cli"], env=environment, capture_output=True, text=True)
+    assert set(done.stdout.split()) == offered

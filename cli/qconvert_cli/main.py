@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,11 +12,30 @@ import qconvert
 from qconvert.checkpoint.header import DTYPE_NAMES
 from qconvert.inspection import inspect_checkpoint
 from qconvert.layouts import LAYOUTS
-from qconvert.planning.recipe import Calibration
+from qconvert.planning.recipe import METHODS, Calibration
 from qconvert.planning.schedule import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.restoring import dequantize as dequantize_checkpoint
+from qconvert.schemes.presets import PRESETS
 from qconvert_cli import summaries
+from qconvert_cli.options import (
+    CALIBRATION,
+    FOR_WHOM,
+    HOW,
+    MODEL,
+    RUNNING,
+    WHAT,
+    WHICH,
+    AsJson,
+    CalibrationText,
+    Device,
+    Devices,
+    Overwrite,
+    Ray,
+    TrustRemoteCode,
+    argument,
+    option,
+)
 from qconvert_cli.terminal import VERIFICATION_FAILED, clear_errors, print_json, progress_bar
 
 app = typer.Typer(
@@ -25,38 +44,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",
 )
-
-WHAT, HOW, WHICH, FOR_WHOM, RUNNING = "What", "How", "Which tensors", "For whom", "Running"
-CALIBRATION = "Calibration"
-
-
-def _option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
-
-
-def _argument(metavar: str, help: str) -> Any:
-    return typer.Argument(metavar=metavar, help=help, show_default=False)
-
-
-_MODEL = "A weights file, a model's or a pipeline's folder, or a Hub id."
-Device = Annotated[str, _option(RUNNING, "auto (the default), cpu, cuda or cuda:N.", "--device", metavar="DEVICE")]
-Devices = Annotated[
-    str,
-    _option(RUNNING, "auto (the default), cpu, cuda, cuda:N, or several: cuda:0,cuda:1.", "--device", metavar="DEVICE"),
-]
-Ray = Annotated[
-    str | None,
-    _option(RUNNING, "Work on a Ray cluster: HOST:PORT, auto, or local for a private one.", metavar="ADDRESS"),
-]
-Overwrite = Annotated[bool, _option(RUNNING, "Replace an earlier output, once the new one is whole.", "--overwrite")]
-AsJson = Annotated[bool, _option(RUNNING, "Print one JSON object in place of the summary.", "--json")]
-CalibrationText = Annotated[
-    str | None,
-    _option(CALIBRATION, "Text or JSON Lines to run the model on; self has it write its own.", metavar="FILE|self"),
-]
-TrustRemoteCode = Annotated[
-    bool, _option(CALIBRATION, "Run the Python files that come with the model.", "--trust-remote-code")
-]
 
 
 def _show_version(wanted: bool) -> None:
@@ -76,76 +63,87 @@ def _root(
 
 @app.command()
 def quantize(
-    src: Annotated[str, _argument("SRC", _MODEL)],
+    src: Annotated[str, argument("SRC", MODEL)],
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="OUT", help="Where to write. By default NAME.SCHEME, in this folder."),
     ] = None,
     scheme: Annotated[
         str | None,
-        _option(
+        option(
             WHAT,
             "The number format: nf4, or the layout's own. See `qconvert schemes`.",
             "--scheme",
             "-s",
             metavar="NAME",
+            offers=PRESETS,
         ),
     ] = None,
-    group_size: Annotated[int | None, _option(WHAT, "Weights that share a scale: 64 by default.", metavar="N")] = None,
+    group_size: Annotated[int | None, option(WHAT, "Weights that share a scale: 64 by default.", metavar="N")] = None,
     activations: Annotated[
-        str | None, _option(WHAT, "Round each layer's input to 8 bits too, for faster batches.", metavar="int8|fp8")
+        str | None,
+        option(
+            WHAT,
+            "Round each layer's input to 8 bits too, for faster batches.",
+            metavar="int8|fp8",
+            offers=("int8", "fp8"),
+        ),
     ] = None,
     method: Annotated[
         str | None,
-        _option(
+        option(
             HOW,
             "search (the default) tries many scales; rtn rounds plainly; awq and gptq run the model, and lose least.",
             metavar="search|rtn|awq|gptq",
+            offers=METHODS,
         ),
     ] = None,
     balance: Annotated[
-        bool | None, _option(HOW, "Even out the columns first. On by default with search.", "--balance/--no-balance")
+        bool | None, option(HOW, "Even out the columns first. On by default with search.", "--balance/--no-balance")
     ] = None,
-    hadamard: Annotated[bool, _option(HOW, "Rotate the inputs, which spreads outliers.", "--hadamard")] = False,
-    rank: Annotated[int | None, _option(HOW, "Add an SVD correction of this rank.", metavar="N")] = None,
+    hadamard: Annotated[bool, option(HOW, "Rotate the inputs, which spreads outliers.", "--hadamard")] = False,
+    rank: Annotated[int | None, option(HOW, "Add an SVD correction of this rank.", metavar="N")] = None,
     calibration: CalibrationText = None,
     calibration_windows: Annotated[
-        int | None, _option(CALIBRATION, "The number of windows of text: 128 by default.", metavar="N")
+        int | None, option(CALIBRATION, "The number of windows of text: 128 by default.", metavar="N")
     ] = None,
     calibration_length: Annotated[
-        int | None, _option(CALIBRATION, "The tokens in a window: 512 by default.", metavar="N")
+        int | None, option(CALIBRATION, "The tokens in a window: 512 by default.", metavar="N")
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
     skip: Annotated[
-        list[str] | None, _option(WHICH, "Keep matching tensors or modules as they are. Repeatable.", metavar="GLOB")
+        list[str] | None, option(WHICH, "Keep matching tensors or modules as they are. Repeatable.", metavar="GLOB")
     ] = None,
     assignments: Annotated[
         list[str] | None,
-        _option(WHICH, "Give matching tensors a scheme of their own. Repeatable.", "--set", metavar="GLOB=SCHEME"),
+        option(WHICH, "Give matching tensors a scheme of their own. Repeatable.", "--set", metavar="GLOB=SCHEME"),
     ] = None,
     target_bits: Annotated[
-        float | None, _option(WHICH, "Mix schemes to reach this many bits a quantized weight.", metavar="B")
+        float | None, option(WHICH, "Mix schemes to reach this many bits a quantized weight.", metavar="B")
     ] = None,
     target_size: Annotated[
-        str | None, _option(WHICH, "Mix schemes so that the weights files fit a size, such as 6GB.", metavar="SIZE")
+        str | None, option(WHICH, "Mix schemes so that the weights files fit a size, such as 6GB.", metavar="SIZE")
     ] = None,
     recipe: Annotated[
-        Path | None, _option(WHICH, "Read options and overrides from a file. Flags win.", metavar="FILE.toml")
+        Path | None, option(WHICH, "Read options and overrides from a file. Flags win.", metavar="FILE.toml")
     ] = None,
     layout: Annotated[
-        str | None, _option(FOR_WHOM, f"The runtime's format: {', '.join(LAYOUTS)}. By default native.", metavar="NAME")
+        str | None,
+        option(
+            FOR_WHOM, f"The runtime's format: {', '.join(LAYOUTS)}. By default native.", metavar="NAME", offers=LAYOUTS
+        ),
     ] = None,
     device: Devices = "auto",
     ray: Ray = None,
     max_memory: Annotated[
         str | None,
-        _option(RUNNING, "Hold tensors to this much memory, such as 4GB. Large ones go in chunks.", metavar="SIZE"),
+        option(RUNNING, "Hold tensors to this much memory, such as 4GB. Large ones go in chunks.", metavar="SIZE"),
     ] = None,
-    dry_run: Annotated[bool, _option(RUNNING, "Show the plan and the size, and convert nothing.", "--dry-run")] = False,
+    dry_run: Annotated[bool, option(RUNNING, "Show the plan and the size, and convert nothing.", "--dry-run")] = False,
     write_recipe: Annotated[
-        Path | None, _option(RUNNING, "With --dry-run, save the plan as a recipe.", metavar="FILE.toml")
+        Path | None, option(RUNNING, "With --dry-run, save the plan as a recipe.", metavar="FILE.toml")
     ] = None,
-    resume: Annotated[bool, _option(RUNNING, "Go on from where the same command was stopped.", "--resume")] = False,
+    resume: Annotated[bool, option(RUNNING, "Go on from where the same command was stopped.", "--resume")] = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
@@ -188,18 +186,18 @@ def quantize(
 
 @app.command()
 def verify(
-    path: Annotated[str, _argument("OUT", "A quantized checkpoint, from qconvert or another tool.")],
+    path: Annotated[str, argument("OUT", "A quantized checkpoint, from qconvert or another tool.")],
     original: Annotated[
-        str | None, _argument("ORIGINAL", "What it was made from. Without it, only integrity is checked.")
+        str | None, argument("ORIGINAL", "What it was made from. Without it, only integrity is checked.")
     ] = None,
     max_error: Annotated[
-        float | None, _option(WHAT, "Fail a tensor above this relative error, not its scheme's limit.", metavar="X")
+        float | None, option(WHAT, "Fail a tensor above this relative error, not its scheme's limit.", metavar="X")
     ] = None,
     text: Annotated[
-        Path | None, _option(WHAT, "Run both models on a text: KL divergence, perplexity, agreement.", metavar="FILE")
+        Path | None, option(WHAT, "Run both models on a text: KL divergence, perplexity, agreement.", metavar="FILE")
     ] = None,
-    max_kl: Annotated[float | None, _option(WHAT, "Fail above this KL divergence on --text.", metavar="X")] = None,
-    report: Annotated[Path | None, _option(WHAT, "Write a page of tables and charts.", metavar="FILE.html")] = None,
+    max_kl: Annotated[float | None, option(WHAT, "Fail above this KL divergence on --text.", metavar="X")] = None,
+    report: Annotated[Path | None, option(WHAT, "Write a page of tables and charts.", metavar="FILE.html")] = None,
     device: Devices = "auto",
     ray: Ray = None,
     as_json: AsJson = False,
@@ -226,7 +224,7 @@ def verify(
 
 
 @app.command()
-def inspect(path: Annotated[str, _argument("PATH", _MODEL)], as_json: AsJson = False) -> None:
+def inspect(path: Annotated[str, argument("PATH", MODEL)], as_json: AsJson = False) -> None:
     """Show what a checkpoint holds, quantized or not."""
     with clear_errors(as_json):
         report = inspect_checkpoint(path)
@@ -238,10 +236,13 @@ def inspect(path: Annotated[str, _argument("PATH", _MODEL)], as_json: AsJson = F
 
 @app.command()
 def dequantize(
-    src: Annotated[str, _argument("SRC", "A quantized checkpoint, from qconvert or another tool.")],
+    src: Annotated[str, argument("SRC", "A quantized checkpoint, from qconvert or another tool.")],
     output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="Where to write.", show_default=False)],
     dtype: Annotated[
-        str | None, _option(WHAT, f"{', '.join(DTYPE_NAMES)}. By default the source's.", "--dtype", metavar="DTYPE")
+        str | None,
+        option(
+            WHAT, f"{', '.join(DTYPE_NAMES)}. By default the source's.", "--dtype", metavar="DTYPE", offers=DTYPE_NAMES
+        ),
     ] = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -258,29 +259,29 @@ def dequantize(
 
 @app.command()
 def tune(
-    path: Annotated[str, _argument("OUT", "A language model that qconvert converted.")],
-    original: Annotated[str, _argument("ORIGINAL", "What it was made from.")],
+    path: Annotated[str, argument("OUT", "A language model that qconvert converted.")],
+    original: Annotated[str, argument("ORIGINAL", "What it was made from.")],
     output: Annotated[str, typer.Option("--output", "-o", metavar="NEW", help="Where to write.", show_default=False)],
     train_weights: Annotated[
-        bool, _option(WHAT, "Train the codes too, and not only scales, norms and low-rank factors.", "--train-weights")
+        bool, option(WHAT, "Train the codes too, and not only scales, norms and low-rank factors.", "--train-weights")
     ] = False,
-    steps: Annotated[int, _option(HOW, f"By default {Schedule.steps}.", metavar="N")] = Schedule.steps,
+    steps: Annotated[int, option(HOW, f"By default {Schedule.steps}.", metavar="N")] = Schedule.steps,
     batch_size: Annotated[
-        int, _option(HOW, f"The windows in a step: {Schedule.batch_size} by default.", metavar="N")
+        int, option(HOW, f"The windows in a step: {Schedule.batch_size} by default.", metavar="N")
     ] = Schedule.batch_size,
     learning_rate: Annotated[
-        float, _option(HOW, f"In units of each tensor's error: {Schedule.learning_rate} by default.", metavar="X")
+        float, option(HOW, f"In units of each tensor's error: {Schedule.learning_rate} by default.", metavar="X")
     ] = Schedule.learning_rate,
-    seed: Annotated[int, _option(HOW, "For sampling and shuffling: 0 by default.", metavar="N")] = 0,
+    seed: Annotated[int, option(HOW, "For sampling and shuffling: 0 by default.", metavar="N")] = 0,
     calibration: CalibrationText = None,
     calibration_windows: Annotated[
-        int, _option(CALIBRATION, f"The number of windows of text: {TUNING_WINDOWS} by default.", metavar="N")
+        int, option(CALIBRATION, f"The number of windows of text: {TUNING_WINDOWS} by default.", metavar="N")
     ] = TUNING_WINDOWS,
     calibration_length: Annotated[
-        int, _option(CALIBRATION, f"The tokens in a window: {Calibration.length} by default.", metavar="N")
+        int, option(CALIBRATION, f"The tokens in a window: {Calibration.length} by default.", metavar="N")
     ] = Calibration.length,
     sampled: Annotated[
-        float | None, _option(CALIBRATION, "Beside a file, the share of sampled windows: 0.5 by default.", metavar="X")
+        float | None, option(CALIBRATION, "Beside a file, the share of sampled windows: 0.5 by default.", metavar="X")
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
