@@ -103,11 +103,11 @@ def test_stochastic_rounding_is_seeded_and_unbiased(scheme):
 
 
 def test_a_search_over_a_whole_tensor_does_not_depend_on_the_number_of_threads():
-    matrix, before, scales = torch.randn(512, 1024), torch.get_num_threads(), set()
+    matrices, before, scales = torch.randn(12, 200, 999), torch.get_num_threads(), set()
     try:
-        for threads in (1, 2, 3, 5):
+        for threads in (1, 3):
             torch.set_num_threads(threads)
-            scales.add(round_searched(matrix, parse_scheme("fp8:tensor"), reference).scale.item())
+            scales.add(tuple(round_searched(m, parse_scheme("fp8:tensor"), reference).scale.item() for m in matrices))
     finally:
         torch.set_num_threads(before)
     assert len(scales) == 1
