@@ -233,6 +233,16 @@ def test_a_job_that_others_crowded_out_is_tried_alone(tall, monkeypatch):
     assert contents(Path("retried")) == contents(Path("whole"))
 
 
+@pytest.mark.parametrize("step", ["current", "_fill", "_drain"])
+def test_a_device_too_full_to_start_or_to_copy_is_explained(step, tall, monkeypatch):
+    def full(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(Device, step, full)
+    with pytest.raises(OutOfMemory, match="--device cpu"):
+        qconvert.quantize(tall, "out", method="rtn", rank=2, device="cpu")
+
+
 def test_chunks_on_the_triton_kernels(triton_kernels, monkeypatch, chunk_rows):
     monkeypatch.setattr("qconvert.engine.device.kernels_for", lambda _: triton_kernels)
     save_file({"w.weight": torch.randn(20, 64)}, "m.safetensors")

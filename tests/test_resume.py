@@ -149,7 +149,7 @@ def test_the_command_stopped_by_ctrl_c(source_folder):
     )
     arguments = ["quantize", source_folder, "-o", "out"]
     done = subprocess.run([sys.executable, "-c", script, *arguments], env=child_environment(), capture_output=True)
-    assert done.returncode == 128 + signal.SIGINT
+    assert done.returncode == 128 + signal.SIGINT, done.stderr.decode()
     assert b"--resume" in done.stderr
     qconvert.quantize(source_folder, "whole")
     assert resumes(source_folder) > 7

@@ -72,7 +72,7 @@ class Device:
     @contextmanager
     def computing(self, name: str) -> Iterator[Kernels]:
         """A turn at the device. Taking turns keeps one tensor's temporaries alive, not every thread's."""
-        with self._computing, self.current(), _memory_explained(name):
+        with self._computing, _memory_explained(name), self.current():
             yield self.kernels
 
     def current(self) -> AbstractContextManager[object]:
@@ -86,7 +86,7 @@ class Device:
                 return shaped(tensor.matrix(parts, kernels), tensor.shape, tensor.view), checksum
         with _memory_explained(tensor.name):
             loaded = torch.empty(tensor.shape, dtype=TORCH_DTYPES[tensor.dtype], device=self.torch)
-        return loaded, self._fill(_bytes_of(loaded), tensor) if tensor.nbytes else stream(tensor)
+            return loaded, self._fill(_bytes_of(loaded), tensor) if tensor.nbytes else stream(tensor)
 
     def load_parts(self, tensor: Encoded) -> tuple[dict[str, Tensor], str]:
         """The parts of an encoded tensor, and one checksum for them all."""
@@ -99,10 +99,11 @@ class Device:
     def store(self, tensor: Tensor, sink: Sink) -> str:
         """Write a tensor out, and return the checksum of its bytes."""
         digest, position = new_checksum(), 0
-        for piece in self._drain(_bytes_of(tensor)):
-            digest.update(piece)
-            sink(position, piece)
-            position += len(piece)
+        with _memory_explained("a copy from the device"):  # a thread's first one opens a stream
+            for piece in self._drain(_bytes_of(tensor)):
+                digest.update(piece)
+                sink(position, piece)
+                position += len(piece)
         return digest.hexdigest()
 
     def wait(self) -> None:
