@@ -90,7 +90,8 @@ def test_each_method_helps_in_each_kind_of_layout(method, options):
                 parameter[::8] *= 4
     model.save_pretrained(folder)
     blind = qconvert.quantize(folder, "blind", **options)
-    report = qconvert.quantize(folder, "out", method=method, calibration="text.txt", **SMALL, **options)
+    text = {"calibration": "text.txt", "recipe": recipe(sampled=0)}  # each device would sample another
+    report = qconvert.quantize(folder, "out", method=method, **text, **SMALL, **options)
     assert gap(model, report) < (0.9 if method == "gptq" else 0.95) * gap(model, blind)
     assert qconvert.verify(report.path, folder).ok
 

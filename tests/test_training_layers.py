@@ -190,7 +190,9 @@ def test_a_module_gives_the_same_outputs_trained_for_evaluation_and_loaded(swap,
     assert list(map(type, evaluated)) == list(map(type, loaded))
     assert evaluated[5].weight_codes is evaluated[4].weight_codes
     assert torch.equal(evaluated(x), loaded(x))
-    assert_near(model(x), loaded(x), 1e-5 if device.type == "cpu" else 5e-3)
+    for trained, stored in zip(model, loaded, strict=True):  # one by one, or a last bit would tip the next rounding
+        x, found = trained(x), stored(x)
+        assert_near(x, found, 1e-5 if device.type == "cpu" else 5e-3)
     assert model.training and model[0].weight.requires_grad and model[2].weight is not evaluated[2].weight
 
 
