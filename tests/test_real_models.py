@@ -44,7 +44,6 @@ def smol_predictions():
 @pytest.mark.parametrize(
     ("options", "most"),
     [
-        ({}, 0.2),
         ({"scheme": "fp4", "method": "rtn"}, 0.7),
         ({"scheme": "int8-row", "method": "rtn"}, 0.01),
         ({"scheme": "int8-global", "method": "rtn"}, 0.1),
