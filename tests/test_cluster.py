@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes, on the loopback address, gives the bytes of a local run."""
 
 import ipaddress
+import json
 import os
 import re
 import signal
@@ -236,7 +237,7 @@ def test_bad_options(options, message, source_file, cluster):
 
 
 def command(*arguments):
-    return [sys.executable, "-m", "qconvert_cli", *map(str, arguments), "--device", "cpu"]
+    return [sys.executable, "-P", "-m", "qconvert_cli", *map(str, arguments), "--device", "cpu"]
 
 
 def test_the_command_joins_a_cluster_or_says_that_none_answers(source_file, cluster):
@@ -248,6 +249,29 @@ def test_the_command_joins_a_cluster_or_says_that_none_answers(source_file, clus
         deaf.bind(("127.0.0.1", 0))
         done = subprocess.run(command("quantize", source_file, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}"), **run)
     assert done.returncode == 2 and "Cannot use Ray at" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_workers_death_leaves_the_json_whole(source_file, cluster):
+    script = (
+        "import os, pathlib; from qconvert import writing; from qconvert_cli.main import run\n"
+        "def copy(*a, real=writing._copy):\n"
+        "    if not os.path.exists('died'): pathlib.Path('died').touch(), os.kill(os.getpid(), 9)\n"
+        "    return real(*a)\n"
+        "writing._copy = copy; run()"
+    )
+    arguments = [sys.executable, "-c", script, "quantize", source_file, "--ray", cluster.address, "--json"]
+    done = subprocess.run(arguments, env=child_environment(), capture_output=True, preexec_fn=lambda: os.umask(0o077))
+    assert Path("died").exists()
+    assert Path(json.loads(done.stdout)["path"]).stat().st_mode & 0o777 == 0o600
+
+
+def test_a_cluster_that_has_lost_its_nodes_is_not_waited_for(source_folder, in_workers, monkeypatch):
+    real = ray.cluster_resources
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {} if Path("gone").exists() else real())
+    monkeypatch.setattr(driver, "_REPLACING_SECONDS", 0.1)
+    in_workers(lambda _: (Path("gone").touch(), time.sleep(60)))
+    with pytest.raises(qconvert.QConvertError, match=r"(?s)lost its last CPU.*--resume"):
+        qconvert.quantize(source_folder, "out", **ON_RAY)
 
 
 def family(mark):
@@ -271,6 +295,7 @@ def listeners(descriptors):
 
 def test_a_private_instance_is_private_and_ends_with_the_command(source_folder, tmp_path):
     expected, seen, addresses = local(source_folder), set(), set()
+    Path("torch.py").write_text("raise SystemExit")  # a model's folder may hold anything
     mark = f"marked:{tmp_path}"
     environment = {name: value for name, value in child_environment().items() if not name.startswith("RAY_")}
     arguments = command("quantize", source_folder, "-o", "out", "--ray", "local")

@@ -7,7 +7,8 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import ray
@@ -16,6 +17,8 @@ from qconvert.errors import QConvertError, first_line
 
 LOCAL, RUNNING = "local", "auto"
 _HOST_AND_PORT = re.compile(r"\[?([\w.:-]+?)\]?:(\d{1,5})", re.ASCII)
+_IMPORTED_FROM = Path(__file__).parents[3]
+_SENDS_THE_FOLDER = "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 _PATIENCE = 10
 """Seconds for the head to answer. Ray by itself would try for many minutes."""
 
@@ -51,13 +54,17 @@ def connected(address: str) -> Iterator[None]:
         yield
         return
     on_terminate = signal.getsignal(signal.SIGTERM)
-    try:
-        _connect(address)
-        _restore(on_terminate)
-        yield
-    finally:
-        ray.shutdown()
-        _restore(on_terminate)
+    with patch("ray._private.worker.print_to_stdstream", create=True):  # news of dead workers, on stdout
+        try:
+            # Workers import from the folder that Ray starts in, and a model's folder may hold Python files.
+            # Under `uv run`, Ray would also send that folder to each node.
+            with chdir(_IMPORTED_FROM), patch(_SENDS_THE_FOLDER, False, create=True):
+                _connect(address)
+            _restore(on_terminate)
+            yield
+        finally:
+            ray.shutdown()
+            _restore(on_terminate)
 
 
 def _connect(address: str) -> None:

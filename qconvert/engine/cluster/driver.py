@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
@@ -32,7 +32,13 @@ _BATCH_BYTES = {"CPU": 2**30, "GPU": 2**35}
 """A task takes whole files until it has this much. One on a GPU starts a new process, which costs seconds."""
 _ITEM_BYTES = 2**16
 """What an item is taken to cost beside its size."""
-_STOPPING_SECONDS = 30
+_STOPPING_SECONDS, _REPLACING_SECONDS = 30, 60
+
+
+class _Task(NamedTuple):
+    batch: task.Batch
+    submit: Callable[[task.Batch], Any]
+    take: Callable[[list[Any]], None]
 
 
 class Cluster(Workers):
@@ -41,8 +47,8 @@ class Cluster(Workers):
     def __init__(self, address: str, device: str, ending: ExitStack) -> None:
         self._address, self._asked, self._ending = address, device, ending
         self._stamps: dict[Path, task.Stamp] = {}
-        self._running: dict[Any, Callable[[list[Any]], None]] = {}
-        self._last_writer: dict[Path, Any] = {}
+        self._waiting: list[_Task] = []
+        self._running: dict[Any, _Task] = {}
         self._crowded: set[str] = set()
 
     @cached_property
@@ -103,23 +109,46 @@ class Cluster(Workers):
         for indices in batches(order, int(self._resources[resource]), _BATCH_BYTES[resource]):
             items = [order.items[index] for index in indices]
             files = sorted({file for item in items for file in order.writes(item)})
-            earlier = {self._last_writer[file] for file in files if file in self._last_writer}
-            handle = submit(task.Batch(items, list(map(order.size, items)), files, computes, crew.room), *earlier)
-            self._running[handle] = partial(take, indices)
-            self._last_writer |= dict.fromkeys(files, handle)
+            for file in files:  # made here, to be the user's own and to follow the user's umask
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.touch()
+            batch = task.Batch(items, list(map(order.size, items)), files, computes, crew.room)
+            self._waiting.append(_Task(batch, submit, partial(take, indices)))
+        self._submit()
         return wait
 
+    def _submit(self) -> None:
+        """All tasks whose files are free. Ray could chain them, but cancelling such a chain can crash its driver."""
+        busy = {file for running in self._running.values() for file in running.batch.files}
+        waiting, self._waiting = self._waiting, []
+        for one in waiting:
+            if busy.isdisjoint(one.batch.files):
+                self._running[one.submit(one.batch)] = one
+                busy.update(one.batch.files)
+            else:
+                self._waiting.append(one)
+
     def _take_next(self) -> None:
-        with _explained():
-            [handle], _ = ray.wait(list(self._running))
-            results, crowded = ray.get(handle)
+        handle, (results, crowded) = self._first(list(self._running))
         self._crowded |= crowded
-        self._running.pop(handle)(results)
+        self._running.pop(handle).take(results)
+        self._submit()
+
+    def _first(self, handles: list[Any]) -> tuple[Any, Any]:
+        """The first task to end, and its result. Ray by itself waits for ever for lost nodes to be replaced."""
+        lacking = None
+        with _explained():
+            while not (ended := ray.wait(handles, timeout=_REPLACING_SECONDS)[0]):
+                left = ray.cluster_resources()
+                before, lacking = lacking, next((kind for kind in ("CPU", self._computer) if not left.get(kind)), None)
+                if before and lacking:
+                    raise ConnectionError(f"The Ray cluster has lost its last {lacking}")
+            return ended[0], ray.get(ended[0])
 
     def _stop(self) -> None:
         """No task may write on into a folder that is about to be cleared, or resumed."""
-        handles, self._running, self._last_writer = list(self._running), {}, {}
-        for handle in reversed(handles):
+        handles, self._running, self._waiting = list(self._running), {}, []
+        for handle in handles:
             ray.cancel(handle, force=True)
         ray.wait(handles, num_returns=len(handles), timeout=_STOPPING_SECONDS)
 
@@ -139,8 +168,7 @@ class Cluster(Workers):
     @cached_property
     def facts(self) -> Json:
         describe = self._remote(task.describe, self._computer)
-        with _explained():
-            facts: Json = ray.get(describe(task.Terms(self._terms().device)))
+        facts: Json = self._first([describe(task.Terms(self._terms().device))])[1]
         return facts
 
     @property

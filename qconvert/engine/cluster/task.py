@@ -66,8 +66,8 @@ def describe(terms: Terms) -> Json:
     return machine.facts
 
 
-def run(terms: Terms, work: Callable[..., Any], batch: Batch, *_earlier: object) -> tuple[list[Any], set[str]]:
-    """The results, and the tensors that ran out of memory. Ray starts this once the `_earlier` tasks have ended."""
+def run(terms: Terms, work: Callable[..., Any], batch: Batch) -> tuple[list[Any], set[str]]:
+    """The results, and the tensors that ran out of memory."""
     machine = Machine([terms.device])
     order: Order[int, Any] = Order(range(len(batch.items)), batch.sizes.__getitem__)
     with chdir(terms.folder) if os.access(terms.folder, os.X_OK) else nullcontext():
@@ -77,6 +77,6 @@ def run(terms: Terms, work: Callable[..., Any], batch: Batch, *_earlier: object)
                 results = machine.compute(crew, lambda device, index: work(device, batch.items[index]), order)()
             else:
                 results = machine.stream(crew, lambda index: work(batch.items[index]), order)()
-        for file in filter(Path.exists, batch.files):
+        for file in batch.files:
             sync(file)
     return results, machine.crowded if batch.computes else set()
