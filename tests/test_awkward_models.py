@@ -96,7 +96,7 @@ def test_experts_are_quantized_along_the_axis_that_their_model_sums_over(kind, i
 @pytest.mark.parametrize(("scheme", "part", "most"), [("nvfp4", "global_scale", 0.12), ("fp8:tensor", "scale", 0.035)])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"method": "search"}, {"max_memory": "2MB"},
+    [{}, {"method": "search"}, {"max_memory": "2.5MB"},
      {"method": "gptq", "calibration_windows": 8, "calibration_length": 16}],
     ids=str,
 )  # fmt: skip
@@ -178,3 +178,21 @@ def test_a_folder_with_variants_gives_one_copy_of_its_weights(source_file):
         source = open_checkpoint(source_file.parent)
         assert [shard.file.name for shard in source.shards] == [name] and not source.side_files
         source.shards[0].file.unlink()
+
+
+def test_tensor_files_that_may_be_a_part_of_the_model_are_carried_over(source_folder):
+    parts = {"model_mtp.safetensors", "model.mtp.safetensors", "vision_model.safetensors", "class_weights.pt"}
+    copies = {"model.safetensors", "consolidated.00.pth", "best_model.pt", "model.bf16.safetensors", "rust_model.ot"}
+    for name in parts | copies:
+        save_file({"mtp.weight": torch.ones(2)}, source_folder / name)
+    report, _ = converted(source_folder)
+    assert {file.name for file in report.path.iterdir()} & (parts | copies) == parts
+    assert any("transformers would load model.safetensors" in note for note in report.notes)
+
+
+def test_a_variant_alone_loads_by_the_line_that_is_offered(tensors):
+    pytest.importorskip("transformers")
+    source = write_folder(Path("source"), tensors, llama_config())
+    (source / "model.safetensors").rename(source / "model.fp16.safetensors")
+    report, state = converted(source)
+    assert torch.equal(eval(report.loading[0]).lm_head.weight, state["lm_head.weight"])

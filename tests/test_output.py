@@ -143,3 +143,16 @@ def test_a_killed_run_harms_nothing_and_blocks_nothing(source, earlier, tmp_path
     assert {name: data for name, data in contents(tmp_path).items() if not name.startswith(".")} == before
     assert qconvert.verify(qconvert.quantize(source, earlier, overwrite=True).path, source).ok
     assert not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize("output", ["loop", "loop/x.safetensors", "a\0b"])
+def test_an_output_that_is_no_possible_path(output, source_file):
+    Path("loop").symlink_to("loop")
+    with pytest.raises(qconvert.QConvertError):
+        qconvert.quantize(source_file, output)
+
+
+def test_a_strangers_file_in_the_work_folder_is_left_there(source_folder):
+    Path(".out.partial").mkdir()
+    (theirs := Path(".out.partial/.DS_Store")).touch()
+    assert qconvert.verify(qconvert.quantize(source_folder, "out").path).ok and theirs.exists()

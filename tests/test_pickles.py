@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import random
+import subprocess
 import sys
 import tempfile
 import types
@@ -19,7 +20,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.serialization import config as serialization_config
 
 import qconvert
-from checkpoints import llama_config, write_folder
+from checkpoints import child_environment, llama_config, write_folder
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.inspection import inspect_checkpoint
 from qconvert.restoring import dequantize
@@ -192,3 +193,23 @@ def test_a_file_cut_off_anywhere(save):
         Path("a.pt").write_bytes(data[:length])
         with pytest.raises(qconvert.QConvertError, match=r"a\.pt "):
             qconvert.quantize("a.pt")
+
+
+@pytest.mark.parametrize("save", [torch.save, legacy])
+@pytest.mark.parametrize("named", ["lm_head", "*.embed_tokens"])
+def test_tied_tensors_are_chosen_together(named, save, tensors):
+    pair = ["model.embed_tokens.weight", "lm_head.weight"]
+    save(tensors | {pair[1]: tensors[pair[0]]}, "tied.bin")
+    embedding, head = map(decoded("tied.bin", set={named: "int8-row"}).get, pair)
+    assert torch.equal(embedding, head) and not torch.equal(head, tensors[pair[0]])
+
+
+def test_no_unpacked_copy_outlives_an_error_or_the_run_after_a_kill(tensors, tmp_path, monkeypatch):
+    legacy(tensors, "old.bin")
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    in_use = open_checkpoint("old.bin")
+    (scratch / "qconvert-unpacked-of-a-killed-run").write_text("weights")
+    command = [sys.executable, "-m", "qconvert_cli", "quantize", "old.bin", "--skip", "nothing"]
+    done = subprocess.run(command, env=child_environment() | {"TMPDIR": str(scratch)}, capture_output=True)
+    assert done.returncode == 2 and set(scratch.glob("qconvert-*")) == in_use.files

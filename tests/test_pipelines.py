@@ -208,3 +208,14 @@ def test_a_single_file_with_its_autoencoder_inside(file, layout):
     plain = dequantize(report.path, "plain.safetensors").path
     loaded = type(model).from_single_file(str(plain), config="config", local_files_only=True).state_dict()
     assert 0 < max(relative_error(loaded[name], tensor) for name, tensor in model.state_dict().items()) < 0.05
+
+
+def test_a_converted_pipeline_as_the_source(source):
+    first = convert(source, "first").path
+    assert qconvert.verify(convert(first, "second", skip="unet").path, first).ok
+    vae = next(first.glob("vae/*.safetensors"))
+    shutil.copy(vae, added := vae.with_name("diffusion_pytorch_model.safetensors"))
+    assert [(p.kind, str(added) in p.message) for p in qconvert.verify(first).problems] == [("extra", True)]
+    flip_in_tensor(vae, next(iter(load_file(vae))))
+    with pytest.raises(qconvert.IntegrityError, match="vae"):
+        convert(first, "third", scheme="int8")

@@ -333,9 +333,9 @@ def run() -> None:
     try:
         app(prog_name="qconvert")
     except SystemExit as stop:
-        if "torch" not in sys.modules or not isinstance(stop.code, int):
+        if "torch" not in sys.modules or stop.code:  # an error's traceback may hold temporary files
             raise
         # Everything is on disk. Unloading torch and CUDA in good order would take most of a second more.
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(stop.code)
+        os._exit(0)

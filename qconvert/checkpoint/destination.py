@@ -23,6 +23,10 @@ class Destination:
     @classmethod
     def choose(cls, output: PathLike | None, default_name: str, is_folder: bool) -> "Destination":
         """A folder gives a folder. A file gives a file, which goes inside `output` unless that names one."""
+        try:
+            local_path(output or "").resolve()
+        except (RuntimeError, ValueError) as error:  # a loop of links, or a NUL
+            raise QConvertError(f"{os.fspath(output or '')!r} cannot be the output: {error}.") from None
         if is_folder:
             path = local_path(default_name if output is None else output)
             if path.suffix == SUFFIX:

@@ -25,7 +25,11 @@ _INDEX = re.compile(r"(.+\.(?:safetensors|bin|pt|pth|ckpt))\.index(\.\w+)?\.json
 _SHARD = re.compile(r"(.+)-\d+-of-0*([2-9]|[1-9]\d+)(\..+)")
 _WHOLE_MODELS = (".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite")
 _TENSOR_FILES = (SUFFIX, ".bin", ".pt", ".pth")
-_MAIN_WEIGHTS = re.compile(r"(?<!adapter_)model|weights|consolidated|checkpoint|\d-of-\d")
+_WORDS_FOR_THE_WHOLE = re.compile(
+    r"model|weights|consolidated|checkpoint|ckpt|state|dict|pytorch|torch|diffusion|tf|flax|rust|openvino|quantized"
+    r"|[bf]?f|fp|float|bfloat|q?u?int|half|full|non|ema|pruned|best|final|last|latest|old|orig(inal)?|backup|copy"
+    r"|epoch|step|iter|v"
+)
 _TRAINING_STATE = re.compile(r"optimizer|rng_state|^scheduler")
 _NO_WEIGHTS = re.compile(rf"{_TRAINING_STATE.pattern}|^(training_args|scaler|tokenizer|openvino_\w+)\.")
 _OTHER_COPIES = re.compile(r"(onnx|openvino|coreml|original|metal|checkpoint-\d+)/")
@@ -38,6 +42,13 @@ def is_index(name: str) -> bool:
 def shard_count(name: str) -> int:
     """Of how many shards a weights file is one, by its name."""
     return int(match[2]) if (match := _SHARD.fullmatch(name)) else 1
+
+
+def _names_the_whole(file: str) -> bool:
+    """Whether a tensor file's name says that it is the model, or a shard. Any other word may name a part of it."""
+    words = re.findall("[a-z]+", file.rpartition(".")[0].lower())
+    whole = all(map(_WORDS_FOR_THE_WHOLE.fullmatch, words)) and re.search("model|weights|consolidated|checkpoint", file)
+    return bool(whole or re.search(r"\d-of-\d", file))
 
 
 def _indexed(name: str) -> str:
@@ -66,7 +77,7 @@ def entry_candidates(names: Collection[str]) -> list[str]:
     top = sorted(name for name in names if "/" not in name and not name.startswith("."))
     safe = [name for name in top if _indexed(name).endswith(SUFFIX)]
     pickles = [name for name in top if _indexed(name).endswith(PICKLE_SUFFIXES) and not _NO_WEIGHTS.search(name)]
-    usual = USUAL_ENTRIES + (() if any(map(_MAIN_WEIGHTS.search, safe)) else USUAL_PICKLES)
+    usual = USUAL_ENTRIES + (() if any(map(_names_the_whole, safe)) else USUAL_PICKLES)
     found = safe or pickles
     return [name for name in usual if name in top][:1] or list(filter(is_index, found)) or found
 
@@ -124,7 +135,8 @@ def is_old_weights(name: str, names: Collection[str]) -> bool:
         return False
     if not parent:
         return (
-            bool(_MAIN_WEIGHTS.search(file) or _TRAINING_STATE.search(file))
+            _names_the_whole(file)
+            or bool(_TRAINING_STATE.search(file))
             or file != name
             or (not file.endswith(SUFFIX) and f"{file.rpartition('.')[0]}{SUFFIX}" in names)
         )

@@ -4,6 +4,7 @@ Most tensors lie in such a file as plain rows, and are streamed from where they 
 temporary file. This is the one module of its package that needs torch, so it is imported late.
 """
 
+import fcntl
 import itertools
 import os
 import pickle
@@ -13,6 +14,7 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -41,6 +43,7 @@ _BOOKKEEPING = re.compile(
 _MOST_INERT = 32
 _MOST_REPEATED_BYTES = 2**30
 """Of a tensor that `expand` made larger than its storage."""
+_SCRATCH = "qconvert-unpacked-"
 _RESAVE = "If you trust it, load it yourself and save its state_dict() with safetensors."
 
 
@@ -62,17 +65,35 @@ def read_pickle(file: Path) -> Unpickled:
     records = _plain_records(file)
     tensors, left_out = _weights(_load(file, "meta" if records else "cpu"), file)
     offsets = {name: _offset(tensor, records) for name, tensor in tensors.items()}
-    placed, unpacked = {}, None
+    placed, views, unpacked = {}, dict[object, int](), None
     if None in offsets.values():
         values = _weights(_load(file, "cpu", mmap=True), file)[0] if records else tensors
-        unpacked = tempfile.NamedTemporaryFile(prefix="qconvert-", suffix=f"-{file.name[-64:]}")  # noqa: SIM115
+        unpacked = _scratch_for(file)
     for name, tensor in tensors.items():
         home, offset = file, offsets[name]
         if offset is None:
             assert unpacked
-            home, offset = Path(unpacked.name), _unpack(name, values[name], file, unpacked)
+            value = values[name]
+            view = value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
+            if view not in views:  # tied tensors keep one place
+                views[view] = _unpack(name, value, file, unpacked)
+            home, offset = Path(unpacked.name), views[view]
         placed[name] = Placed(name, _DTYPES[tensor.dtype], tuple(tensor.shape), home, offset)
     return Unpickled(file, placed, {}, tuple(left_out), unpacked)
+
+
+def _scratch_for(file: Path) -> IO[bytes]:
+    """A temporary file, locked while it is in use. Those that killed runs left behind are removed."""
+    for stale in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+        with suppress(OSError):
+            if stale.stat().st_size:  # else it may be about to be locked
+                with stale.open("r+b") as opened:
+                    fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stale.unlink()
+    scratch = tempfile.NamedTemporaryFile(prefix=_SCRATCH, suffix=f"-{file.name[-64:]}")  # noqa: SIM115
+    with suppress(OSError):  # some network file systems have no locks, and then nothing is removed
+        fcntl.flock(scratch, fcntl.LOCK_EX)
+    return scratch
 
 
 def _plain_records(file: Path) -> dict[int, int]:

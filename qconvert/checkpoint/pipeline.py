@@ -115,6 +115,11 @@ class PipelineManifest:
                 yield "missing", f"{file} is missing."
             elif stream(whole_file(file)) != checksum:
                 yield "checksum", f"{file} has changed since the conversion."
+        listed = {*self.shards, *self.side_files}
+        for place in () if weights_only else sorted({name.partition("/")[0] for name in listed} - {*self.components}):
+            for file in sorted((path / place).glob("[!.]*")):
+                if folder.holds_tensors(file.name) and f"{place}/{file.name}" not in listed:
+                    yield "extra", f"{file} was added after the conversion, and a loader might prefer it."
 
 
 def require_sound_weights(path: Path) -> None:

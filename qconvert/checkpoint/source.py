@@ -50,6 +50,8 @@ class Checkpoint:
         notes = pointer_warnings(self.path, self.side_files)
         if not self.is_folder and (count := folder.shard_count(self.path.name)) > 1:
             notes.append(f"{self.path.name} is one shard of {count}. For the whole model, give its folder.")
+        if self.index and (lone := self.index.removesuffix(".index.json")) in self.old_weights:
+            notes.append(f"WARNING: the index's shards were read, but transformers would load {lone} beside them.")
         if names := list(dict.fromkeys(name for shard in self.shards for name in shard.left_out)):
             notes.append(f"Left out, as no part of the state dict: {listed(names, 8)}.")
         return notes

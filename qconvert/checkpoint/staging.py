@@ -194,7 +194,8 @@ def _staging(work: Path, target: Path, resume: bool) -> Iterator[tuple[Staging, 
         _put_back(work, target)
         if not keep:
             _clear(work)
-            work.rmdir()
+            with suppress(OSError):  # someone else has put a file there
+                work.rmdir()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from qconvert.checkpoint.folder import USUAL_ENTRIES
 from qconvert.converted import Converted
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import require_whole
@@ -36,8 +37,9 @@ def load_model(converted: Converted, kind: Any, config: Any, **options: Any) -> 
     if config.dtype is None:  # or transformers might take a scale's dtype for the model's
         config.dtype = next(TORCH_DTYPES[record.source.dtype] for record in converted.records.values() if record.form)
     wants_info = options.pop("output_loading_info", False)
+    usual = any((converted.path / name).is_file() for name in USUAL_ENTRIES)  # and no variant, such as fp16
     with loading_from(converted):
-        if converted.path.is_dir() and not _has_adapter(converted):
+        if usual and not _has_adapter(converted):
             model, info = kind.from_pretrained(str(converted.path), config=config, output_loading_info=True, **options)
         else:
             model, info = _by_names_alone(converted, kind, config, options)

@@ -75,9 +75,12 @@ def verify_pipeline(
             reports[component] = as_kept(copy, NOT_QUANTIZED)
             found = list(_differences(copy, open_checkpoint(source), exact=bool(manifest))) if source else []
         else:
-            unchanged = source and source.resolve() == place.resolve()
+            carried = manifest and component not in manifest.components  # it was quantized in the source
+            unchanged = carried or (source and source.resolve() == place.resolve())
             reports[component] = report = verify(place, None if unchanged else source)
             found = list(report.problems)
+            if carried and source:
+                found += _differences(open_checkpoint(place), open_checkpoint(source), exact=True)
         problems += [replace(problem, tensor=problem.tensor and f"{component}.{problem.tensor}") for problem in found]
 
     layout = joined_layout(reports.values())

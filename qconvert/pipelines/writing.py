@@ -11,7 +11,7 @@ from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.files import require_listable, stream, whole_file
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST
-from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline
+from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline, require_sound_weights
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging, staged
 from qconvert.converted import open_converted
@@ -39,6 +39,7 @@ def quantize_pipeline(
     path: Path, output: PathLike | None, recipe: Recipe, *, quantize: Quantize, workers: Workers,
     max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
 ) -> QuantizeReport:  # fmt: skip
+    require_sound_weights(path)
     pipeline = open_pipeline(path)
     plans, reports = _plans(pipeline, recipe, max_memory)
     copied, old = list(pipeline.side_files), list(pipeline.old_weights)

@@ -3,10 +3,10 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from qconvert.checkpoint.header import Spec
+from qconvert.checkpoint.header import Placed, Spec
 from qconvert.checkpoint.record import ROWS_FIRST, matrix_shape
 from qconvert.errors import QConvertError, nearest
 from qconvert.layouts import LAYOUTS, Layout, adapter
@@ -133,11 +133,22 @@ def _give_forms(
     return notes
 
 
+def _ties(model: Model) -> Callable[[set[str]], set[str]]:
+    """Adds to some names the others of the same bytes, as a file of torch.save may have them."""
+    homes: dict[str, object] = {}
+    sharing = defaultdict(set)
+    for name, tensor in model.tensors.items():
+        if type(tensor) is Placed and tensor.size:
+            homes[name] = tensor.file, tensor.offset, tensor.shape, tensor.dtype
+            sharing[homes[name]].add(name)
+    return lambda names: names.union(*(sharing[homes[name]] for name in names if name in homes))
+
+
 def _by_name(
     model: Model, recipe: Recipe, repacked: Mapping[str, Form | str]
 ) -> tuple[dict[str, Choice], dict[str, Settings]]:
     """What is kept, by the rules and the recipe's globs; and the settings of the tensors that an override names."""
-    names = Names(model.tensors)
+    names, tied = Names(model.tensors), _ties(model)
     rules = {name: rule_for(tensor, model) for name, tensor in model.tensors.items()}
     kept = {name: rule.kept for name, rule in rules.items()}
     if repacked:
@@ -150,10 +161,11 @@ def _by_name(
             if not matched:
                 raise QConvertError(f"--set '{glob}' matches only norms, biases or other tensors that are no matrix.")
             # A broad glob must not drag in routers and embeddings; one that matches nothing else asks for them.
-            for name in {name for name in matched if rules[name].kept is None} or matched:
-                own[name], kept[name] = own.get(name, Settings()).under(override.settings), None
+            for name in tied({name for name in matched if rules[name].kept is None} or matched):
+                if rules[name].possible:
+                    own[name], kept[name] = own.get(name, Settings()).under(override.settings), None
     for glob in recipe.skip:
-        kept |= dict.fromkeys(names.matching(glob, "--skip"), SKIPPED)
+        kept |= dict.fromkeys(tied(names.matching(glob, "--skip")), SKIPPED)
 
     choices = {}
     for name, tensor in model.tensors.items():
