@@ -96,10 +96,9 @@ def test_experts_are_quantized_along_the_axis_that_their_model_sums_over(kind, i
 @pytest.mark.parametrize(("scheme", "part", "most"), [("nvfp4", "global_scale", 0.12), ("fp8:tensor", "scale", 0.035)])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"method": "search"}, {"max_memory": "2.5MB"},
-     {"method": "gptq", "calibration_windows": 8, "calibration_length": 16}],
+    [{}, {"method": "search"}, {"method": "gptq", "calibration_windows": 8, "calibration_length": 16}],
     ids=str,
-)  # fmt: skip
+)
 def test_layers_that_servers_fuse_share_one_scale_across_shards(scheme, part, most, options):
     if calibrated := "calibration_length" in options:
         pytest.importorskip("transformers")

@@ -89,7 +89,7 @@ UP = {"skip": ["*.self_attn", "*.down_proj"]}
         *(("native", name, "search") for name in ("nf4", "int3", "int4:5x7", "mxfp4", "nvfp4", "fp8-block")),
         *(("native", name, "rtn") for name in ("int8-global", "int4:column", "nvfp4")),
         *(("bnb", name, "rtn") for name in ("nf4", "int8-global")),
-        *(("compressed-tensors", name, "search") for name in ("int3", "nvfp4", "fp8")),
+        *(("compressed-tensors", name, "search") for name in ("int3", "nvfp4", "fp8", "fp8:tensor")),
         *(("comfyui", name, "rtn") for name in ("fp8", "nvfp4")),
         *((layout, "int4", "search") for layout in ("awq", "awq-v2", "gptq")),
     ],
