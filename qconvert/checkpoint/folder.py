@@ -1,7 +1,7 @@
 """Which of a model folder's files are its weights, and which travel with them."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from qconvert.checkpoint.files import contained, json_bytes, read_json
@@ -9,6 +9,7 @@ from qconvert.checkpoint.header import Spec
 from qconvert.checkpoint.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, MANIFEST_SUFFIX, written_by_us
 from qconvert.errors import QConvertError
+from qconvert.wording import listed
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -151,6 +152,10 @@ def split_others(names: Collection[str], weights: Collection[str]) -> tuple[list
     others = [name for name in names if name not in weights and not is_hidden(name)]
     old = [name for name in others if is_old_weights(name, names)]
     return [name for name in others if name not in old and name != FOLDER_MANIFEST], old
+
+
+def left_behind(old: Sequence[str]) -> list[str]:
+    return [f"Not carried over, as other copies of the weights: {listed(old, 5)}."] if old else []
 
 
 def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:

@@ -9,7 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from qconvert.engine.crew import Progress
+from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import numbered, survey
 from qconvert.engine.measure import error_between
@@ -114,7 +114,8 @@ def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:
 
 def weight_losses(workers: Workers, progress: Progress | None, in_flight: int | None, jobs: list[Job]) -> list[Losses]:
     order: Order[Job, Losses] = Order(jobs, lambda job: job.source.nbytes)
-    return workers.computed(lambda device, job: losses_of(job, device), order, progress, in_flight)
+    with Crew(sum(map(order.size, jobs)), progress, in_flight) as crew:
+        return workers.compute(crew, lambda device, job: losses_of(job, device), order)()
 
 
 def losses_of(job: Job, device: Device, inputs: Sequence[Inputs] = ()) -> Losses:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 
 from torch import Tensor
 
@@ -26,12 +25,8 @@ def shared_scales(plan: Plan, vectors: Mapping[str, bytes], workers: Workers, cr
     def size(group: Sequence[Job]) -> int:
         return sum(job.source.nbytes for job in group)
 
-    scales = workers.compute(crew, partial(_of_group, vectors), Order(groups, size))()
+    scales = workers.compute(crew, lambda device, group: shared_scale(group, vectors, device), Order(groups, size))()
     return {name: scale for names, scale in zip(plan.scale_sharers, scales, strict=True) for name in names}
-
-
-def _of_group(vectors: Mapping[str, bytes], device: Device, jobs: Sequence[Job]) -> float:
-    return shared_scale(jobs, vectors, device)
 
 
 def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Device) -> float:

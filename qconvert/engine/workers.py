@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
-from qconvert.engine.crew import Crew, Item, Progress, Result
+from qconvert.engine.crew import Crew, Item, Result
 from qconvert.engine.startup import start_devices
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
@@ -83,14 +83,6 @@ class Workers(ABC):
     @abstractmethod
     def crowded(self) -> set[str]:
         """The tensors that ran out of memory, and were done again in smaller chunks."""
-
-    def computed(
-        self, work: Callable[[Device, Item], Result], order: Order[Item, Result], progress: Progress | None,
-        in_flight: int | None = None,
-    ) -> list[Result]:  # fmt: skip
-        """`compute`, as a stage of its own."""
-        with Crew(sum(map(order.size, order.items)), progress, in_flight) as crew:
-            return self.compute(crew, work, order)()
 
 
 class Machine(Workers):

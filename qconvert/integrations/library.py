@@ -9,6 +9,7 @@ from qconvert.checkpoint.record import Record
 from qconvert.converted import Converted
 from qconvert.errors import QConvertError
 from qconvert.nn.matching import Match, Source, match
+from qconvert.wording import listed
 
 
 class Library:
@@ -58,5 +59,4 @@ def require_whole(converted: Converted, model: nn.Module, missing: Collection[st
 
 
 def some(names: Collection[str]) -> str:
-    first = sorted(names)[:3]
-    return ", ".join(first) + (f" and {len(names) - len(first)} more" if len(names) > len(first) else "")
+    return listed(sorted(names), 3)

@@ -1,6 +1,6 @@
 """A pipeline's components, opened, and their reports joined into one."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from qconvert.checkpoint.source import Checkpoint
 from qconvert.converted import NotConvertedError, open_converted
 from qconvert.planning.roles import Model, rule_for
 from qconvert.reports.report import Report, TensorReport
-from qconvert.wording import listed
 
 NOT_QUANTIZED = "component that is not quantized"
 
@@ -58,7 +57,3 @@ def joined_notes(reports: Mapping[str, Report]) -> Iterator[str]:
 
 def joined_layout(reports: Iterable[Report]) -> str | None:
     return " and ".join(dict.fromkeys(report.layout for report in reports if report.layout)) or None
-
-
-def left_behind(old: Sequence[str]) -> list[str]:
-    return [f"Not carried over, as other copies of the weights: {listed(old, 5)}."] if old else []

@@ -20,7 +20,7 @@ from qconvert.engine.workers import Workers
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
-from qconvert.pipelines.parts import as_kept, joined_notes, joined_tensors, left_behind, own_files
+from qconvert.pipelines.parts import as_kept, joined_notes, joined_tensors, own_files
 from qconvert.planning.components import share_out
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
@@ -87,7 +87,7 @@ def quantize_pipeline(
         layout=recipe.layout,
         loading=[_loading(destination.path, plans, copied)],
         tensors=joined_tensors(reports),
-        notes=[*joined_notes(reports), *left_behind(old), *pointer_warnings(path, copied), *absences],
+        notes=[*joined_notes(reports), *folder.left_behind(old), *pointer_warnings(path, copied), *absences],
         dry_run=dry_run,
         device=ran_on,
     )

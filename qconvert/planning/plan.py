@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qconvert.checkpoint.files import checksum, json_bytes, require_listable
-from qconvert.checkpoint.folder import index_bytes
+from qconvert.checkpoint.folder import index_bytes, left_behind
 from qconvert.checkpoint.header import Header, Placed, Spec, lay_out
 from qconvert.checkpoint.manifest import Description
 from qconvert.checkpoint.record import BLANK, KEPT_PART, Part, Record
@@ -25,7 +25,6 @@ from qconvert.planning.roles import Model
 from qconvert.planning.selection import Choice, choose, scheme_text
 from qconvert.schemes.quality import CALIBRATED, Error, json_number
 from qconvert.schemes.scheme import Form, Scheme
-from qconvert.wording import listed
 
 
 @dataclass(frozen=True)
@@ -260,8 +259,7 @@ def _notes_on_files(source: Checkpoint, layout: Layout, written: Mapping[str, by
         yield "Runtimes need a config.json: convert the model's folder, or copy the manifest's quantization_config."
     if not layout.serves(source.config or {}):
         yield f"WARNING: diffusers does not load the {layout.name} layout; only qconvert will. It loads --layout bnb."
-    if old := source.old_weights:
-        yield f"Not carried over, as other copies of the weights: {listed(old, 5)}."
+    yield from left_behind(source.old_weights)
 
 
 def _by_shard(records: Sequence[Record]) -> dict[int, list[Record]]:
