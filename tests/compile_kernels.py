@@ -43,6 +43,11 @@ def compile_only(program, grid, *arguments, **constants):
     if re.search(r"warp_group_dot %[^:]*(: i32[^:]*)*: tensor<", kernel.asm["ttgir"]):  # an operand in registers
         assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d+)", kernel.asm["ptx"])) == {"0"}
         print("waits")
+    before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+    assert bool(waits) == kernel.metadata.launch_pdl
+    if waits:
+        assert not re.search(r"(ld|st|atom|shared)\.global", before)
+        print("early")
     print(program.__name__)
 
 

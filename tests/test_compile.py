@@ -20,8 +20,8 @@ def test_every_program_compiles(capability, triton_kernels):
 
     public = {
         name
-        for module in (triton_kernels.programs, programs, switchback, updates)
+        for module in (triton_kernels.programs, triton_kernels.balancing, programs, switchback, updates)
         for name, member in vars(module).items()
         if name[0] != "_" and hasattr(member, "fn") and member.fn.__module__ == module.__name__
     }
-    assert set(done.stdout.split()) == public | ({"waits"} if capability == "90" else set())
+    assert set(done.stdout.split()) == public | ({"waits", "early"} if capability == "90" else set())

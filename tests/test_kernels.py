@@ -106,15 +106,20 @@ def test_compare(triton_kernels, device):
     torch.testing.assert_close(triton_kernels.compare(source, decoded), reference.compare(source, decoded))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_energy(axis, triton_kernels, device):
-    arguments = (
-        awkward(70, 1100, torch.bfloat16, device),
-        *(torch.rand(n, device=device) for n in (70, 1100)),
-        axis,
-        4.0,
-    )
-    torch.testing.assert_close(triton_kernels.energy(*arguments), reference.energy(*arguments), rtol=1e-5, atol=0)
+@pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
+def test_column_energies(size, triton_kernels, device):
+    arguments = awkward(71, 1100, torch.bfloat16, device) * size, torch.rand(1100, device=device) + 0.1, 4.0
+    ours, twin = (kernels.column_energies(*arguments) for kernels in (triton_kernels, reference))
+    torch.testing.assert_close(ours, twin, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dead", [slice(0), slice(5, None, 7), slice(None)])
+def test_evening_out(dead, triton_kernels, device):
+    factors, energies = ((torch.randn(2100, device=device) * spread).exp() for spread in (1, 4))
+    energies[dead] = 0
+    ours, twin = (kernels.evened(factors, energies, 16.0) for kernels in (triton_kernels, reference))
+    torch.testing.assert_close(ours, twin, rtol=1e-5, atol=0)
+    assert (ours[dead] == 1).all()
 
 
 def test_decoding_saturates(triton_kernels, device):

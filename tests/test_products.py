@@ -195,7 +195,7 @@ def test_an_input_that_does_not_fit_is_refused(device):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("shape", [(9001, 2080), (1024, 4096), (4096, 14336)])
+@pytest.mark.parametrize("shape", [(10001, 2080), (1024, 4096), (4096, 14336)])
 @pytest.mark.parametrize(
     ("scheme", "extras"), [("int4:128", {}), ("nf4", EXTRAS[0]), ("nvfp4", EXTRAS[-1]), ("int8-row", {})], ids=str
 )
@@ -217,6 +217,28 @@ def test_eight_bit_tiles_at_full_size(scheme, kind, shape, device):
         x, bias, _ = case(matrix, tokens, torch.float16)
         twin = Product(form, device, None).linear(x.float(), parts, bias)
         assert worst_error(Operators(form).linear(x, parts, bias), twin) < 4e-3, tokens
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [1, 16, 128, 600])
+def test_a_product_that_is_launched_early_waits_for_its_input(tokens, device):
+    form, parts, matrix = quantized("nf4", (4096, 4096), device, column_scale=True)
+    parts = parts._replace(column_scale=parts.column_scale / matrix.square().sum(dim=1).mean().sqrt().item())
+
+    def chain(x, between):
+        for _ in range(12):
+            x = Operators(form).linear(x, parts, None)
+            between()
+        return x
+
+    x, graph = torch.randn(tokens, 4096, device=device).bfloat16(), torch.cuda.CUDAGraph()
+    chain(x, torch.cuda.synchronize)
+    with torch.cuda.graph(graph):
+        y = chain(x, lambda: None)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert y.isfinite().all() and torch.equal(y, chain(x, torch.cuda.synchronize))
 
 
 @needs_gpu

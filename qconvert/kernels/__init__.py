@@ -58,8 +58,17 @@ class Kernels(Protocol):
     def compare(self, source: Tensor, decoded: Tensor) -> Tensor:
         """For each row, in float64: the energy of source, decoded and their difference, and the largest gap."""
 
-    def energy(self, weight: Tensor, rows: Tensor, columns: Tensor, axis: int, cap: float) -> Tensor:
-        """The sum along `axis` of `(weight * rows[:, None] * columns) ** 2`, each square held to `cap`."""
+    def column_energies(self, weight: Tensor, factors: Tensor, cap: float) -> Tensor:
+        """Each column's sum of squares in `weight * factors`, once each row has a mean square of 1.
+
+        No square counts for more than `cap`.
+        """
+
+    def evened(self, factors: Tensor, energies: Tensor, limit: float) -> Tensor:
+        """The factors that would make such energies equal, with a geometric mean of 1, and then held to a range.
+
+        The range is from `1 / limit` to `limit`. A column with no energy gets 1.
+        """
 
 
 def kernels_for(device: torch.device) -> Kernels:

@@ -1,4 +1,4 @@
-"""The Triton side of every kernel: allocates, picks tiles, and launches `programs`.
+"""The Triton side of every kernel: allocates, picks tiles, and launches `programs` and `balancing`.
 
 Tiles are computed, never tuned at launch. The `Kernels` protocol documents each function.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels import programs, reference
+from qconvert.kernels import balancing, programs, reference
 from qconvert.kernels.blocks import FEEDBACK_COLUMNS, Trials, shape_of, to_blocks
 from qconvert.kernels.reference import MANTISSA_BITS, largest_finite, plain_scale
 from qconvert.kernels.tables import tables
@@ -99,9 +99,9 @@ def _pieces(blocks: Tensor, tile: int, longest: int) -> tuple[int, int, Constant
 
 def ranges(blocks: Tensor) -> tuple[Tensor, Tensor]:
     count, parts, tile = _pieces(blocks, _TILE, 1024)
-    low, high = (blocks.new_empty(len(blocks), parts, dtype=torch.float32) for _ in range(2))
+    low, high = (blocks.new_empty(len(blocks) * parts, dtype=torch.float32) for _ in range(2))
     launch(programs.ranges, count, blocks, low, high, *blocks.shape, **tile)
-    return (low.amin(dim=1), high.amax(dim=1)) if parts > 1 else (low.view(-1), high.view(-1))
+    return (low.view(-1, parts).amin(dim=1), high.view(-1, parts).amax(dim=1)) if parts > 1 else (low, high)
 
 
 def _round(
@@ -203,12 +203,21 @@ def compare(source: Tensor, decoded: Tensor) -> Tensor:
     return sums
 
 
-def energy(weight: Tensor, rows: Tensor, columns: Tensor, axis: int, cap: float) -> Tensor:
-    height, width = (8, 1024) if axis == 1 else (64, 128)
-    tiles = ceil_div(len(rows), height), ceil_div(len(columns), width)
-    sums = rows.new_empty(tiles[axis], weight.shape[1 - axis])
+def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
+    rows, columns = shape_of(weight)
+    units, sums = factors.new_empty(rows), factors.new_empty(ceil_div(rows, 64), columns)
     launch(
-        programs.energy, tiles[0] * tiles[1], weight, rows, columns, sums, *weight.shape,
-        AXIS=axis, CAP=cap, ROWS=height, COLUMNS=width,
+        balancing.row_units, ceil_div(rows, 2), weight, factors, units, rows, columns,
+        LEAST_PEAK=reference.LEAST_PEAK, LEAST_MEAN=reference.LEAST_MEAN, ROWS=2, COLUMNS=1024,
+    )  # fmt: skip
+    launch(
+        balancing.column_energies, len(sums) * ceil_div(columns, 128), weight, units, factors, sums, rows, columns,
+        CAP=cap, ROWS=64, COLUMNS=128,
     )  # fmt: skip
     return sums.sum(dim=0)
+
+
+def evened(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
+    result = torch.empty_like(factors)
+    launch(balancing.even_out, 1, factors, energies, result, len(factors), LIMIT=limit, COLUMNS=2048, num_warps=16)
+    return result

@@ -23,6 +23,8 @@ def to_blocks(matrix: Tensor, scheme: Scheme) -> Tensor:
     down, across = scheme.scale_shape(shape)
     if (down * height, across * width) != shape:
         matrix = torch.nn.functional.pad(matrix, (0, across * width - columns, 0, down * height - rows))
+    if height == 1:
+        return matrix.contiguous().view(-1, width)
     return matrix.view(down, height, across, width).transpose(1, 2).reshape(down * across, -1).contiguous()
 
 
@@ -30,8 +32,8 @@ def spread(per_block: Tensor, scheme: Scheme, shape: Shape2, rows: slice = slice
     """Each block's value at each of its elements, for some rows of a matrix of `shape`."""
     height, width = scheme.block_for(shape)
     start, stop, _ = rows.indices(shape[0])
-    picked = per_block[torch.arange(start, stop, device=per_block.device) // height]
-    return picked[:, :, None].expand(-1, -1, width).reshape(stop - start, -1)[:, : shape[1]]
+    picked = rows if height == 1 else torch.arange(start, stop, device=per_block.device) // height
+    return per_block[picked, :, None].expand(-1, -1, width).reshape(stop - start, -1)[:, : shape[1]]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The Triton programs. `accelerated` launches them, and `reference` says what they compute.
+"""The Triton programs that round, decode and measure. `accelerated` launches them, and `reference` is their twin.
 
 A grid arrives as constants: BITS, LOWEST (an integer grid's first number), TOP, and SHIFT, which is 0 for
 an integer grid and otherwise says how `tables.Tables` cut floats into cells. A tile of a matrix is
@@ -8,38 +8,17 @@ an integer grid and otherwise says how `tables.Tables` cut floats into cells. A 
 import triton
 import triton.language as tl
 
-# Adding 1.5 * 2^23 rounds a small float to an integer, ties to even, and leaves that in the low bits.
-ROUNDER = tl.constexpr(12582912.0)
-ROUNDER_BITS = tl.constexpr(0x4B400000)
-SMALLEST_SCALE = tl.constexpr(2.0**-126)
-LARGEST_SCALE = tl.constexpr(2.0**127)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def _look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """`table[index]` for 32-bit entries.
-
-    Triton gives each `tl.load` a thread layout of its own, and moves the tile there and back through
-    shared memory. An elementwise instruction leaves the tile where it is, which halves the kernels' work.
-    """
-    if INTERPRETED:
-        entry = tl.load(table + index)
-    else:
-        word = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [table + index], tl.int32, True, 1)
-        entry = word.to(table.dtype.element_ty, bitcast=True)
-    return entry
-
-
-@triton.jit
-def _clamp(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, tl.full((), LOW, tl.float32)), tl.full((), HIGH, tl.float32))
-
-
-@triton.jit
-def _inverse(scale: tl.tensor) -> tl.tensor:
-    usable = tl.abs(scale) >= SMALLEST_SCALE
-    return tl.where(usable, tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), tl.where(usable, scale, 1.0)), 0.0)
+from qconvert.kernels.primitives import (
+    LARGEST_SCALE,
+    ROUNDER,
+    ROUNDER_BITS,
+    SMALLEST_SCALE,
+    clamp,
+    inverse,
+    load_rows,
+    look_up,
+    own_tile,
+)
 
 
 @triton.jit
@@ -47,11 +26,11 @@ def _nearest(
     x: tl.tensor, cells: tl.tensor, BITS: tl.constexpr, LOWEST: tl.constexpr, SHIFT: tl.constexpr
 ) -> tl.tensor:
     if SHIFT == 0:
-        rounded = _clamp(x, LOWEST, LOWEST + (1 << BITS) - 1) + ROUNDER
+        rounded = clamp(x, LOWEST, LOWEST + (1 << BITS) - 1) + ROUNDER
         code = rounded.to(tl.int32, bitcast=True) - (ROUNDER_BITS + LOWEST)
     else:
         raw = x.to(tl.uint32, bitcast=True)
-        entry = _look_up(cells, raw >> SHIFT).to(tl.uint32, bitcast=True)
+        entry = look_up(cells, raw >> SHIFT).to(tl.uint32, bitcast=True)
         chosen = tl.where((raw << (32 - SHIFT)) > entry, entry >> BITS, entry)
         code = chosen.to(tl.int32, bitcast=True) & ((1 << BITS) - 1)
     return code
@@ -62,16 +41,16 @@ def _value(code: tl.tensor, values: tl.tensor, LOWEST: tl.constexpr, SHIFT: tl.c
     if SHIFT == 0:
         value = (code | ROUNDER_BITS).to(tl.float32, bitcast=True) - (ROUNDER - LOWEST)
     else:
-        value = _look_up(values, code.to(tl.uint32, bitcast=True))
+        value = look_up(values, code.to(tl.uint32, bitcast=True))
     return value
 
 
 @triton.jit
 def _storable(scale: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     if MANTISSA == 10:
-        scale = _clamp(scale, -65504.0, 65504.0).to(tl.float16).to(tl.float32)
+        scale = clamp(scale, -65504.0, 65504.0).to(tl.float16).to(tl.float32)
     elif MANTISSA < 23:
-        raw = _clamp(scale, -LARGEST_SCALE, LARGEST_SCALE).to(tl.int32, bitcast=True)
+        raw = clamp(scale, -LARGEST_SCALE, LARGEST_SCALE).to(tl.int32, bitcast=True)
         scale = ((raw + (1 << (22 - MANTISSA))) & -(1 << (23 - MANTISSA))).to(tl.float32, bitcast=True)
     return scale
 
@@ -81,14 +60,6 @@ def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x45D9F3B
     x = (x ^ (x >> 16)) * 0x45D9F3B
     return x ^ (x >> 16)
-
-
-@triton.jit
-def _tile(columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's rows, in 64 bits, and its place across the matrix."""
-    across = tl.cdiv(columns, WIDTH)
-    program = tl.program_id(0)
-    return (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS), program % across
 
 
 @triton.jit
@@ -166,7 +137,7 @@ def pack(
     codes: tl.tensor, packed: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: tl.tensor,
     BITS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, tile = _tile(columns, ROWS, COLUMNS)
+    row, tile = own_tile(columns, ROWS, COLUMNS)
     column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     code = tl.load(codes + row[:, None] * columns + column, (row[:, None] < rows) & (column < columns), other=0)
     _store_packed(packed, code.to(tl.int32), row, tile, rows, width, BITS)
@@ -177,7 +148,7 @@ def unpack(
     packed: tl.tensor, codes: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: tl.tensor,
     BITS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, tile = _tile(columns, ROWS, COLUMNS)
+    row, tile = own_tile(columns, ROWS, COLUMNS)
     column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     code = _load_packed(packed, row, tile, rows, width, BITS, COLUMNS)
     tl.store(codes + row[:, None] * columns + column, code.to(tl.uint8), (row[:, None] < rows) & (column < columns))
@@ -193,7 +164,7 @@ def quantize(
     ROWS: tl.constexpr, SPANS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Round and pack. With FIT each span is a whole block, whose scale is found here and stored."""
-    row, tile = _tile(columns, ROWS, SPANS * SPAN)
+    row, tile = own_tile(columns, ROWS, SPANS * SPAN)
     line = row[:, None, None]
     first = (tile * SPANS + tl.arange(0, SPANS)[None, :, None]) * SPAN
     column = first + tl.arange(0, SPAN)[None, None, :]
@@ -216,8 +187,8 @@ def quantize(
             scale = _storable(scale, MANTISSA)
         tl.store(scales + block, scale, exists)
     else:
-        scale = _look_up(scales, tl.where(exists, block, 0))
-    factor = _inverse(scale)
+        scale = look_up(scales, tl.where(exists, block, 0))
+    factor = inverse(scale)
     x *= factor
     if zeros is not None:
         if FIT:
@@ -230,7 +201,7 @@ def quantize(
     code = _nearest(x, cells, BITS, LOWEST, SHIFT)
     if neighbours is not None:
         near = _value(code, values, LOWEST, SHIFT)
-        other = _look_up(neighbours, code * 2 + (x > near).to(tl.int32))
+        other = look_up(neighbours, code * 2 + (x > near).to(tl.int32))
         noise = _mix(_mix((line ^ seed).to(tl.uint32)) ^ _mix((column + 1).to(tl.uint32)))
         chance = (noise >> 8).to(tl.float32) * (1.0 / 16777216) * tl.abs(_value(other, values, LOWEST, SHIFT) - near)
         code = tl.where(chance < tl.abs(x - near), other, code)
@@ -246,13 +217,13 @@ def dequantize(
     BITS: tl.constexpr, LOWEST: tl.constexpr, SHIFT: tl.constexpr, LIMIT: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, SPANS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, tile = _tile(columns, ROWS, SPANS * SPAN)
+    row, tile = own_tile(columns, ROWS, SPANS * SPAN)
     line = row[:, None, None]
     first = (tile * SPANS + tl.arange(0, SPANS)[None, :, None]) * SPAN
     column = first + tl.arange(0, SPAN)[None, None, :]
     block = _block_index(line, first, columns, HEIGHT, WIDTH)
     exists = (line < rows) & (first < columns)
-    scale = _look_up(scales, tl.where(exists, block, 0))
+    scale = look_up(scales, tl.where(exists, block, 0))
 
     code = _load_packed(packed, row, tile, rows, width, BITS, SPANS * SPAN)
     x = _value(tl.reshape(code, (ROWS, SPANS, SPAN)), values, LOWEST, SHIFT)
@@ -273,19 +244,13 @@ def _pieces(
     return piece, piece // parts, (piece % parts)[:, None] * PIECE
 
 
-@triton.jit
-def _load_run(blocks: tl.tensor, block: tl.tensor, place: tl.tensor, count: tl.tensor, size: tl.tensor) -> tl.tensor:
-    inside = (block[:, None] < count) & (place < size)
-    return tl.load(blocks + block[:, None] * size + place, inside, other=0.0).to(tl.float32)
-
-
 @triton.jit(do_not_specialize=["count"])
 def ranges(
     blocks: tl.tensor, lows: tl.tensor, highs: tl.tensor, count: tl.tensor, size: tl.tensor,
     SPLIT: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr,
 ) -> None:  # fmt: skip
     piece, block, start = _pieces(size, SPLIT, PIECES, PIECE)
-    x = _load_run(blocks, block, start + tl.arange(0, PIECE)[None, :], count, size)
+    x = load_rows(blocks, block, start + tl.arange(0, PIECE)[None, :], count, size)
     tl.store(lows + piece, tl.minimum(tl.min(x, 1), 0.0), block < count)
     tl.store(highs + piece, tl.maximum(tl.max(x, 1), 0.0), block < count)
 
@@ -312,13 +277,13 @@ def try_scales(
     without exchanging anything with its neighbours.
     """
     piece, block, start = _pieces(size, SPLIT, PIECES, PIECE)
-    unit = _inverse(_look_up(plains, tl.minimum(block, count - 1)))
+    unit = inverse(look_up(plains, tl.minimum(block, count - 1)))
     if middles is not None:
-        middle = _look_up(middles, tl.minimum(block, count - 1)) * unit
+        middle = look_up(middles, tl.minimum(block, count - 1)) * unit
     runs = ()
     for run in tl.static_range(PIECE // RUN):
         place = start + run * RUN + tl.arange(0, RUN)[None, :]
-        runs = runs + (_load_run(blocks, block, place, count, size) * unit[:, None],)  # type: ignore[assignment]  # noqa: RUF005
+        runs = runs + (load_rows(blocks, block, place, count, size) * unit[:, None],)  # type: ignore[assignment]  # noqa: RUF005
 
     out = sums + piece
     for trial in range(TRIALS):
@@ -333,9 +298,9 @@ def try_scales(
             if middles is not None:
                 q += offset
             if SHIFT == 0:
-                q = (_clamp(q, LOWEST, TOP) + ROUNDER) - ROUNDER
+                q = (clamp(q, LOWEST, TOP) + ROUNDER) - ROUNDER
             else:
-                q = _look_up(rough, q.to(tl.uint32, bitcast=True) >> ROUGH_SHIFT)
+                q = look_up(rough, q.to(tl.uint32, bitcast=True) >> ROUGH_SHIFT)
             if middles is not None:
                 q -= offset
             weighted = (runs[run] * runs[run] * EMPHASIS + 1.0) * q
@@ -360,10 +325,10 @@ def choose_scales(
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     exists = block < count
     plain = tl.load(plains + block, exists, other=0.0)
-    unit = _inverse(plain)
+    unit = inverse(plain)
     if outers is not None:
         outer = tl.load(outers + block, exists, other=0.0)
-        outer_unit = _inverse(outer)
+        outer_unit = inverse(outer)
     least = tl.full((BLOCKS,), float("inf"), tl.float32)
     scale = tl.zeros((BLOCKS,), tl.float32)
     best = tl.zeros((BLOCKS,), tl.int32)
@@ -400,16 +365,16 @@ def feed_back(
     target = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     row, line = tl.minimum(target, rows - 1), tl.arange(0, LINES)[:, None]
     kept = tl.minimum(line, lines - 1)
-    tile = _look_up(running, kept * rows + row)
+    tile = look_up(running, kept * rows + row)
     j = 0
     while j < lines:
         place = j * rows + row
-        scale, offset = _look_up(scales, place), 0.0
+        scale, offset = look_up(scales, place), 0.0
         if offsets is not None:
-            offset = _look_up(offsets, place)
-        goal, weights = _look_up(wanted, place), _look_up(upper, j * lines + kept)
+            offset = look_up(offsets, place)
+        goal, weights = look_up(wanted, place), look_up(upper, j * lines + kept)
         x = tl.sum(tl.where(line == j, tile, 0.0), 0, keep_dims=True)
-        code = _nearest(x * _inverse(scale) + offset, cells, BITS, LOWEST, SHIFT)
+        code = _nearest(x * inverse(scale) + offset, cells, BITS, LOWEST, SHIFT)
         lost = goal - (_value(code, values, LOWEST, SHIFT) - offset) * scale
         tile += weights * lost
         tl.store(codes + place, code.to(tl.uint8), target < rows)
@@ -438,24 +403,3 @@ def compare(source: tl.tensor, decoded: tl.tensor, sums: tl.tensor, columns: tl.
     tl.store(sums + row * 4 + 1, tl.sum(after))
     tl.store(sums + row * 4 + 2, tl.sum(lost))
     tl.store(sums + row * 4 + 3, tl.max(largest))
-
-
-@triton.jit(do_not_specialize=["rows"])
-def energy(
-    weight: tl.tensor, row_factors: tl.tensor, column_factors: tl.tensor, sums: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor,
-    AXIS: tl.constexpr, CAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One partial sum for each tile along AXIS. Adding them afterwards, not atomically, keeps runs equal."""
-    row, tile = _tile(columns, ROWS, COLUMNS)
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)
-    inside = (row[:, None] < rows) & (column[None, :] < columns)
-    x = tl.load(weight + row[:, None] * columns + column[None, :], inside, other=0.0).to(tl.float32)
-    x *= tl.load(row_factors + row, row < rows, other=0.0)[:, None]
-    x *= tl.load(column_factors + column, column < columns, other=0.0)[None, :]
-    squares = tl.minimum(x * x, CAP)
-    if AXIS == 1:
-        tl.store(sums + tile.to(tl.int64) * rows + row, tl.sum(squares, 1), row < rows)
-    else:
-        down = (tl.program_id(0) // tl.cdiv(columns, COLUMNS)).to(tl.int64)
-        tl.store(sums + down * columns + column, tl.sum(squares, 0), column < columns)

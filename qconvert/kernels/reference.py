@@ -18,12 +18,14 @@ NAME = "torch"
 
 SMALLEST_SCALE = 2.0**-126
 """Below this a scale has no finite inverse, and its block is stored as zeros."""
+LEAST_PEAK, LEAST_MEAN = 1e-30, 1e-12
+"""What a row of zeros is taken to have, as its largest size and, in units of that, as its mean square."""
 MANTISSA_BITS = {"F32": 23, "F16": 10, "BF16": 7, "E8M0": 0}
 
 
 def _slabs(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
     """Runs of rows whose temporaries stay in a CPU's cache, or small beside a GPU's memory."""
-    step = max(1, (2**18 if device.type == "cpu" else 2**23) // columns)
+    step = max(1, (2**18 if device.type == "cpu" else 2**24) // columns)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
@@ -46,6 +48,10 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 def unpack(packed: Tensor, columns: int, bits: int) -> Tensor:
     rows, width = shape_of(packed)
+    if bits == 8:
+        return packed.clone(memory_format=torch.contiguous_format)
+    if bits == 4:
+        return torch.stack([packed & 15, packed >> 4], dim=-1).view(rows, -1)[:, :columns].contiguous()
     count = 8 // math.gcd(bits, 8)
     size = count * bits // 8
     runs = torch.nn.functional.pad(packed, (0, -width % size)).view(rows, -1, size)
@@ -234,12 +240,17 @@ def compare(source: Tensor, decoded: Tensor) -> Tensor:
     return sums
 
 
-def energy(weight: Tensor, rows: Tensor, columns: Tensor, axis: int, cap: float) -> Tensor:
-    sums = rows.new_zeros(weight.shape[1 - axis])
+def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
+    sums = torch.zeros_like(factors)
     for slab in _slabs(*shape_of(weight), weight.device):
-        squares = (weight[slab] * rows[slab, None]).mul_(columns).square_().clamp_(max=cap)
-        if axis == 1:
-            sums[slab] = squares.sum(dim=1)
-        else:
-            sums += squares.sum(dim=0)
+        x = weight[slab].float()
+        peaks = x.abs().amax(dim=1, keepdim=True).clamp_(min=LEAST_PEAK)  # keeps each row's squares in range
+        squares = (x / peaks).mul_(factors).square_()
+        sums += squares.div_(squares.mean(dim=1, keepdim=True).clamp_(min=LEAST_MEAN)).clamp_(max=cap).sum(dim=0)
     return sums
+
+
+def evened(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
+    live = energies > 0
+    logs = torch.where(live, factors.log() - 0.5 * energies.log(), 0.0)
+    return torch.where(live, logs - logs.sum() / live.sum().clamp(min=1), 0.0).exp().clamp_(1 / limit, limit)

@@ -4,10 +4,7 @@ Columns with small weights tend to meet large activations. Scaling them up befor
 the precision that they need, with no data.
 """
 
-import math
 from collections.abc import Iterable, Sequence
-from functools import reduce
-from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -17,11 +14,10 @@ from qconvert.kernels import Kernels
 _ROUNDS = 2
 _CAP = 16.0
 """A weight counts as four times its row's typical size at most, so that one outlier cannot coarsen a whole column."""
-_LIMIT = math.log(16)
-_TOLERATED = math.log(1.5)
+_LIMIT = 16.0
+_TOLERATED = 1.5
 """A large column is scaled down only by what it has beyond this. Scaling down costs it precision, and
 in some models (GPT-2) the slightly large columns are those that meet the largest activations."""
-_NO_CAP = 1e30
 
 
 def column_scales(matrix: Tensor, kernels: Kernels) -> Tensor:
@@ -31,22 +27,21 @@ def column_scales(matrix: Tensor, kernels: Kernels) -> Tensor:
 
 def column_scales_of(chunks: Iterable[Tensor], kernels: Kernels) -> Tensor:
     """For a matrix in chunks of rows, which are gone through several times."""
-    units = []
+    factors = _evened(chunks, None, kernels)
+    for _ in range(_ROUNDS - 1):
+        factors = _evened(chunks, factors, kernels)
+    return factors.clamp(1 / _TOLERATED, 1) / factors
+
+
+def _evened(chunks: Iterable[Tensor], factors: Tensor | None, kernels: Kernels) -> Tensor:
+    """One round, which refines the factors that multiply the columns."""
+    total = None
     for chunk in chunks:
-        (low, high), width = kernels.ranges(chunk), chunk.shape[1]
-        units.append(torch.maximum(high, -low).clamp_(min=1e-30).reciprocal_())  # keeps each row's squares in range
-
-    def energies(chunk: Tensor, unit: Tensor, inverse: Tensor) -> Tensor:
-        rows = unit * (kernels.energy(chunk, unit, inverse, 1, _NO_CAP) / width).clamp_(min=1e-12).rsqrt_()
-        return kernels.energy(chunk, rows, inverse, 0, _CAP)
-
-    height, logs = sum(map(len, units)), units[0].new_zeros(width)
-    for _ in range(_ROUNDS):
-        energy = reduce(torch.add, map(energies, chunks, units, repeat((-logs).exp())))
-        live = energy > 0
-        logs = torch.where(live, logs + 0.5 * (energy / height).log(), 0.0)
-        logs = torch.where(live, logs - logs.sum() / live.sum().clamp(min=1), 0.0).clamp_(-_LIMIT, _LIMIT)
-    return (logs - logs.clamp(0, _TOLERATED)).exp()
+        factors = chunk.new_ones(chunk.shape[1], dtype=torch.float32) if factors is None else factors
+        energies = kernels.column_energies(chunk, factors, _CAP)
+        total = energies if total is None else total.add_(energies)
+    assert factors is not None and total is not None
+    return kernels.evened(factors, total, _LIMIT)
 
 
 def pooled(scales: Tensor, weights: Sequence[int]) -> Tensor:

@@ -1,8 +1,9 @@
 """The Triton side of the products: allocates, and launches `programs` under the tiles that `tiles` gives."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class Kernels:
         scheme, nested = form.scheme, form.scheme.scale
         grids = scheme.grid, nested.grid if isinstance(nested, Scheme) else scheme.grid
         self._lookups = tuple(tables(grid, device).values for grid in grids)
+        self._launcher: Callable[..., Launcher] = partial(Launcher, early=card.launches_early)
         self._launchers: dict[tuple[object, ...], Launcher] = {}
         self._whole_row = max(power_of_two(self._columns), 1024)
 
@@ -43,14 +45,14 @@ class Kernels:
     @cached_property
     def _prepare(self) -> Launcher:
         warps = min(max(self._whole_row // 1024, 4), 32)
-        return Launcher(programs.prepare, warps, FORM=self._coding, COLUMNS=self._whole_row)
+        return self._launcher(programs.prepare, warps, FORM=self._coding, COLUMNS=self._whole_row)
 
     @cached_property
     def _vector(self) -> tuple[int, Launcher]:
         tile = tiles.for_vector(self._form)
         run = self._span(128 // self._form.scheme.grid.bits)
         constants = {"FORM": self._coding, "ROWS": tile.rows, "RUNS": tile.columns // run, "RUN": run}
-        return ceil_div(self._rows, tile.rows), Launcher(programs.vector, tile.warps, 1, **constants)
+        return ceil_div(self._rows, tile.rows), self._launcher(programs.vector, tile.warps, 1, **constants)
 
     def vector(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, experts: Tensor | None) -> Tensor:
         """The whole product in one launch, or two with a low-rank branch. Each token reads the weight anew."""
@@ -83,7 +85,7 @@ class Kernels:
     def _tiled(self, tile: Tile, steps: int, dtype: torch.dtype) -> Launcher:
         if (key := (tile, steps, dtype)) not in self._launchers:
             grid = self._form.scheme.grid
-            self._launchers[key] = Launcher(
+            self._launchers[key] = self._launcher(
                 programs.tiled, tile.warps, tile.stages, FORM=replace(self._coding, stages=0),
                 UNPACK=unpacking(grid, dtype) if grid.bits == 4 else None,
                 ROWS=tile.rows, TOKENS=tile.tokens, COLUMNS=tile.columns, SPAN=self._span(tile.columns), STEPS=steps,
@@ -92,7 +94,7 @@ class Kernels:
 
     def _add_shares(self, shares: Tensor, y: Tensor, tokens: int) -> None:
         if (key := (len(shares),)) not in self._launchers:
-            self._launchers[key] = Launcher(programs.add_shares, SHARES=len(shares), SIZE=_SUMMED_TOGETHER)
+            self._launchers[key] = self._launcher(programs.add_shares, SHARES=len(shares), SIZE=_SUMMED_TOGETHER)
         self._launchers[key]((ceil_div(y.numel(), _SUMMED_TOGETHER), 1, 1), shares, y, self._rows, tokens)
 
     def tiled(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None) -> Tensor:
@@ -117,7 +119,7 @@ class Kernels:
         tile = tiles.for_expand(self._form)
         if (key := (dtype,)) not in self._launchers:
             run = self._span(128 // self._form.scheme.grid.bits)
-            self._launchers[key] = Launcher(
+            self._launchers[key] = self._launcher(
                 programs.expand, tile.warps, FORM=self._coding, LIMIT=largest_finite(dtype),
                 ROWS=tile.rows, RUNS=tile.columns // run, RUN=run,
             )  # fmt: skip
@@ -129,12 +131,12 @@ class Kernels:
     @cached_property
     def _requantize(self) -> Launcher:
         run, warps = self._span(128 // self._form.scheme.grid.bits), min(self._whole_row // 1024, 32)
-        return Launcher(programs.requantize, warps, FORM=self._coding, RUNS=self._whole_row // run, RUN=run)
+        return self._launcher(programs.requantize, warps, FORM=self._coding, RUNS=self._whole_row // run, RUN=run)
 
     @cached_property
     def _round(self) -> Launcher:
         bare = replace(self._coding, stages=0)
-        return Launcher(programs.prepare, min(self._whole_row // 1024, 32), FORM=bare, COLUMNS=self._whole_row)
+        return self._launcher(programs.prepare, min(self._whole_row // 1024, 32), FORM=bare, COLUMNS=self._whole_row)
 
     def requantize(self, parts: Parts, kind: str, core: Tensor | None) -> tuple[Tensor, Tensor]:
         """The weight's core as int8 or fp8, and a scale for each row. Given `core`, that is rounded instead."""
@@ -171,7 +173,7 @@ class Kernels:
         rows, tokens, rowwise, fp8 = self._rows, line_scales.numel(), scales.numel() > 1, line.dtype != torch.int8
         tile = tiles.for_eight(rows, tokens, fp8, self._card)
         if (key := (tile, rowwise)) not in self._launchers:
-            self._launchers[key] = Launcher(
+            self._launchers[key] = self._launcher(
                 programs.eight, tile.warps, tile.stages, FORM=self._coding, ROWWISE=int(rowwise),
                 ROWS=tile.rows, TOKENS=tile.tokens, COLUMNS=tile.columns,
             )  # fmt: skip

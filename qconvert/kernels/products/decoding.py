@@ -6,7 +6,7 @@ FORM is a `coding.Coding`. `lookups` holds the values of the weights' grid and o
 import triton
 import triton.language as tl
 
-from qconvert.kernels.programs import INTERPRETED
+from qconvert.kernels.primitives import INTERPRETED
 
 TWO_TO_23 = tl.constexpr(8388608.0)
 TWO_TO_23_BITS = tl.constexpr(0x4B000000)
@@ -14,7 +14,7 @@ TWO_TO_23_BITS = tl.constexpr(0x4B000000)
 
 @triton.jit
 def _fetch(pointer: tl.tensor) -> tl.tensor:
-    """A load that leaves the tile in the threads that hold it, as `programs._look_up` does, for any small type."""
+    """A load that leaves the tile in the threads that hold it, as `primitives.look_up` does, for any small type."""
     KIND: tl.constexpr = pointer.dtype.element_ty
     if INTERPRETED:
         item = tl.load(pointer)

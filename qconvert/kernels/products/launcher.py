@@ -15,9 +15,10 @@ class Launcher:
     Integer arguments must be the same in every call, or listed in the program's `do_not_specialize`.
     """
 
-    def __init__(self, program: Any, warps: int = 4, stages: int = 1, **constants: object) -> None:
+    def __init__(self, program: Any, warps: int = 4, stages: int = 1, early: bool = False, **constants: object) -> None:
+        """`early` overlaps the launch with the end of the kernel before, for which the program must then wait."""
         self._program, self._constants = program, constants
-        self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True, "launch_pdl": early}
         self._trailing = [constants[name] for name in program.arg_names[-len(constants) :]]
         self._compiled: dict[tuple[object, ...], Any] = {}
 

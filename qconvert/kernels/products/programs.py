@@ -6,10 +6,19 @@ factor `down`. FORM is a `coding.Coding`.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
+from qconvert.kernels.primitives import INTERPRETED
 from qconvert.kernels.products.decoding import as_word, decode_tile, load_core, load_runs, scales_and_zeros
 from qconvert.kernels.products.inputs import eight_bits, rotated, transformed
-from qconvert.kernels.programs import INTERPRETED
+
+
+@triton.jit
+def _await_turn() -> None:
+    """Wait for the kernel before. From Hopper on a program is launched early, and must call this before any access."""
+    if not INTERPRETED:  # noqa: SIM102 (Triton prunes one condition at a time)
+        if cuda_capability_geq(9, 0):
+            tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
@@ -30,6 +39,7 @@ def prepare(
     count: tl.tensor, FORM: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Transform a token, and round it if there are `scales`. With `low`, a program for each rank finds that too."""
+    _await_turn()
     token, rank = tl.program_id(0).to(tl.int64), tl.program_id(1)
     expert, _ = _expert_of(experts, token, count)
     column = tl.arange(0, COLUMNS)
@@ -56,6 +66,7 @@ def vector(
     token = tl.program_id(1).to(tl.int64)
     # The last program overlaps the one before, which spares all of them a mask.
     row = tl.minimum(tl.program_id(0) * ROWS, rows - ROWS).to(tl.int64) + tl.arange(0, ROWS)
+    _await_turn()
     expert, exists = _expert_of(experts, token, count)
     HELD: tl.constexpr = 128 // FORM.weights.bits
     total = tl.zeros((ROWS, RUNS), tl.float32)
@@ -144,6 +155,7 @@ def tiled(
     target_token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     row, token = tl.minimum(target_row, rows - 1).to(tl.int64), tl.minimum(target_token, tokens - 1)
 
+    _await_turn()
     words += row[:, None] * (SHARES * STEPS * SPANS)
     for first in tl.range(0, STEPS * SPANS, 16, num_stages=1, loop_unroll_factor=min(4, (STEPS * SPANS + 15) // 16)):
         nth = first + tl.arange(0, 16)[None, :]
@@ -172,6 +184,7 @@ def add_shares(
     shares: tl.tensor, y: tl.tensor, rows: tl.tensor, tokens: tl.tensor, SHARES: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
     """Adding afterwards, and not atomically, keeps runs equal."""
+    _await_turn()
     size = tokens * rows
     place = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
     total = tl.zeros((SIZE,), tl.float32)
@@ -186,6 +199,7 @@ def expand(
     FORM: tl.constexpr, LIMIT: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """The ordinary matrix in one pass, with the low-rank branch and T folded in, and held to LIMIT."""
+    _await_turn()
     ACROSS: tl.constexpr = (FORM.columns + RUNS * RUN - 1) // (RUNS * RUN)
     target = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row, start = tl.minimum(target, rows - 1), tl.program_id(0) % ACROSS * (RUNS * RUN)
@@ -214,6 +228,7 @@ def requantize(
     FORM: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Decode a row, and round it again to int8 or fp8 under one scale."""
+    _await_turn()
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, RUNS * RUN)
     line = tl.reshape(load_core(parts, lookups, row + tl.arange(0, 1), 0, FORM, RUNS, RUN), (RUNS * RUN,))
@@ -248,6 +263,7 @@ def eight(
     row, token = tl.minimum(target_row, rows - 1).to(tl.int64), tl.minimum(target_token, tokens - 1).to(tl.int64)
     EVEN: tl.constexpr = FORM.columns % COLUMNS == 0
 
+    _await_turn()
     sums = tl.zeros((ROWS, TOKENS), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, FORM.columns, COLUMNS):
         column = start + tl.arange(0, COLUMNS)

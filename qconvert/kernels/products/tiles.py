@@ -23,6 +23,11 @@ class Card:
         return self.capability >= (8, 9)
 
     @property
+    def launches_early(self) -> bool:
+        """Whether it has programmatic dependent launch, which saves about half a microsecond a kernel."""
+        return self.capability >= (9, 0)
+
+    @property
     def hopper(self) -> bool:
         """Elsewhere tiles keep to the 99 KiB of shared memory that every card has."""
         return self.capability[0] == 9
@@ -48,6 +53,8 @@ def for_vector(form: Form) -> Tile:
     tall = grid.bits == 4 and rows > 2048
     integers = isinstance(grid, IntGrid)
     height = 8 if tall and (not integers or form.column_scale or form.hadamard) else 4
+    if tall and rows > 10_000:
+        height = 8 if integers else 16
     width = max(min((2 if tall and integers else 4) * warp, power_of_two(columns)), warp, form.hadamard)
     return Tile(min(height, 1 << rows.bit_length() - 1), 1, width, width // warp)
 

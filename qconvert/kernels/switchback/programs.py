@@ -3,15 +3,14 @@
 import triton
 import triton.language as tl
 
-from qconvert.kernels.programs import ROUNDER, SMALLEST_SCALE
+from qconvert.kernels.primitives import ROUNDER, inverse, own_tile
 
 
 @triton.jit
 def _tile(columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's rows and columns."""
-    across = tl.cdiv(columns, COLUMNS)
-    row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
-    return row, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    row, across = own_tile(columns, ROWS, COLUMNS)
+    return row, across * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @triton.jit
@@ -37,12 +36,6 @@ def find_peaks(
 
 
 @triton.jit
-def _inverse(scale: tl.tensor) -> tl.tensor:
-    smallest = tl.full((), SMALLEST_SCALE, tl.float32)
-    return tl.where(scale >= smallest, tl.div_rn(1.0, tl.maximum(scale, smallest)), 0.0)
-
-
-@triton.jit
 def round_weight(
     weight: tl.tensor, scales: tl.tensor, codes: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     ROWWISE: tl.constexpr, TRANSPOSED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -52,11 +45,11 @@ def round_weight(
     place, inside = _places(row, column, rows, columns)
     tile = tl.load(weight + place, inside, other=0.0).to(tl.float32)
     if not ROWWISE:
-        tile *= _inverse(tl.load(scales))
+        tile *= inverse(tl.load(scales))
     elif TRANSPOSED:
-        tile *= _inverse(tl.load(scales + column, column < columns, other=0.0))[None, :]
+        tile *= inverse(tl.load(scales + column, column < columns, other=0.0))[None, :]
     else:
-        tile *= _inverse(tl.load(scales + row, row < rows, other=0.0))[:, None]
+        tile *= inverse(tl.load(scales + row, row < rows, other=0.0))[:, None]
     code = (tile + (ROUNDER + 128)).to(tl.int32, bitcast=True).to(tl.uint8)
     if TRANSPOSED:
         target, within = _places(column, row, columns, rows)

@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-from qconvert.kernels.programs import INTERPRETED, ROUNDER, SMALLEST_SCALE, _clamp, _look_up
+from qconvert.kernels.primitives import INTERPRETED, ROUNDER, SMALLEST_SCALE, clamp, look_up
 from qconvert.kernels.updates import rules
 from qconvert.schemes.grids import DYNAMIC
 
@@ -145,7 +145,7 @@ def _load(moment: tl.tuple, place: tl.tuple, KIND: tl.constexpr) -> tl.tensor:
         value = tl.load(stored + start + offset, inside, other=0.0)
     else:
         code = tl.load(stored + start + offset, inside, other=0 if KIND == SQUARE else ZERO_CODE)
-        value = _look_up(levels, code.to(tl.uint32)) * tl.load(scales + block, present, other=0.0)[:, None, None]
+        value = look_up(levels, code.to(tl.uint32)) * tl.load(scales + block, present, other=0.0)[:, None, None]
         if KIND == SQUARE:
             value = value * value
     return value
@@ -160,14 +160,14 @@ def _store(moment: tl.tuple, place: tl.tuple, value: tl.tensor, noise: tl.tensor
             value = tl.sqrt(value)
             scale = tl.max(tl.max(value.to(tl.int32, bitcast=True), 1), 1).to(tl.float32, bitcast=True)
             rung = _rung(value * _inverse(scale)[:, None, None], 128)
-            code = tl.where(value > 0, _clamp(rung + 256, 257.0, 511.0), 256.0)
+            code = tl.where(value > 0, clamp(rung + 256, 257.0, 511.0), 256.0)
         else:
             raw = value.to(tl.uint32, bitcast=True)
             peak = tl.max(tl.max((raw << 1) | (raw >> 31), 1), 1)  # by size, with the sign riding along
             scale = ((peak >> 1) | (peak << 31)).to(tl.float32, bitcast=True)
             x = value * _inverse(scale)[:, None, None]
             rung = tl.minimum(_rung(tl.abs(x), 64), tl.abs(x) * (1 / SMALLEST_MEAN))
-            code = _clamp(tl.where(x < 0, -rung, rung) + (256 + ZERO_CODE), 256.0, 511.0)
+            code = clamp(tl.where(x < 0, -rung, rung) + (256 + ZERO_CODE), 256.0, 511.0)
         # With 256 added, as here, a float's mantissa is the code and then its fraction.
         fixed = code.to(tl.uint32, bitcast=True) + (noise >> (32 - NOISE_BITS))
         tl.store(stored + start + offset, (fixed >> NOISE_BITS).to(tl.uint8), inside)
