@@ -51,6 +51,8 @@ def write_output(
     """Do every job, and write the side files, the headers and the manifest."""
     surveys = [*(link.readers for link in plan.folding.links), *plan.scale_sharers]
     surveyed = sum(plan.source.tensors[name].nbytes for names in surveys for name in names)
+    for shard in () if workers.remote else plan.shards:
+        staging.reserve(shard.file, shard.size)
     with Crew(sum(job.source.nbytes for job in plan.jobs) + surveyed, progress, plan.in_flight) as crew:
         # Copies need no torch, so they go on during the seconds that it takes to import.
         order, done = ledger.order([job for job in plan.jobs if job.copied], crew)

@@ -330,6 +330,8 @@ def schemes(as_json: AsJson = False) -> None:
 def run() -> None:
     """The entry point of the process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` stops a run as Ctrl-C does
+    # Kept tensors are copied while torch is imported. By default each of their reads would then wait 5 ms for its turn.
+    sys.setswitchinterval(0.0003)
     try:
         app(prog_name="qconvert")
     except SystemExit as stop:

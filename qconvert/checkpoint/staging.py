@@ -1,5 +1,6 @@
 """Building an output under a hidden name, and publishing it by rename once it is whole and on disk."""
 
+import ctypes
 import fcntl
 import os
 import shutil
@@ -19,6 +20,10 @@ from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors
 LONE_FILE = Path("weights.safetensors")
 """The name under which a lone file is planned and staged."""
 _NEW, _OLD, _JOURNAL = "new", "old", "journal"
+
+_allocate = getattr(ctypes.CDLL(None), "fallocate", None)
+"""Linux's own call. Where a file system lacks it, `os.posix_fallocate` would write the whole file instead."""
+_KEEP_SIZE = 1
 
 
 def sync(path: Path) -> None:
@@ -78,20 +83,23 @@ class StagedFiles:
         """Another process gets the files alone, and flushes them itself."""
         return StagedFiles, (self._folder,)
 
-    def _open(self, name: Path) -> int:
-        (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return os.open(self._folder / name, os.O_WRONLY | os.O_CREAT, 0o666)
+    def _open(self, file: Path) -> int:
+        try:
+            return os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            return os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
 
     @contextmanager
     def writing(self, name: Path, offset: int = 0) -> Iterator[Sink]:
-        descriptor = self._open(name)
+        descriptor = self._open(file := self._folder / name)
 
         def write(position: int, data: memoryview) -> None:
             while data:
                 count = os.pwrite(descriptor, data, offset + position)
                 position, data = position + count, data[count:]
                 if self._written:
-                    self._written(self._folder / name)
+                    self._written(file)
 
         try:
             yield write
@@ -138,6 +146,13 @@ class Staging(StagedFiles):
         self.journal = journal
         self.worth_keeping = False
         """Whether the journal has work that a later run could take up."""
+
+    def reserve(self, name: Path, size: int) -> None:
+        """Set a file's blocks aside where that can be done, which makes writing and flushing it faster."""
+        if _allocate:
+            descriptor = self._open(self.path(name))
+            _allocate(descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
+            os.close(descriptor)
 
     def keep_only(self, names: Collection[Path]) -> None:
         for file in list(self._folder.rglob("*")):

@@ -9,7 +9,7 @@ from torch import Tensor
 from qconvert.checkpoint.files import Sink
 from qconvert.checkpoint.header import Placed
 from qconvert.engine.matrices import Chunks, numbered
-from qconvert.engine.measure import RowFigures, decoded_matrix, row_figures
+from qconvert.engine.measure import RowFigures, row_figures
 from qconvert.engine.views import Rescaling
 from qconvert.kernels import Kernels
 from qconvert.kernels.blocks import shape_of, to_blocks
@@ -49,7 +49,7 @@ def quantize_chunks(
             weight = _under(shared, prepared(rows, chunk), form, own_seed, kernels)
         weight = replace(weight, column_scale=column_scale, hadamard=form.hadamard)
         own = fold.of_rows(rows) if fold else None
-        yield weight, row_figures(chunk, decoded_matrix(weight, own, kernels), weight, own, kernels, ranges)
+        yield weight, row_figures(chunk, weight, own, kernels, ranges)
 
 
 def _sample(

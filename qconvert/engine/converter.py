@@ -13,7 +13,7 @@ from qconvert.checkpoint.staging import StagedFiles
 from qconvert.engine.chunked import Joiner, quantize_chunks
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import Chunks, finite_matrix, within_memory
-from qconvert.engine.measure import decoded_matrix, error_between, judged, measure
+from qconvert.engine.measure import error_between, judged, row_figures
 from qconvert.engine.views import Rescaling
 from qconvert.errors import QConvertError
 from qconvert.kernels import Kernels
@@ -86,7 +86,7 @@ class Converter:
             detachable = not self.layout.holds_extras  # a runtime may leave an adapter out, and say nothing
             weight = quantize_matrix(folded, record.form, method, kernels, seed, outer, detachable)
             del folded
-            found = measure(source, decoded_matrix(weight, fold, kernels), weight, fold, record.rounding, kernels)
+            found = judged([row_figures(source, weight, fold, kernels)], weight.scheme, record.rounding)
             self.require_within(found.bound, found.error, [source], weight.scheme, record.name)
             return self.parts(weight, record.name, kernels), source_checksum, found.error
 

@@ -1,6 +1,5 @@
 """The device that does the arithmetic, and moving tensors between it and files."""
 
-import itertools
 import os
 import re
 import threading
@@ -18,7 +17,10 @@ from qconvert.kernels import Kernels, kernels_for
 from qconvert.layouts.encoded import Encoded
 from qconvert.weight import TORCH_DTYPES
 
-_PINNED_BYTES = 8 * 2**20
+_PINNED_BYTES = 16 * 2**20
+"""Each call into torch passes the interpreter lock around, which costs more than a small copy. So pieces are large."""
+_SMALL_BYTES = 2**20
+"""A tensor of this size is not worth a stream of its own."""
 
 
 def _memory(tensor: Tensor) -> memoryview:
@@ -119,26 +121,16 @@ class Device:
 
 
 class _Lane:
-    """One thread's way to the GPU: a stream, and two pinned buffers, one in transit while the other is worked on."""
+    """One thread's way to the GPU: a stream, and a pinned buffer. While it waits for a copy, the others go on."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self.buffers = torch.empty(2, _PINNED_BYTES, dtype=torch.uint8, pin_memory=True).unbind()
-        self._copied = [torch.cuda.Event(blocking=True) for _ in self.buffers]  # type: ignore[no-untyped-call]
+        self._pinned = torch.empty(_PINNED_BYTES, dtype=torch.uint8, pin_memory=True)
+        self.memory = _memory(self._pinned)
 
-    def buffer(self, position: int) -> memoryview:
-        """The buffer for the piece at `position`, once its last copy is over."""
-        slot = position // _PINNED_BYTES % 2
-        self._copied[slot].synchronize()
-        return _memory(self.buffers[slot])
-
-    def copy(self, data: Tensor, position: int, upward: bool) -> None:
-        slot = position // _PINNED_BYTES % 2
-        there = data[position : position + _PINNED_BYTES]
-        here = self.buffers[slot][: len(there)]
-        target, source = (there, here) if upward else (here, there)
-        target.copy_(source, non_blocking=True)
-        self._copied[slot].record(self.stream)
+    def beside(self, piece: Tensor) -> Tensor:
+        """As much of the buffer as `piece` takes."""
+        return self._pinned if len(piece) == _PINNED_BYTES else self._pinned[: len(piece)]
 
 
 class Gpu(Device):
@@ -164,23 +156,30 @@ class Gpu(Device):
             lane: _Lane = self._local.lane
             # Queued kernels may still be writing the tensor, or using the memory that it was just given.
             lane.stream.wait_stream(torch.cuda.default_stream(self.torch))
-            try:
-                with torch.cuda.stream(lane.stream):
-                    yield lane
-            finally:
-                lane.stream.synchronize()
+            with torch.cuda.stream(lane.stream):
+                yield lane
 
     def _fill(self, data: Tensor, tensor: Placed) -> str:
+        if len(data) <= _SMALL_BYTES:
+            checksum = super()._fill(host := torch.empty_like(data, device="cpu"), tensor)
+            data.copy_(host)
+            return checksum
+        pieces = iter(data.split(_PINNED_BYTES))  # type: ignore[no-untyped-call]
         with self._lane() as lane:
-            return stream(tensor, lambda position, _: lane.copy(data, position, upward=True), lane.buffer)
+
+            def upload(_position: int, _read: memoryview) -> None:
+                (piece := next(pieces)).copy_(lane.beside(piece))
+
+            return stream(tensor, upload, lambda _: lane.memory)
 
     def _drain(self, data: Tensor) -> Iterator[memoryview]:
+        if len(data) <= _SMALL_BYTES:
+            yield from super()._drain(data.cpu())
+            return
         with self._lane() as lane:
-            lane.copy(data, 0, upward=False)
-            for start, stop in itertools.pairwise([*range(0, len(data), _PINNED_BYTES), len(data)]):
-                if stop < len(data):
-                    lane.copy(data, stop, upward=False)
-                yield lane.buffer(start)[: stop - start]
+            for piece in data.split(_PINNED_BYTES):  # type: ignore[no-untyped-call]
+                lane.beside(piece).copy_(piece)
+                yield lane.memory[: len(piece)]
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
@@ -41,20 +42,23 @@ def decoded_matrix(weight: QuantizedWeight, fold: Rescaling | None, kernels: Ker
 def measure(
     source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: Rescaling | None, rounding: str, kernels: Kernels
 ) -> Measurement:
-    return judged([row_figures(source, decoded, weight, fold, kernels)], weight.scheme, rounding)
+    energies = _scale_energies(source, weight, fold or Rescaling(), kernels, None)
+    return judged([(kernels.compare(source, decoded).cpu().numpy(), energies)], weight.scheme, rounding)
 
 
 def row_figures(
     source: Tensor,
-    decoded: Tensor,
     weight: QuantizedWeight,
     fold: Rescaling | None,
     kernels: Kernels,
     ranges: tuple[Tensor, Tensor] | None = None,
 ) -> RowFigures:
-    """`ranges` are those of the blocks, where these reach beyond the rows at hand."""
-    sums = kernels.compare(source, decoded).cpu().numpy()
-    return sums, _scale_energies(source, weight, fold or Rescaling(), kernels, ranges).cpu().numpy()
+    """For a caller that needs no decoded matrix, and so holds one float32 copy less than `measure` would.
+
+    `ranges` are those of the blocks, where these reach beyond the rows at hand.
+    """
+    energies = _scale_energies(source, weight, fold or Rescaling(), kernels, ranges)
+    return kernels.compare(source, decoded_matrix(weight, fold, kernels)).cpu().numpy(), energies
 
 
 def judged(chunks: Sequence[RowFigures], scheme: Scheme, rounding: str) -> Measurement:
@@ -104,26 +108,23 @@ def histogram(source: Tensor, decoded: Tensor, error: Error) -> Histogram:
 
 def _scale_energies(
     source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels, ranges: tuple[Tensor, Tensor] | None
-) -> Tensor:
+) -> NDArray[np.float64]:
     """Each row's sum of its weights' squared plain scales: found as they were rounded, weighed as in the source."""
     scheme, (rows, columns) = weight.scheme, weight.shape
-    row_gain, column_gain = (source.new_ones(n, dtype=torch.float64) for n in (rows, columns))
-    matrix = source
-    if fold.rows is not None or fold.columns is not None:
-        matrix = fold.apply(matrix)
-        row_gain = row_gain if fold.rows is None else fold.rows.double() ** -2
-        column_gain = column_gain if fold.columns is None else fold.columns.double() ** 2
-    matrix = transformed(matrix, weight.column_scale, weight.hadamard)
-    if weight.column_scale is not None:
-        column_gain = column_gain * weight.column_scale.double() ** 2
+    matrix = source if fold.rows is None and fold.columns is None else fold.apply(source)
+    low, high = ranges or kernels.ranges(to_blocks(transformed(matrix, weight.column_scale, weight.hadamard), scheme))
+    reach = high.double() - low if scheme.zero else torch.maximum(high, -low).double()
+
+    factors = [vector.double() for vector in (fold.columns, weight.column_scale) if vector is not None]
+    gains = reduce(torch.mul, factors or [reach.new_ones(columns)])
+    gains = gains * gains
     if weight.hadamard:
         for stretch, size in stretches(columns, weight.hadamard):
-            runs = column_gain[stretch].view(-1, size)
+            runs = gains[stretch].view(-1, size)
             runs.copy_(runs.mean(dim=1, keepdim=True))
-
-    low, high = (end.double() for end in ranges or kernels.ranges(to_blocks(matrix, scheme)))
-    reach = (high - low if scheme.zero else torch.maximum(high, -low)).view(scheme.scale_shape(weight.shape))
     height, width = scheme.block_for(weight.shape)
-    across = torch.nn.functional.pad(column_gain, (0, -columns % width)).view(-1, width).sum(dim=1)
-    energies = (reach * reach * across).sum(dim=1) / (scheme.grid.top * scheme.grid.top)
-    return energies[:, None].expand(-1, height).reshape(-1)[:rows] * row_gain
+    across = (torch.nn.functional.pad(gains, (0, -columns % width)) if columns % width else gains).view(-1, width)
+
+    sums = (reach * reach).view(-1, len(across)).mul_(across.sum(dim=1)).sum(dim=1).cpu().numpy()
+    energies = np.repeat(sums / (scheme.grid.top * scheme.grid.top), height)[:rows]
+    return energies if fold.rows is None else energies / fold.rows.double().cpu().numpy() ** 2
