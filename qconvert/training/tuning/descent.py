@@ -17,8 +17,8 @@ from qconvert.training.tuning.trainable import REACH
 
 _JUDGEMENTS = 8
 _BETAS, _EPSILON = (0.9, 0.99), 1e-14
-_LATENT_RATE = 0.5
-"""The weights' learning rate, over that of the scales."""
+_LATENT_RATE = 0.1
+"""The weights' learning rate, over that of the scales. At 0.5 so many codes flip that it does harm."""
 
 
 def descend(
