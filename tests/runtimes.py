@@ -46,8 +46,9 @@ def logits_with(weights, folder):
 
 
 def run_peer(script, *arguments, gptqmodel=False):
-    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "TRITON_INTERPRET")}
-    environment |= {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": str(GPTQMODEL) * gptqmodel}
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    paths = os.pathsep.join(filter(None, [str(GPTQMODEL) * gptqmodel, os.environ.get("PYTHONPATH")]))
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": paths}
     command = [sys.executable, Path(__file__).with_name(script), *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=Path(arguments[0]).parent)
     assert done.returncode == 0, done.stderr[-4000:]

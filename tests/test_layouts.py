@@ -371,5 +371,6 @@ def test_heads_and_routers_of_unusual_names_stay_floats_in_transformers(kind, la
     auto.from_config(transformers.AutoConfig.for_model(kind, **sizes)).bfloat16().save_pretrained("source")
     path, tokens = qconvert.quantize("source", "out", layout=layout).path, torch.arange(3, 35)[None]
     with torch.no_grad():
-        stock, ours = (load(path)(tokens).logits.float() for load in (auto.from_pretrained, qconvert.from_pretrained))
+        models = (load(path, device_map="cpu") for load in (auto.from_pretrained, qconvert.from_pretrained))
+        stock, ours = (model(tokens).logits.float() for model in models)
     assert ((stock - ours).norm(dim=2) / ours.norm(dim=2)).median() < 0.03
