@@ -3,6 +3,7 @@
 This process never imports torch: a child's peak memory would start from its parent's.
 """
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -76,25 +77,34 @@ class _Bench:
             usages.append(measure(*QCONVERT, *command, **environment))
         return sorted(usages)[runs // 2]
 
-    def peer(self, name: str, source: Path) -> Usage:
+    def peer(self, name: str, source: Path, **environment: str) -> Usage:
         shutil.rmtree(self.output, ignore_errors=True)
-        return measure("-m", "benchmarks.peers", name, source, self.output, self._device)
+        return measure("-m", "benchmarks.peers", name, source, self.output, self._device, **environment)
+
+
+def _torch_has_bytecode() -> bool:
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and Path(spec.origin).with_name("__pycache__").is_dir())
 
 
 def run_on_gpu(scratch: Path) -> None:
     bench, large, small = _Bench(scratch, "cuda:0"), scratch / "8b", scratch / "3-layers"
+    bytecode = os.environ.get("PYTHONPYCACHEPREFIX") or str(scratch / "bytecode")
+    compiled = {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+    cached = compiled | {"TRITON_CACHE_DIR": str(scratch / "triton")}
     for folder, layers in ((large, 32), (small, 3)):
         measure("-m", "benchmarks.synthetic", folder, layers)
-    for name in PEERS:  # so that everyone's libraries are in the page cache and compiled to bytecode
-        measure("-c", f"import {name}, transformers.models.llama.modeling_llama")
-    cache = {"TRITON_CACHE_DIR": str(scratch / "triton")}
+    # Everyone has a run first, which puts their libraries in the page cache and compiles them to bytecode.
+    bench.ours(small, runs=1, **compiled)
+    for name in PEERS:
+        bench.peer(name, small, **compiled)
 
-    results = {"qconvert, cold kernel cache": bench.ours(large, runs=1, **cache)}
-    ours = results["qconvert"] = bench.ours(large, runs=3, **cache)
-    measure(*QCONVERT, "verify", bench.output, large, **cache)
-    results["qconvert verify"] = measure(*QCONVERT, "verify", bench.output, large, **cache)
-    tenth = results["qconvert, 3 layers of the 32"] = bench.ours(small, runs=1, **cache)
-    peers = {title: bench.peer(name, large) for name, title in PEERS.items()}
+    results = {"qconvert, cold kernel cache": bench.ours(large, runs=1, **cached)}
+    ours = results["qconvert"] = bench.ours(large, runs=3, **cached)
+    checks = sorted(measure(*QCONVERT, "verify", bench.output, large, **cached) for _ in range(3))
+    check = results["qconvert verify"] = checks[1]
+    tenth = results["qconvert, 3 layers of the 32"] = bench.ours(small, runs=1, **cached)
+    peers = {title: bench.peer(name, large, **compiled) for name, title in PEERS.items()}
     print_table(
         "Whole conversion: Llama-3.1-8B's shapes, 16.06 GB, default options",
         HEADINGS,
@@ -107,9 +117,17 @@ def run_on_gpu(scratch: Path) -> None:
         ("Speed over the faster peer", f"{speed:.2f}x", "2.5x", verdict(speed >= 2.5)),
         ("Peak RSS", f"{ours.ram:.2f} GB", "2.5 GB", verdict(ours.ram <= 2.5)),
         ("Peak GPU", f"{ours.gpu:.2f} GB", "3 GB", verdict(ours.gpu <= 3)),
+        ("Time to verify, over that to convert", f"{check.seconds / ours.seconds:.2f}x", "1x", verdict(check <= ours)),
         ("Peak memory for ten times the layers", f"{growth:.2f}x", "1.2x", verdict(growth <= 1.2)),
     ]
     print_table("Bars", ("", "Measured", "Bar", ""), bars)
+
+    if not _torch_has_bytecode():
+        bare = cached | {"PYTHONPYCACHEPREFIX": "", "PYTHONDONTWRITEBYTECODE": "1"}
+        runs = {title: bench.peer(name, large, **bare) for name, title in PEERS.items()}
+        runs["qconvert"] = bench.ours(large, runs=1, **bare)
+        rows = (usage.row(name) for name, usage in runs.items())
+        print_table("The same as installed here, where each run compiles the libraries that it imports", HEADINGS, rows)
 
 
 def run_on_cpu(scratch: Path, model: str) -> None:

@@ -1,7 +1,8 @@
 """The product kernels on one GPU, beside cuBLAS, bitsandbytes, tinygemm and GemLite."""
 
+import random
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,26 +21,40 @@ from qconvert.schemes.scheme import Form, Shape2
 SHAPES = (14336, 4096), (4096, 4096)
 TOKENS = 1, 16, 128, 4096
 GROUP = 128
+ROUNDS = 45
 Layer = Callable[[Tensor], Tensor]
 
 
-def microseconds(layers: Sequence[Layer], x: Tensor) -> float:
-    """The median time of a call under a CUDA graph. The layers take turns, so that no weight is in the cache."""
+def _captured(layers: Sequence[Layer], x: Tensor) -> Callable[[], float]:
+    """A way to time a call under a CUDA graph, in us. The layers take turns, so that no weight is in the cache."""
     calls = list(layers) * (1 if len(x) > 1000 else 4)
     for layer in layers:
         layer(x)
-    graph, times = torch.cuda.CUDAGraph(), []
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for layer in calls:
             layer(x)
-    for _ in range(8):
+
+    def replayed() -> float:
         start, end = (torch.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # keeps the card busy while the timed one is queued
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / len(calls))
-    return statistics.median(times[1:])
+        return start.elapsed_time(end) * 1000 / len(calls)
+
+    return replayed
+
+
+def microseconds(contestants: Mapping[str, Sequence[Layer]], x: Tensor) -> dict[str, float]:
+    """The median times. The order changes with each round, since a card slows down for a while after heavy work."""
+    timers = {name: _captured(layers, x) for name, layers in contestants.items()}
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for seed in range(ROUNDS):
+        for name in random.Random(seed).sample(list(timers), len(timers)):
+            times[name].append(timers[name]())
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def _ours(scheme: str, matrix: Tensor, **options: Any) -> Layer:
@@ -104,17 +119,19 @@ BARS = [
 ]
 
 
-def _measure(shape: Shape2, found: dict[str, dict[int, float]]) -> Iterator[tuple[str, ...]]:
+def _measure(shape: Shape2) -> dict[str, dict[int, float]]:
     matrices = [(torch.randn(shape, device="cuda") * 0.02).bfloat16() for _ in range(8)]
-    inputs = [torch.randn(tokens, shape[1], device="cuda", dtype=torch.bfloat16) for tokens in TOKENS]
-    for name, build in CONTESTANTS.items():
-        layers = [build(matrix) for matrix in matrices]
-        for x in inputs:
-            exact = x @ matrices[0].T
+    contestants = {name: [build(matrix) for matrix in matrices] for name, build in CONTESTANTS.items()}
+    found: dict[str, dict[int, float]] = {name: {} for name in contestants}
+    for tokens in TOKENS:
+        x = torch.randn(tokens, shape[1], device="cuda", dtype=torch.bfloat16)
+        exact = x @ matrices[0].T
+        for name, layers in contestants.items():
             if not (layers[0](x) - exact).norm() < 0.2 * exact.norm():
-                raise RuntimeError(f"{name} gives a wrong product at {len(x)} rows")
-        found[name] = {len(x): microseconds(layers, x) for x in inputs}
-        yield name, *(f"{time:.1f}" if time < 100 else f"{time:.0f}" for time in found[name].values())
+                raise RuntimeError(f"{name} gives a wrong product at {tokens} rows")
+        for name, time in microseconds(contestants, x).items():
+            found[name][tokens] = time
+    return found
 
 
 def _verdicts(found: dict[str, dict[int, float]]) -> Iterator[tuple[object, ...]]:
@@ -122,15 +139,16 @@ def _verdicts(found: dict[str, dict[int, float]]) -> Iterator[tuple[object, ...]
         for tokens, bar in bars.items():
             time, peer = min((found[peer][tokens], peer) for peer in peers)
             ratio = time / found[name][tokens]
-            yield name, tokens, peer, f"{ratio:.2f}x", f"{bar}x", verdict(ratio >= bar)
+            yield name, tokens, peer, f"{ratio:.3f}x", f"{bar}x", verdict(ratio >= bar)
 
 
 @torch.no_grad()
 def run() -> None:
     torch.manual_seed(0)
     for shape in SHAPES:
-        found: dict[str, dict[int, float]] = {}
+        found = _measure(shape)
+        rows = ((name, *(f"{time:.{int(time < 100)}f}" for time in own.values())) for name, own in found.items())
         title = f"Products: {shape[0]} x {shape[1]}, bf16 inputs, on {torch.cuda.get_device_name()}, in us"
-        print_table(title, ("Rows of input", *map(str, TOKENS)), _measure(shape, found))
+        print_table(title, ("Rows of input", *map(str, TOKENS)), rows)
         if shape == SHAPES[0]:
             print_table("Against the bars", ("qconvert", "Rows", "Best peer", "Speed", "Bar", ""), _verdicts(found))
