@@ -1,9 +1,12 @@
 """The products against float64: natively on a GPU, and under Triton's interpreter without one."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from qconvert.kernels.products.coding import Stack
+from qconvert.kernels.products.parts import Parts
 from qconvert.kernels.products.tiles import Card
 from qconvert.nn.operators import Operators
 from qconvert.nn.products import REQUANTIZE_ABOVE, Product
@@ -224,10 +227,11 @@ def test_eight_bit_tiles_at_full_size(scheme, kind, shape, device):
 def test_a_product_that_is_launched_early_waits_for_its_input(tokens, device):
     form, parts, matrix = quantized("nf4", (4096, 4096), device, column_scale=True)
     parts = parts._replace(column_scale=parts.column_scale / matrix.square().sum(dim=1).mean().sqrt().item())
+    operators = Operators(form)
 
     def chain(x, between):
         for _ in range(12):
-            x = Operators(form).linear(x, parts, None)
+            x = operators.linear(x, parts, None)
             between()
         return x
 
@@ -247,5 +251,67 @@ def test_tensors_that_are_not_aligned_get_a_kernel_of_their_own(device):
     for tokens in (1, 16):
         x, bias, expected = case(matrix, tokens, torch.float16)
         shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
-        for some in (x, shifted, x):
-            assert worst_error(Operators(form).linear(some, parts, bias), expected) < 1e-3
+        operators = Operators(form)
+        for some in (x, shifted, x, shifted):
+            assert worst_error(operators.linear(some, parts, bias), expected) < 1e-3
+
+
+@pytest.fixture
+def launches(monkeypatch, triton_kernels):
+    """The arguments that reach compiled kernels, which do not run."""
+    from qconvert.kernels.products import launcher
+
+    seen = []
+    kernel = SimpleNamespace(run=lambda *arguments: seen.append(arguments), function=1, packed_metadata=2)
+    active = SimpleNamespace(get_current_stream=lambda device: 3, get_current_device=lambda: 0)
+    monkeypatch.setattr(launcher, "dispatch", lambda *arguments, **constants: kernel)
+    monkeypatch.setattr(launcher, "driver", SimpleNamespace(active=active))
+    return seen
+
+
+def addresses(value):
+    if type(value) is tuple or isinstance(value, Parts):
+        return [addresses(each) for each in value]
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
+
+
+def test_a_repeat_makes_the_launch_that_the_long_way_makes(launches, card, device):
+    form, parts, _ = quantized("nf4", SHAPE, device, column_scale=True)
+    product, bias = Product(form, device, card), torch.zeros(SHAPE[0], device=device)
+    first, x = torch.zeros(2, 3, 1, SHAPE[1], device=device)
+    repeat = product.repeat(first, parts, bias, product.linear(first, parts, bias))
+    long, short = product.linear(x, parts, bias), repeat(x)
+    assert (short.shape, short.dtype) == (long.shape, long.dtype)
+    expected = [short.data_ptr() if each == long.data_ptr() else each for each in addresses(launches[0])]
+    assert addresses(launches[1]) == expected
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "tokens", "step"),
+    [
+        ("nf4", {"rank": 5}, 1, 1), ("nf4", {}, 2000, 1), ("nf4", {}, 1, 2), ("int3", {}, 1, 1),
+        ("int8-row", {"activations": "int8"}, 2, 1),
+    ],
+)  # fmt: skip
+def test_only_a_lone_launch_on_the_callers_tensors_is_repeated(scheme, options, tokens, step, launches, card, device):
+    form, parts, _ = quantized(scheme, SHAPE, device, **options)
+    product, x = Product(form, device, card), torch.zeros(tokens, step * SHAPE[1], device=device)[:, ::step]
+    product.linear(x[:1].contiguous(), parts, None)
+    assert product.repeat(x, parts, None, product.linear(x, parts, None)) is None
+
+
+@needs_gpu
+def test_repeated_calls_follow_their_weight_bias_input_and_stream(device):
+    form, parts, _ = quantized("nf4", SHAPE, device, column_scale=True)
+    operators, side = Operators(form), torch.cuda.Stream()
+    others = parts._replace(column_scale=parts.column_scale * 2), parts._replace(codes=parts.codes.flip(0))
+    wide = torch.randn(2 * SHAPE[0], device=device)
+    for stream in (torch.cuda.current_stream(), side, side):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for weight in (parts, *others):
+                for bias in (None, wide[: SHAPE[0]], wide[::2], wide.view(torch.float16)[: SHAPE[0]].fill_(1)):
+                    line = torch.randn(2, 2 * SHAPE[1], device=device)
+                    for x in (line[0, : SHAPE[1]], line[0, ::2], line.view(2, 2, -1), line[1, : SHAPE[1]].half()):
+                        assert torch.equal(operators.linear(x, weight, bias), Operators(form).linear(x, weight, bias))
+    assert operators._repeats

@@ -4,6 +4,7 @@ An operator takes only tensors and plain values, so a weight travels as its `Par
 """
 
 import json
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -17,6 +18,8 @@ from qconvert.nn.products import Product, card_of
 from qconvert.schemes.scheme import Form
 
 _WEIGHT = "str form, Tensor codes, Tensor scale, " + ", ".join(f"Tensor? {name}" for name in Parts._fields[2:])
+_MOST_REPEATS = 4096
+"""For one Form. Offloaded weights come back at new addresses without end."""
 _library = torch.library.Library("qconvert", "DEF")  # type: ignore[no-untyped-call]
 
 
@@ -26,16 +29,28 @@ class Operators:
     def __init__(self, form: Form) -> None:
         self.form, self._columns = form, form.shape[1]
         self._text = json.dumps(form.to_json())
+        self._repeats: dict[tuple[object, ...], Callable[[Tensor], Tensor]] = {}
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, for any rank and strides. Gradients reach `x` and `bias`."""
         x = autocast_input(x)
         if _unwatched(x, bias):
+            if repeat := self._repeats.get(call := _call(x, parts, bias)):
+                return repeat(x)
             device = x.device
             fits = x.dim() and x.size(-1) == self._columns and parts.codes.device == device and x.is_floating_point()
             if fits and device.index == torch.cuda.current_device():
-                return _product(self._text, device).linear(x, parts, bias)
+                return self._directly(call, x, parts, bias)
         y: Tensor = torch.ops.qconvert.linear(x, bias, False, self._text, *parts)
+        return y
+
+    def _directly(self, call: tuple[object, ...], x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
+        product = _product(self._text, x.device)
+        y = product.linear(x, parts, bias)
+        if repeat := product.repeat(x, parts, bias, y):
+            if len(self._repeats) >= _MOST_REPEATS:
+                self._repeats.clear()
+            self._repeats[call] = repeat
         return y
 
     def decode(self, parts: Parts, dtype: torch.dtype) -> Tensor:
@@ -72,6 +87,15 @@ def _unwatched(x: Tensor, bias: Tensor | None) -> bool:
         and not is_in_torch_dispatch_mode()
         and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     )
+
+
+def _call(x: Tensor, parts: Parts, bias: Tensor | None) -> tuple[object, ...]:
+    """All that a launch depends on, but for where the input is. Decoding makes the same calls for every token."""
+    return (
+        x.shape, x.is_contiguous(), x.dtype, x.data_ptr() & 15, x.get_device(), torch.cuda.current_device(),
+        None if bias is None else (bias.data_ptr(), bias.dtype, bias.is_contiguous()),
+        *[(part.data_ptr(), part.dtype) for part in parts if part is not None],
+    )  # fmt: skip
 
 
 @cache

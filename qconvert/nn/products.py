@@ -23,6 +23,7 @@ from qconvert.weight import QuantizedWeight
 
 if TYPE_CHECKING:
     from qconvert.kernels.products.accelerated import Kernels
+    from qconvert.kernels.products.launcher import Repeat
 
 REQUANTIZE_ABOVE = 256
 """With fewer tokens, rounding a weight again to 8 bits takes longer than the faster product saves."""
@@ -117,6 +118,16 @@ class Product:
             if kind and not self._as_stored:
                 core = reference.rounded(core, kind)
             return reference.multiply(line, core, parts, bias, kind).to(dtype).view(*x.shape[:-1], rows)
+
+    def repeat(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> Repeat | None:
+        """The call of `linear` that gave `y`, for other inputs like `x`, if it was one launch on these very tensors."""
+        tokens = x.numel() // self._form.shape[1]
+        by_vector = self._in_registers and 0 < tokens <= self._vector_tokens and x.dtype in _FLOATS
+        one_launch = not self._form.rank and not (self._kind and tokens > self._rounds_above)
+        uncopied = x.is_contiguous() and (bias is None or bias.is_contiguous())
+        if self._kernels and by_vector and one_launch and uncopied:
+            return self._kernels.repeat_vector(x, tokens, parts, bias, y)
+        return None
 
     def _eight_bit_weight(self, kernels: Kernels, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
         if self._as_stored:

@@ -11,7 +11,7 @@ from torch import Tensor
 from qconvert.kernels.products import programs, tiles
 from qconvert.kernels.products.assembly import unpacking
 from qconvert.kernels.products.coding import Coding, Stack
-from qconvert.kernels.products.launcher import Launcher
+from qconvert.kernels.products.launcher import Launcher, Repeat
 from qconvert.kernels.products.parts import Parts
 from qconvert.kernels.products.reference import EIGHT_BITS
 from qconvert.kernels.products.tiles import Card, Tile, power_of_two
@@ -64,6 +64,11 @@ class Kernels:
         across, launch = self._vector
         launch((across, tokens, 1), x, experts, parts, self._lookups, low, bias, y, self._rows, count)
         return y
+
+    def repeat_vector(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, y: Tensor) -> Repeat | None:
+        """The call of `vector` that gave `y`, without experts or a low-rank branch."""
+        across, launch = self._vector
+        return launch.repeat((across, tokens, 1), x, (None, parts, self._lookups, None, bias), y, (self._rows, 1))
 
     def transform(self, x: Tensor, tokens: int, parts: Parts, low: Tensor | None = None) -> Tensor:
         """`x @ T`, in the type of `x`. Fills `low` too."""

@@ -1,5 +1,6 @@
 """Launching a Triton program with little work in Python, which is what bounds decoding token by token."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor
 from triton.runtime import driver
 
 Grid = tuple[int, int, int]
+Repeat = Callable[[Tensor], Tensor]
 
 
 class Launcher:
@@ -32,10 +34,36 @@ class Launcher:
             # The three are for the hooks of Triton's profiler, which Inductor leaves out in the same way.
             self._compiled[key] = kernel.run, stream, (kernel.function, kernel.packed_metadata, None, None, None)
 
+    def repeat(self, grid: Grid, x: Tensor, middle: tuple[Any, ...], y: Tensor, last: tuple[Any, ...]) -> Repeat | None:
+        """A launch that was made with `x, *middle, y, *last`, as a function from an input like `x` to a new `y`.
+
+        It checks nothing, and knows the other tensors only by their addresses. The interpreter has none to give.
+        """
+        known = self._compiled.get(_kinds((x, *middle, y, *last)))
+        if not known:
+            return None
+        run, stream, fixed = known
+        shape, between, after = tuple(y.shape), _addresses(middle), (*_addresses(last), *self._trailing)
+
+        def again(line: Tensor) -> Tensor:
+            out = line.new_empty(shape)
+            run(*grid, stream(), *fixed, line.data_ptr(), *between, out.data_ptr(), *after)
+            return out
+
+        return again
+
 
 def dispatch(program: Any, grid: Grid, *arguments: Any, **keywords: object) -> Any:
     """Launch, and return the compiled kernel. The interpreter has none."""
     return program[grid](*arguments, **keywords)
+
+
+def _addresses(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Triton asks the driver about each tensor that it is given, and takes an address on trust."""
+    return tuple(
+        _addresses(each) if isinstance(each, tuple) else each.data_ptr() if isinstance(each, Tensor) else each
+        for each in arguments
+    )
 
 
 def _kinds(arguments: tuple[Any, ...]) -> tuple[object, ...]:
