@@ -246,11 +246,14 @@ def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
         x = weight[slab].float()
         peaks = x.abs().amax(dim=1, keepdim=True).clamp_(min=LEAST_PEAK)  # keeps each row's squares in range
         squares = (x / peaks).mul_(factors).square_()
-        sums += squares.div_(squares.mean(dim=1, keepdim=True).clamp_(min=LEAST_MEAN)).clamp_(max=cap).sum(dim=0)
+        # Threads share out a lone sum, which in float32 would then depend on their number.
+        means = squares.mean(dim=1, keepdim=True, dtype=torch.float64 if len(x) == 1 else None).float()
+        sums += squares.div_(means.clamp_(min=LEAST_MEAN)).clamp_(max=cap).sum(dim=0)
     return sums
 
 
 def evened(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
     live = energies > 0
     logs = torch.where(live, factors.log() - 0.5 * energies.log(), 0.0)
-    return torch.where(live, logs - logs.sum() / live.sum().clamp(min=1), 0.0).exp().clamp_(1 / limit, limit)
+    mean = logs.sum(dtype=torch.float64) / live.sum().clamp(min=1)
+    return torch.where(live, logs - mean.float(), 0.0).exp().clamp_(1 / limit, limit)
