@@ -308,3 +308,15 @@ def test_a_private_instance_is_private_and_ends_with_the_command(source_folder, 
     assert any("gcs_server" in line for line in seen) and not any("dashboard/dashboard.py" in line for line in seen)
     assert addresses and all(address.is_loopback for address in addresses)
     assert not any("gcs_server" in line or "raylet/raylet" in line for line, _ in family(mark))
+
+
+def test_a_private_instance_that_is_told_to_stop_as_it_starts_leaves_nothing_running(source_folder, tmp_path):
+    mark = f"marked:{tmp_path}"
+    environment = {name: value for name, value in child_environment().items() if not name.startswith("RAY_")}
+    arguments = command("quantize", source_folder, "-o", "out", "--ray", "local")
+    with subprocess.Popen(arguments, env=environment | {"MARK": mark, "HOME": str(tmp_path)}) as process:
+        while process.poll() is None and not any("gcs_server" in line for line, _ in family(mark)):
+            time.sleep(0.02)
+        process.terminate()
+    assert process.returncode == 130 and not Path("out").exists()
+    assert not any("gcs_server" in line or "raylet/raylet" in line for line, _ in family(mark))

@@ -128,6 +128,11 @@ def test_bad_lists(names, message, source_file):
     assert not Path("out").exists()
 
 
+def test_a_misspelt_device_is_refused_even_where_none_is_needed(source_file):
+    with pytest.raises(qconvert.QConvertError, match="no device 'gpu'"):
+        qconvert.quantize(source_file, "out", device="gpu", dry_run=True)
+
+
 def test_unlike_devices_are_refused(source_file, pair, monkeypatch):
     monkeypatch.setattr(Device, "kind", property(id))
     with pytest.raises(qconvert.QConvertError, match="unlike"):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qconvert.checkpoint.files import CHUNK_BYTES, Sink, new_checksum, stream
 from qconvert.checkpoint.header import Placed
+from qconvert.engine.startup import checked_name
 from qconvert.engine.views import shaped
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.kernels import Kernels, kernels_for
@@ -200,14 +201,12 @@ def _memory_explained(name: str) -> Iterator[None]:
 
 
 def open_device(name: str | torch.device) -> Device:
-    text = str(name)
+    text = checked_name(name)
     if text == "auto":
         text = "cuda" if torch.cuda.is_available() else "cpu"
     if text == "cpu":
         return Device(torch.device("cpu"))
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", text)):
-        raise QConvertError(f"There is no device '{text}'. Choose from: auto, cpu, cuda, cuda:N.")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if int(match[1] or 0) >= count:
+    index, count = text.partition(":")[2], torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(index or 0) >= count:
         raise QConvertError(f"There is no device '{text}': torch sees {count} CUDA GPUs. --device cpu always works.")
-    return Gpu(torch.device("cuda", int(match[1]) if match[1] else torch.cuda.current_device()))
+    return Gpu(torch.device("cuda", int(index) if index else torch.cuda.current_device()))

@@ -10,10 +10,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from qconvert.errors import QConvertError
+
 if TYPE_CHECKING:
     import torch
 
     from qconvert.engine.device import Device
+
+
+def checked_name(name: str | torch.device) -> str:
+    """The spelling alone."""
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text := str(name)):
+        raise QConvertError(f"There is no device '{text}'. Choose from: auto, cpu, cuda, cuda:N.")
+    return text
 
 
 def _wake_cuda(index: int) -> None:

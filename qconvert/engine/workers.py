@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
 from qconvert.engine.crew import Crew, Item, Result
-from qconvert.engine.startup import start_devices
+from qconvert.engine.startup import checked_name, start_devices
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 
@@ -152,7 +152,7 @@ def device_names(device: str | torch.device) -> list[str]:
     """What `--device` names. Whether they exist is found out when they are opened."""
     names = [name.strip() for name in str(device).split(",")]
     if not names[1:]:
-        return names
+        return [checked_name(names[0])]
     if not all(re.fullmatch(r"cuda:[0-9]{1,3}", name) for name in names):
         raise QConvertError(f"--device '{device}' is no list of cards. Name each by its number: cuda:0,cuda:1.")
     names = [f"cuda:{int(name.removeprefix('cuda:'))}" for name in names]

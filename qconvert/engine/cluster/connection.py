@@ -71,7 +71,7 @@ def _connect(address: str) -> None:
     quietly = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address == LOCAL:
-            with private():
+            with _signals_held(), private():
                 ray.init(LOCAL, include_dashboard=False, _node_ip_address="127.0.0.1", **quietly)
             return
         if match := _HOST_AND_PORT.fullmatch(address):
@@ -80,6 +80,22 @@ def _connect(address: str) -> None:
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         advice = "" if address == LOCAL else " Run qconvert on a node of a running cluster, or use --ray local."
         raise ConnectionError(f"Cannot use Ray at '{address}' ({first_line(error)}).{advice}".rstrip(".")) from error
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Ctrl-C and `kill` take effect at the end. A Ray that has half started cannot be shut down, and would run on."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    received: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        with patch("ray._private.utils.set_sigterm_handler", create=True):
+            yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def _restore(handler: object) -> None:
