@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import qconvert
@@ -135,6 +136,38 @@ def test_masked_and_two_part_models(kind, auto, config):
     (rough / "qconvert.json").unlink()
     report = tune(rough, folder, "new", **SHORT)
     assert report.kl_after < 0.9 * report.kl_before and qconvert.verify("new", folder).ok
+
+
+def test_fused_layers_still_share_their_scale():
+    _, folder = source()
+    rough = convert(folder, layout="compressed-tensors", scheme="fp8:tensor").path
+    assert tune(rough, folder, "new", **SHORT | {"steps": 64}).ok
+    before, after = (load_file(f"{name}/model.safetensors") for name in ("rough", "new"))
+    changed = {name.split(".")[-2] for name in after if "_scale" in name and not torch.equal(before[name], after[name])}
+    assert changed == {"o_proj", "down_proj"}
+
+
+def test_a_tied_matrix_that_is_stored_twice_stays_tied():
+    _, folder = source(tie_word_embeddings=True)
+    tensors = load_file(file := folder / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, file, {"format": "pt"})
+    rough = convert(folder, set={"*embed_tokens": "int4", "lm_head": "int4"}).path
+    before, after = map(qconvert.load_state_dict, (rough, tune(rough, folder, "new", **SHORT).path))
+    assert not torch.equal(after["lm_head.weight"], before["lm_head.weight"])
+    assert torch.equal(after["lm_head.weight"], after["model.embed_tokens.weight"])
+    assert qconvert.verify("new", folder).ok
+
+
+@pytest.mark.parametrize("manifest", [True, False])
+def test_every_other_file_is_carried_over(manifest):
+    _, folder = source()
+    rough = convert(folder, layout="gptq", rank=2).path
+    (rough / "README.md").write_text("Added later")
+    names = contents(rough).keys()
+    if not manifest:
+        (rough / "qconvert.json").unlink()
+    assert contents(tune(rough, folder, "new", **SHORT).path).keys() == names
+    assert qconvert.verify("new", folder).ok
 
 
 def test_a_result_that_is_no_better_is_not_written():

@@ -30,12 +30,14 @@ Change = tuple[dict[str, Tensor], Error | None]
 
 
 def side_files(converted: Converted) -> list[str]:
+    """Those that were added after the conversion too."""
     if not converted.path.is_dir():
         return []
-    if converted.manifest:
-        return list(converted.manifest["side_files"])
+    listed = converted.manifest["side_files"] if converted.manifest else ()
     weights = [*converted.shard_names, *converted.own_files[:1]]
-    return [name for name in folder.side_files(converted.path, weights)[0] if name not in weights]
+    found = (name for name in folder.side_files(converted.path, weights)[0] if name not in weights)
+    configs = (name for name in converted.own_files[1:] if (converted.path / name).is_file())
+    return list(dict.fromkeys([*listed, *found, *configs]))
 
 
 def sound_changes(reader: Reader, source: Checkpoint, snapshot: Snapshot) -> dict[str, Change]:

@@ -14,7 +14,9 @@ from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.engine.divergence import total_memory
 from qconvert.engine.reader import Reader
 from qconvert.engine.views import from_matrix, to_matrix
-from qconvert.nn.matching import Entry
+from qconvert.layouts import LAYOUTS
+from qconvert.layouts.modules import fused_into
+from qconvert.nn.matching import Entry, Source
 from qconvert.reports.report import Report
 from qconvert.training.tuning.lessons import wrapped
 from qconvert.training.tuning.trainable import Offset, TrainedWeight
@@ -61,7 +63,9 @@ class Student:
         if train_weights:
             source = to_matrix(device.load(self._weights.source.tensors[record.name])[0], record.view)
             source = fold.apply(source) if (fold := self._reader.fold(record)) else source
-        return TrainedWeight(self._reader.weight(record), error, source, device.kernels)
+        weight, layout = self._reader.weight(record), LAYOUTS[self._reader.converted.layout.name]
+        shared = layout.shares_tensor_scale(weight.scheme) and bool(fused_into(record.name))
+        return TrainedWeight(weight, error, source, device.kernels, shared)
 
     def _tensor(self, entry: Entry) -> Tensor:
         def one(record: Record) -> Tensor:
@@ -106,7 +110,16 @@ class Student:
 
     def snapshot(self) -> Snapshot:
         with torch.no_grad():
-            return {name: tensor.stored() for name, tensor in self._trained.items()}
+            trained = {name: tensor.stored() for name, tensor in self._trained.items()}
+        return trained | {copy: trained[name] for name, copy in self._copies()}
+
+    def _copies(self) -> Iterator[tuple[str, str]]:
+        """A tied matrix may be stored under both of its names. The model reads one, and they must stay equal."""
+        tied = [record for entry in self._entries if entry.tied for record in entry.source.records if record.form]
+        for other in self._reader.converted.records.values():
+            if other.name not in self._trained:
+                alike = (record for record in tied if Source.of(record).content == Source.of(other).content)
+                yield from ((record.name, other.name) for record in alike)
 
 
 def _is_trainable(norm: Tensor) -> bool:

@@ -49,12 +49,16 @@ class Offset:
 class TrainedWeight:
     """A quantized matrix whose scales, column scales and low-rank pair learn. Given its `source`, so do its codes."""
 
-    def __init__(self, weight: QuantizedWeight, error: float, source: Tensor | None, kernels: Kernels) -> None:
+    def __init__(
+        self, weight: QuantizedWeight, error: float, source: Tensor | None, kernels: Kernels, shared: bool = False
+    ) -> None:
+        """A scale for the whole tensor stays as it is if it is `shared` with others."""
         self._weight, self._kernels, scheme = weight, kernels, weight.scheme
         scales = weight.scales(kernels)
         self._ones = scales.new_ones(scales.shape)
         self._zero = None if weight.zero is None else kernels.unpack(weight.zero, scales.shape[1], scheme.grid.bits)
-        self._scale = Offset.relative(scales, 0.0 if scheme.scale == "E8M0" else error)
+        fixed = scheme.scale == "E8M0" or (shared and not isinstance(scheme.scale, Scheme))
+        self._scale = Offset.relative(scales, 0.0 if fixed else error)
         self._extras: dict[str, Offset] = {}
         if weight.column_scale is not None:
             self._extras["column_scale"] = Offset.relative(weight.column_scale, error)
