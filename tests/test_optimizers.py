@@ -161,6 +161,14 @@ def test_takes_over_from_torch(name, options, bits, within):
     assert_same_move(train(ours, range(3, 6)), train(theirs, range(3, 6)), within)
 
 
+def test_a_group_keeps_the_options_that_torchs_state_does_not_have():
+    train(theirs := torch.optim.AdamW(params := parameters(), lr=0.5), range(2))
+    ours = AdamW([{"params": params, "state_bits": 32, "skip_zeros": True}])
+    ours.load_state_dict(theirs.state_dict())
+    assert [ours.param_groups[0][key] for key in ("lr", "state_bits", "skip_zeros")] == [0.5, 32, True]
+    assert ours.state[params[0]]["exp_avg"].dtype == torch.float32
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

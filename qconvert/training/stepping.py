@@ -188,11 +188,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         states: dict[Tensor, State] = {}
 
         def set_aside(_: object, whole: dict[str, Any]) -> dict[str, Any]:
-            groups = [{**self.defaults, **group} for group in whole["param_groups"]]
+            groups = [dict(group) for group in whole["param_groups"]]
             theirs, ours = ([len(group["params"]) for group in side] for side in (groups, self.param_groups))
             if theirs != ours:
                 raise QConvertError(f"The saved groups have {theirs} parameters, and this optimizer's have {ours}.")
             for group, current in zip(groups, self.param_groups, strict=True):
+                group.update({key: current.get(key, value) for key, value in self.defaults.items() if key not in group})
                 self._check(group)
                 for key, parameter in zip(group["params"], current["params"], strict=True):
                     if saved := whole["state"].get(key):
