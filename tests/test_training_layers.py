@@ -218,6 +218,43 @@ def test_a_transformers_model_trains_saves_and_loads(kind, swap):
     assert_near(logits(loaded), logits(model), 1e-5)
 
 
+def test_wrappers_stay_on_the_model_and_out_of_its_checkpoint():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = language_model("llama").eval()
+    plain, blocks = copy.deepcopy(model), model.model.layers
+    wrapped = [torch.compile(blocks[0], backend="eager"), checkpoint_wrapper(blocks[1])]
+    blocks[0], blocks[1] = wrapped
+    model.forward = torch.compile(model.forward, backend="eager")
+    parallel = nn.DataParallel(model).cpu()
+    assert use_switchback(parallel, skip="model.layers.0.mlp") == use_switchback(plain, skip="model.layers.0.mlp")
+    evaluated, report = for_evaluation(parallel), save_quantized(parallel, "trained")
+    assert list(blocks) == wrapped and "forward" in vars(model)
+    nn.init.zeros_(model.model.norm.weight)
+    for found in (evaluated, qconvert.from_pretrained(report.path)):
+        assert torch.equal(logits(found), logits(for_evaluation(plain)))
+
+
+def test_lora_adapters_are_not_swapped():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(language_model("llama"), peft.LoraConfig(r=16, target_modules="all-linear"))
+    swapped = use_block_quantized(model, set={"*": FINE})
+    assert len(swapped.layers) == 14 and all(name.endswith("base_layer.weight") for name in swapped.layers)
+
+
+def test_no_default_swaps_only_what_is_named():
+    assert use_switchback(mlp(), None, set={"3": "global"}).layers == ("3.weight",)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_copy_takes_weight_norm_and_an_activation_in_place(device):
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(True), nn.utils.weight_norm(nn.Linear(64, 32))).to(device)
+    use_block_quantized(model, skip="2")
+    x = torch.randn(2, 300, 64, device=device, requires_grad=True)
+    found, expected = (torch.autograd.grad(one(x).sum(), x)[0] for one in (for_evaluation(model), model))
+    assert_near(found, expected, 1e-5 if device.type == "cpu" else 5e-2)
+
+
 def test_what_cannot_be_saved_is_refused_and_leaves_nothing():
     with pytest.raises(QConvertError, match="no training layer that rounds its weight"):
         save_quantized(model := mlp(), "out")

@@ -128,7 +128,8 @@ def _linear(x: Tensor, bias: Tensor | None, backward: bool, form: str, *parts: A
     check_input(x, _form(form).shape[not backward], parts[0])
     with on_device(x.device):
         product = _product(form, x.device)
-        return product.backward(x, Parts(*parts)) if backward else product.linear(x, Parts(*parts), bias)
+        y = product.backward(x, Parts(*parts)) if backward else product.linear(x, Parts(*parts), bias)
+    return y.detach()  # it may be a view, which autograd would not let an in-place ReLU change
 
 
 def _linear_shape(x: Tensor, bias: Tensor | None, backward: bool, form: str, *parts: Any) -> Tensor:

@@ -24,12 +24,12 @@ from qconvert.passes.rounding import round_plainly
 from qconvert.planning.recipe import Override, Recipe, Settings
 from qconvert.planning.roles import Model, rule_for, view_for
 from qconvert.reports.report import QuantizeReport
-from qconvert.running import unwrapped
 from qconvert.schemes.scheme import Form
 from qconvert.sources import open_source
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.rounding import scheme_of
 from qconvert.training.layers.swapping import become, holders, owner
+from qconvert.training.layers.wrappers import bare
 
 Module = TypeVar("Module", bound=nn.Module)
 Rounded = dict[tuple[str, ...], tuple[Layer, Settings]]
@@ -60,15 +60,24 @@ def _rounded_weights(model: nn.Module) -> Rounded:
     return found
 
 
+def _copy(model: nn.Module, rounded: Rounded) -> Any:
+    """It shares the weights that are about to be replaced. Torch copies no computed tensor, such as weight_norm's."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    ready = {id(t): t.detach().clone() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, ready | {id(layer.weight): layer.weight for layer, _ in rounded.values()})
+
+
 def for_evaluation(model: Module) -> Module:
     """A copy in eval mode, whose training layers are the quantized ones that loading its checkpoint would give.
 
     The model itself is unchanged, and can train on.
     """
-    model = unwrapped(model, "for_evaluation")  # type: ignore[assignment]
-    rounded = _rounded_weights(model)
-    twin = copy.deepcopy(model, {id(layer.weight): layer.weight for layer, _ in rounded.values()})
+    with bare(model, "for_evaluation") as inner:
+        rounded = _rounded_weights(inner)
+        twin: Module = _copy(inner, rounded)
     for module in twin.modules():
+        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            del module.forward  # a compiled method is not copied, and would go on running the original
         if isinstance(module, Layer):
             become(module, module.float_class)
     for names, (layer, settings) in rounded.items():
@@ -94,7 +103,11 @@ def save_quantized(
     A model of transformers or diffusers gives a folder, which may take a `tokenizer` or processor too. Any other
     gives a file. The converter does the work, from a float checkpoint that lies beside `output` in the meantime.
     """
-    model = unwrapped(model, "save_quantized")
+    with bare(model, "save_quantized") as inner:
+        return _save(inner, output, tokenizer, overwrite)
+
+
+def _save(model: nn.Module, output: PathLike, tokenizer: Any, overwrite: bool) -> QuantizeReport:
     rounded, is_folder = _rounded_weights(model), type(library_of(model)) is not Library
     if loaded := [path for path, module in model.named_modules() if packed_of(module)]:
         raise QConvertError(f"The model has quantized layers ({some(loaded)}). Call qconvert.dequantize_model first.")

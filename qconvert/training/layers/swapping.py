@@ -15,7 +15,6 @@ from qconvert.errors import QConvertError, nearest
 from qconvert.nn.modules import packed_of
 from qconvert.planning.roles import RULES, Model, rule_for, view_for
 from qconvert.planning.selection import SKIPPED, Names
-from qconvert.running import unwrapped
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.blockwise import (
     DEFAULT,
@@ -25,6 +24,7 @@ from qconvert.training.layers.blockwise import (
     checked_precision,
 )
 from qconvert.training.layers.switchback import SwitchBack, SwitchBackLinear, checked_form
+from qconvert.training.layers.wrappers import bare
 from qconvert.weight import TORCH_DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -41,7 +41,7 @@ class Swapped:
 
 
 def use_switchback(
-    model: nn.Module, form: str = "global", *, roles: Mapping[str, str | None] = {},
+    model: nn.Module, form: str | None = "global", *, roles: Mapping[str, str | None] = {},
     set: Mapping[str, str | None] = {}, skip: str | Iterable[str] = (),
 ) -> Swapped:  # fmt: skip
     """Make SwitchBack layers, in place, of the linear layers that the converter would quantize.
@@ -49,17 +49,18 @@ def use_switchback(
     `roles` gives another form to layers by the converter's role for them, and `set` by a glob. None leaves a layer
     as it is, and so does a glob in `skip`. If QConvertError is raised, the model is unchanged.
     """
-    model = unwrapped(model, "use_switchback")
-    return _swap(model, SwitchBack, "form", *_choose(model, checked_form, form, roles, set, skip))
+    with bare(model, "use_switchback") as inner:
+        return _swap(inner, SwitchBack, "form", *_choose(inner, checked_form, form, roles, set, skip))
 
 
 def use_block_quantized(
-    model: nn.Module, precision: Precision = DEFAULT, *, roles: Mapping[str, Precision | None] = {},
+    model: nn.Module, precision: Precision | None = DEFAULT, *, roles: Mapping[str, Precision | None] = {},
     set: Mapping[str, Precision | None] = {}, skip: str | Iterable[str] = (),
 ) -> Swapped:  # fmt: skip
     """As `use_switchback`, for block-quantized layers and their precisions."""
-    model = unwrapped(model, "use_block_quantized")
-    return _swap(model, BlockQuantized, "precision", *_choose(model, checked_precision, precision, roles, set, skip))
+    with bare(model, "use_block_quantized") as inner:
+        choice = _choose(inner, checked_precision, precision, roles, set, skip)
+        return _swap(inner, BlockQuantized, "precision", *choice)
 
 
 def become(module: nn.Module, kind: type[nn.Module]) -> None:
@@ -94,6 +95,8 @@ def _view(module: nn.Module) -> str | None:
 def _obstacle(module: nn.Module, tensor: Spec, facts: Model) -> str | None:
     if packed_of(module):
         return "already quantized"
+    if any(word.startswith("lora_") for word in tensor.name.split(".")):
+        return "part of a LoRA adapter, which is saved and merged as floats"
     if not (view := _view(module)):
         return "not the weight of a linear layer"
     if type(module) not in (nn.Linear, *_LINEAR.values()) and (view == ROWS_FIRST or not _is_conv1d(module)):
@@ -128,7 +131,8 @@ def _choose(
     overrides: Mapping[str, object], skip: str | Iterable[str],
 ) -> tuple[dict[str, object], dict[str, str]]:  # fmt: skip
     """The option of each weight that is to be swapped, and the reasons for the rest."""
-    checked(default)
+    if default is not None:
+        checked(default)
     for option, given in (("roles", roles), ("set", overrides)):
         if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
             raise QConvertError(f"`{option}` takes a dict whose keys are text, not {given!r}.")
