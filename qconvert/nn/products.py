@@ -89,6 +89,10 @@ class Product:
             return index.new_empty(shape, dtype=dtype)
         return _picked(self._weight(parts), index.reshape(-1)).decode(_kernels_for(self._device), dtype).view(shape)
 
+    def _by_vector(self, tokens: int) -> bool:
+        rounded = self._kind is not None and tokens > self._rounds_above
+        return self._in_registers and 0 < tokens <= self._vector_tokens and not rounded
+
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         rows, columns = self._form.shape
         dtype, tokens = x.dtype, x.numel() // columns
@@ -100,7 +104,7 @@ class Product:
             x, bias = x.contiguous(), None if bias is None else bias.contiguous()
             if kind:
                 return kernels.eight(x, tokens, parts, bias, kind, *self._eight_bit_weight(kernels, parts, kind))
-            if self._in_registers and tokens <= self._vector_tokens:
+            if self._by_vector(tokens):
                 return kernels.vector(x, tokens, parts, bias, None)
             if self._in_registers and tokens <= self._tiled_tokens and dtype in _HALVES:
                 return kernels.tiled(x, tokens, parts, bias)
@@ -122,10 +126,9 @@ class Product:
     def repeat(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> Repeat | None:
         """The call of `linear` that gave `y`, for other inputs like `x`, if it was one launch on these very tensors."""
         tokens = x.numel() // self._form.shape[1]
-        by_vector = self._in_registers and 0 < tokens <= self._vector_tokens and x.dtype in _FLOATS
-        one_launch = not self._form.rank and not (self._kind and tokens > self._rounds_above)
+        one_launch = self._by_vector(tokens) and x.dtype in _FLOATS and not self._form.rank
         uncopied = x.is_contiguous() and (bias is None or bias.is_contiguous())
-        if self._kernels and by_vector and one_launch and uncopied:
+        if self._kernels and one_launch and uncopied:
             return self._kernels.repeat_vector(x, tokens, parts, bias, y)
         return None
 
