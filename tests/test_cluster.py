@@ -293,13 +293,17 @@ def listeners(descriptors):
                 yield getattr(address, "ipv4_mapped", None) or address
 
 
+def private_run(source, mark, home):
+    environment = {name: value for name, value in child_environment().items() if not name.startswith("RAY_")}
+    arguments = command("quantize", source, "-o", "out", "--ray", "local")
+    return subprocess.Popen(arguments, env=environment | {"MARK": mark, "HOME": str(home)})
+
+
 def test_a_private_instance_is_private_and_ends_with_the_command(source_folder, tmp_path):
     expected, seen, addresses = local(source_folder), set(), set()
     Path("torch.py").write_text("raise SystemExit")  # a model's folder may hold anything
     mark = f"marked:{tmp_path}"
-    environment = {name: value for name, value in child_environment().items() if not name.startswith("RAY_")}
-    arguments = command("quantize", source_folder, "-o", "out", "--ray", "local")
-    with subprocess.Popen(arguments, env=environment | {"MARK": mark, "HOME": str(tmp_path)}) as process:
+    with private_run(source_folder, mark, tmp_path) as process:
         while process.poll() is None:
             for line, descriptors in family(mark):
                 seen.add(line), addresses.update(listeners(descriptors))
@@ -312,9 +316,7 @@ def test_a_private_instance_is_private_and_ends_with_the_command(source_folder, 
 
 def test_a_private_instance_that_is_told_to_stop_as_it_starts_leaves_nothing_running(source_folder, tmp_path):
     mark = f"marked:{tmp_path}"
-    environment = {name: value for name, value in child_environment().items() if not name.startswith("RAY_")}
-    arguments = command("quantize", source_folder, "-o", "out", "--ray", "local")
-    with subprocess.Popen(arguments, env=environment | {"MARK": mark, "HOME": str(tmp_path)}) as process:
+    with private_run(source_folder, mark, tmp_path) as process:
         while process.poll() is None and not any("gcs_server" in line for line, _ in family(mark)):
             time.sleep(0.02)
         process.terminate()

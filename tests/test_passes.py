@@ -102,24 +102,27 @@ def test_stochastic_rounding_is_seeded_and_unbiased(scheme):
     assert relative_error(draws.mean(dim=0), matrix) < 0.15 * error(matrix, scheme, "rtn")
 
 
-@pytest.mark.parametrize("rows", [1, 16])
-def test_the_balance_of_a_very_wide_matrix_does_not_depend_on_the_number_of_threads(rows):
-    matrices, before, scales = torch.randn(6, rows, 53248), torch.get_num_threads(), []
+def on_one_thread_and_three(compute):
+    before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            scales.append(torch.stack([column_scales(matrix, reference) for matrix in matrices]))
+            results.append(compute())
     finally:
         torch.set_num_threads(before)
+    return results
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_the_balance_of_a_very_wide_matrix_does_not_depend_on_the_number_of_threads(rows):
+    matrices = torch.randn(6, rows, 53248)
+    scales = on_one_thread_and_three(lambda: torch.stack([column_scales(matrix, reference) for matrix in matrices]))
     assert torch.equal(*scales)
 
 
 def test_a_search_over_a_whole_tensor_does_not_depend_on_the_number_of_threads():
-    matrices, before, scales = torch.randn(12, 200, 999), torch.get_num_threads(), set()
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            scales.add(tuple(round_searched(m, parse_scheme("fp8:tensor"), reference).scale.item() for m in matrices))
-    finally:
-        torch.set_num_threads(before)
+    matrices, scheme = torch.randn(12, 200, 999), parse_scheme("fp8:tensor")
+    scales = set(
+        on_one_thread_and_three(lambda: tuple(round_searched(m, scheme, reference).scale.item() for m in matrices))
+    )
     assert len(scales) == 1
