@@ -261,3 +261,23 @@ def test_a_stop_between_the_renames_loses_neither_output(source_folder, monkeypa
         qconvert.quantize(source_folder, "out", overwrite=True)
     assert contents(Path("out")) == earlier
     assert resumes(source_folder, overwrite=True) == 21
+
+
+@pytest.mark.parametrize(("stopped_at", "left"), [("out.safetensors", "fp8"), ("out.manifest.json", "nf4")])
+def test_a_stop_between_the_renames_leaves_a_lone_file_with_its_manifest(stopped_at, left, source_file, monkeypatch):
+    for scheme in ("fp8", "nf4"):
+        qconvert.quantize(source_file, f"{scheme}/out.safetensors", scheme=scheme)
+    output = shutil.copytree("fp8", Path("output"))
+    real = os.replace
+
+    def replace(old, new):
+        if Path(new).name == stopped_at:
+            monkeypatch.setattr(os, "replace", real)
+            raise KeyboardInterrupt
+        real(old, new)
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(KeyboardInterrupt):
+        qconvert.quantize(source_file, output / "out.safetensors", overwrite=True)
+    shutil.rmtree(output / ".out.safetensors.partial")
+    assert contents(output) == contents(Path(left))

@@ -19,7 +19,7 @@ from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors
 
 LONE_FILE = Path("weights.safetensors")
 """The name under which a lone file is planned and staged."""
-_NEW, _OLD, _JOURNAL = "new", "old", "journal"
+_NEW, _OLD, _OLD_MANIFEST, _JOURNAL = "new", "old", "old-manifest", "journal"
 
 _allocate = getattr(ctypes.CDLL(None), "fallocate", None)
 """Linux's own call. Where a file system lacks it, `os.posix_fallocate` would write the whole file instead."""
@@ -176,7 +176,7 @@ def staged(destination: Destination, resume: bool = False) -> Iterator[Staging]:
             if destination.is_folder:
                 _publish_folder(work / _NEW, work / _OLD, target)
             else:
-                _publish_file(work / _NEW, target)
+                _publish_file(work / _NEW, work / _OLD_MANIFEST, target)
             staging.worth_keeping = False
             sync(target.parent)
     except BaseException:
@@ -240,6 +240,12 @@ def _put_back(work: Path, target: Path) -> None:
             shutil.rmtree(old)
         else:
             old.rename(target)
+    if (old := work / _OLD_MANIFEST).exists():
+        # A lone file gets the manifest of whichever weights bear its name.
+        own = old if (work / _NEW / LONE_FILE).exists() else work / _NEW / FOLDER_MANIFEST
+        if own.exists() and target.exists() and not manifest_beside(target).exists():
+            own.replace(manifest_beside(target))
+        old.unlink(missing_ok=True)
 
 
 def _clear(work: Path) -> None:
@@ -256,9 +262,10 @@ def _publish_folder(new: Path, old: Path, target: Path) -> None:
     new.rename(target)
 
 
-def _publish_file(new: Path, target: Path) -> None:
+def _publish_file(new: Path, old_manifest: Path, target: Path) -> None:
     # Weights stand without a manifest, but not beside the wrong one: hence this order.
-    manifest_beside(target).unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        manifest_beside(target).replace(old_manifest)
     (new / LONE_FILE).replace(target)
     if (new / FOLDER_MANIFEST).exists():
         (new / FOLDER_MANIFEST).replace(manifest_beside(target))
