@@ -18,6 +18,7 @@ from qconvert.errors import QConvertError
 from qconvert.training import (
     BlockQuantizedLinear,
     Precision,
+    Recorder,
     SwitchBackLinear,
     for_evaluation,
     save_quantized,
@@ -299,3 +300,12 @@ def test_training_ends_within_two_percent_of_the_float_loss(device):
     eight = Precision(input="fp8:16", weight="fp8:16x16", output_gradient="fp8-e5m2", weight_gradient="int8-row")
     for swap in (*(SWAPS[form] for form in FORMS), partial(use_block_quantized, precision=eight)):
         assert trained_loss(swap, device) == pytest.approx(exact, rel=0.02)
+
+
+def test_a_recording_names_layers_without_their_wrappers():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = nn.Sequential(checkpoint_wrapper(BlockQuantizedLinear(4, 4, precision=FINE)), torch.jit.script(nn.ReLU()))
+    with Recorder(model) as recorder:
+        model(torch.ones(2, 4))
+    assert {one.layer for one in recorder.distributions()} == {"0"}

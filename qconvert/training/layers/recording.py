@@ -10,9 +10,9 @@ from qconvert.checkpoint.source import PathLike, local_path
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.reports import page
 from qconvert.reports.distributions import Distribution, render
-from qconvert.running import unwrapped
 from qconvert.schemes.quality import HISTOGRAM_BINS, HISTOGRAM_REACH, Histogram
 from qconvert.training.layers.blockwise import BlockQuantized
+from qconvert.training.layers.wrappers import bare
 
 _SAMPLE = 2**18
 """Of a larger matrix, evenly spaced rows are taken."""
@@ -39,12 +39,14 @@ class Recorder:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = unwrapped(model, "Recorder")
+        with bare(model, "Recorder") as inner:
+            self._model = inner
         self._sums: dict[tuple[str, str, str], Tensor] = {}
         self._watched: list[BlockQuantized] = []
 
     def __enter__(self) -> Self:
-        layers = {name: layer for name, layer in self._model.named_modules() if isinstance(layer, BlockQuantized)}
+        with bare(self._model, "Recorder") as inner:
+            layers = {name: layer for name, layer in inner.named_modules() if isinstance(layer, BlockQuantized)}
         if not layers:
             raise QConvertError("The model has no block-quantized layer to record. Call use_block_quantized first.")
         if any(layer.observer for layer in layers.values()):

@@ -13,8 +13,8 @@ _INNER = "_orig_mod", "_checkpoint_wrapped_module"
 
 def _inner(module: nn.Module) -> nn.Module:
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    found = (module._modules.get(name) for name in (("module",) if parallel else _INNER))
-    return next((_inner(inner) for inner in found if inner is not None), module)
+    names = ("module",) if parallel else _INNER
+    return next((_inner(child) for name, child in module.named_children() if name in names), module)
 
 
 @contextmanager
