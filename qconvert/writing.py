@@ -58,7 +58,7 @@ def write_output(
         order, done = ledger.order([job for job in plan.jobs if job.copied], crew)
         copies = workers.stream(crew, partial(_copy, staging), order)
         files = copy_files(plan.source.path, plan.copied_files, staging, workers, crew)
-        ledger.agree(workers.facts)
+        ledger.journal.agree(workers.facts)
         from qconvert.engine.converter import Converter
         from qconvert.engine.fold_survey import fold_vectors
         from qconvert.engine.scale_survey import shared_scales
@@ -74,7 +74,7 @@ def write_output(
 
             if workers.remote:
                 copies()  # a file has one writing machine at a time
-                ledger.agree({"the calibrating device": tour.device.kind})
+                ledger.journal.agree({"the calibrating device": tour.device.kind})
             converter = Converter(tour.device, plan.layout, vectors, scales, staging)
             done += calibrate(plan, tour, converter, ledger, crew.advance)
         written = {outcome.record.name for outcome in done}

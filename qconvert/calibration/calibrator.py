@@ -40,7 +40,7 @@ def calibrate(
     plan: Plan, tour: Tour, converter: Converter, ledger: Ledger, done: Callable[[int], None]
 ) -> list[Outcome]:
     """Do the calibrated jobs. That changes the converter's fold vectors and shared scales, so others come after."""
-    ledger.agree({"the calibration": _fingerprint(tour.batches.calls)})
+    ledger.journal.agree({"the calibration": _fingerprint(tour.batches.calls)})
     calibrator = _Calibrator(plan, converter, ledger, done)
     jobs = {job.record.name: job for job in plan.jobs if job.calibrated}
     for job in tour.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):

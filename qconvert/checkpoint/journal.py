@@ -7,9 +7,11 @@ whoever takes up an entry must check the staged bytes that it speaks of.
 import json
 import os
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 from qconvert.checkpoint.files import checksum
+from qconvert.errors import QConvertError
 from qconvert.fields import Json
 
 
@@ -40,7 +42,33 @@ class Journal:
                 written += os.pwrite(self._descriptor, line[written:], self._end + written)
             self._end += written
 
+    def agree(self, facts: Json) -> None:
+        """Note what the output's bytes depend on, or refuse if the stopped run noted otherwise."""
+        known = {what: then for entry in self.earlier for what, then in entry.get("facts", {}).items()}
+        for what, now in facts.items():
+            if (then := known.get(what, now)) != now:
+                raise refusal(what, _difference(then, now))
+        if new := {what: now for what, now in facts.items() if what not in known}:
+            self.append({"facts": new})
+
     def close(self) -> None:
         with self._lock:  # after a second Ctrl-C a job may still be running, and must not write to a reused number
             os.close(self._descriptor)
             self._descriptor = -1
+
+
+def stamps(root: Path, files: Iterable[Path]) -> Json:
+    """Each file's size and time, as a fact to agree on."""
+    return {os.path.relpath(file, root): [(now := file.stat()).st_size, now.st_mtime_ns] for file in files}
+
+
+def refusal(what: str, how: str) -> QConvertError:
+    return QConvertError(
+        f"Cannot resume: {what} changed since the stopped run ({how}). Undo that, or drop --resume to start again."
+    )
+
+
+def _difference(then: object, now: object) -> str:
+    if isinstance(then, dict) and isinstance(now, dict):
+        return ", ".join([key for key in then | now if then.get(key) != now.get(key)][:5])
+    return f"it was {then}, and is {now}"

@@ -1,7 +1,6 @@
 """What a conversion notes in its journal, and what `--resume` may take from it. Free of torch."""
 
 import base64
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,10 +8,10 @@ from pathlib import Path
 
 from qconvert.checkpoint.files import checksum, json_bytes, stream
 from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.journal import refusal, stamps
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.workers import Order, Workers
-from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts.encoded import Encoded
 from qconvert.planning.plan import Job, Outcome, Plan
@@ -38,11 +37,10 @@ class Ledger:
 
     def __init__(self, plan: Plan, asked: Recipe, staging: Staging) -> None:
         """Refuses a journal that was begun for anything but this plan."""
-        self._plan, self._staging, self._journal = plan, staging, staging.journal
+        self._plan, self._staging, self.journal = plan, staging, staging.journal
         self._jobs = {job.record.name: job for job in plan.jobs}
-        self._facts = {key: value for entry in self._journal.earlier for key, value in entry.get("facts", {}).items()}
         self.finished: dict[str, Step] = {}
-        self.agree(
+        self.journal.agree(
             {
                 "qconvert's version": __version__,
                 "the source": _stamps(plan),
@@ -51,17 +49,9 @@ class Ledger:
             }
         )
 
-    def agree(self, facts: Json) -> None:
-        """Note what the output's bytes depend on, or refuse if the stopped run noted otherwise."""
-        for what, now in facts.items():
-            if (then := self._facts.get(what, now)) != now:
-                raise _refusal(what, _difference(then, now))
-        if new := {what: now for what, now in facts.items() if what not in self._facts}:
-            self._journal.append({"facts": new})
-
     def take_up(self, workers: Workers, progress: Progress | None) -> None:
         """Fill `finished` with the steps of earlier runs whose staged bytes are whole."""
-        entries = {entry["step"]: entry for entry in self._journal.earlier if "step" in entry}
+        entries = {entry["step"]: entry for entry in self.journal.earlier if "step" in entry}
         if not entries:
             return
         self._staging.keep_only({target.file for job in self._plan.jobs for target in job.targets.values()})
@@ -101,7 +91,7 @@ class Ledger:
             for outcome in step.outcomes
         }
         vectors = {name: base64.b64encode(data).decode() for name, data in step.vectors.items()}
-        self._journal.append({"step": key, "tensors": tensors, "vectors": vectors, "outer_scales": step.outer_scales})
+        self.journal.append({"step": key, "tensors": tensors, "vectors": vectors, "outer_scales": step.outer_scales})
         self._staging.worth_keeping |= bool(tensors)
 
     def once(self, work: Callable[[Job], Outcome]) -> Callable[[Job], Outcome]:
@@ -140,7 +130,7 @@ def _is_whole(staging: StagedFiles, item: tuple[Job, Json]) -> bool:
     """Whether a job's staged bytes are as was noted."""
     job, noted = item
     if _source_checksum(job.source) != noted["source"]:
-        raise _refusal("the source", job.record.name)
+        raise refusal("the source", job.record.name)
     return all(staging.rewrite(target) == noted["parts"][key] for key, target in job.targets.items())
 
 
@@ -149,8 +139,7 @@ def _stamps(plan: Plan) -> Json:
     source = plan.source
     root = source.path if source.path.is_dir() else source.path.parent
     files = [*(shard.file for shard in source.shards), *(source.path / name for name in plan.copied_files)]
-    stamps: Json = {os.path.relpath(file, root): [(now := file.stat()).st_size, now.st_mtime_ns] for file in files}
-    return stamps | {"its config": checksum(json_bytes({"config": source.config}))}
+    return stamps(root, files) | {"its config": checksum(json_bytes({"config": source.config}))}
 
 
 def _source_checksum(tensor: Placed) -> str:
@@ -158,15 +147,3 @@ def _source_checksum(tensor: Placed) -> str:
     if isinstance(tensor, Encoded):
         return checksum("".join(_source_checksum(part) for _, part in sorted(tensor.parts.items())).encode())
     return stream(tensor)
-
-
-def _difference(then: object, now: object) -> str:
-    if isinstance(then, dict) and isinstance(now, dict):
-        return ", ".join([key for key in then | now if then.get(key) != now.get(key)][:5])
-    return f"it was {then}, and is {now}"
-
-
-def _refusal(what: str, how: str) -> QConvertError:
-    return QConvertError(
-        f"Cannot resume: {what} changed since the stopped run ({how}). Undo that, or drop --resume to start again."
-    )

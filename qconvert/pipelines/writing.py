@@ -10,6 +10,7 @@ from pathlib import Path
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.files import require_listable, stream, whole_file
+from qconvert.checkpoint.journal import stamps
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST
 from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline, require_sound_weights
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
@@ -69,7 +70,7 @@ def quantize_pipeline(
                 "the source": _stamps(pipeline),
                 "the options": recipe.to_json() | {"max_memory": max_memory},
             }
-            _agree(staging, facts | workers.facts)
+            staging.journal.agree(facts | workers.facts)
             checksums: dict[str, str] = {}
             for component, plan in plans.items():
                 reports[component], written = _component(component, plan, quantize, staging)
@@ -156,14 +157,4 @@ def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging)
 
 def _stamps(pipeline: Pipeline) -> Json:
     names = [*pipeline.side_files, *(f"{c}/{name}" for c, files in pipeline.models.items() for name in files)]
-    return {name: [(now := (pipeline.path / name).stat()).st_size, now.st_mtime_ns] for name in names}
-
-
-def _agree(staging: Staging, facts: Json) -> None:
-    """Note what the output's bytes depend on, or refuse if the stopped run noted otherwise."""
-    if not staging.journal.earlier:
-        staging.journal.append({"facts": facts})
-    elif changed := [what for what in facts if staging.journal.earlier[0].get("facts", {}).get(what) != facts[what]]:
-        raise QConvertError(
-            f"Cannot resume: {changed[0]} changed since the stopped run. Undo that, or drop --resume to start again."
-        )
+    return stamps(pipeline.path, (pipeline.path / name for name in names))
