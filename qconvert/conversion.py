@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 from qconvert.calibration.request import Request
 from qconvert.calibration.texts import Corpus
-from qconvert.checkpoint.destination import Destination, check_side_output
+from qconvert.checkpoint.destination import Destination, check_side_output, write_side_output
+from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.pipeline import is_pipeline
+from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate
-from qconvert.checkpoint.staging import staged
 from qconvert.engine.cluster import workers_for
 from qconvert.engine.crew import Progress
 from qconvert.engine.resuming import Ledger
@@ -114,23 +115,22 @@ def _quantize_model(
     on_text = request.data is None or isinstance(request.data, Corpus)
     check_memory(plan, on_text)
     destination = Destination.choose(output, _default_name(plan), plan.is_folder)
+    inputs = InputFiles.of([plan.source.path], plan.source.shards, plan.source.side_paths)
     if not dry_run:
-        _check(destination, plan, overwrite)
+        _output(destination, inputs, plan, overwrite).check()  # before a budget takes its time
     tour = cache(partial(_tour, plan, request, workers, progress))
     if options.has_budget:
         workers.require(plan.source.files)
-        plan = _fitted(plan, tour, workers, progress)
+        with inputs.unchanged():
+            plan = _fitted(plan, tour, workers, progress)
         check_memory(plan, on_text)
 
     if write_recipe is not None:
-        Path(write_recipe).write_text(plan.resolved_recipe().to_toml(), encoding="utf-8")
+        write_side_output(Path(write_recipe), plan.resolved_recipe().to_toml(), overwrite)
 
     outcomes, ran_on, remarks = [Outcome(job.record) for job in plan.jobs], None, []
     if not dry_run:
-        side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
-        destination.check_space(plan.weights_bytes + side_bytes)
-        with staged(destination, resume) as staging:
-            _check(destination, plan, overwrite)  # again, now that no other run can change the answer
+        with _output(destination, inputs, plan, overwrite).staged(resume) as staging:
             workers.require([*plan.source.files, staging.path(Path())])
             ledger = Ledger(plan, options, staging)
             ledger.take_up(workers, progress)
@@ -189,9 +189,10 @@ def _loading(plan: Plan, path: Path) -> list[str]:
     return layout.loading(str(path), plan.description.records, model)
 
 
-def _check(destination: Destination, plan: Plan, overwrite: bool) -> None:
+def _output(destination: Destination, inputs: InputFiles, plan: Plan, overwrite: bool) -> Output:
     names = [*plan.description.shards, plan.description.adapter, *plan.written_files, *plan.copied_files]
-    destination.check([plan.source.path, *(shard.file for shard in plan.source.shards)], names, overwrite)
+    side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
+    return Output(destination, inputs, names, plan.weights_bytes + side_bytes, overwrite)
 
 
 def _repacking(plan: Plan, outcomes: Sequence[Outcome]) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from qconvert import fields
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.files import contained, read_json, stream, whole_file
 from qconvert.checkpoint.header import Header, Placed, Spec, is_pickle, read_header
+from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.manifest import (
     CHECKSUM_KEY,
     FOLDER_MANIFEST,
@@ -24,7 +25,7 @@ from qconvert.checkpoint.manifest import (
 )
 from qconvert.checkpoint.pipeline import is_pipeline, open_pipeline
 from qconvert.checkpoint.record import KEPT_PART, Part, Record
-from qconvert.checkpoint.source import Checkpoint, PathLike, locate, open_checkpoint
+from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate, open_checkpoint
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
@@ -82,6 +83,11 @@ class Converted:
         if isinstance(self.layout, Tool):
             return list(TOOLS_FILES)
         return [adapter.place(self.layout, name) for name in (adapter.WEIGHTS, adapter.CONFIG) if self.adapter]
+
+    def input_files(self, side_files: Iterable[str]) -> InputFiles:
+        """Its weights files, its config, and these other files of its folder."""
+        names = [*side_files, CONFIG] if self.path.is_dir() else []
+        return InputFiles.of([self.path], filter(None, [*self.headers, self.adapter]), (self.path / n for n in names))
 
     def weight(self, record: Record, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         if isinstance(self.layout, Tool):

@@ -11,9 +11,10 @@ from qconvert.checkpoint.files import json_bytes
 from qconvert.checkpoint.header import DTYPE_NAMES, FLOAT_DTYPES, Placed, Spec, lay_out
 from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, foreign_metadata
 from qconvert.checkpoint.pipeline import is_pipeline
+from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
-from qconvert.checkpoint.staging import LONE_FILE, Staging, staged
+from qconvert.checkpoint.staging import LONE_FILE, Staging
 from qconvert.converted import Converted, open_converted
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
@@ -61,11 +62,8 @@ def dequantize(
         dropped += [header.file.relative_to(converted.path).as_posix() for header in converted.headers if is_folder]
         copied = folder.side_files(converted.path, dropped)[0] if is_folder else []
 
-        guard = [converted.path], [*map(str, written), *copied], overwrite
-        destination.check(*guard)
-        destination.check_space(sum(target.nbytes for target in targets.values()))
-        with staged(destination) as staging:
-            destination.check(*guard)  # again, now that no other run can change the answer
+        inputs, nbytes = converted.input_files(copied), sum(target.nbytes for target in targets.values())
+        with Output(destination, inputs, [*map(str, written), *copied], nbytes, overwrite).staged() as staging:
             _write_tensors(converted, targets, staging, device, progress)
             for file, data in written.items():
                 staging.write(file, data)

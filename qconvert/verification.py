@@ -68,7 +68,7 @@ def verify(
         else:
             result = verify_pipeline(path, None if original is None else locate(original), each)
         if report is not None:
-            Path(report).write_text(page.render(result), encoding="utf-8", errors="replace")
+            page.write(Path(report), page.render(result))
     return result
 
 

@@ -212,4 +212,6 @@ def test_no_unpacked_copy_outlives_an_error_or_the_run_after_a_kill(tensors, tmp
     (scratch / "qconvert-unpacked-of-a-killed-run").write_text("weights")
     command = [sys.executable, "-m", "qconvert_cli", "quantize", "old.bin", "--skip", "nothing"]
     done = subprocess.run(command, env=child_environment() | {"TMPDIR": str(scratch)}, capture_output=True)
-    assert done.returncode == 2 and set(scratch.glob("qconvert-*")) == in_use.files
+    assert done.returncode == 2 and {file.name.removesuffix(".lock") for file in scratch.glob("qconvert-*")} == {
+        file.name for file in in_use.files
+    }

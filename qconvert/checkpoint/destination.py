@@ -7,12 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from qconvert import _os
 from qconvert.checkpoint.files import read_json
 from qconvert.checkpoint.folder import SUFFIX
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, manifest_beside, written_by_us
 from qconvert.checkpoint.source import PathLike, local_path
 from qconvert.errors import QConvertError
 from qconvert.wording import size
+
+
+class OutputExistsError(QConvertError):
+    """Something is at the output path that may not be replaced."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,11 @@ class Destination:
         """The hidden folder in which the output is built."""
         return self.target.with_name(f".{self.target.name}.partial")
 
-    def check(self, sources: Collection[Path], names: Collection[str], overwrite: bool) -> None:
-        """Refuse to harm anything. `names` are the files that a new output folder will hold."""
+    def check(self, sources: Collection[Path], names: Collection[str], overwrite: bool) -> bool:
+        """Refuse to destroy anything, and return whether there is an earlier output to replace.
+
+        `names` are the files that a new output folder will hold.
+        """
         real = self.path.resolve()
         for source in sources:
             if real == source.resolve() or real in source.resolve().parents:
@@ -54,26 +62,27 @@ class Destination:
             raise QConvertError(f"The output folder is put in place by a rename. Name a new one inside {self.path}.")
 
         present = [self.path] if self.is_folder else [self.path, manifest_beside(self.path)]
-        present = [path for path in present if path.exists()]
+        present = [path for path in present if path.exists() or (path.is_symlink() and not self.is_folder)]
         if not present or (self.is_folder and self.path.is_dir() and not any(self.path.iterdir())):
-            return
-        if stranger := self._stranger(names):
-            raise QConvertError(
-                f"{stranger} exists and is not qconvert's own output, so even --overwrite leaves it alone. "
+            return False
+        if unknown := self.unknown_file(names):
+            raise OutputExistsError(
+                f"{unknown} exists and is not qconvert's own output, so even --overwrite leaves it alone. "
                 "Move it, or choose another output with -o."
             )
         if not overwrite:
-            raise QConvertError(f"{present[0]} exists. Replace it with --overwrite, or choose another with -o.")
+            raise OutputExistsError(f"{present[0]} exists. Replace it with --overwrite, or choose another with -o.")
+        return True
 
     def check_space(self, needed: int) -> None:
         disk = next(folder for folder in self.path.resolve().parents if folder.exists())
         free = shutil.disk_usage(disk).free
         with suppress(OSError):  # what a stopped run staged is either taken up or cleared
-            free += sum(file.stat().st_blocks * 512 for file in self.work.rglob("*") if file.is_file())
+            free += sum(_os.disk_usage(file) for file in self.work.rglob("*") if file.is_file())
         if needed > free:
             raise QConvertError(f"The output needs {size(needed)}, and {disk} has {size(free)} free.")
 
-    def _stranger(self, names: Collection[str]) -> Path | None:
+    def unknown_file(self, names: Collection[str]) -> Path | None:
         """Something in the way that is no part of an earlier output."""
         if not self.is_folder:
             manifest = manifest_beside(self.path)
@@ -87,7 +96,7 @@ class Destination:
         if not listed and not any(written_by_us(self.path / name) for name in names if name.endswith(SUFFIX)):
             return self.path
         known = {self.path / name for name in (*(listed or names), FOLDER_MANIFEST)}
-        files = (file for file in sorted(self.path.rglob("*")) if not file.is_dir())
+        files = (file for file in sorted(self.path.rglob("*")) if file.is_symlink() or not file.is_dir())
         return next((file for file in files if file not in known and file.name != ".DS_Store"), None)
 
 
@@ -99,6 +108,12 @@ def check_side_output(file: Path, suffix: str, overwrite: bool) -> None:
         raise QConvertError(f"The folder for {file} does not exist.")
     if file.exists() and not overwrite:
         raise QConvertError(f"{file} exists. Replace it with --overwrite, or choose another name.")
+
+
+def write_side_output(file: Path, text: str, overwrite: bool) -> None:
+    """Without `overwrite`, a file that has appeared since `check_side_output` is an error."""
+    with file.open("w" if overwrite else "x", encoding="utf-8", errors="replace") as opened:
+        opened.write(text)
 
 
 def _listed(manifest: Path) -> list[str]:

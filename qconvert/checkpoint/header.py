@@ -5,7 +5,7 @@ import math
 import os
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,18 @@ class Placed(Spec):
     offset: int
 
 
+FileStamp = tuple[int, int, int]
+
+
+def file_stamp(file: Path) -> FileStamp | None:
+    """A value that changes whenever a file is written or replaced, even if its modification time is restored."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @dataclass(frozen=True)
 class Header:
     file: Path
@@ -71,6 +83,8 @@ class Header:
     metadata: dict[str, str]
     left_out: tuple[str, ...] = ()
     """What a file of `torch.save` holds beside its weights, such as an optimizer's state."""
+    stamp: FileStamp | None = None
+    """Taken before the header was read. The offsets are valid only while the file still has this stamp."""
 
 
 def is_pickle(file: Path) -> bool:
@@ -85,6 +99,7 @@ def is_pickle(file: Path) -> bool:
 def read_header(file: Path) -> Header:
     if file.exists() and not file.is_file():
         raise QConvertError(f"{file} is not a regular file.")
+    stamp = file_stamp(file)
     with file.open("rb") as stream:
         size = os.fstat(stream.fileno()).st_size
         start = stream.read(64)
@@ -105,7 +120,7 @@ def read_header(file: Path) -> Header:
         raise QConvertError(f"{file} is cut off: it has {size:,} of {end:,} bytes. Download or copy it again.")
     if end < size:
         raise QConvertError(f"{file} is damaged: {size - end:,} bytes at its end belong to no tensor.")
-    return header
+    return replace(header, stamp=stamp)
 
 
 def failed_download(start: bytes) -> str | None:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
+from qconvert import _os
 from qconvert.checkpoint.files import checksum
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
@@ -37,10 +38,8 @@ class Journal:
         text = json.dumps(entry).encode() + b"\n"
         line = checksum(text).encode() + b" " + text
         with self._lock:  # the end moves only past a whole line, so the next one overwrites a torn one
-            written = 0
-            while written < len(line):
-                written += os.pwrite(self._descriptor, line[written:], self._end + written)
-            self._end += written
+            _os.write_at(self._descriptor, line, self._end)
+            self._end += len(line)
 
     def agree(self, facts: Json) -> None:
         """Note what the output's bytes depend on, or refuse if the stopped run noted otherwise."""

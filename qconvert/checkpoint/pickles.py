@@ -4,7 +4,6 @@ Most tensors lie in such a file as plain rows, and are streamed from where they 
 temporary file. This is the one module of its package that needs torch, so it is imported late.
 """
 
-import fcntl
 import itertools
 import os
 import pickle
@@ -12,9 +11,10 @@ import re
 import struct
 import tempfile
 import warnings
+import weakref
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -22,8 +22,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from qconvert import _os
 from qconvert.checkpoint import limits
-from qconvert.checkpoint.header import ZIP_MARK, Header, Placed
+from qconvert.checkpoint.header import ZIP_MARK, Header, Placed, file_stamp
 from qconvert.errors import QConvertError, first_line
 
 _DTYPES = {
@@ -62,7 +63,7 @@ class _Inert:
 
 
 def read_pickle(file: Path) -> Unpickled:
-    records = _plain_records(file)
+    stamp, records = file_stamp(file), _plain_records(file)
     tensors, left_out = _weights(_load(file, "meta" if records else "cpu"), file)
     offsets = {name: _offset(tensor, records) for name, tensor in tensors.items()}
     placed, views, unpacked = {}, dict[object, int](), None
@@ -79,20 +80,21 @@ def read_pickle(file: Path) -> Unpickled:
                 views[view] = _unpack(name, value, file, unpacked)
             home, offset = Path(unpacked.name), views[view]
         placed[name] = Placed(name, _DTYPES[tensor.dtype], tuple(tensor.shape), home, offset)
-    return Unpickled(file, placed, {}, tuple(left_out), unpacked)
+    return Unpickled(file, placed, {}, tuple(left_out), stamp, unpacked)
 
 
 def _scratch_for(file: Path) -> IO[bytes]:
     """A temporary file, locked while it is in use. Those that killed runs left behind are removed."""
     for stale in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
         with suppress(OSError):
-            if stale.stat().st_size:  # else it may be about to be locked
-                with stale.open("r+b") as opened:
-                    fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    stale.unlink()
+            if stale.stat().st_size and stale.suffix != ".lock":  # an empty one may be about to be locked
+                with _os.try_lock(Path(f"{stale}.lock"), if_unsupported=False) as abandoned:
+                    if abandoned:
+                        stale.unlink()
     scratch = tempfile.NamedTemporaryFile(prefix=_SCRATCH, suffix=f"-{file.name[-64:]}")  # noqa: SIM115
-    with suppress(OSError):  # some network file systems have no locks, and then nothing is removed
-        fcntl.flock(scratch, fcntl.LOCK_EX)
+    lock = ExitStack()
+    lock.enter_context(_os.try_lock(Path(f"{scratch.name}.lock")))
+    weakref.finalize(scratch, lock.close)
     return scratch
 
 

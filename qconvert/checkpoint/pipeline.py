@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.files import contained, json_bytes, read_json, stream, whole_file
+from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, FORMAT_VERSION, KEY, require_known_version
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import field, items
@@ -22,6 +23,14 @@ class Pipeline:
     old_weights: Sequence[str]
     absent: Sequence[str]
     """Components that the index names, and that have no folder."""
+
+    @property
+    def files(self) -> list[Path]:
+        names = [*self.side_files, *(f"{c}/{name}" for c, files in self.models.items() for name in files)]
+        return [self.path / name for name in names]
+
+    def input_files(self) -> InputFiles:
+        return InputFiles.of([self.path, *(self.path / component for component in self.models)], (), self.files)
 
 
 def is_pipeline(path: Path) -> bool:

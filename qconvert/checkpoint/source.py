@@ -46,6 +46,13 @@ class Checkpoint:
         return {tensor.file for shard in self.shards for tensor in shard.tensors.values()}
 
     @property
+    def side_paths(self) -> list[Path]:
+        """The files beside its weights that a command reads: the config, the index and those that are copied."""
+        if not self.is_folder:
+            return [self.path.parent / CONFIG]
+        return [*(self.path / name for name in self.side_files), *self.path.glob("*.index*.json")]
+
+    @property
     def notes(self) -> list[str]:
         notes = pointer_warnings(self.path, self.side_files)
         if not self.is_folder and (count := folder.shard_count(self.path.name)) > 1:

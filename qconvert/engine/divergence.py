@@ -1,7 +1,6 @@
 """Running a quantized model beside its original on a text. Needs the transformers extra."""
 
 import math
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert import _os
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.engine.device import Device
 from qconvert.errors import QConvertError, first_line, require_extra
@@ -137,7 +137,7 @@ def compare_models(evaluator: Evaluator, windows: Tensor, quantized: Callable[[]
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return _os.total_ram()
 
 
 def _placement(parameters: int, device: torch.device) -> tuple[torch.device, torch.dtype]:

@@ -1,6 +1,5 @@
 """Reading the matrix of a job: whole where it fits, and else in chunks of rows."""
 
-import ctypes
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from qconvert import _os
 from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.record import TRANSPOSED
 from qconvert.engine.device import Device
@@ -20,9 +20,6 @@ from qconvert.planning.plan import Job
 from qconvert.weight import TORCH_DTYPES
 
 Result = TypeVar("Result")
-
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None)
-"""glibc holds on to freed chunks that lie between small live blocks, and would grow with the number of chunks."""
 
 
 def finite_matrix(tensor: Tensor, source: Placed, view: str) -> Tensor:
@@ -77,8 +74,8 @@ class Chunks:
             if not _is_finite(chunk):
                 raise _not_finite((self.read(start).float() for start in starts), self.job.source)
             yield chunk
-            if _trim_heap and chunk.is_cpu:
-                _trim_heap(0)
+            if chunk.is_cpu:
+                _os.trim_heap()
         _require_visible(peak, self.job.source)
 
     def read(self, start: int) -> Tensor:

@@ -8,8 +8,8 @@ from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.files import stream
 from qconvert.checkpoint.pipeline import PipelineManifest, is_pipeline, open_pipeline, require_sound_weights
+from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import Checkpoint, PathLike, folder_name, open_checkpoint
-from qconvert.checkpoint.staging import staged
 from qconvert.converted import NotConvertedError
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.pipelines.parts import (
@@ -113,6 +113,7 @@ def dequantize_pipeline(
 ) -> Report:
     require_sound_weights(path)
     pipeline = open_pipeline(path)
+    inputs = pipeline.input_files()
     quantized = [component for component in pipeline.models if is_quantized(path / component)]
     if not quantized:
         raise NotConvertedError(f"No component of {path} was quantized by qconvert, nor by another tool.")
@@ -121,11 +122,8 @@ def dequantize_pipeline(
     written = [f"{c}/{form}" for c in quantized for n in pipeline.models[c] for form in (n, folder.as_safetensors(n))]
 
     destination = Destination.choose(output, f"{folder_name(path)}.dequantized", is_folder=True)
-    guard = [path], [*written, *copied], overwrite
-    destination.check(*guard)
-    destination.check_space(sum((path / name).stat().st_size for name in copied))  # each component checks its own
-    with staged(destination) as staging:
-        destination.check(*guard)  # again, now that no other run can change the answer
+    nbytes = sum((path / name).stat().st_size for name in copied)  # each component checks for its own space
+    with Output(destination, inputs, [*written, *copied], nbytes, overwrite).staged() as staging:
         for name in copied:
             staging.copy_file(path / name, Path(name))
         reports |= {c: dequantize(path / c, staging.path(Path(c))) for c in quantized}

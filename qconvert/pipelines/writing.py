@@ -8,18 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from qconvert.checkpoint import folder
-from qconvert.checkpoint.destination import Destination
+from qconvert.checkpoint.destination import Destination, write_side_output
 from qconvert.checkpoint.files import require_listable, stream, whole_file
 from qconvert.checkpoint.journal import stamps
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST
 from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline, require_sound_weights
+from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
-from qconvert.checkpoint.staging import Staging, staged
+from qconvert.checkpoint.staging import Staging
 from qconvert.converted import open_converted
 from qconvert.engine.crew import Crew
 from qconvert.engine.workers import Workers
 from qconvert.errors import QConvertError
-from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
 from qconvert.pipelines.parts import as_kept, joined_notes, joined_tensors, own_files
 from qconvert.planning.components import share_out
@@ -42,6 +42,7 @@ def quantize_pipeline(
 ) -> QuantizeReport:  # fmt: skip
     require_sound_weights(path)
     pipeline = open_pipeline(path)
+    inputs = pipeline.input_files()
     plans, reports = _plans(pipeline, recipe, max_memory)
     copied, old = list(pipeline.side_files), list(pipeline.old_weights)
     for component in reports:
@@ -54,20 +55,17 @@ def quantize_pipeline(
     if dry_run:
         reports |= {name: quantize(plan.source.path, None, plan.recipe, dry_run=True) for name, plan in plans.items()}
         if write_recipe is not None:
-            Path(write_recipe).write_text(recipe.to_toml(), encoding="utf-8")
+            write_side_output(Path(write_recipe), recipe.to_toml(), overwrite)
     else:
         shards = [f"{component}/{name}" for component, plan in plans.items() for name in plan.description.shards]
-        guard = [path, *(path / component for component in pipeline.models)], [*shards, *copied], overwrite
-        destination.check(*guard)
         # Under a budget the plans are only a guess at the size. Each component checks its own again.
         planned = 0 if recipe.has_budget else sum(plan.weights_bytes for plan in plans.values())
-        destination.check_space(planned + sum((path / name).stat().st_size for name in copied))
-        with staged(destination, resume) as staging:
-            destination.check(*guard)  # again, now that no other run can change the answer
+        nbytes = planned + sum((path / name).stat().st_size for name in copied)
+        with Output(destination, inputs, [*shards, *copied], nbytes, overwrite).staged(resume) as staging:
             ran_on = workers.described
             facts = {
                 "qconvert's version": __version__,
-                "the source": _stamps(pipeline),
+                "the source": stamps(path, pipeline.files),
                 "the options": recipe.to_json() | {"max_memory": max_memory},
             }
             staging.journal.agree(facts | workers.facts)
@@ -153,8 +151,3 @@ def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging)
         raise
     staging.journal.append({"component": component, "files": (found := checksums())})
     return report, found
-
-
-def _stamps(pipeline: Pipeline) -> Json:
-    names = [*pipeline.side_files, *(f"{c}/{name}" for c, files in pipeline.models.items() for name in files)]
-    return stamps(pipeline.path, (pipeline.path / name for name in names))

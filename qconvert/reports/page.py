@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from qconvert.checkpoint.destination import check_side_output
+from qconvert.checkpoint.destination import check_side_output, write_side_output
 from qconvert.errors import QConvertError
 from qconvert.reports.report import TensorReport, VerifyReport
 from qconvert.schemes.quality import HISTOGRAM_REACH, Error, Histogram
@@ -217,3 +217,8 @@ def check_file(file: Path) -> None:
     check_side_output(file, ".html", overwrite=True)
     if file.exists() and not file.read_text(errors="replace").startswith(SIGNATURE):
         raise QConvertError(f"{file} exists, and is not an earlier report. Choose another name.")
+
+
+def write(file: Path, html: str) -> None:
+    check_file(file)
+    write_side_output(file, html, overwrite=file.exists())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qconvert.checkpoint.staging import sync
+from qconvert import _os
 from qconvert.engine.crew import Crew
 from qconvert.engine.workers import Machine, Order
 from qconvert.errors import QConvertError
@@ -78,5 +78,5 @@ def run(terms: Terms, work: Callable[..., Any], batch: Batch) -> tuple[list[Any]
             else:
                 results = machine.stream(crew, lambda index: work(batch.items[index]), order)()
         for file in batch.files:
-            sync(file)
+            _os.fsync(file)
     return results, machine.crowded if batch.computes else set()

@@ -80,5 +80,4 @@ class Recorder:
         if not self._sums:
             raise QConvertError("Nothing has been recorded. Run the model inside `with recorder:`.")
         with explained_os_errors():
-            page.check_file(file := local_path(path))
-            file.write_text(render(type(self._model).__name__, self.distributions()), encoding="utf-8")
+            page.write(local_path(path), render(type(self._model).__name__, self.distributions()))

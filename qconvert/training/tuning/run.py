@@ -16,9 +16,11 @@ from qconvert.calibration.tour import running_dtype
 from qconvert.calibration.weights import Weights
 from qconvert.calibration.windows import Windows, text_windows
 from qconvert.checkpoint.destination import Destination
+from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.pipeline import was_pipeline
+from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate
-from qconvert.checkpoint.staging import LONE_FILE, staged
+from qconvert.checkpoint.staging import LONE_FILE
 from qconvert.converted import Converted, NotConvertedError, open_converted
 from qconvert.engine.crew import Progress
 from qconvert.engine.device import Device, open_device
@@ -76,13 +78,12 @@ def tune(
         if not isinstance(corpus := Request.of(calibration, None, trust_remote_code).data, Corpus | None):
             raise QConvertError("tune takes a file of text as `calibration`, or 'self', but no batches.")
         converted, source = _opened(path, original)
-        destination, check = _destination(converted, source, output, overwrite)
-        opened = open_device(device)
-        measured = _measured(converted, source, opened)
+        planned = _output(converted, source, output, overwrite)
+        destination, opened = planned.destination, open_device(device)
         reader = Reader(converted, opened)
 
-        with suppress(_NoBetter), _running(opened), staged(destination) as staging:
-            check()  # again, now that no other run can change the answer
+        with suppress(_NoBetter), _running(opened), planned.staged() as staging:
+            measured = _measured(converted, source, opened)
             weights = _original(converted, source, opened, trust_remote_code)
             windows = text_windows(weights, corpus, options, seed, None, opened.torch, trust_remote_code, progress)
             advance = _counter(progress, len(windows.given) + len(windows.sampled) + _LEARNING * steps * batch_size)
@@ -132,17 +133,14 @@ def _opened(path: PathLike, original: PathLike) -> tuple[Converted, Checkpoint]:
     return converted, open_source(original)
 
 
-def _destination(
-    converted: Converted, source: Checkpoint, output: PathLike, overwrite: bool
-) -> tuple[Destination, Callable[[], None]]:
+def _output(converted: Converted, source: Checkpoint, output: PathLike, overwrite: bool) -> Output:
     is_folder = converted.path.is_dir()
     destination = Destination.choose(output, f"{converted.path.stem}.tuned", is_folder)
     names = [*converted.shard_names, *converted.own_files, *side_files(converted)]
-    inputs = [converted.path, source.path, *(shard.file for shard in source.shards)]
-    (check := partial(destination.check, inputs, names, overwrite))()
+    own, original = converted.input_files(names), InputFiles.of([source.path], source.shards, source.side_paths)
+    inputs = InputFiles(own.roots + original.roots, {**own.stamps, **original.stamps})
     files = [converted.path / name for name in {*names}] if is_folder else [converted.path]
-    destination.check_space(sum(file.stat().st_size for file in files if file.exists()))
-    return destination, check
+    return Output(destination, inputs, names, sum(file.stat().st_size for file in files if file.exists()), overwrite)
 
 
 def _measured(converted: Converted, source: Checkpoint, device: Device) -> VerifyReport:
