@@ -8,7 +8,7 @@ if not torch.cuda.is_available():
 
 from safetensors.torch import save_file
 
-from checkpoints import llama_config, llama_tensors, write_folder
+from tests.support.checkpoints import llama_config, llama_tensors, write_folder
 
 
 @pytest.fixture

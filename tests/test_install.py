@@ -13,7 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import qconvert
-from checkpoints import ROOT
+from tests.support.paths import ROOT
 
 pytest.importorskip("hatchling")
 

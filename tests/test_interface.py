@@ -1,6 +1,6 @@
 """The public interface, beside interface.txt. A released line of that file only ever gains optional arguments.
 
-After adding to the interface, write the file again: python tests/test_interface.py
+After adding to the interface, write the file again: python -m tests.test_interface
 """
 
 import inspect
@@ -83,7 +83,7 @@ def test_reports_and_their_json_keep_their_names(source_file):
 
 
 def test_the_manual_names_all_of_it():
-    manual = "".join(page.read_text() for page in (PINNED.parents[1] / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (PINNED.parents[1] / "docs").rglob("*.md"))
     flags = set(re.findall(r"--[a-z-]+", PINNED.read_text()))
     assert not {word for word in (*qconvert.__all__, *training.__all__, *flags) if word not in manual} - {"--output"}
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from checkpoints import ROOT
 from qconvert_cli.main import app
+from tests.support.paths import ROOT
 
 README = (ROOT / "README.md").read_text()
 NUMBER = r"\d+\.\d+"

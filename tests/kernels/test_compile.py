@@ -1,0 +1,26 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.paths import child_environment
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_program_compiles(capability, triton_kernels):
+    environment = child_environment()
+    environment.pop("TRITON_INTERPRET", None)
+    command = [sys.executable, "-m", "tests.support.compile_kernels", capability]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    from qconvert.kernels.products import programs
+    from qconvert.kernels.switchback import programs as switchback
+    from qconvert.kernels.updates import programs as updates
+
+    public = {
+        name
+        for module in (triton_kernels.programs, triton_kernels.balancing, programs, switchback, updates)
+        for name, member in vars(module).items()
+        if name[0] != "_" and hasattr(member, "fn") and member.fn.__module__ == module.__name__
+    }
+    assert set(done.stdout.split()) == public | ({"waits", "early"} if capability == "90" else set())

@@ -1,0 +1,129 @@
+"""SwitchBack's kernels against their twins and the converter, and the layer against `nn.Linear` in float64."""
+
+import pytest
+import torch
+from torch import nn
+
+from qconvert.errors import QConvertError
+from qconvert.kernels import reference as converter
+from qconvert.kernels.products.tiles import Card
+from qconvert.kernels.switchback import reference
+from qconvert.schemes.presets import PRESETS
+from qconvert.training import SwitchBackLinear
+from qconvert.training.layers import operators
+from qconvert.training.layers.switchback import FORMS
+from tests.support.tiny_models import assert_near
+
+GPU = torch.cuda.is_available()
+HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter misrounds bfloat16
+
+
+@pytest.fixture
+def steps(device, triton_kernels):
+    from qconvert.kernels.switchback.accelerated import TritonSteps
+
+    return TritonSteps(Card.of(device) if GPU else Card(2, (9, 0)))
+
+
+def uneven(rows, columns, device, dtype=torch.float32):
+    """Rows and columns differ in size, so that a scale in the wrong place shows. One of each is zero."""
+    matrix = torch.randn(rows, columns) * (0.2 + torch.rand(rows, 1)) * (0.2 + torch.rand(columns))
+    matrix[1:2], matrix[:, 2:3] = 0, 0
+    return matrix.to(device, dtype)
+
+
+def results(layer, x, gradient):
+    y = layer(x := x.detach().requires_grad_())
+    return y, *torch.autograd.grad(y, (x, *layer.parameters()), gradient.to(y.dtype))
+
+
+@pytest.mark.parametrize("rowwise", [False, True])
+@pytest.mark.parametrize(("shape", "dtype"), [((80, 272), torch.bfloat16), ((67, 131), torch.float32), ((1, 1), HALF)])
+def test_a_weight_and_its_transpose_get_the_converters_codes(shape, dtype, rowwise, steps, device):
+    weight, scheme = uneven(*shape, device, dtype), PRESETS["int8-row" if rowwise else "int8-global"]
+    for kernels in (steps, reference):
+        scales = kernels.weight_scales(weight, rowwise)
+        for transposed, own in enumerate(scales.split(shape) if rowwise else (scales, scales)):
+            codes, scale, _ = converter.quantize(weight.T.contiguous() if transposed else weight, scheme)
+            assert torch.equal(own, scale.view(-1))
+            assert torch.equal(kernels.round_weight(weight, own, bool(transposed)), codes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_tokens_are_rounded_and_restored_as_by_the_twin(dtype, steps, device):
+    x = uneven(5, 300, device, dtype)
+    (line, scales), expected = steps.round_tokens(x), reference.round_tokens(x)
+    assert torch.equal(scales, expected[1])
+    assert (line != expected[0]).sum() <= 2  # a fused multiply-add may settle a near tie the other way
+    assert torch.equal(steps.restore_tokens(line, scales, dtype), reference.restore_tokens(line, scales, dtype))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_outputs_and_gradients_match_floats_within_the_rounding_error(form, backend, steps, device, monkeypatch):
+    monkeypatch.setattr(operators, "steps_for", lambda _: steps if backend == "triton" else reference)
+    layer, plain = SwitchBackLinear(131, 70, device=device, form=form), nn.Linear(131, 70, device=device).double()
+    layer.weight.data = uneven(70, 131, device)
+    plain.load_state_dict(layer.state_dict())
+    x, gradient = uneven(9, 131, device), uneven(9, 70, device)
+
+    def noise(matrix, axis):
+        """An error that is uniform over a step has a twelfth of its square as its variance."""
+        return ((matrix.abs().amax(axis, keepdim=True) / 127) ** 2 / 12).expand_as(matrix)
+
+    weight = layer.weight.detach()
+    of_rows, of_columns = (noise(weight, axis if form == "rowwise" else (0, 1)) for axis in (1, 0))
+    variances = [
+        noise(x, 1) @ weight.T**2 + x**2 @ of_rows.T,
+        noise(gradient, 1) @ weight**2 + gradient**2 @ of_columns,
+        gradient.T**2 @ noise(x, 1) * (form == "memory-saving"),
+        torch.zeros(()),
+    ]
+    pairs = zip(results(layer, x, gradient), results(plain, x.double(), gradient), variances, strict=True)
+    for found, exact, variance in pairs:
+        predicted = variance.sum().sqrt().item()
+        assert 0.8 * predicted <= (found - exact).norm() <= 1.15 * predicted + 1e-6 * exact.norm()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_what_is_not_finite_shows_in_its_scale(bad, steps, device):
+    matrix = torch.randn(3, 40, device=device)
+    matrix[1, 7] = bad
+    for kernels in (steps, reference):
+        assert kernels.round_tokens(matrix)[1].isfinite().tolist() == [True, False, True]
+        assert not kernels.weight_scales(matrix, False).isfinite()
+        assert (~kernels.weight_scales(matrix, True).isfinite()).nonzero().view(-1).tolist() == [1, 3 + 7]
+
+
+@pytest.mark.parametrize(("form", "kept"), [("global", {torch.float32}), ("memory-saving", {torch.int8, torch.uint8})])
+def test_what_waits_for_the_backward_pass(form, kept, device):
+    layer, saved = SwitchBackLinear(32, 16, device=device, form=form), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+        layer(torch.randn(8, 32, device=device, requires_grad=True))
+    matrices = [tensor for tensor in saved if tensor.dim() == 2]
+    assert len(matrices) == 2
+    assert {matrix.dtype for matrix in matrices} == kept
+
+
+def test_a_token_too_wide_for_the_registers_takes_the_twin(monkeypatch, device):
+    monkeypatch.setattr(operators, "steps_for", None)
+    x = torch.ones(2, 140_000, device=device)  # its sum of 127 * 127 would not fit 32 bits
+    scales = operators.weight_scales(x, False)
+    y = operators.multiply(*operators.round_tokens(x), operators.round_weight(x, scales, False), scales, None, x.dtype)
+    assert_near(y, torch.full((2, 2), 140_000.0), 1e-3)
+
+
+def test_an_unknown_form_is_refused():
+    with pytest.raises(QConvertError, match=r"no form 'vector'\. Choose from: global, rowwise, memory-saving"):
+        SwitchBackLinear(4, 4, form="vector")
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_offsets_beyond_32_bits(steps, device):
+    weight = torch.zeros(2**15 + 64, 2**16, dtype=torch.bfloat16, device=device)
+    weight[-1, -1] = -2
+    scales = steps.weight_scales(weight, False)
+    for transposed in (False, True):
+        assert steps.round_weight(weight, scales, transposed)[-1, -2:].tolist() == [128, 1]
+    assert steps.restore_tokens(*steps.round_tokens(weight), weight.dtype)[-1, -2:].tolist() == [0, -2]

@@ -1,0 +1,87 @@
+"""Compile, for a named GPU and without one, every launch of some conversions and products: compile_kernels.py 90
+
+It runs in a process of its own, because Triton chooses between compiler and interpreter when it is imported.
+"""
+
+import re
+import sys
+from dataclasses import replace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from qconvert.kernels import accelerated
+from qconvert.kernels.products import launcher
+from qconvert.kernels.products.tiles import Card
+from qconvert.kernels.switchback.accelerated import TritonSteps
+from qconvert.kernels.updates import accelerated as updates
+from qconvert.kernels.updates.rules import Numbers, Step
+from qconvert.nn.products import Product
+from qconvert.passes.balance import column_scales
+from qconvert.passes.rounding import round_plainly, round_searched
+from qconvert.schemes.presets import parse_scheme
+from tests.support.weights import quantized
+
+
+class AbsentGpu:
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(program, grid, *arguments, **constants):
+    kernel = program.warmup(*arguments, grid=(1,), **constants)
+    assert kernel.asm["cubin"]
+    assert f".target sm_{sys.argv[1]}" in kernel.asm["ptx"]
+    assert kernel.metadata.shared <= (227 if card.hopper else 99) * 1024
+    if re.search(r"warp_group_dot %[^:]*(: i32[^:]*)*: tensor<", kernel.asm["ttgir"]):  # an operand in registers
+        assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d+)", kernel.asm["ptx"])) == {"0"}
+        print("waits")
+    before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+    assert bool(waits) == kernel.metadata.launch_pdl
+    if waits:
+        assert not re.search(r"(ld|st|atom|shared)\.global", before)
+        print("early")
+    print(program.__name__)
+
+
+driver.set_active(AbsentGpu())
+accelerated.launch = launcher.dispatch = compile_only
+card = Card(1, divmod(int(sys.argv[1]), 10))
+weight = torch.zeros(16, 1024, dtype=torch.bfloat16)
+schemes = [parse_scheme(name) for name in ("nf4", "int8-row", "int8-global", "mxfp4", "fp5-e2m3:5x7")]
+for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
+    round_plainly(weight, scheme, accelerated).decode(accelerated, torch.bfloat16)
+    round_searched(weight, scheme, accelerated, seed=1)
+column_scales(weight, accelerated)
+accelerated.compare(weight, weight.float())
+lines = weight.float()
+accelerated.feed_back(lines, lines, lines, lines, None, schemes[0].grid)
+
+for scheme, dtype, counts, options in [
+    ("nf4", torch.bfloat16, (1, 16, 256, 600), {"column_scale": True, "hadamard": 64, "rank": 8}),
+    ("int4", torch.float16, (32, 128), {}),
+    ("int8-row", torch.bfloat16, (16, 256), {"activations": "int8"}),
+    ("nvfp4", torch.bfloat16, (512,), {"activations": "fp8"}),
+    ("int4", torch.float16, (512,), {"activations": "int8"}),
+]:
+    form, parts, _ = quantized(scheme, (64, 1024), "cpu", **options)
+    product = Product(form, weight.device, replace(card, processors=132) if scheme == "int4" else card)
+    product._vector_tokens = 1
+    for tokens in counts:
+        product.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
+
+steps = TritonSteps(card)
+for rowwise in (False, True):
+    steps.round_weight(weight, steps.weight_scales(weight, rowwise), transposed=rowwise)
+steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)
+
+coded = torch.zeros_like(weight, dtype=torch.uint8), torch.zeros(64)
+updates.update(Step("adam", Numbers(0.1), 1), weight, weight, [coded] * 2)
+updates.update(Step("lion", Numbers(0.1), 1, True, 1.0, torch.ones(())), lines[0, :5], lines[0, :5], [(lines, None)])
