@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.table import print_table, verdict
-from qconvert.kernels import kernels_for
-from qconvert.kernels.products.parts import Parts
+from qconvert.kernels.matmul.parts import Parts
+from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
 from qconvert.nn.operators import Operators
 from qconvert.passes.pipeline import quantize_matrix

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.table import print_table, verdict
-from qconvert.kernels import kernels_for
+from qconvert.kernels.quantize import kernels_for
 from qconvert.passes.lowrank import low_rank_factors
 from qconvert.passes.rounding import round_plainly, round_searched
 from qconvert.schemes.presets import PRESETS

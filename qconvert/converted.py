@@ -40,7 +40,7 @@ from qconvert.schemes.quality import Error
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
 _MEASURED = "error", "output_error", "fallback"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels
 from qconvert.kernels.hadamard import rotate
-from qconvert.kernels.reference import largest_finite
+from qconvert.kernels.quantize import Kernels
+from qconvert.kernels.quantize.reference import largest_finite
 from qconvert.schemes.scheme import Scheme, Shape2
 
 TORCH_DTYPES = {

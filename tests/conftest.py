@@ -20,9 +20,9 @@ def device():
 def triton_kernels():
     """Native on a GPU, and under Triton's interpreter without one."""
     pytest.importorskip("triton")
-    from qconvert.kernels import accelerated
+    from qconvert.kernels.quantize import triton_ops
 
-    return accelerated
+    return triton_ops
 
 
 @pytest.fixture(autouse=True)

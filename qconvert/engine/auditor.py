@@ -16,7 +16,7 @@ from qconvert.engine.measure import error_between, histogram, nearly_equal
 from qconvert.engine.reader import Reader
 from qconvert.engine.views import to_matrix
 from qconvert.errors import QConvertError
-from qconvert.kernels import reference
+from qconvert.kernels.quantize import reference
 from qconvert.reports.report import Problem
 from qconvert.schemes.quality import ceiling_at
 

@@ -15,7 +15,7 @@ from qconvert.engine.matrices import numbered, survey
 from qconvert.engine.measure import error_between
 from qconvert.engine.workers import Order, Workers
 from qconvert.errors import QConvertError
-from qconvert.kernels import Kernels
+from qconvert.kernels.quantize import Kernels
 from qconvert.passes.balance import column_scales_of
 from qconvert.passes.inputs import Inputs, output_error
 from qconvert.passes.pipeline import rounder, transformed

@@ -11,8 +11,8 @@ from qconvert.checkpoint.header import Placed
 from qconvert.engine.matrices import Chunks, numbered
 from qconvert.engine.measure import RowFigures, row_figures
 from qconvert.engine.views import Rescaling
-from qconvert.kernels import Kernels
-from qconvert.kernels.blocks import shape_of, to_blocks
+from qconvert.kernels.quantize import Kernels
+from qconvert.kernels.quantize.blocks import shape_of, to_blocks
 from qconvert.passes.balance import column_scales_of
 from qconvert.passes.pipeline import rounder, transformed
 from qconvert.schemes.scheme import WHOLE, Form, Scheme, ceil_div

@@ -16,7 +16,7 @@ from qconvert.engine.matrices import Chunks, finite_matrix, within_memory
 from qconvert.engine.measure import error_between, judged, row_figures
 from qconvert.engine.views import Rescaling
 from qconvert.errors import QConvertError
-from qconvert.kernels import Kernels
+from qconvert.kernels.quantize import Kernels
 from qconvert.layouts import Layout
 from qconvert.layouts.encoded import Encoded
 from qconvert.passes.pipeline import quantize_matrix

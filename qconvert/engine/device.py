@@ -14,7 +14,7 @@ from qconvert.checkpoint.header import Placed
 from qconvert.engine.startup import checked_name
 from qconvert.engine.views import shaped
 from qconvert.errors import OutOfMemory, QConvertError
-from qconvert.kernels import Kernels, kernels_for
+from qconvert.kernels.quantize import Kernels, kernels_for
 from qconvert.layouts.encoded import Encoded
 from qconvert.weight import TORCH_DTYPES
 

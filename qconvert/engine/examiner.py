@@ -11,7 +11,7 @@ from qconvert.engine.finding import Finding
 from qconvert.engine.measure import decoded_matrix, histogram, measure, nearly_equal
 from qconvert.engine.reader import Reader
 from qconvert.engine.views import to_matrix
-from qconvert.kernels import reference
+from qconvert.kernels.quantize import reference
 from qconvert.layouts.encoded import Encoded
 from qconvert.reports.report import Problem
 from qconvert.schemes.quality import TUNED_CEILING, ceiling

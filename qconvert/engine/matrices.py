@@ -15,7 +15,7 @@ from qconvert.checkpoint.record import TRANSPOSED
 from qconvert.engine.device import Device
 from qconvert.engine.views import to_matrix
 from qconvert.errors import OutOfMemory, QConvertError
-from qconvert.kernels import Kernels
+from qconvert.kernels.quantize import Kernels
 from qconvert.planning.plan import Job
 from qconvert.weight import TORCH_DTYPES
 

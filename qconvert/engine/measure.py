@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from qconvert.engine.views import Rescaling
-from qconvert.kernels import Kernels
-from qconvert.kernels.blocks import to_blocks
 from qconvert.kernels.hadamard import stretches
+from qconvert.kernels.quantize import Kernels
+from qconvert.kernels.quantize.blocks import to_blocks
 from qconvert.passes.pipeline import transformed
 from qconvert.schemes.quality import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
 from qconvert.schemes.scheme import Scheme

@@ -10,7 +10,7 @@ from qconvert.engine.device import Device
 from qconvert.engine.matrices import numbered, survey
 from qconvert.engine.views import Rescaling
 from qconvert.engine.workers import Order, Workers
-from qconvert.kernels import Kernels
+from qconvert.kernels.quantize import Kernels
 from qconvert.planning.plan import Job, Plan
 from qconvert.schemes.scheme import Scheme
 

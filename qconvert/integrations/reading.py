@@ -13,7 +13,7 @@ from qconvert.converted import Converted
 from qconvert.engine.device import open_device
 from qconvert.engine.reader import Reader
 from qconvert.errors import explained_os_errors
-from qconvert.kernels.products.parts import Parts
+from qconvert.kernels.matmul.parts import Parts
 from qconvert.layouts import LAYOUTS
 from qconvert.nn.matching import Entry
 from qconvert.nn.packed import StackedExperts, cut, pick

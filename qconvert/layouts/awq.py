@@ -17,7 +17,7 @@ from qconvert.schemes.scheme import Form, Scheme, Shape2
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
 UINT4 = IntGrid(4, signed=False)

@@ -16,7 +16,7 @@ from qconvert.schemes.scheme import Form, Scheme, ceil_div
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
 _GROUPS_STEP = 8

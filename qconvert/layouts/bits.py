@@ -11,7 +11,7 @@ from qconvert.schemes.scheme import Form, Scheme, packed_width
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
 
@@ -59,7 +59,7 @@ def from_numbers(numbers: Tensor, grid: Grid) -> Tensor:
 
 def numbers_of(codes: Tensor, grid: Grid) -> Tensor:
     """Unpacked codes as the float32 numbers that they stand for."""
-    from qconvert.kernels.reference import value_of
+    from qconvert.kernels.quantize.reference import value_of
 
     return value_of(codes, grid)
 

@@ -22,7 +22,7 @@ from qconvert.schemes.scheme import WHOLE, Form, Scheme, Shape2, ceil_div
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
 TABLES: dict[Grid, str] = {NF4: "nf4", FP4: "fp4"}

@@ -18,7 +18,7 @@ from qconvert.schemes.scheme import Form, Scheme, Shape2, ceil_div
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
 FORMATS: dict[Grid, tuple[str, str]] = {

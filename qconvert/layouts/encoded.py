@@ -14,7 +14,7 @@ from qconvert.schemes.scheme import Form
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
     Parts = Mapping[str, Tensor]

@@ -22,7 +22,7 @@ from qconvert.schemes.scheme import Form, Scheme, Shape2
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
 WIDTHS = (2, 3, 4, 8)

@@ -15,7 +15,7 @@ from qconvert.schemes.scheme import ACTIVATIONS, Form, Scheme, packed_width
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.weight import QuantizedWeight
 
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import QConvertError
-from qconvert.nn.deferred import Deferred
 from qconvert.nn.layers import layer_for
+from qconvert.nn.lazy_weight import Deferred
 from qconvert.nn.packed import Packed
 
 

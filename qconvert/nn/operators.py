@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from qconvert.kernels.products.parts import Parts
-from qconvert.nn.products import Product, card_of
+from qconvert.kernels.matmul.parts import Parts
+from qconvert.nn.matmul import Product, card_of
 from qconvert.schemes.scheme import Form
 
 _WEIGHT = "str form, Tensor codes, Tensor scale, " + ", ".join(f"Tensor? {name}" for name in Parts._fields[2:])

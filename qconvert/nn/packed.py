@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED
-from qconvert.kernels.products.parts import Parts
+from qconvert.kernels.matmul.parts import Parts
 from qconvert.layouts import LAYOUTS
 from qconvert.nn.operators import Operators
 from qconvert.schemes.scheme import WHOLE, Form, Scheme

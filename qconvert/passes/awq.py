@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels
+from qconvert.kernels.quantize import Kernels
 from qconvert.passes.inputs import Inputs
 from qconvert.passes.pipeline import transformed
 from qconvert.passes.rounding import round_plainly

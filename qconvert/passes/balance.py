@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels
+from qconvert.kernels.quantize import Kernels
 
 _ROUNDS = 2
 _CAP = 16.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels
+from qconvert.kernels.quantize import Kernels
 from qconvert.passes.awq import Reader, Sharing, blended_scales, searched_scales
 from qconvert.passes.balance import column_scales
 from qconvert.passes.feedback import Decomposition, Unsolvable, cholesky, round_with_feedback

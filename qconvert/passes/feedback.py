@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels, reference
-from qconvert.kernels.blocks import FEEDBACK_COLUMNS
+from qconvert.kernels.quantize import Kernels, reference
+from qconvert.kernels.quantize.blocks import FEEDBACK_COLUMNS
 from qconvert.passes.inputs import Inputs
 from qconvert.weight import QuantizedWeight
 

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels
 from qconvert.kernels.hadamard import rotate
+from qconvert.kernels.quantize import Kernels
 from qconvert.passes.balance import column_scales
 from qconvert.passes.lowrank import low_rank_factors
 from qconvert.passes.rounding import round_plainly, round_searched

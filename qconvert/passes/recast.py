@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qconvert.kernels import Kernels
+from qconvert.kernels.quantize import Kernels
 from qconvert.schemes.scheme import Scheme
 from qconvert.weight import QuantizedWeight, stored_scale
 

@@ -6,9 +6,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels
-from qconvert.kernels.blocks import Trials, shape_of, spread, to_blocks
-from qconvert.kernels.reference import plain_scale
+from qconvert.kernels.quantize import Kernels
+from qconvert.kernels.quantize.blocks import Trials, shape_of, spread, to_blocks
+from qconvert.kernels.quantize.reference import plain_scale
 from qconvert.schemes.grids import FloatGrid, IntGrid, levels
 from qconvert.schemes.scheme import Scheme
 from qconvert.weight import QuantizedWeight, stored_scale

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import QConvertError
-from qconvert.kernels.updates.reference import encode
-from qconvert.kernels.updates.rules import BLOCK, SQUARE, Moments
+from qconvert.kernels.optim.reference import encode
+from qconvert.kernels.optim.rules import BLOCK, SQUARE, Moments
 from qconvert.schemes.grids import DYNAMIC
 from qconvert.schemes.scheme import ceil_div
 

@@ -6,7 +6,7 @@ from typing import Unpack
 from torch import Tensor
 
 from qconvert.errors import QConvertError
-from qconvert.kernels.updates.rules import Numbers
+from qconvert.kernels.optim.rules import Numbers
 from qconvert.training.moments import Group
 from qconvert.training.stepping import FusedOptimizer, Options, Parameters, check_range
 

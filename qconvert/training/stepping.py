@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import QConvertError, nearest
-from qconvert.kernels import kernels_for, reference
-from qconvert.kernels.updates import reference as twin
-from qconvert.kernels.updates.rules import RULES, Moments, Numbers, Step
+from qconvert.kernels.optim import reference as twin
+from qconvert.kernels.optim.rules import RULES, Moments, Numbers, Step
+from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.training.moments import Group, Kinds, State, moments_of, restored
 
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -71,9 +71,9 @@ def _check_parameter(parameter: Tensor, gradient: Tensor) -> None:
 def update_for(device: torch.device) -> Callable[[Step, Tensor, Tensor, Moments], None]:
     if kernels_for(device) is reference:
         return twin.update
-    from qconvert.kernels.updates import accelerated
+    from qconvert.kernels.optim import triton_ops
 
-    return accelerated.update
+    return triton_ops.update
 
 
 def _run(jobs: list[_Job], device: torch.device) -> None:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import qconvert
 from qconvert.engine.measure import measure
-from qconvert.kernels import reference
+from qconvert.kernels.quantize import reference
 from qconvert.layouts import LAYOUTS
 from qconvert.passes.pipeline import quantize_matrix
 from qconvert.schemes.grids import levels

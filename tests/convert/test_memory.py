@@ -18,7 +18,7 @@ from qconvert.checkpoint.source import open_checkpoint
 from qconvert.engine.device import Device, open_device
 from qconvert.engine.matrices import Chunks
 from qconvert.errors import OutOfMemory
-from qconvert.kernels import reference
+from qconvert.kernels.quantize import reference
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Recipe
 from tests.support.checkpoints import contents, llama_config, llama_tensors, write_folder

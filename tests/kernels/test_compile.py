@@ -13,13 +13,15 @@ def test_every_program_compiles(capability, triton_kernels):
     command = [sys.executable, "-m", "tests.support.compile_kernels", capability]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    from qconvert.kernels.products import programs
-    from qconvert.kernels.switchback import programs as switchback
-    from qconvert.kernels.updates import programs as updates
+    from qconvert.kernels.matmul import triton_kernels as matmul
+    from qconvert.kernels.optim import triton_kernels as updates
+    from qconvert.kernels.quantize import triton_balance
+    from qconvert.kernels.quantize import triton_kernels as quantize
+    from qconvert.kernels.switchback import triton_kernels as switchback
 
     public = {
         name
-        for module in (triton_kernels.programs, triton_kernels.balancing, programs, switchback, updates)
+        for module in (quantize, triton_balance, matmul, switchback, updates)
         for name, member in vars(module).items()
         if name[0] != "_" and hasattr(member, "fn") and member.fn.__module__ == module.__name__
     }

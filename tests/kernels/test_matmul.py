@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qconvert.kernels.products.coding import Stack
-from qconvert.kernels.products.parts import Parts
-from qconvert.kernels.products.tiles import Card
+from qconvert.kernels.matmul.constants import Stack
+from qconvert.kernels.matmul.parts import Parts
+from qconvert.kernels.matmul.tiles import Card
+from qconvert.nn.matmul import REQUANTIZE_ABOVE, Product
 from qconvert.nn.operators import Operators
-from qconvert.nn.products import REQUANTIZE_ABOVE, Product
 from tests.support.weights import quantized, stacked
 
 GPU = torch.cuda.is_available()
@@ -38,7 +38,7 @@ def card(device, triton_kernels):
 
 @pytest.fixture
 def kernels(device, card):
-    from qconvert.kernels.products.accelerated import Kernels
+    from qconvert.kernels.matmul.triton_ops import Kernels
 
     return lambda form: Kernels(form, device, card, Stack())
 
@@ -259,7 +259,7 @@ def test_tensors_that_are_not_aligned_get_a_kernel_of_their_own(device):
 @pytest.fixture
 def launches(monkeypatch, triton_kernels):
     """The arguments that reach compiled kernels, which do not run."""
-    from qconvert.kernels.products import launcher
+    from qconvert.kernels.matmul import launcher
 
     seen = []
     kernel = SimpleNamespace(run=lambda *arguments: seen.append(arguments), function=1, packed_metadata=2)

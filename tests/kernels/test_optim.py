@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from qconvert.kernels.updates import reference
-from qconvert.kernels.updates.rules import BLOCK, MEAN, RULES, SQUARE, Numbers, Step
+from qconvert.kernels.optim import reference
+from qconvert.kernels.optim.rules import BLOCK, MEAN, RULES, SQUARE, Numbers, Step
 
 NUMBERS = Numbers(0.1, 0.5, 0.02, 0.99, 1e-3, 0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.4, 1.1, 1.2, 1.3)
 STILL = Numbers(0.0, eps=1.0, take_a=1.0)
@@ -13,9 +13,9 @@ STILL = Numbers(0.0, eps=1.0, take_a=1.0)
 
 @pytest.fixture
 def kernel(triton_kernels):
-    from qconvert.kernels.updates import accelerated
+    from qconvert.kernels.optim import triton_ops
 
-    return accelerated.update
+    return triton_ops.update
 
 
 @pytest.fixture(params=["triton", "torch"])

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from qconvert.kernels import reference
-from qconvert.kernels.blocks import to_blocks
+from qconvert.kernels.quantize import reference
+from qconvert.kernels.quantize.blocks import to_blocks
 from qconvert.passes.rounding import round_plainly, round_searched
 from qconvert.schemes.grids import levels
 from qconvert.schemes.presets import parse_scheme

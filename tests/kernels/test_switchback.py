@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from qconvert.errors import QConvertError
-from qconvert.kernels import reference as converter
-from qconvert.kernels.products.tiles import Card
+from qconvert.kernels.matmul.tiles import Card
+from qconvert.kernels.quantize import reference as converter
 from qconvert.kernels.switchback import reference
 from qconvert.schemes.presets import PRESETS
 from qconvert.training import SwitchBackLinear
@@ -20,7 +20,7 @@ HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter misrounds bfl
 
 @pytest.fixture
 def steps(device, triton_kernels):
-    from qconvert.kernels.switchback.accelerated import TritonSteps
+    from qconvert.kernels.switchback.triton_ops import TritonSteps
 
     return TritonSteps(Card.of(device) if GPU else Card(2, (9, 0)))
 

@@ -13,7 +13,7 @@ from qconvert.checkpoint.manifest import manifest_beside
 from qconvert.converted import open_converted
 from qconvert.engine.device import open_device
 from qconvert.engine.reader import Reader
-from qconvert.kernels import kernels_for, reference
+from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.layouts import LAYOUTS
 from qconvert.passes.pipeline import quantize_matrix
 from qconvert.restoring import dequantize

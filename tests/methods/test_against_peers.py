@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import qconvert
-from qconvert.kernels import kernels_for, reference
+from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.passes.rounding import round_plainly
 from qconvert.schemes.grids import DYNAMIC
 from qconvert.schemes.presets import PRESETS

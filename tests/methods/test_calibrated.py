@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qconvert.kernels import reference
+from qconvert.kernels.quantize import reference
 from qconvert.passes.calibrated import Approach, quantize_calibrated
 from qconvert.passes.feedback import Decomposition, round_with_feedback
 from qconvert.passes.inputs import Inputs, output_error

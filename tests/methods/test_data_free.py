@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from qconvert.kernels import kernels_for, reference
 from qconvert.kernels.hadamard import rotate
+from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.passes.balance import column_scales
 from qconvert.passes.lowrank import low_rank_factors
 from qconvert.passes.pipeline import quantize_matrix

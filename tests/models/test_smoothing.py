@@ -10,7 +10,7 @@ import qconvert
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.converted import open_converted
 from qconvert.engine.views import Rescaling
-from qconvert.kernels import reference
+from qconvert.kernels.quantize import reference
 from qconvert.planning.folding import FAMILIES
 from tests.support.checkpoints import llama_config, relative_error, resave
 

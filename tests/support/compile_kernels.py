@@ -11,13 +11,13 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from qconvert.kernels import accelerated
-from qconvert.kernels.products import launcher
-from qconvert.kernels.products.tiles import Card
-from qconvert.kernels.switchback.accelerated import TritonSteps
-from qconvert.kernels.updates import accelerated as updates
-from qconvert.kernels.updates.rules import Numbers, Step
-from qconvert.nn.products import Product
+from qconvert.kernels.matmul import launcher
+from qconvert.kernels.matmul.tiles import Card
+from qconvert.kernels.optim import triton_ops as updates
+from qconvert.kernels.optim.rules import Numbers, Step
+from qconvert.kernels.quantize import triton_ops
+from qconvert.kernels.switchback.triton_ops import TritonSteps
+from qconvert.nn.matmul import Product
 from qconvert.passes.balance import column_scales
 from qconvert.passes.rounding import round_plainly, round_searched
 from qconvert.schemes.presets import parse_scheme
@@ -52,17 +52,17 @@ def compile_only(program, grid, *arguments, **constants):
 
 
 driver.set_active(AbsentGpu())
-accelerated.launch = launcher.dispatch = compile_only
+triton_ops.launch = launcher.dispatch = compile_only
 card = Card(1, divmod(int(sys.argv[1]), 10))
 weight = torch.zeros(16, 1024, dtype=torch.bfloat16)
 schemes = [parse_scheme(name) for name in ("nf4", "int8-row", "int8-global", "mxfp4", "fp5-e2m3:5x7")]
 for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
-    round_plainly(weight, scheme, accelerated).decode(accelerated, torch.bfloat16)
-    round_searched(weight, scheme, accelerated, seed=1)
-column_scales(weight, accelerated)
-accelerated.compare(weight, weight.float())
+    round_plainly(weight, scheme, triton_ops).decode(triton_ops, torch.bfloat16)
+    round_searched(weight, scheme, triton_ops, seed=1)
+column_scales(weight, triton_ops)
+triton_ops.compare(weight, weight.float())
 lines = weight.float()
-accelerated.feed_back(lines, lines, lines, lines, None, schemes[0].grid)
+triton_ops.feed_back(lines, lines, lines, lines, None, schemes[0].grid)
 
 for scheme, dtype, counts, options in [
     ("nf4", torch.bfloat16, (1, 16, 256, 600), {"column_scale": True, "hadamard": 64, "rank": 8}),

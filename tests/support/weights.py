@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from qconvert.kernels import kernels_for
-from qconvert.kernels.products.parts import Parts
+from qconvert.kernels.matmul.parts import Parts
+from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
 from qconvert.passes.rounding import round_plainly
 from qconvert.schemes.presets import parse_scheme

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from qconvert import QConvertError, training
-from qconvert.kernels.updates import reference
-from qconvert.kernels.updates.rules import MEAN, SQUARE
+from qconvert.kernels.optim import reference
+from qconvert.kernels.optim.rules import MEAN, SQUARE
 from qconvert.training import AdamW, stepping
 
 NAMES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Lion", "AdEMAMix"]
@@ -92,7 +92,7 @@ def test_groups_and_a_schedule_of_rate_and_momentum(through_triton, device, monk
     update = reference.update
     if through_triton:
         request.getfixturevalue("triton_kernels")
-        from qconvert.kernels.updates.accelerated import update
+        from qconvert.kernels.optim.triton_ops import update
     monkeypatch.setattr(stepping, "update_for", lambda _: update)
 
     def run(kind, **options):

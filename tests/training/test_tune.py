@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import qconvert
-from qconvert.kernels import kernels_for
+from qconvert.kernels.quantize import kernels_for
 from qconvert.passes.pipeline import quantize_matrix
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form

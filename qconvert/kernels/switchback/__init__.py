@@ -1,4 +1,4 @@
-"""The steps of an int8 training product, in torch (`reference`, also the CPU path) and in Triton (`accelerated`).
+"""The steps of an int8 training product, in torch (`reference`, also the CPU path) and in Triton (`triton_ops`).
 
 Matrices are contiguous and not empty. A weight's codes are those of a checkpoint: uint8, counting from -128.
 A token's are int8. Scales are float32, and one that is not finite marks a row that was not.

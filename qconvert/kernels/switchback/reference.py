@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qconvert.kernels.reference import SMALLEST_SCALE, inverse, nearest, value_of
+from qconvert.kernels.quantize.reference import SMALLEST_SCALE, inverse, nearest, value_of
 from qconvert.schemes.grids import INT8
 
 

@@ -19,7 +19,7 @@ from qconvert.schemes.presets import ROW
 from qconvert.schemes.scheme import Form, ceil_div
 
 if TYPE_CHECKING:
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.layouts.encoded import Parts
     from qconvert.weight import QuantizedWeight
 

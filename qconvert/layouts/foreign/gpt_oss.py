@@ -13,7 +13,7 @@ from qconvert.schemes.presets import PRESETS
 from qconvert.schemes.scheme import Form
 
 if TYPE_CHECKING:
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.layouts.encoded import Parts
     from qconvert.weight import QuantizedWeight
 

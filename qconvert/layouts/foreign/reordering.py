@@ -15,7 +15,7 @@ from qconvert.layouts.gptq import plain_groups
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.layouts.encoded import Parts
 
 

@@ -24,7 +24,7 @@ from qconvert.schemes.scheme import Form
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qconvert.kernels import Kernels
+    from qconvert.kernels.quantize import Kernels
     from qconvert.layouts.encoded import Parts
     from qconvert.weight import QuantizedWeight
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from qconvert.errors import QConvertError
-from qconvert.kernels.products.coding import is_eight_bit_operand
+from qconvert.kernels.matmul.constants import is_eight_bit_operand
 from qconvert.planning.recipe import Settings
 from qconvert.schemes.presets import PRESETS
 from qconvert.schemes.scheme import Form

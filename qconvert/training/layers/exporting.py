@@ -15,7 +15,7 @@ from qconvert.conversion import quantize
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.integrations.filling import library_of, mark
 from qconvert.integrations.library import Library, some
-from qconvert.kernels import kernels_for
+from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
 from qconvert.nn.modules import pack, packed_of, share
 from qconvert.nn.operators import on_device

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.switchback import Steps, reference
+from qconvert.nn.matmul import WIDEST, card_of
 from qconvert.nn.operators import on_device
-from qconvert.nn.products import WIDEST, card_of
 from qconvert.training.layers.rounding import simulate
 
 _library = torch.library.Library("qconvert_layers", "DEF")  # type: ignore[no-untyped-call]
@@ -17,7 +17,7 @@ _library = torch.library.Library("qconvert_layers", "DEF")  # type: ignore[no-un
 @cache
 def steps_for(device: torch.device) -> Steps:
     if card := card_of(device):
-        from qconvert.kernels.switchback.accelerated import TritonSteps
+        from qconvert.kernels.switchback.triton_ops import TritonSteps
 
         return TritonSteps(card)
     return reference

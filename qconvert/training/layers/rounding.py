@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels, kernels_for
-from qconvert.kernels.blocks import shape_of, spread, to_blocks
-from qconvert.kernels.reference import MANTISSA_BITS, SMALLEST_SCALE, inverse, nearest
+from qconvert.kernels.quantize import Kernels, kernels_for
+from qconvert.kernels.quantize.blocks import shape_of, spread, to_blocks
+from qconvert.kernels.quantize.reference import MANTISSA_BITS, SMALLEST_SCALE, inverse, nearest
 from qconvert.nn.operators import on_device
 from qconvert.passes.rounding import round_plainly
 from qconvert.schemes.grids import Grid, levels

@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qconvert.kernels import Kernels, reference
-from qconvert.kernels.blocks import spread
+from qconvert.kernels.quantize import Kernels, reference
+from qconvert.kernels.quantize.blocks import spread
 from qconvert.passes.pipeline import transformed
 from qconvert.passes.rounding import scales_under
 from qconvert.schemes.scheme import Scheme

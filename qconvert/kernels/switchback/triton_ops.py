@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels import accelerated
-from qconvert.kernels.blocks import shape_of
-from qconvert.kernels.products.accelerated import Kernels
-from qconvert.kernels.products.coding import Stack
-from qconvert.kernels.products.parts import Parts
-from qconvert.kernels.products.tiles import Card
-from qconvert.kernels.switchback import programs
+from qconvert.kernels.matmul.constants import Stack
+from qconvert.kernels.matmul.parts import Parts
+from qconvert.kernels.matmul.tiles import Card
+from qconvert.kernels.matmul.triton_ops import Kernels
+from qconvert.kernels.quantize import triton_ops
+from qconvert.kernels.quantize.blocks import shape_of
+from qconvert.kernels.switchback import triton_kernels
 from qconvert.kernels.switchback.reference import scales_for
 from qconvert.schemes.presets import PRESETS
 from qconvert.schemes.scheme import Form, Shape2, ceil_div
@@ -24,7 +24,7 @@ _WIDE, _SQUARE = (32, 256), (64, 128)
 def _launch(program: Any, tile: Shape2, matrix: Tensor, *others: Tensor, **constants: bool) -> None:
     rows, columns = shape_of(matrix)
     count = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
-    accelerated.launch(program, count, matrix, *others, rows, columns, ROWS=tile[0], COLUMNS=tile[1], **constants)
+    triton_ops.launch(program, count, matrix, *others, rows, columns, ROWS=tile[0], COLUMNS=tile[1], **constants)
 
 
 @cache
@@ -40,13 +40,13 @@ class TritonSteps:
 
     def weight_scales(self, weight: Tensor, rowwise: bool) -> Tensor:
         peaks = weight.new_zeros(sum(weight.shape) if rowwise else 1, dtype=torch.int32)
-        _launch(programs.find_peaks, _SQUARE, weight, peaks, ROWWISE=rowwise)
+        _launch(triton_kernels.find_peaks, _SQUARE, weight, peaks, ROWWISE=rowwise)
         return scales_for(peaks.view(torch.float32))
 
     def round_weight(self, weight: Tensor, scales: Tensor, transposed: bool) -> Tensor:
         codes = weight.new_empty(weight.shape[:: -1 if transposed else 1], dtype=torch.uint8)
         tile, rowwise = _SQUARE if transposed else _WIDE, len(scales) > 1
-        _launch(programs.round_weight, tile, weight, scales, codes, ROWWISE=rowwise, TRANSPOSED=transposed)
+        _launch(triton_kernels.round_weight, tile, weight, scales, codes, ROWWISE=rowwise, TRANSPOSED=transposed)
         return codes
 
     def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ class TritonSteps:
 
     def restore_tokens(self, line: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         x = torch.empty_like(line, dtype=dtype)
-        _launch(programs.restore_tokens, _WIDE, line, scales, x)
+        _launch(triton_kernels.restore_tokens, _WIDE, line, scales, x)
         return x
 
     def multiply(

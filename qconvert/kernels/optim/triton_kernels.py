@@ -1,4 +1,4 @@
-"""The Triton program of every optimizer. `accelerated` launches it, and `reference` says what it computes.
+"""The Triton program of every optimizer. `triton_ops` launches it, and `reference` says what it computes.
 
 A tile is [ROWS, BLOCK // SPAN, SPAN]: ROWS blocks, each cut into the spans that a warp reads at once. Triton then
 deals whole blocks to warps, and finding a scale needs no shared memory.
@@ -9,8 +9,8 @@ import math
 import triton
 import triton.language as tl
 
-from qconvert.kernels.primitives import INTERPRETED, ROUNDER, SMALLEST_SCALE, clamp, look_up
-from qconvert.kernels.updates import rules
+from qconvert.kernels.optim import rules
+from qconvert.kernels.triton_common import INTERPRETED, ROUNDER, SMALLEST_SCALE, clamp, look_up
 from qconvert.schemes.grids import DYNAMIC
 
 BLOCK = tl.constexpr(rules.BLOCK)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qconvert.kernels.optim.rules import BLOCK, NOISE_BITS, NOISE_STRIDES, RULES, SQUARE, Moments, Numbers, Step
 from qconvert.kernels.tables import lasting
-from qconvert.kernels.updates.rules import BLOCK, NOISE_BITS, NOISE_STRIDES, RULES, SQUARE, Moments, Numbers, Step
 from qconvert.schemes.grids import DYNAMIC, UNSIGNED_DYNAMIC
 
 Result = tuple[Tensor, ...]

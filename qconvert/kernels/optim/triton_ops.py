@@ -1,14 +1,14 @@
-"""The Triton side of the update: launches `programs.update`, on the current device, and never waits for it."""
+"""The Triton side of the update: launches `triton_kernels.update`, on the current device, and never waits for it."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from qconvert.kernels.products.launcher import Launcher
-from qconvert.kernels.updates import programs
-from qconvert.kernels.updates.reference import clipping, levels
-from qconvert.kernels.updates.rules import BLOCK, RULES, Moments, Step
+from qconvert.kernels.matmul.launcher import Launcher
+from qconvert.kernels.optim import triton_kernels
+from qconvert.kernels.optim.reference import clipping, levels
+from qconvert.kernels.optim.rules import BLOCK, RULES, Moments, Step
 
 _ROWS = 8
 """Blocks for one program of four warps."""
@@ -21,7 +21,7 @@ _ABSENT = (None, None, None)
 def _launcher(rule: str, skip_zeros: bool, grain: int, run: int, device: torch.device) -> Launcher:
     a, b, c = (*RULES[rule], 0, 0, 0)[:3]
     return Launcher(
-        programs.update, RULE=programs.RULES[rule], KIND_A=a, KIND_B=b, KIND_C=c, SKIP_ZEROS=skip_zeros,
+        triton_kernels.update, RULE=triton_kernels.RULES[rule], KIND_A=a, KIND_B=b, KIND_C=c, SKIP_ZEROS=skip_zeros,
         GRAIN=grain, ROWS=_ROWS, RUN=run,
     )  # fmt: skip
 

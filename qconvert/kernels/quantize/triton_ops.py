@@ -1,4 +1,4 @@
-"""The Triton side of every kernel: allocates, picks tiles, and launches `programs` and `balancing`.
+"""The Triton side of every kernel: allocates, picks tiles, and launches `triton_kernels` and `balancing`.
 
 Tiles are computed, never tuned at launch. The `Kernels` protocol documents each function.
 """
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels import balancing, programs, reference
-from qconvert.kernels.blocks import FEEDBACK_COLUMNS, Trials, shape_of, to_blocks
-from qconvert.kernels.reference import MANTISSA_BITS, largest_finite, plain_scale
+from qconvert.kernels.quantize import reference, triton_balance, triton_kernels
+from qconvert.kernels.quantize.blocks import FEEDBACK_COLUMNS, Trials, shape_of, to_blocks
+from qconvert.kernels.quantize.reference import MANTISSA_BITS, largest_finite, plain_scale
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
 from qconvert.schemes.scheme import WHOLE, Scheme, Shape2, ceil_div, packed_width
@@ -82,11 +82,11 @@ def _repack(program: Any, source: Tensor, out_width: int, columns: int, bits: in
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    return _repack(programs.pack, codes, packed_width(codes.shape[1], bits), codes.shape[1], bits)
+    return _repack(triton_kernels.pack, codes, packed_width(codes.shape[1], bits), codes.shape[1], bits)
 
 
 def unpack(packed: Tensor, columns: int, bits: int) -> Tensor:
-    return _repack(programs.unpack, packed, columns, columns, bits)
+    return _repack(triton_kernels.unpack, packed, columns, columns, bits)
 
 
 def _pieces(blocks: Tensor, tile: int, longest: int) -> tuple[int, int, Constants]:
@@ -100,7 +100,7 @@ def _pieces(blocks: Tensor, tile: int, longest: int) -> tuple[int, int, Constant
 def ranges(blocks: Tensor) -> tuple[Tensor, Tensor]:
     count, parts, tile = _pieces(blocks, _TILE, 1024)
     low, high = (blocks.new_empty(len(blocks) * parts, dtype=torch.float32) for _ in range(2))
-    launch(programs.ranges, count, blocks, low, high, *blocks.shape, **tile)
+    launch(triton_kernels.ranges, count, blocks, low, high, *blocks.shape, **tile)
     return (low.view(-1, parts).amin(dim=1), high.view(-1, parts).amax(dim=1)) if parts > 1 else (low, high)
 
 
@@ -114,7 +114,7 @@ def _round(
     count, tile = _tiling(shape, scheme, whole_block)
     top = 2.0 ** math.floor(math.log2(grid.top)) if scheme.scale == "E8M0" and not scheme.zero else grid.top
     launch(
-        programs.quantize, count, weight, packed, scale, zero, *_lookups(grid, device), neighbours,
+        triton_kernels.quantize, count, weight, packed, scale, zero, *_lookups(grid, device), neighbours,
         rows, columns, packed.shape[1], seed or 0,
         TOP=top, MANTISSA=_mantissa(scheme), FIT=whole_block > 0, RAGGED=columns * grid.bits % 8 > 0,
         **_grid_constants(grid, device), **tile,
@@ -148,7 +148,7 @@ def dequantize(
     _, values = _lookups(scheme.grid, codes.device)
     limit = largest_finite(dtype)
     launch(
-        programs.dequantize, count, codes, scale, zero, values, matrix, rows, columns, width,
+        triton_kernels.dequantize, count, codes, scale, zero, values, matrix, rows, columns, width,
         LIMIT=limit, **_grid_constants(scheme.grid, codes.device), **tile,
     )  # fmt: skip
     return matrix
@@ -166,7 +166,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
     tile["RUN"] = min(tile["PIECE"], 16 // blocks.element_size())
     sums = trials.plain.new_empty(tried, 2, len(blocks), parts)
     launch(
-        programs.try_scales, count, blocks, trials.plain, middle, trials.candidates, sums, cells, values, rough,
+        triton_kernels.try_scales, count, blocks, trials.plain, middle, trials.candidates, sums, cells, values, rough,
         *blocks.shape, len(blocks) * parts, TOP=grid.top, ROUGH_SHIFT=tables(grid, device).rough_shift,
         EMPHASIS=trials.emphasis, TRIALS=tried, enable_fp_fusion=True, **constants, **tile,
     )  # fmt: skip
@@ -176,7 +176,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
     outer_grid = scheme.scale.grid if isinstance(scheme.scale, Scheme) else grid
     outer = {f"OUTER_{name}": value for name, value in _grid_constants(outer_grid, device).items()}
     launch(
-        programs.choose_scales, ceil_div(len(blocks), 256), sums.sum(dim=3) if parts > 1 else sums,
+        triton_kernels.choose_scales, ceil_div(len(blocks), 256), sums.sum(dim=3) if parts > 1 else sums,
         trials.plain, middle, trials.outer, trials.candidates, scale, zero, cells, *_lookups(outer_grid, device),
         len(blocks), BITS=grid.bits, SHIFT=constants["SHIFT"], TOP=grid.top, MANTISSA=_mantissa(scheme),
         TRIALS=tried, BLOCKS=256, **outer,
@@ -190,7 +190,7 @@ def feed_back(
     codes, lost = torch.empty_like(wanted, dtype=torch.uint8), torch.empty_like(wanted)
     lines, rows = shape_of(wanted)
     launch(
-        programs.feed_back, ceil_div(rows, 8), wanted, running, upper, scale, offset, codes, lost,
+        triton_kernels.feed_back, ceil_div(rows, 8), wanted, running, upper, scale, offset, codes, lost,
         *_lookups(grid, wanted.device), lines, rows,
         LINES=FEEDBACK_COLUMNS, ROWS=8, num_warps=1, **_grid_constants(grid, wanted.device),
     )  # fmt: skip
@@ -199,7 +199,7 @@ def feed_back(
 
 def compare(source: Tensor, decoded: Tensor) -> Tensor:
     sums = source.new_empty(len(source), 4, dtype=torch.float64)
-    launch(programs.compare, len(source), source, decoded, sums, source.shape[1], COLUMNS=1024)
+    launch(triton_kernels.compare, len(source), source, decoded, sums, source.shape[1], COLUMNS=1024)
     return sums
 
 
@@ -207,11 +207,11 @@ def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
     rows, columns = shape_of(weight)
     units, sums = factors.new_empty(rows), factors.new_empty(ceil_div(rows, 64), columns)
     launch(
-        balancing.row_units, ceil_div(rows, 2), weight, factors, units, rows, columns,
+        triton_balance.row_units, ceil_div(rows, 2), weight, factors, units, rows, columns,
         LEAST_PEAK=reference.LEAST_PEAK, LEAST_MEAN=reference.LEAST_MEAN, ROWS=2, COLUMNS=1024,
     )  # fmt: skip
     launch(
-        balancing.column_energies, len(sums) * ceil_div(columns, 128), weight, units, factors, sums, rows, columns,
+        triton_balance.column_energies, len(sums) * ceil_div(columns, 128), weight, units, factors, sums, rows, columns,
         CAP=cap, ROWS=64, COLUMNS=128,
     )  # fmt: skip
     return sums.sum(dim=0)
@@ -219,5 +219,5 @@ def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
 
 def evened(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
     result = torch.empty_like(factors)
-    launch(balancing.even_out, 1, factors, energies, result, len(factors), LIMIT=limit, COLUMNS=2048, num_warps=16)
+    launch(triton_balance.even_out, 1, factors, energies, result, len(factors), LIMIT=limit, COLUMNS=2048, num_warps=16)
     return result

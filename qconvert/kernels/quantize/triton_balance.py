@@ -1,9 +1,9 @@
-"""The Triton programs of column balance. `accelerated` launches them, and `reference` says what they compute."""
+"""The Triton programs of column balance. `triton_ops` launches them, and `reference` says what they compute."""
 
 import triton
 import triton.language as tl
 
-from qconvert.kernels.primitives import clamp, load_rows, own_tile
+from qconvert.kernels.triton_common import clamp, load_rows, own_tile
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qconvert.kernels.blocks import Trials, shape_of, spread, to_blocks
+from qconvert.kernels.quantize.blocks import Trials, shape_of, spread, to_blocks
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
 from qconvert.schemes.scheme import Scheme, packed_width

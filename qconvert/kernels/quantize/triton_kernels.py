@@ -1,4 +1,4 @@
-"""The Triton programs that round, decode and measure. `accelerated` launches them, and `reference` is their twin.
+"""The Triton programs that round, decode and measure. `triton_ops` launches them, and `reference` is their twin.
 
 A grid arrives as constants: BITS, LOWEST (an integer grid's first number), TOP, and SHIFT, which is 0 for
 an integer grid and otherwise says how `tables.Tables` cut floats into cells. A tile of a matrix is
@@ -8,7 +8,7 @@ an integer grid and otherwise says how `tables.Tables` cut floats into cells. A 
 import triton
 import triton.language as tl
 
-from qconvert.kernels.primitives import (
+from qconvert.kernels.triton_common import (
     LARGEST_SCALE,
     ROUNDER,
     ROUNDER_BITS,

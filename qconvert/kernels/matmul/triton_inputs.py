@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qconvert.kernels.primitives import ROUNDER, SMALLEST_SCALE
+from qconvert.kernels.triton_common import ROUNDER, SMALLEST_SCALE
 
 
 @triton.jit

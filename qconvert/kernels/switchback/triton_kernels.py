@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qconvert.kernels.primitives import ROUNDER, inverse, own_tile
+from qconvert.kernels.triton_common import ROUNDER, inverse, own_tile
 
 
 @triton.jit

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels import kernels_for
-from qconvert.kernels import reference as torch_kernels
 from qconvert.kernels.hadamard import rotate
-from qconvert.kernels.products import reference
-from qconvert.kernels.products.coding import Stack, decodes_in_registers, is_eight_bit_operand
-from qconvert.kernels.products.parts import Parts
-from qconvert.kernels.products.tiles import Card
+from qconvert.kernels.matmul import reference
+from qconvert.kernels.matmul.constants import Stack, decodes_in_registers, is_eight_bit_operand
+from qconvert.kernels.matmul.parts import Parts
+from qconvert.kernels.matmul.tiles import Card
+from qconvert.kernels.quantize import kernels_for
+from qconvert.kernels.quantize import reference as torch_kernels
 from qconvert.layouts import LAYOUTS
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.scheme import Form, Scheme
 from qconvert.weight import QuantizedWeight
 
 if TYPE_CHECKING:
-    from qconvert.kernels.products.accelerated import Kernels
-    from qconvert.kernels.products.launcher import Repeat
+    from qconvert.kernels.matmul.launcher import Repeat
+    from qconvert.kernels.matmul.triton_ops import Kernels
 
 REQUANTIZE_ABOVE = 256
 """With fewer tokens, rounding a weight again to 8 bits takes longer than the faster product saves."""
@@ -63,7 +63,7 @@ class Product:
         self._tiled_tokens = 0 if large_table else _TILED_TOKENS
 
     def _kernels_of(self, stack: Stack) -> Kernels:
-        from qconvert.kernels.products.accelerated import Kernels
+        from qconvert.kernels.matmul.triton_ops import Kernels
 
         assert self._card
         if stack not in self._stacked:

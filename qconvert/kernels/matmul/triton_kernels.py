@@ -1,4 +1,4 @@
-"""The Triton programs that multiply. `accelerated` launches them, and `reference` says what they compute.
+"""The Triton programs that multiply. `triton_ops` launches them, and `reference` says what they compute.
 
 A *token* is a row of the input, and a *row* one of the weight. `low` is the transformed input times the low-rank
 factor `down`. FORM is a `coding.Coding`.
@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from qconvert.kernels.primitives import INTERPRETED
-from qconvert.kernels.products.decoding import as_word, decode_tile, load_core, load_runs, scales_and_zeros
-from qconvert.kernels.products.inputs import eight_bits, rotated, transformed
+from qconvert.kernels.matmul.triton_decode import as_word, decode_tile, load_core, load_runs, scales_and_zeros
+from qconvert.kernels.matmul.triton_inputs import eight_bits, rotated, transformed
+from qconvert.kernels.triton_common import INTERPRETED
 
 
 @triton.jit

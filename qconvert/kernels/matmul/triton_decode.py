@@ -6,7 +6,7 @@ FORM is a `coding.Coding`. `lookups` holds the values of the weights' grid and o
 import triton
 import triton.language as tl
 
-from qconvert.kernels.primitives import INTERPRETED
+from qconvert.kernels.triton_common import INTERPRETED
 
 TWO_TO_23 = tl.constexpr(8388608.0)
 TWO_TO_23_BITS = tl.constexpr(0x4B000000)

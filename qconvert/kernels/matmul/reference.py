@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.hadamard import rotate
-from qconvert.kernels.products.parts import Parts
-from qconvert.kernels.reference import SMALLEST_SCALE
+from qconvert.kernels.matmul.parts import Parts
+from qconvert.kernels.quantize.reference import SMALLEST_SCALE
 
 EIGHT_BITS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _TOPS = {"int8": 127, "fp8": 448}

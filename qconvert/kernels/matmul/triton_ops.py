@@ -1,4 +1,4 @@
-"""The Triton side of the products: allocates, and launches `programs` under the tiles that `tiles` gives."""
+"""The Triton side of the products: allocates, and launches `triton_kernels` with the sizes from `tiles`."""
 
 import math
 from collections.abc import Callable
@@ -8,14 +8,14 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from qconvert.kernels.products import programs, tiles
-from qconvert.kernels.products.assembly import unpacking
-from qconvert.kernels.products.coding import Coding, Stack
-from qconvert.kernels.products.launcher import Launcher, Repeat
-from qconvert.kernels.products.parts import Parts
-from qconvert.kernels.products.reference import EIGHT_BITS
-from qconvert.kernels.products.tiles import Card, Tile, power_of_two
-from qconvert.kernels.reference import largest_finite
+from qconvert.kernels.matmul import tiles, triton_kernels
+from qconvert.kernels.matmul.constants import Coding, Stack
+from qconvert.kernels.matmul.launcher import Launcher, Repeat
+from qconvert.kernels.matmul.parts import Parts
+from qconvert.kernels.matmul.ptx import unpacking
+from qconvert.kernels.matmul.reference import EIGHT_BITS
+from qconvert.kernels.matmul.tiles import Card, Tile, power_of_two
+from qconvert.kernels.quantize.reference import largest_finite
 from qconvert.kernels.tables import tables
 from qconvert.schemes.scheme import WHOLE, Form, Scheme, ceil_div
 
@@ -45,14 +45,14 @@ class Kernels:
     @cached_property
     def _prepare(self) -> Launcher:
         warps = min(max(self._whole_row // 1024, 4), 32)
-        return self._launcher(programs.prepare, warps, FORM=self._coding, COLUMNS=self._whole_row)
+        return self._launcher(triton_kernels.prepare, warps, FORM=self._coding, COLUMNS=self._whole_row)
 
     @cached_property
     def _vector(self) -> tuple[int, Launcher]:
         tile = tiles.for_vector(self._form)
         run = self._span(128 // self._form.scheme.grid.bits)
         constants = {"FORM": self._coding, "ROWS": tile.rows, "RUNS": tile.columns // run, "RUN": run}
-        return ceil_div(self._rows, tile.rows), self._launcher(programs.vector, tile.warps, 1, **constants)
+        return ceil_div(self._rows, tile.rows), self._launcher(triton_kernels.vector, tile.warps, 1, **constants)
 
     def vector(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, experts: Tensor | None) -> Tensor:
         """The whole product in one launch, or two with a low-rank branch. Each token reads the weight anew."""
@@ -91,7 +91,7 @@ class Kernels:
         if (key := (tile, steps, dtype)) not in self._launchers:
             grid = self._form.scheme.grid
             self._launchers[key] = self._launcher(
-                programs.tiled, tile.warps, tile.stages, FORM=replace(self._coding, stages=0),
+                triton_kernels.tiled, tile.warps, tile.stages, FORM=replace(self._coding, stages=0),
                 UNPACK=unpacking(grid, dtype) if grid.bits == 4 else None,
                 ROWS=tile.rows, TOKENS=tile.tokens, COLUMNS=tile.columns, SPAN=self._span(tile.columns), STEPS=steps,
             )  # fmt: skip
@@ -99,7 +99,7 @@ class Kernels:
 
     def _add_shares(self, shares: Tensor, y: Tensor, tokens: int) -> None:
         if (key := (len(shares),)) not in self._launchers:
-            self._launchers[key] = self._launcher(programs.add_shares, SHARES=len(shares), SIZE=_SUMMED_TOGETHER)
+            self._launchers[key] = self._launcher(triton_kernels.add_shares, SHARES=len(shares), SIZE=_SUMMED_TOGETHER)
         self._launchers[key]((ceil_div(y.numel(), _SUMMED_TOGETHER), 1, 1), shares, y, self._rows, tokens)
 
     def tiled(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None) -> Tensor:
@@ -125,7 +125,7 @@ class Kernels:
         if (key := (dtype,)) not in self._launchers:
             run = self._span(128 // self._form.scheme.grid.bits)
             self._launchers[key] = self._launcher(
-                programs.expand, tile.warps, FORM=self._coding, LIMIT=largest_finite(dtype),
+                triton_kernels.expand, tile.warps, FORM=self._coding, LIMIT=largest_finite(dtype),
                 ROWS=tile.rows, RUNS=tile.columns // run, RUN=run,
             )  # fmt: skip
         matrix = parts.codes.new_empty(self._form.shape, dtype=dtype)
@@ -136,12 +136,14 @@ class Kernels:
     @cached_property
     def _requantize(self) -> Launcher:
         run, warps = self._span(128 // self._form.scheme.grid.bits), min(self._whole_row // 1024, 32)
-        return self._launcher(programs.requantize, warps, FORM=self._coding, RUNS=self._whole_row // run, RUN=run)
+        return self._launcher(triton_kernels.requantize, warps, FORM=self._coding, RUNS=self._whole_row // run, RUN=run)
 
     @cached_property
     def _round(self) -> Launcher:
         bare = replace(self._coding, stages=0)
-        return self._launcher(programs.prepare, min(self._whole_row // 1024, 32), FORM=bare, COLUMNS=self._whole_row)
+        return self._launcher(
+            triton_kernels.prepare, min(self._whole_row // 1024, 32), FORM=bare, COLUMNS=self._whole_row
+        )
 
     def requantize(self, parts: Parts, kind: str, core: Tensor | None) -> tuple[Tensor, Tensor]:
         """The weight's core as int8 or fp8, and a scale for each row. Given `core`, that is rounded instead."""
@@ -179,7 +181,7 @@ class Kernels:
         tile = tiles.for_eight(rows, tokens, fp8, self._card)
         if (key := (tile, rowwise)) not in self._launchers:
             self._launchers[key] = self._launcher(
-                programs.eight, tile.warps, tile.stages, FORM=self._coding, ROWWISE=int(rowwise),
+                triton_kernels.eight, tile.warps, tile.stages, FORM=self._coding, ROWWISE=int(rowwise),
                 ROWS=tile.rows, TOKENS=tile.tokens, COLUMNS=tile.columns,
             )  # fmt: skip
         grid = ceil_div(rows, tile.rows) * ceil_div(tokens, tile.tokens), 1, 1

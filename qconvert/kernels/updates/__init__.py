@@ -1,1 +1,0 @@
-"""An optimizer's step on one parameter: in torch (`reference`) and as one Triton kernel (`accelerated`)."""
