@@ -18,11 +18,11 @@ from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.engine.device import open_device
 from qconvert.engine.divergence import Evaluator, divergence
-from qconvert.engine.views import from_matrix, to_matrix
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Calibration, Recipe
 from qconvert.reports.report import TuneReport
 from qconvert.training import tune
+from qconvert.weights.views import from_matrix, to_matrix
 
 CODE_MODULES = ("argparse", "difflib", "statistics", "pathlib", "dataclasses")
 Row = tuple[str, ...]

@@ -13,8 +13,8 @@ from benchmarks.table import print_table, verdict
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
+from qconvert.methods.pipeline import quantize_matrix
 from qconvert.nn.operators import Operators
-from qconvert.passes.pipeline import quantize_matrix
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form, Shape2
 

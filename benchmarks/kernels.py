@@ -10,8 +10,8 @@ from torch import Tensor
 
 from benchmarks.table import print_table, verdict
 from qconvert.kernels.quantize import kernels_for
-from qconvert.passes.lowrank import low_rank_factors
-from qconvert.passes.rounding import round_plainly, round_searched
+from qconvert.methods.low_rank import low_rank_factors
+from qconvert.methods.rounding import round_plainly, round_searched
 from qconvert.schemes.presets import PRESETS
 
 SHAPE = (14336, 4096)

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import qconvert
 from benchmarks.table import print_table
-from qconvert.checkpoint.files import json_bytes
+from qconvert.containers.files import json_bytes
 from qconvert.inspection import inspect_checkpoint
 
 COUNTS, IN_A_SHARD, EXPERTS = (10_000, 100_000), 2_500, 384

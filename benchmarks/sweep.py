@@ -16,8 +16,8 @@ from torch import Tensor, nn
 import qconvert
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import locate
+from qconvert.formatting import size
 from qconvert.nn.modules import packed_of
-from qconvert.wording import size
 
 SENTENCES = [
     "The river leaves the mountains in a narrow gorge and then wanders across the plain for two hundred miles.",

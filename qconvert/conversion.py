@@ -22,6 +22,7 @@ from qconvert.engine.crew import Progress
 from qconvert.engine.resuming import Ledger
 from qconvert.engine.workers import Workers
 from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.formatting import counted
 from qconvert.layouts import LAYOUTS
 from qconvert.pipelines.writing import quantize_pipeline
 from qconvert.planning.memory import check_memory
@@ -30,9 +31,8 @@ from qconvert.planning.recipe import Recipe, Settings, parse_size
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import scheme_text
 from qconvert.reports.report import QuantizeReport, TensorReport
-from qconvert.schemes.quality import ceiling
+from qconvert.schemes.error_bounds import ceiling
 from qconvert.sources import open_source
-from qconvert.wording import counted
 from qconvert.writing import write_output
 
 if TYPE_CHECKING:

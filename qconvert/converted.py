@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 
 from qconvert import fields
 from qconvert.checkpoint import folder
-from qconvert.checkpoint.files import contained, read_json, stream, whole_file
-from qconvert.checkpoint.header import Header, Placed, Spec, is_pickle, read_header
+from qconvert.checkpoint.entry import KEPT_PART, Part, Record
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.manifest import (
     CHECKSUM_KEY,
@@ -24,24 +23,25 @@ from qconvert.checkpoint.manifest import (
     require_known_version,
 )
 from qconvert.checkpoint.pipeline import is_pipeline, open_pipeline
-from qconvert.checkpoint.record import KEPT_PART, Part, Record
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate, open_checkpoint
+from qconvert.containers.files import contained, read_json, stream, whole_file
+from qconvert.containers.safetensors import Header, Placed, Spec, is_pickle, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
-from qconvert.layouts.encoded import Encoded
-from qconvert.layouts.foreign import Tool
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.third_party import Tool
+from qconvert.models.roles import Model, rule_for
 from qconvert.planning.adoption import TOOLS_FILES, adopted
 from qconvert.planning.plan import adapter_specs, stored_specs
-from qconvert.planning.roles import Model, rule_for
 from qconvert.reports.report import Problem, TensorReport
-from qconvert.schemes.quality import Error
+from qconvert.schemes.error_bounds import Error
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 _MEASURED = "error", "output_error", "fallback"
 """What a manifest adds to the record in a header."""

@@ -4,9 +4,9 @@ from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.source import PathLike, locate, open_checkpoint
 from qconvert.converted import NotConvertedError, open_converted
 from qconvert.errors import explained_os_errors
+from qconvert.models.roles import Model, rule_for
 from qconvert.pipelines.reading import inspect_pipeline
 from qconvert.planning.adoption import UnreadableError
-from qconvert.planning.roles import Model, rule_for
 from qconvert.reports.report import Report, TensorReport
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.header import DTYPE_NAMES
 from qconvert.checkpoint.source import PathLike
+from qconvert.containers.safetensors import DTYPE_NAMES
 from qconvert.converted import open_converted
 from qconvert.engine.crew import Crew
 from qconvert.engine.startup import start_device

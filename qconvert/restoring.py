@@ -7,14 +7,14 @@ from pathlib import Path
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
-from qconvert.checkpoint.files import json_bytes
-from qconvert.checkpoint.header import DTYPE_NAMES, FLOAT_DTYPES, Placed, Spec, lay_out
+from qconvert.checkpoint.entry import KEPT_PART, Record
 from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, foreign_metadata
 from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.publishing import Output
-from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
 from qconvert.checkpoint.staging import LONE_FILE, Staging
+from qconvert.containers.files import json_bytes
+from qconvert.containers.safetensors import DTYPE_NAMES, FLOAT_DTYPES, Placed, Spec, lay_out
 from qconvert.converted import Converted, open_converted
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.startup import start_device
@@ -99,7 +99,7 @@ def _write_tensors(
 ) -> None:
     opened = start_device(device)
     from qconvert.engine.reader import Reader
-    from qconvert.weight import TORCH_DTYPES
+    from qconvert.weights.quantized import TORCH_DTYPES
 
     reader = Reader(converted, opened)
 

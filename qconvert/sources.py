@@ -1,13 +1,13 @@
 """Any checkpoint as a source of ordinary tensors, whether it is quantized or not. Free of torch."""
 
-from qconvert.checkpoint.files import Checked
-from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.entry import KEPT_PART, Record
 from qconvert.checkpoint.manifest import KEY
-from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import Checkpoint, PathLike, open_checkpoint
+from qconvert.containers.files import Checked
+from qconvert.containers.safetensors import Placed
 from qconvert.converted import Converted, open_converted
 from qconvert.layouts import Layout
-from qconvert.layouts.encoded import Encoded, Formed
+from qconvert.layouts.quantized_tensor import Encoded, Formed
 from qconvert.planning.adoption import adopted, with_tensors
 
 

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.files import read_text, stream
-from qconvert.checkpoint.header import Placed
+from qconvert.checkpoint.entry import KEPT_PART, Record
 from qconvert.checkpoint.pipeline import was_pipeline
-from qconvert.checkpoint.record import KEPT_PART, Record
 from qconvert.checkpoint.source import Checkpoint, PathLike, locate
+from qconvert.containers.files import read_text, stream
+from qconvert.containers.safetensors import Placed
 from qconvert.converted import Converted, open_converted
 from qconvert.engine.cluster import workers_for
 from qconvert.engine.crew import Crew, Progress
@@ -20,13 +20,13 @@ from qconvert.engine.finding import Finding
 from qconvert.engine.pairing import pair_up
 from qconvert.engine.workers import Order, Workers
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.layouts.encoded import Encoded
+from qconvert.formatting import counted
+from qconvert.layouts.quantized_tensor import Encoded
 from qconvert.loading import load_state_dict
 from qconvert.pipelines.reading import verify_pipeline
 from qconvert.reports import page
 from qconvert.reports.report import Divergence, Problem, VerifyReport
 from qconvert.sources import open_source
-from qconvert.wording import counted
 
 if TYPE_CHECKING:
     import torch

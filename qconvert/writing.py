@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qconvert.checkpoint.entry import KEPT_PART
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, conversion_id
-from qconvert.checkpoint.record import KEPT_PART
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.resuming import SURVEY, Ledger, Step

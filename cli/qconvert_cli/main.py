@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 import qconvert
-from qconvert.checkpoint.header import DTYPE_NAMES
+from qconvert.containers.safetensors import DTYPE_NAMES
 from qconvert.inspection import inspect_checkpoint
 from qconvert.layouts import LAYOUTS
 from qconvert.planning.recipe import METHODS, Calibration
-from qconvert.planning.schedule import TUNING_WINDOWS, Schedule
+from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.restoring import dequantize as dequantize_checkpoint
 from qconvert.schemes.presets import PRESETS

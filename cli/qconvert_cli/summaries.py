@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
+from qconvert.formatting import counted, size
 from qconvert.reports.catalogue import Entry
 from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport, VerifyReport
-from qconvert.wording import counted, size
 from qconvert_cli.terminal import console, plain
 
 _PROBLEMS_SHOWN = 20

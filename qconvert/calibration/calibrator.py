@@ -12,22 +12,22 @@ from qconvert.calibration.gathering import gather
 from qconvert.calibration.tour import Tour
 from qconvert.calibration.walking import Call, Pair
 from qconvert.calibration.weights import Loan
-from qconvert.checkpoint.files import new_checksum
+from qconvert.containers.files import new_checksum
 from qconvert.engine.converter import Converter
 from qconvert.engine.fold_survey import vectors_of
 from qconvert.engine.matrices import finite_matrix
-from qconvert.engine.measure import decoded_matrix, measure
 from qconvert.engine.resuming import Ledger, Step
 from qconvert.engine.scale_survey import shared_scale
-from qconvert.engine.views import Rescaling
-from qconvert.passes.awq import Reader, Sharing
-from qconvert.passes.calibrated import Approach, quantize_calibrated, scales_for
-from qconvert.passes.feedback import Unsolvable
-from qconvert.passes.inputs import Inputs, output_error
-from qconvert.passes.pipeline import quantize_matrix
-from qconvert.planning.folding import Link
+from qconvert.methods.activation_stats import Inputs, output_error
+from qconvert.methods.awq import Reader, Sharing
+from qconvert.methods.calibrated import Approach, quantize_calibrated, scales_for
+from qconvert.methods.gptq import Unsolvable
+from qconvert.methods.pipeline import quantize_matrix
 from qconvert.planning.plan import Job, Outcome, Plan
-from qconvert.schemes.quality import ceiling
+from qconvert.planning.smoothing import Link
+from qconvert.schemes.error_bounds import ceiling
+from qconvert.weights.measure import decoded_matrix, measure
+from qconvert.weights.views import Rescaling
 
 _UNSEEN = "no usable calibration input reached it, so it was rounded without"
 _PARTLY_SEEN = "no usable calibration input reached some of its rows, which were rounded without"

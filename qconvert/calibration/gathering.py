@@ -10,7 +10,7 @@ from torch import Tensor
 from qconvert.calibration.walking import Pair
 from qconvert.calibration.watching import Sighting, Watch
 from qconvert.calibration.weights import Loan, Span
-from qconvert.passes.inputs import Inputs
+from qconvert.methods.activation_stats import Inputs
 from qconvert.planning.plan import Job
 
 _MOST_BYTES = 2**31

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qconvert.checkpoint.files import read_text
+from qconvert.containers.files import read_text
 from qconvert.errors import QConvertError, first_line
 from qconvert.fields import Json
 

@@ -11,7 +11,7 @@ from qconvert.calibration.request import Request
 from qconvert.calibration.texts import Corpus
 from qconvert.calibration.walking import Pair, walk
 from qconvert.calibration.weights import Loan, Weights
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
 from qconvert.engine.crew import Progress
 from qconvert.engine.device import Device
 from qconvert.engine.divergence import total_memory

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED, Record
+from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED, Record
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.engine.device import Device
-from qconvert.engine.views import from_matrix
 from qconvert.errors import QConvertError
 from qconvert.integrations.filling import library_of, unsaved_buffers
 from qconvert.integrations.library import some
 from qconvert.nn.matching import Entry, match
+from qconvert.weights.views import from_matrix
 
 _LISTS = nn.ModuleList | nn.Sequential
 

@@ -10,14 +10,14 @@ from qconvert.calibration.models import FROM_PYTHON, folder_of
 from qconvert.calibration.sampling import sample, windows_at_once
 from qconvert.calibration.texts import Corpus
 from qconvert.calibration.weights import Weights
-from qconvert.checkpoint.files import checksum
 from qconvert.checkpoint.source import Checkpoint
+from qconvert.containers.files import checksum
 from qconvert.engine.crew import Progress
 from qconvert.engine.divergence import quiet_and_explained
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
+from qconvert.formatting import counted
 from qconvert.planning.recipe import Calibration
-from qconvert.wording import counted
 
 _SAMPLED_SHARE = 0.5
 _FEWEST_TOKENS = 64

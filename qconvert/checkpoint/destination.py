@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert import _os
-from qconvert.checkpoint.files import read_json
 from qconvert.checkpoint.folder import SUFFIX
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, manifest_beside, written_by_us
 from qconvert.checkpoint.source import PathLike, local_path
+from qconvert.containers.files import read_json
 from qconvert.errors import QConvertError
-from qconvert.wording import size
+from qconvert.formatting import size
 
 
 class OutputExistsError(QConvertError):

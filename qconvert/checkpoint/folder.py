@@ -4,12 +4,12 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from qconvert.checkpoint.files import contained, json_bytes, read_json
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, MANIFEST_SUFFIX, written_by_us
+from qconvert.containers.files import contained, json_bytes, read_json
+from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
+from qconvert.containers.safetensors import Spec
 from qconvert.errors import QConvertError
-from qconvert.wording import listed
+from qconvert.formatting import listed
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.checkpoint.folder import holds_tensors
-from qconvert.checkpoint.header import FileStamp, Header, file_stamp
+from qconvert.containers.safetensors import FileStamp, Header, file_stamp
 from qconvert.errors import QConvertError
-from qconvert.wording import listed
+from qconvert.formatting import listed
 
 
 @dataclass(frozen=True)

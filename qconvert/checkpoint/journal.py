@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from qconvert import _os
-from qconvert.checkpoint.files import checksum
+from qconvert.containers.files import checksum
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from qconvert.checkpoint.files import checksum, contained, json_bytes
-from qconvert.checkpoint.header import Header, read_header
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.files import checksum, contained, json_bytes
+from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, field, items, optional
 from qconvert.schemes.scheme import Scheme

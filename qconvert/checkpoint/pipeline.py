@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.checkpoint import folder
-from qconvert.checkpoint.files import contained, json_bytes, read_json, stream, whole_file
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, FORMAT_VERSION, KEY, require_known_version
+from qconvert.containers.files import contained, json_bytes, read_json, stream, whole_file
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import field, items
 from qconvert.version import __version__

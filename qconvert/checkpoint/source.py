@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from qconvert.checkpoint import folder, hub
-from qconvert.checkpoint.files import is_lfs_pointer, read_json
-from qconvert.checkpoint.header import Header, Placed, is_pickle, read_header
-from qconvert.checkpoint.limits import MAX_TENSORS, TOO_MANY_TENSORS
+from qconvert.containers.files import is_lfs_pointer, read_json
+from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
+from qconvert.containers.safetensors import Header, Placed, is_pickle, read_header
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.wording import listed
+from qconvert.formatting import listed
 
 PathLike = str | os.PathLike[str]
 CONFIG = "config.json"
@@ -101,7 +101,7 @@ def open_checkpoint(where: PathLike) -> Checkpoint:
 def _read_weights(file: Path) -> Header:
     if not is_pickle(file):
         return read_header(file)
-    from qconvert.checkpoint.pickles import read_pickle
+    from qconvert.containers.torch_save import read_pickle
 
     return read_pickle(file)
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert import _os
-from qconvert.checkpoint.files import Sink, checksum, stream, whole_file
-from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.journal import Journal
+from qconvert.containers.files import Sink, checksum, stream, whole_file
+from qconvert.containers.safetensors import Placed
 
 LONE_FILE = Path("weights.safetensors")
 """The name under which a single-file output is planned and staged."""

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import torch
 
-from qconvert.checkpoint.header import Placed
-from qconvert.checkpoint.record import KEPT_PART, Record
+from qconvert.checkpoint.entry import KEPT_PART, Record
+from qconvert.containers.safetensors import Placed
 from qconvert.engine.finding import Finding
-from qconvert.engine.measure import error_between, histogram, nearly_equal
 from qconvert.engine.reader import Reader
-from qconvert.engine.views import to_matrix
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import reference
 from qconvert.reports.report import Problem
-from qconvert.schemes.quality import ceiling_at
+from qconvert.schemes.error_bounds import ceiling_at
+from qconvert.weights.measure import error_between, histogram, nearly_equal
+from qconvert.weights.views import to_matrix
 
 _ESTIMATED_FOLD = 0.1
 """How far off a kept tensor may be whose fold was estimated from quantized ones."""

@@ -12,18 +12,18 @@ from torch import Tensor
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import numbered, survey
-from qconvert.engine.measure import error_between
 from qconvert.engine.workers import Order, Workers
 from qconvert.errors import QConvertError
+from qconvert.formatting import size
 from qconvert.kernels.quantize import Kernels
-from qconvert.passes.balance import column_scales_of
-from qconvert.passes.inputs import Inputs, output_error
-from qconvert.passes.pipeline import rounder, transformed
+from qconvert.methods.activation_stats import Inputs, output_error
+from qconvert.methods.balance import column_scales_of
+from qconvert.methods.pipeline import rounder, transformed
 from qconvert.planning.plan import Job, Plan, make_plan
 from qconvert.planning.recipe import Override, Recipe, Settings
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form, ceil_div
-from qconvert.wording import size
+from qconvert.weights.measure import error_between
 
 # By rising size, and densest from 3 to 5 bits, where budgets mostly lie.
 LADDER = (

@@ -6,17 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.files import Sink
-from qconvert.checkpoint.header import Placed
+from qconvert.containers.files import Sink
+from qconvert.containers.safetensors import Placed
 from qconvert.engine.matrices import Chunks, numbered
-from qconvert.engine.measure import RowFigures, row_figures
-from qconvert.engine.views import Rescaling
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import shape_of, to_blocks
-from qconvert.passes.balance import column_scales_of
-from qconvert.passes.pipeline import rounder, transformed
+from qconvert.methods.balance import column_scales_of
+from qconvert.methods.pipeline import rounder, transformed
 from qconvert.schemes.scheme import WHOLE, Form, Scheme, ceil_div
-from qconvert.weight import QuantizedWeight
+from qconvert.weights.measure import RowFigures, row_figures
+from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.views import Rescaling
 
 
 def quantize_chunks(

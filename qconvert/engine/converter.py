@@ -7,25 +7,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.files import checksum, stream
-from qconvert.checkpoint.record import KEPT_PART, ROWS_FIRST
+from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST
 from qconvert.checkpoint.staging import StagedFiles
+from qconvert.containers.files import checksum, stream
 from qconvert.engine.chunked import Joiner, quantize_chunks
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import Chunks, finite_matrix, within_memory
-from qconvert.engine.measure import error_between, judged, row_figures
-from qconvert.engine.views import Rescaling
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels
 from qconvert.layouts import Layout
-from qconvert.layouts.encoded import Encoded
-from qconvert.passes.pipeline import quantize_matrix
-from qconvert.passes.recast import recast
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.repack import recast
 from qconvert.planning.plan import Job, Outcome
 from qconvert.planning.repacking import REPACK
-from qconvert.schemes.quality import Error
+from qconvert.schemes.error_bounds import Error
 from qconvert.schemes.scheme import Scheme
-from qconvert.weight import TORCH_DTYPES, QuantizedWeight
+from qconvert.weights.measure import error_between, judged, row_figures
+from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
+from qconvert.weights.views import Rescaling
 
 _SCALE_ROUNDING = 2.0**-8
 """The most that repacking may lose, where a layout stores scales in a narrower float."""

@@ -9,14 +9,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.files import CHUNK_BYTES, Sink, new_checksum, stream
-from qconvert.checkpoint.header import Placed
+from qconvert.containers.files import CHUNK_BYTES, Sink, new_checksum, stream
+from qconvert.containers.safetensors import Placed
 from qconvert.engine.startup import checked_name
-from qconvert.engine.views import shaped
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.kernels.quantize import Kernels, kernels_for
-from qconvert.layouts.encoded import Encoded
-from qconvert.weight import TORCH_DTYPES
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.weights.quantized import TORCH_DTYPES
+from qconvert.weights.views import shaped
 
 _PINNED_BYTES = 16 * 2**20
 """Each call into torch passes the interpreter lock around, which costs more than a small copy. So pieces are large."""

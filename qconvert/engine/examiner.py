@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
-from qconvert.checkpoint.header import Placed
-from qconvert.checkpoint.record import KEPT_PART, Record
+from qconvert.checkpoint.entry import KEPT_PART, Record
+from qconvert.containers.safetensors import Placed
 from qconvert.engine.finding import Finding
-from qconvert.engine.measure import decoded_matrix, histogram, measure, nearly_equal
 from qconvert.engine.reader import Reader
-from qconvert.engine.views import to_matrix
 from qconvert.kernels.quantize import reference
-from qconvert.layouts.encoded import Encoded
+from qconvert.layouts.quantized_tensor import Encoded
 from qconvert.reports.report import Problem
-from qconvert.schemes.quality import TUNED_CEILING, ceiling
+from qconvert.schemes.error_bounds import TUNED_CEILING, ceiling
+from qconvert.weights.measure import decoded_matrix, histogram, measure, nearly_equal
+from qconvert.weights.views import to_matrix
 
 
 @dataclass(frozen=True)

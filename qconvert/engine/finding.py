@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from qconvert.checkpoint.header import Placed
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Placed
 from qconvert.reports.report import Problem
-from qconvert.schemes.quality import Error, Histogram
+from qconvert.schemes.error_bounds import Error, Histogram
 
 
 @dataclass

@@ -11,15 +11,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.header import Placed
+from qconvert.containers.safetensors import Placed
 from qconvert.converted import Converted
 from qconvert.engine.device import Device
 from qconvert.engine.fold_survey import link_vectors
-from qconvert.engine.measure import nearly_equal
 from qconvert.errors import QConvertError
-from qconvert.planning.folding import Folding, Link, plan_folds
-from qconvert.planning.roles import Model
+from qconvert.models.roles import Model
 from qconvert.planning.selection import Choice
+from qconvert.planning.smoothing import Folding, Link, plan_folds
+from qconvert.weights.measure import nearly_equal
 
 _CLEARLY_CLOSER = 0.95
 """An estimate from quantized rows is never exactly 1, so it must do better than chance."""

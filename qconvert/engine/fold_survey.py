@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.header import Placed
+from qconvert.containers.safetensors import Placed
 from qconvert.engine.crew import Crew
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import survey
-from qconvert.engine.views import Rescaling
 from qconvert.engine.workers import Order, Workers
-from qconvert.passes.balance import column_scales_of, pooled
-from qconvert.planning.folding import Link
+from qconvert.methods.balance import column_scales_of, pooled
 from qconvert.planning.plan import Job, Plan
+from qconvert.planning.smoothing import Link
+from qconvert.weights.views import Rescaling
 
 
 def fold_vectors(plan: Plan, workers: Workers, crew: Crew) -> dict[str, bytes]:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from qconvert import _os
-from qconvert.checkpoint.header import Placed
-from qconvert.checkpoint.record import TRANSPOSED
+from qconvert.checkpoint.entry import TRANSPOSED
+from qconvert.containers.safetensors import Placed
 from qconvert.engine.device import Device
-from qconvert.engine.views import to_matrix
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.kernels.quantize import Kernels
 from qconvert.planning.plan import Job
-from qconvert.weight import TORCH_DTYPES
+from qconvert.weights.quantized import TORCH_DTYPES
+from qconvert.weights.views import to_matrix
 
 Result = TypeVar("Result")
 

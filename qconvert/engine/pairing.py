@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from qconvert.checkpoint.files import read_bytes
-from qconvert.checkpoint.header import FLOAT_DTYPES, Placed, Spec
 from qconvert.checkpoint.source import Checkpoint
+from qconvert.containers.files import read_bytes
+from qconvert.containers.safetensors import FLOAT_DTYPES, Placed, Spec
 from qconvert.converted import Converted
-from qconvert.planning.roles import Model, rule_for
+from qconvert.models.roles import Model, rule_for
 from qconvert.reports.report import Problem
 
 _BUFFERS = re.compile(r"(^|\.)(inv_freq|position_ids|attn\.bias|attention\.bias|masked_bias)$")

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.record import KEPT_PART, Record
+from qconvert.checkpoint.entry import KEPT_PART, Record
 from qconvert.converted import Converted
 from qconvert.engine.device import Device
-from qconvert.engine.measure import decoded_matrix
-from qconvert.engine.views import Rescaling, from_matrix
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.reports.report import Problem
-from qconvert.weight import TORCH_DTYPES, QuantizedWeight, narrowed
+from qconvert.weights.measure import decoded_matrix
+from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight, narrowed
+from qconvert.weights.views import Rescaling, from_matrix
 
 
 @dataclass(frozen=True)

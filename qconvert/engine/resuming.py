@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from qconvert.checkpoint.files import checksum, json_bytes, stream
-from qconvert.checkpoint.header import Placed
 from qconvert.checkpoint.journal import refusal, stamps
 from qconvert.checkpoint.staging import StagedFiles, Staging
+from qconvert.containers.files import checksum, json_bytes, stream
+from qconvert.containers.safetensors import Placed
 from qconvert.engine.crew import Crew, Progress
 from qconvert.engine.workers import Order, Workers
 from qconvert.fields import Json
-from qconvert.layouts.encoded import Encoded
+from qconvert.layouts.quantized_tensor import Encoded
 from qconvert.planning.plan import Job, Outcome, Plan
 from qconvert.planning.recipe import Recipe
-from qconvert.schemes.quality import Error
+from qconvert.schemes.error_bounds import Error
 from qconvert.version import __version__
 
 SURVEY = "survey"

@@ -8,11 +8,11 @@ from torch import Tensor
 from qconvert.engine.crew import Crew
 from qconvert.engine.device import Device
 from qconvert.engine.matrices import numbered, survey
-from qconvert.engine.views import Rescaling
 from qconvert.engine.workers import Order, Workers
 from qconvert.kernels.quantize import Kernels
 from qconvert.planning.plan import Job, Plan
 from qconvert.schemes.scheme import Scheme
+from qconvert.weights.views import Rescaling
 
 _HEADROOM = 2.0
 """For the largest scale that a search tries."""

@@ -10,10 +10,10 @@ import diffusers
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.files import json_bytes
+from qconvert.checkpoint.entry import Record
 from qconvert.checkpoint.folder import index_bytes
-from qconvert.checkpoint.record import Record
 from qconvert.checkpoint.source import CONFIG
+from qconvert.containers.files import json_bytes
 from qconvert.converted import Converted
 from qconvert.errors import QConvertError
 from qconvert.fields import Json

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
 
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
 from qconvert.converted import Converted
 from qconvert.errors import QConvertError
+from qconvert.formatting import listed
 from qconvert.nn.matching import Match, Source, match
-from qconvert.wording import listed
 
 
 class Library:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
 from qconvert.converted import Converted
 from qconvert.engine.device import open_device
 from qconvert.engine.reader import Reader

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import Library
 from qconvert.integrations.transformers_quantizer import Config, Quantizer

@@ -12,7 +12,7 @@ from qconvert.converted import Converted
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import require_whole
 from qconvert.integrations.quantizers import loading_from
-from qconvert.weight import TORCH_DTYPES
+from qconvert.weights.quantized import TORCH_DTYPES
 
 
 def from_pretrained(converted: Converted, folder: Path, options: dict[str, Any]) -> Any:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Spec
 from qconvert.fields import Json
 from qconvert.layouts.base import Layout
-from qconvert.layouts.modules import module_of
+from qconvert.models.module_names import module_of
 from qconvert.schemes.scheme import Form
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"

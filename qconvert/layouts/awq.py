@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Spec
 from qconvert.fields import Json
-from qconvert.layouts import adapter, bits, modules
+from qconvert.layouts import adapter, packing
 from qconvert.layouts.base import Layout
+from qconvert.models import module_names
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import Form, Scheme, Shape2
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 UINT4 = IntGrid(4, signed=False)
 _SCALED_ACTIVATIONS = ("bloom", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2")
@@ -27,12 +28,12 @@ _SCALED_ACTIVATIONS = ("bloom", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starc
 def _to_words(packed: Tensor, columns: int, kernels: Kernels) -> Tensor:
     """[out, columns] codes as int32 [columns, out / 8]. From its low nibble up a word holds 0 2 4 6 1 3 5 7."""
     codes = kernels.unpack(packed, columns, 4).view(-1, 4, 2, columns).permute(3, 0, 2, 1)
-    return bits.viewed(kernels.pack(codes.contiguous().view(columns, -1), 4), "I32")
+    return packing.viewed(kernels.pack(codes.contiguous().view(columns, -1), 4), "I32")
 
 
 def _from_words(words: Tensor, kernels: Kernels) -> Tensor:
     columns, count = words.shape
-    codes = kernels.unpack(bits.viewed(words, "U8"), count * 8, 4).view(columns, count, 2, 4).permute(1, 3, 2, 0)
+    codes = kernels.unpack(packing.viewed(words, "U8"), count * 8, 4).view(columns, count, 2, 4).permute(1, 3, 2, 0)
     return kernels.pack(codes.contiguous().view(-1, columns), 4)
 
 
@@ -57,7 +58,7 @@ class Awq(Layout):
         return 8, min(self.group_sizes)
 
     def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
-        return modules.stays_float32(tensor.name) or super().leaves(tensor, role, view, scheme)
+        return module_names.stays_float32(tensor.name) or super().leaves(tensor, role, view, scheme)
 
     def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
         if (model_type := model.get("model_type")) in _SCALED_ACTIVATIONS:
@@ -65,7 +66,7 @@ class Awq(Layout):
         return super().objection(model, role, scheme)
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        module, (rows, columns) = modules.module_of(name), form.shape
+        module, (rows, columns) = module_names.module_of(name), form.shape
         groups = form.scheme.scale_shape(form.shape)[1]
         return {
             "qweight": Spec(f"{module}.qweight", "I32", (columns, rows // 8)),
@@ -74,7 +75,7 @@ class Awq(Layout):
         }
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        scales, _ = bits.stored_scales(weight)
+        scales, _ = packing.stored_scales(weight)
         assert weight.zero is not None
         return {
             "qweight": _to_words(weight.codes, weight.shape[1], kernels),
@@ -84,7 +85,7 @@ class Awq(Layout):
 
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         codes, zero = (_from_words(parts[key], kernels) for key in ("qweight", "qzeros"))
-        return bits.assembled(form, codes, parts["scales"].T, zero)
+        return packing.assembled(form, codes, parts["scales"].T, zero)
 
     def config(self, records: Sequence[Record]) -> Json:
         return {
@@ -93,14 +94,14 @@ class Awq(Layout):
             "group_size": next(record.form.scheme.block[1] for record in records if record.form),
             "zero_point": True,
             "version": self.version,
-            "modules_to_not_convert": modules.skip_list(records),
+            "modules_to_not_convert": module_names.skip_list(records),
         }
 
     def misreading(self, records: Sequence[Record]) -> str | None:
-        return modules.expert_warning(self.name) if modules.has_experts(records) else None
+        return module_names.expert_warning(self.name) if module_names.has_experts(records) else None
 
     def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
-        lines = [modules.vllm_line(path, records, self.adapter_folder)]
+        lines = [module_names.vllm_line(path, records, self.adapter_folder)]
         if not self.misreading(records):
-            lines += [modules.pretrained_line(path, model, "gptqmodel"), *adapter.loading(path, records, self)]
+            lines += [module_names.pretrained_line(path, model, "gptqmodel"), *adapter.loading(path, records, self)]
         return lines

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Spec
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.layouts import bits, modules
+from qconvert.layouts import packing
 from qconvert.layouts.awq import Awq
+from qconvert.models import module_names
 from qconvert.schemes.scheme import Form, Scheme, ceil_div
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 _GROUPS_STEP = 8
 """Loaders expect scales and shifts to be filled up to a multiple of this many groups."""
@@ -31,10 +32,10 @@ class AwqV2(Awq):
     version = "gemv_fast"
 
     def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
-        return modules.fused_expert(tensor.name, self.name) or super().leaves(tensor, role, view, scheme)
+        return module_names.fused_expert(tensor.name, self.name) or super().leaves(tensor, role, view, scheme)
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        module, (rows, columns) = modules.module_of(name), form.shape
+        module, (rows, columns) = module_names.module_of(name), form.shape
         groups = ceil_div(form.scheme.scale_shape(form.shape)[1], _GROUPS_STEP) * _GROUPS_STEP
         return {
             "qweight": Spec(f"{module}.qweight", "I16", (rows // 4, columns)),
@@ -43,7 +44,7 @@ class AwqV2(Awq):
         }
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        (rows, columns), (scales, _) = weight.shape, bits.stored_scales(weight)
+        (rows, columns), (scales, _) = weight.shape, packing.stored_scales(weight)
         assert weight.zero is not None
         shifts = -(scales.float() * kernels.unpack(weight.zero, scales.shape[1], 4)).half()
         if not shifts.isfinite().all():
@@ -51,9 +52,9 @@ class AwqV2(Awq):
         # Axes: four rows, runs of 64 columns, their halves, and each half as 4 x 8, which is stored transposed.
         codes = kernels.unpack(weight.codes, columns, 4).view(-1, 4, columns // 64, 2, 4, 8).permute(0, 2, 1, 3, 5, 4)
         return {
-            "qweight": bits.viewed(kernels.pack(codes.reshape(rows // 4, -1), 4), "I16"),
-            "qzeros": bits.padded(shifts.T, _GROUPS_STEP, 1).contiguous(),
-            "scales": bits.padded(scales.T, _GROUPS_STEP, 1).contiguous(),
+            "qweight": packing.viewed(kernels.pack(codes.reshape(rows // 4, -1), 4), "I16"),
+            "qzeros": packing.padded(shifts.T, _GROUPS_STEP, 1).contiguous(),
+            "scales": packing.padded(scales.T, _GROUPS_STEP, 1).contiguous(),
         }
 
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
@@ -62,9 +63,11 @@ class AwqV2(Awq):
         zero = (-shifts / scales).nan_to_num_(0, 0, 0).round_().clamp_(0, 15)
         if ((zero * scales + shifts).abs() > scales.abs() / 8).any():
             raise QConvertError("its shifts are not whole multiples of its scales")
-        codes = kernels.unpack(bits.viewed(parts["qweight"], "U8"), 4 * columns, 4)
+        codes = kernels.unpack(packing.viewed(parts["qweight"], "U8"), 4 * columns, 4)
         codes = codes.view(-1, columns // 64, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4).reshape(rows, columns)
-        return bits.assembled(form, kernels.pack(codes, 4), scales, kernels.pack(zero.byte().contiguous(), 4))
+        return packing.assembled(form, kernels.pack(codes, 4), scales, kernels.pack(zero.byte().contiguous(), 4))
 
     def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
-        return [modules.pretrained_line(path, model, "gptqmodel and a GPU", 'dtype="float16"', 'device_map="cuda"')]
+        return [
+            module_names.pretrained_line(path, model, "gptqmodel and a GPU", 'dtype="float16"', 'device_map="cuda"')
+        ]

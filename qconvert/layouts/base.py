@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import ROWS_FIRST, Record
+from qconvert.checkpoint.entry import ROWS_FIRST, Record
+from qconvert.containers.safetensors import Spec
 from qconvert.fields import Json
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form, Scheme, Shape2
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 _MISREAD = {
     "falcon": "does not take Falcon's own Linear class for quantized",

@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.header import DTYPE_NAMES, Spec
-from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED, Record
+from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED, Record
+from qconvert.containers.safetensors import DTYPE_NAMES, Spec
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.layouts import bits, modules
+from qconvert.layouts import packing
 from qconvert.layouts.base import Constant, Layout
+from qconvert.models import module_names
 from qconvert.schemes.grids import DYNAMIC, FP4, INT8, NF4, Grid
 from qconvert.schemes.presets import ROW, TENSOR
 from qconvert.schemes.scheme import WHOLE, Form, Scheme, Shape2, ceil_div
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 TABLES: dict[Grid, str] = {NF4: "nf4", FP4: "fp4"}
 RUN = 256
@@ -68,13 +69,13 @@ class Bnb(Layout):
         return 1, min(self.group_sizes) if scheme.grouped else 1
 
     def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
-        why = modules.fused_expert(tensor.name, self.name) or modules.stays_float32(tensor.name)
+        why = module_names.fused_expert(tensor.name, self.name) or module_names.stays_float32(tensor.name)
         return why or super().leaves(tensor, role, view, scheme)
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
         rows, columns = form.shape
         if form.scheme.grid == INT8:
-            scale = Spec(f"{modules.module_of(name)}.SCB", "F32", (rows,))
+            scale = Spec(f"{module_names.module_of(name)}.SCB", "F32", (rows,))
             return {"weight": Spec(name, "I8", form.shape), "SCB": scale}
         blocks, nested = math.prod(form.scheme.scale_shape(form.shape)), isinstance(form.scheme.scale, Scheme)
         parts = {
@@ -100,13 +101,13 @@ class Bnb(Layout):
         return constants
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        scale, outer = bits.stored_scales(weight)
+        scale, outer = packing.stored_scales(weight)
         if weight.scheme.grid == INT8:
             peaks = (scale * 127).view(-1).expand(weight.shape[0]).contiguous()
             if not peaks.isfinite().all():
                 raise QConvertError("its rows' peaks, which bnb stores, round to beyond float32")
-            return {"weight": bits.to_numbers(weight.codes, INT8, "I8"), "SCB": peaks}
-        parts = {"weight": bits.swapped_nibbles(weight.codes).view(-1, 1), "absmax": scale.reshape(-1)}
+            return {"weight": packing.to_numbers(weight.codes, INT8, "I8"), "SCB": peaks}
+        parts = {"weight": packing.swapped_nibbles(weight.codes).view(-1, 1), "absmax": scale.reshape(-1)}
         if outer is not None and isinstance(nested := weight.scheme.scale, Scheme):
             runs = outer.view(-1).repeat_interleave(_runs_in_band(Form(weight.scheme, weight.shape), nested))
             parts["nested_absmax"] = runs[: ceil_div(scale.numel(), RUN)]
@@ -115,11 +116,11 @@ class Bnb(Layout):
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         if form.scheme.grid == INT8:
             peaks = parts["SCB"][: form.scheme.scale_shape(form.shape)[0]]
-            return bits.assembled(form, bits.from_numbers(parts["weight"], INT8), peaks.double() / 127)
+            return packing.assembled(form, packing.from_numbers(parts["weight"], INT8), peaks.double() / 127)
         outer = None
         if isinstance(nested := form.scheme.scale, Scheme):
             outer = parts["nested_absmax"][:: _runs_in_band(form, nested)]
-        return bits.assembled(form, bits.swapped_nibbles(parts["weight"]), parts["absmax"], outer=outer)
+        return packing.assembled(form, packing.swapped_nibbles(parts["weight"]), parts["absmax"], outer=outer)
 
     def config(self, records: Sequence[Record]) -> Json:
         scheme, dtype = next((record.form.scheme, record.source.dtype) for record in records if record.form)
@@ -134,9 +135,9 @@ class Bnb(Layout):
             "llm_int8_threshold": 6.0,
             "llm_int8_has_fp16_weight": False,
             "llm_int8_enable_fp32_cpu_offload": False,
-            "llm_int8_skip_modules": modules.skip_list(records),
+            "llm_int8_skip_modules": module_names.skip_list(records),
         }
 
     def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
         corrected = any(record.form and record.form.rank for record in records)
-        return [modules.pretrained_line(path, model, "bitsandbytes and peft" if corrected else "bitsandbytes")]
+        return [module_names.pretrained_line(path, model, "bitsandbytes and peft" if corrected else "bitsandbytes")]

@@ -6,11 +6,12 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Spec
 from qconvert.fields import Json
-from qconvert.layouts import bits, modules
+from qconvert.layouts import packing
 from qconvert.layouts.base import Constant, Layout
+from qconvert.models import module_names
 from qconvert.schemes.grids import E2M1, E4M3, E5M2, INT8, Grid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
 from qconvert.schemes.scheme import Form, Scheme, Shape2, ceil_div
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 FORMATS: dict[Grid, tuple[str, str]] = {
     E4M3: ("float8_e4m3fn", "F8_E4M3"),
@@ -37,13 +38,13 @@ def tiled_shape(blocks: Shape2) -> Shape2:
 
 def _tiled(scales: Tensor) -> Tensor:
     """Block scales in cuBLAS' order: tiles of 128 x 4, each stored as 32 rows of 4 x 4."""
-    rows, columns = (scales := bits.padded(scales, 128, 4)).shape
+    rows, columns = (scales := packing.padded(scales, 128, 4)).shape
     return scales.view(-1, 4, 32, columns // 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, columns)
 
 
 def untiled(scales: Tensor, blocks: Shape2) -> Tensor:
     rows, columns = tiled_shape(blocks)
-    plain = bits.viewed(scales, "U8").view(-1, columns // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, columns)
+    plain = packing.viewed(scales, "U8").view(-1, columns // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, columns)
     return plain[: blocks[0], : blocks[1]]
 
 
@@ -86,17 +87,17 @@ class Comfyui(Layout):
         if form.scheme.grid != E2M1 and not form.activations:
             marker["full_precision_matrix_mult"] = True
         text = json.dumps(marker).encode()
-        return {"comfy_quant": Constant(f"{modules.module_of(record.name)}.comfy_quant", "U8", (len(text),), text)}
+        return {"comfy_quant": Constant(f"{module_names.module_of(record.name)}.comfy_quant", "U8", (len(text),), text)}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        scheme, (scale, outer) = weight.scheme, bits.stored_scales(weight)
+        scheme, (scale, outer) = weight.scheme, packing.stored_scales(weight)
         if outer is not None:
             return {
-                "weight": bits.swapped_nibbles(weight.codes),
-                "weight_scale": bits.viewed(_tiled(scale), "F8_E4M3"),
+                "weight": packing.swapped_nibbles(weight.codes),
+                "weight_scale": packing.viewed(_tiled(scale), "F8_E4M3"),
                 "weight_scale_2": outer.view(()),
             }
-        numbers = bits.to_numbers(weight.codes, scheme.grid, FORMATS[scheme.grid][1])
+        numbers = packing.to_numbers(weight.codes, scheme.grid, FORMATS[scheme.grid][1])
         return {"weight": numbers, "weight_scale": scale if scheme.block == ROW else scale.view(())}
 
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
@@ -105,8 +106,8 @@ class Comfyui(Layout):
             scale = untiled(scale, scheme.scale_shape(form.shape))
         if scheme.grid == E2M1:
             outer = parts["weight_scale_2"].float()
-            return bits.assembled(form, bits.swapped_nibbles(parts["weight"]), scale, outer=outer)
-        return bits.assembled(form, bits.from_numbers(parts["weight"], scheme.grid), scale)
+            return packing.assembled(form, packing.swapped_nibbles(parts["weight"]), scale, outer=outer)
+        return packing.assembled(form, packing.from_numbers(parts["weight"], scheme.grid), scale)
 
     def config(self, records: Sequence[Record]) -> Json:
         return {}

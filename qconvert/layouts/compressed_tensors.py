@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Spec
 from qconvert.fields import Json
-from qconvert.layouts import adapter, bits, modules
+from qconvert.layouts import adapter, packing
 from qconvert.layouts.base import Constant, Layout
+from qconvert.models import module_names
 from qconvert.schemes.grids import E2M1, E4M3, INT8, IntGrid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
 from qconvert.schemes.scheme import Form, Scheme, Shape2, ceil_div
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 PACKED, INTEGERS, FLOATS = "pack-quantized", "int-quantized", "float-quantized"
 NVFP4, MXFP4 = "nvfp4-pack-quantized", "mxfp4-pack-quantized"
@@ -42,13 +43,13 @@ def read_weight(kind: str, form: Form, parts: Mapping[str, Tensor], kernels: Ker
     scheme, (rows, columns), scale = form.scheme, form.shape, parts["weight_scale"]
     if kind in (NVFP4, MXFP4):
         outer = parts["weight_global_scale"].float().reciprocal() if kind == NVFP4 else None
-        return bits.assembled(form, parts["weight_packed"], scale, outer=outer)
+        return packing.assembled(form, parts["weight_packed"], scale, outer=outer)
     if kind != PACKED:
-        return bits.assembled(form, bits.from_numbers(parts["weight"], scheme.grid), scale)
+        return packing.assembled(form, packing.from_numbers(parts["weight"], scheme.grid), scale)
     zero, width = None, scheme.grid.bits
     if scheme.zero:
-        zero = bits.transposed(bits.from_words(parts["weight_zero_point"].T, rows, width), rows, width, kernels)
-    return bits.assembled(form, bits.from_words(parts["weight_packed"], columns, width), scale, zero)
+        zero = packing.transposed(packing.from_words(parts["weight_zero_point"].T, rows, width), rows, width, kernels)
+    return packing.assembled(form, packing.from_words(parts["weight_packed"], columns, width), scale, zero)
 
 
 def _group(form: Form) -> Json:
@@ -125,7 +126,7 @@ class CompressedTensors(Layout):
             parts["weight_global_scale"] = "F32", (1,)
         if scheme.zero:
             parts["weight_zero_point"] = "I32", (ceil_div(rows * width, 32), blocks[1])
-        return {key: Spec(f"{modules.module_of(name)}.{key}", *part) for key, part in parts.items()}
+        return {key: Spec(f"{module_names.module_of(name)}.{key}", *part) for key, part in parts.items()}
 
     def constants(self, record: Record, form: Form) -> dict[str, Constant]:
         if format_of(form) != PACKED:
@@ -133,17 +134,20 @@ class CompressedTensors(Layout):
         return {"weight_shape": Constant(f"{record.name}_shape", "I64", (2,), struct.pack("<2q", *form.shape))}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        scheme, (scale, outer) = weight.scheme, bits.stored_scales(weight)
+        scheme, (scale, outer) = weight.scheme, packing.stored_scales(weight)
         parts = {"weight_scale": scale.view(-1) if scheme.block == TENSOR else scale}
         if outer is not None:
-            parts = {"weight_scale": bits.viewed(scale, "F8_E4M3"), "weight_global_scale": outer.view(1).reciprocal()}
+            parts = {
+                "weight_scale": packing.viewed(scale, "F8_E4M3"),
+                "weight_global_scale": outer.view(1).reciprocal(),
+            }
         if weight.zero is not None:
-            zero = bits.transposed(weight.zero, scale.shape[1], scheme.grid.bits, kernels)
-            parts["weight_zero_point"] = bits.to_words(zero).T.contiguous()
+            zero = packing.transposed(weight.zero, scale.shape[1], scheme.grid.bits, kernels)
+            parts["weight_zero_point"] = packing.to_words(zero).T.contiguous()
         if scheme.grid in (E4M3, INT8) and not scheme.grouped:  # a weight does not know which of the two its form wants
-            parts["weight"] = bits.to_numbers(weight.codes, scheme.grid, "I8" if scheme.grid == INT8 else "F8_E4M3")
+            parts["weight"] = packing.to_numbers(weight.codes, scheme.grid, "I8" if scheme.grid == INT8 else "F8_E4M3")
         if scheme.grid != E4M3:
-            parts["weight_packed"] = weight.codes if scheme.grid == E2M1 else bits.to_words(weight.codes)
+            parts["weight_packed"] = weight.codes if scheme.grid == E2M1 else packing.to_words(weight.codes)
         return parts
 
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
@@ -153,43 +157,47 @@ class CompressedTensors(Layout):
         members: dict[Form, list[str]] = defaultdict(list)
         for record in records:
             if form := record.form:
-                members[Form(form.scheme, (1, 1), activations=form.activations)].append(modules.module_of(record.name))
+                members[Form(form.scheme, (1, 1), activations=form.activations)].append(
+                    module_names.module_of(record.name)
+                )
         # The largest group takes every Linear that is not ignored. A name wins over a class, in all runtimes.
         largest, *others = sorted(members, key=lambda form: -len(members[form]))
         groups = [{"targets": _targets(members[form], records), **_group(form)} for form in others]
         groups.append({"targets": ["Linear"], **_group(largest)})
         formats = {group["format"] for group in groups}
-        renamed = [f"re:{pattern}" for pattern in modules.renamed_float_modules(records)]
+        renamed = [f"re:{pattern}" for pattern in module_names.renamed_float_modules(records)]
         return {
             "quant_method": "compressed-tensors",
             "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": modules.float_modules(records) + renamed,
+            "ignore": module_names.float_modules(records) + renamed,
         }
 
     def misreading(self, records: Sequence[Record]) -> str | None:
         experts = [record.form for record in records if ".experts." in record.name and record.name.endswith(".weight")]
         forms = [form for form in experts if form]
         if len(forms) < len(experts) or len({form.scheme for form in forms}) > 1:
-            return modules.expert_warning("floats or mixed schemes in compressed-tensors")
+            return module_names.expert_warning("floats or mixed schemes in compressed-tensors")
         if forms and format_of(forms[0]) in (NVFP4, INTEGERS):
-            return modules.expert_warning(format_of(forms[0]))
+            return module_names.expert_warning(format_of(forms[0]))
         return None
 
     def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
         forms = [record.form for record in records if record.form]
-        lines = [modules.vllm_line(path, records, self.adapter_folder)]
+        lines = [module_names.vllm_line(path, records, self.adapter_folder)]
         if self.misreading(records):
             return lines
         arguments = ['dtype="bfloat16"'] * any(form.scheme.grid == E2M1 for form in forms)
         if corrected := adapter.loading(path, records, self):
             arguments.append("quantization_config=transformers.CompressedTensorsConfig(dequantize=True)")
-        return [*lines, modules.pretrained_line(path, model, "compressed-tensors", *arguments), *corrected]
+        return [*lines, module_names.pretrained_line(path, model, "compressed-tensors", *arguments), *corrected]
 
 
 def _targets(members: Sequence[str], records: Sequence[Record]) -> list[str]:
     """By pattern, so that a prefix that a runtime adds does not matter. transformers finds experts only so."""
-    others = {modules.from_block(module) for module in set(modules.quantized_modules(records)) - set(members)}
-    endings = {module if modules.from_block(module) in others else modules.from_block(module) for module in members}
+    others = {module_names.from_block(module) for module in set(module_names.quantized_modules(records)) - set(members)}
+    endings = {
+        module if module_names.from_block(module) in others else module_names.from_block(module) for module in members
+    }
     return [rf"re:(.*\.)?{re.escape(ending)}$" for ending in sorted(endings)]

@@ -10,12 +10,13 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Spec
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.layouts import adapter, bits, modules
+from qconvert.layouts import adapter, packing
 from qconvert.layouts.base import Constant, Layout
+from qconvert.models import module_names
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import Form, Scheme, Shape2
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 WIDTHS = (2, 3, 4, 8)
 # Where transformers looks for quantized layers, unless the config says otherwise.
@@ -40,7 +41,7 @@ def read_zeros(words: Tensor, rows: int, width: int, less_one: bool, kernels: Ke
     """The zero points as [out, groups]."""
     if less_one and 32 % width == 0:  # runtimes add the ones to a whole word, so a carry reaches the neighbour
         words, less_one = words + (2**32 - 1) // (2**width - 1), False
-    stored = kernels.unpack(bits.from_words(words, rows, width), rows, width)
+    stored = kernels.unpack(packing.from_words(words, rows, width), rows, width)
     return stored.add_(int(less_one)).bitwise_and_(2**width - 1).T
 
 
@@ -50,7 +51,7 @@ def read_weight(form: Form, parts: Mapping[str, Tensor], kernels: Kernels, less_
     if not form.scheme.zero and (zeros != 2 ** (width - 1)).any():
         raise QConvertError("its zero points are not those of `sym`; `checkpoint_format` in its config may be wrong")
     zero = kernels.pack(zeros, width) if form.scheme.zero else None
-    return bits.assembled(form, bits.from_words(parts["qweight"].T, columns, width), parts["scales"].T, zero)
+    return packing.assembled(form, packing.from_words(parts["qweight"].T, columns, width), parts["scales"].T, zero)
 
 
 class Gptq(Layout):
@@ -75,7 +76,7 @@ class Gptq(Layout):
         return 32 // math.gcd(32, scheme.grid.bits), 32
 
     def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        module, (rows, columns), width = modules.module_of(name), form.shape, form.scheme.grid.bits
+        module, (rows, columns), width = module_names.module_of(name), form.shape, form.scheme.grid.bits
         groups = form.scheme.scale_shape(form.shape)[1]
         return {
             "qweight": Spec(f"{module}.qweight", "I32", (columns * width // 32, rows)),
@@ -85,11 +86,11 @@ class Gptq(Layout):
 
     def constants(self, record: Record, form: Form) -> dict[str, Constant]:
         columns, size = form.shape[1], form.scheme.block_for(form.shape)[1]
-        name = f"{modules.module_of(record.name)}.g_idx"
+        name = f"{module_names.module_of(record.name)}.g_idx"
         return {"g_idx": Constant(name, "I32", (columns,), plain_groups(columns, size))}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        codes, (scales, _), width = weight.codes, bits.stored_scales(weight), weight.scheme.grid.bits
+        codes, (scales, _), width = weight.codes, packing.stored_scales(weight), weight.scheme.grid.bits
         if weight.zero is None:
             zeros = codes.new_full(scales.shape, 2 ** (width - 1))
         else:
@@ -99,8 +100,8 @@ class Gptq(Layout):
             codes = (codes.view(*scales.shape, -1) ^ (mirrored.byte() * 255)[..., None]).view(len(codes), -1)
             scales, zeros = scales.where(~mirrored, -scales), zeros.masked_fill(mirrored, 2**width - 1)
         return {
-            "qweight": bits.to_words(codes).T.contiguous(),
-            "qzeros": bits.to_words(kernels.pack((zeros - 1).T.contiguous(), width)),
+            "qweight": packing.to_words(codes).T.contiguous(),
+            "qzeros": packing.to_words(kernels.pack((zeros - 1).T.contiguous(), width)),
             "scales": scales.T.contiguous(),
         }
 
@@ -109,7 +110,7 @@ class Gptq(Layout):
 
     def config(self, records: Sequence[Record]) -> Json:
         scheme = next(record.form.scheme for record in records if record.form)
-        quantized, kept = modules.quantized_modules(records), modules.float_modules(records)
+        quantized, kept = module_names.quantized_modules(records), module_names.float_modules(records)
         config: Json = {
             "quant_method": "gptq",
             "checkpoint_format": "gptq",
@@ -124,20 +125,20 @@ class Gptq(Layout):
             config["block_name_to_quantize"] = ""
         if inner := [module for module in kept if re.search(r"\.\d+\.", module)]:  # for SGLang, under its names too
             names = sorted(
-                {name for module in inner for name in (module, modules.fused_into(f"{module}.weight")) if name}
+                {name for module in inner for name in (module, module_names.fused_into(f"{module}.weight")) if name}
             )
             config["dynamic"] = {f"-:{re.escape(name)}$": {} for name in names}
         return config
 
     def misreading(self, records: Sequence[Record]) -> str | None:
-        return modules.expert_warning(self.name) if modules.has_experts(records) else None
+        return module_names.expert_warning(self.name) if module_names.has_experts(records) else None
 
     def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
         grid = next(record.form.scheme.grid for record in records if record.form)
-        lines = [modules.vllm_line(path, records, self.adapter_folder)] * (grid.signed and grid.bits in (4, 8))
+        lines = [module_names.vllm_line(path, records, self.adapter_folder)] * (grid.signed and grid.bits in (4, 8))
         if not self.misreading(records):
             lines += [
-                modules.pretrained_line(path, model, "gptqmodel and optimum"),
+                module_names.pretrained_line(path, model, "gptqmodel and optimum"),
                 *adapter.loading(path, records, self),
             ]
         return lines
@@ -152,7 +153,7 @@ def _endings(quantized: Sequence[str], kept: Sequence[str]) -> list[str]:
     """For each quantized module, a short ending of its name that is found in no float module's name."""
     floats, endings = "\n".join(kept), set()
     for module in quantized:
-        in_block = modules.from_block(module)
+        in_block = module_names.from_block(module)
         # Beside a vision tower, the language model's blocks follow "model." under every runtime's names.
         options = (re.sub(r"^[^.]+\.\d+\.", "", in_block), in_block, f"model.{in_block}")
         endings.add(next((ending for ending in options if module.endswith(ending) and ending not in floats), module))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.header import Spec
+from qconvert.checkpoint.entry import Record
 from qconvert.checkpoint.manifest import FORMAT_VERSION
-from qconvert.checkpoint.record import Record
+from qconvert.containers.safetensors import Spec
 from qconvert.fields import Json
 from qconvert.layouts.base import Layout
 from qconvert.schemes.scheme import ACTIVATIONS, Form, Scheme, packed_width
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qconvert.kernels.quantize import Kernels
-    from qconvert.weight import QuantizedWeight
+    from qconvert.weights.quantized import QuantizedWeight
 
 
 def _scale_dtype(storage: str | Scheme) -> str:
@@ -55,7 +55,7 @@ class Native(Layout):
         return {"codes": codes} | {key: Spec(f"{name}_{key}", *part) for key, part in parts.items()}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        from qconvert.weight import QuantizedWeight
+        from qconvert.weights.quantized import QuantizedWeight
 
         parts = {"codes": weight.codes.view(-1)}
         if isinstance(weight.scale, QuantizedWeight):
@@ -67,7 +67,7 @@ class Native(Layout):
         return parts | {key: tensor for key, tensor in extras.items() if tensor is not None}
 
     def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-        from qconvert.weight import QuantizedWeight
+        from qconvert.weights.quantized import QuantizedWeight
 
         scale: Tensor | QuantizedWeight = parts["scale"]
         if isinstance(nested := form.scheme.scale, Scheme):

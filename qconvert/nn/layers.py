@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qconvert.checkpoint.record import TRANSPOSED
+from qconvert.checkpoint.entry import TRANSPOSED
 from qconvert.nn.packed import FusedExperts, Packed, StackedExperts
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from qconvert.checkpoint.record import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED, Record
+from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED, Record
 from qconvert.errors import QConvertError
 from qconvert.nn.modules import packed_of
 from qconvert.nn.packed import FusedExperts, Packed, Piece, StackedExperts, cut_form

@@ -19,7 +19,7 @@ from qconvert.kernels.quantize import reference as torch_kernels
 from qconvert.layouts import LAYOUTS
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.scheme import Form, Scheme
-from qconvert.weight import QuantizedWeight
+from qconvert.weights.quantized import QuantizedWeight
 
 if TYPE_CHECKING:
     from qconvert.kernels.matmul.launcher import Repeat

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED
+from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.layouts import LAYOUTS
 from qconvert.nn.operators import Operators
 from qconvert.schemes.scheme import WHOLE, Form, Scheme
-from qconvert.weight import TORCH_DTYPES
+from qconvert.weights.quantized import TORCH_DTYPES
 
 _operators = cache(Operators)
 

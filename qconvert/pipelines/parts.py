@@ -8,7 +8,7 @@ from qconvert.checkpoint import folder
 from qconvert.checkpoint.pipeline import Pipeline
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.converted import NotConvertedError, open_converted
-from qconvert.planning.roles import Model, rule_for
+from qconvert.models.roles import Model, rule_for
 from qconvert.reports.report import Report, TensorReport
 
 NOT_QUANTIZED = "component that is not quantized"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
-from qconvert.checkpoint.files import stream
 from qconvert.checkpoint.pipeline import PipelineManifest, is_pipeline, open_pipeline, require_sound_weights
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import Checkpoint, PathLike, folder_name, open_checkpoint
+from qconvert.containers.files import stream
 from qconvert.converted import NotConvertedError
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.pipelines.parts import (

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination, write_side_output
-from qconvert.checkpoint.files import require_listable, stream, whole_file
 from qconvert.checkpoint.journal import stamps
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST
 from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline, require_sound_weights
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging
+from qconvert.containers.files import require_listable, stream, whole_file
 from qconvert.converted import open_converted
 from qconvert.engine.crew import Crew
 from qconvert.engine.workers import Workers

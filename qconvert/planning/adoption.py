@@ -6,15 +6,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from qconvert.checkpoint.files import read_json
-from qconvert.checkpoint.header import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPES, Placed
-from qconvert.checkpoint.record import TRANSPOSED
+from qconvert.checkpoint.entry import TRANSPOSED
 from qconvert.checkpoint.source import Checkpoint
+from qconvert.containers.files import read_json
+from qconvert.containers.safetensors import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPES, Placed
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.layouts.encoded import Encoded
-from qconvert.layouts.foreign import TOOLS, Shelf, Tool
-from qconvert.planning.roles import CONV1D_MODELS, CONV1D_NAMES
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.third_party import TOOLS, Shelf, Tool
+from qconvert.models.roles import CONV1D_MODELS, CONV1D_NAMES
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _CONFIG_FILES = {"quantization_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}

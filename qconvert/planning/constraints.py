@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from qconvert.errors import QConvertError
 from qconvert.layouts import Layout
-from qconvert.layouts.modules import fused_into, module_of
+from qconvert.models.module_names import fused_into, module_of
 from qconvert.schemes.presets import with_block
 from qconvert.schemes.scheme import Form, Scheme
 

@@ -11,14 +11,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.header import Placed
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Placed
 from qconvert.errors import QConvertError
+from qconvert.formatting import size
 from qconvert.layouts import Layout
-from qconvert.layouts.encoded import Encoded
-from qconvert.schemes.quality import CALIBRATED
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.scheme import WHOLE, Form, Scheme, ceil_div
-from qconvert.wording import size
 
 if TYPE_CHECKING:
     from qconvert.planning.plan import Job, Plan

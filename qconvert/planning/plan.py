@@ -5,25 +5,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qconvert.checkpoint.files import checksum, json_bytes, require_listable
+from qconvert.checkpoint.entry import BLANK, KEPT_PART, Part, Record
 from qconvert.checkpoint.folder import index_bytes, left_behind
-from qconvert.checkpoint.header import Header, Placed, Spec, lay_out
 from qconvert.checkpoint.manifest import Description
-from qconvert.checkpoint.record import BLANK, KEPT_PART, Part, Record
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.checkpoint.staging import LONE_FILE
+from qconvert.containers.files import checksum, json_bytes, require_listable
+from qconvert.containers.safetensors import Header, Placed, Spec, lay_out
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
-from qconvert.layouts.encoded import Encoded
-from qconvert.layouts.modules import fused_into
-from qconvert.planning.folding import Folding, plan_folds
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.models.module_names import fused_into
+from qconvert.models.roles import Model
 from qconvert.planning.memory import WAITING_SHARE, Chunking, chunking_for
 from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK
-from qconvert.planning.roles import Model
 from qconvert.planning.selection import Choice, choose, scheme_text
-from qconvert.schemes.quality import CALIBRATED, Error, json_number
+from qconvert.planning.smoothing import Folding, plan_folds
+from qconvert.schemes.error_bounds import CALIBRATED, Error, json_number
 from qconvert.schemes.scheme import Form, Scheme
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from qconvert import fields as read
-from qconvert.checkpoint.files import read_text
-from qconvert.checkpoint.record import ROUNDINGS
+from qconvert.checkpoint.entry import ROUNDINGS
+from qconvert.containers.files import read_text
 from qconvert.errors import QConvertError, nearest
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS

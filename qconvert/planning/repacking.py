@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
 from qconvert.layouts import LAYOUTS, Layout
-from qconvert.layouts.encoded import Encoded
-from qconvert.layouts.modules import fused_into
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.models.module_names import fused_into
+from qconvert.models.roles import Model, rule_for
 from qconvert.planning.recipe import Recipe
-from qconvert.planning.roles import Model, rule_for
 from qconvert.schemes.grids import E2M1, IntGrid
 from qconvert.schemes.presets import GROUP, ROW, TENSOR, named, parse_scheme
 from qconvert.schemes.scheme import Form, Scheme

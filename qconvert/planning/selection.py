@@ -6,19 +6,19 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from qconvert.checkpoint.header import Placed, Spec
-from qconvert.checkpoint.record import ROWS_FIRST, matrix_shape
+from qconvert.checkpoint.entry import ROWS_FIRST, matrix_shape
+from qconvert.containers.safetensors import Placed, Spec
 from qconvert.errors import QConvertError, nearest
+from qconvert.formatting import counted
 from qconvert.layouts import LAYOUTS, Layout, adapter
-from qconvert.layouts.encoded import Encoded
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.models.roles import Model, rule_for, view_for
 from qconvert.planning.constraints import check_alike, fused_sets, settle_group
 from qconvert.planning.recipe import NEED_CALIBRATION, Recipe, Settings
 from qconvert.planning.repacking import REPACK, repacked_forms, rounded_again
-from qconvert.planning.roles import Model, rule_for, view_for
+from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.quality import CALIBRATED
 from qconvert.schemes.scheme import Form, Scheme, Shape2
-from qconvert.wording import counted
 
 SKIPPED = "skipped on request"
 HADAMARD_RUN = 64

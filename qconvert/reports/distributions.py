@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qconvert.reports.page import Html, bar, chart, document, section, table, tag
-from qconvert.schemes.quality import Histogram
+from qconvert.schemes.error_bounds import Histogram
 
 _CHARTS_SHOWN = 5
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from qconvert.checkpoint.destination import check_side_output, write_side_output
 from qconvert.errors import QConvertError
+from qconvert.formatting import counted, size
 from qconvert.reports.report import TensorReport, VerifyReport
-from qconvert.schemes.quality import HISTOGRAM_REACH, Error, Histogram
-from qconvert.wording import counted, size
+from qconvert.schemes.error_bounds import HISTOGRAM_REACH, Error, Histogram
 
 SIGNATURE = '<!doctype html>\n<meta name="generator" content="qconvert">'
 _PROBLEMS_SHOWN, _WORST_SHOWN, _HISTOGRAMS_SHOWN, _MODULES_SHOWN = 50, 10, 5, 24

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.entry import Record
+from qconvert.containers.safetensors import Spec
 from qconvert.fields import Json
-from qconvert.schemes.quality import CALIBRATED, Error, Histogram, json_number
+from qconvert.schemes.error_bounds import CALIBRATED, Error, Histogram, json_number
 
 
 @dataclass(frozen=True)

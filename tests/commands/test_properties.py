@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from qconvert.engine.measure import measure
 from qconvert.kernels.quantize import reference
 from qconvert.layouts import LAYOUTS
-from qconvert.passes.pipeline import quantize_matrix
+from qconvert.methods.pipeline import quantize_matrix
 from qconvert.schemes.grids import levels
 from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import Form, Scheme
-from qconvert.weight import TORCH_DTYPES
+from qconvert.weights.measure import measure
+from qconvert.weights.quantized import TORCH_DTYPES
 from tests.support.checkpoints import relative_error
 
 NAMES = [*PRESETS, "fp3-e1m1", "fp3-e2m0", "fp4-e3m1", "fp6-e3m2", "fp6-e2m3", "fp7-e5m1", "fp7-e2m5"]

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import qconvert
-from qconvert.checkpoint.header import read_header
+from qconvert.containers.safetensors import read_header
 from qconvert.schemes.presets import parse_scheme
 from tests.support.checkpoints import contents, flip_in_tensor, relative_error
 

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from qconvert.checkpoint.header import Spec, lay_out
 from qconvert.checkpoint.source import open_checkpoint
+from qconvert.containers.safetensors import Spec, lay_out
 from qconvert.engine.device import Device, open_device
 from qconvert.engine.matrices import Chunks
 from qconvert.errors import OutOfMemory

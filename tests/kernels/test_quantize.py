@@ -5,7 +5,7 @@ import torch
 
 from qconvert.kernels.quantize import reference
 from qconvert.kernels.quantize.blocks import to_blocks
-from qconvert.passes.rounding import round_plainly, round_searched
+from qconvert.methods.rounding import round_plainly, round_searched
 from qconvert.schemes.grids import levels
 from qconvert.schemes.presets import parse_scheme
 from tests.support.checkpoints import relative_error

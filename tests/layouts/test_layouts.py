@@ -15,7 +15,7 @@ from qconvert.engine.device import open_device
 from qconvert.engine.reader import Reader
 from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.layouts import LAYOUTS
-from qconvert.passes.pipeline import quantize_matrix
+from qconvert.methods.pipeline import quantize_matrix
 from qconvert.restoring import dequantize
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import qconvert
 from qconvert.kernels.quantize import kernels_for, reference
-from qconvert.passes.rounding import round_plainly
+from qconvert.methods.rounding import round_plainly
 from qconvert.schemes.grids import DYNAMIC
 from qconvert.schemes.presets import PRESETS
 from tests.support.peers import autoawq

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from qconvert.kernels.quantize import reference
-from qconvert.passes.calibrated import Approach, quantize_calibrated
-from qconvert.passes.feedback import Decomposition, round_with_feedback
-from qconvert.passes.inputs import Inputs, output_error
-from qconvert.passes.pipeline import quantize_matrix
-from qconvert.passes.rounding import round_plainly
+from qconvert.methods.activation_stats import Inputs, output_error
+from qconvert.methods.calibrated import Approach, quantize_calibrated
+from qconvert.methods.gptq import Decomposition, round_with_feedback
+from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.rounding import round_plainly
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form
 

@@ -3,10 +3,10 @@ import torch
 
 from qconvert.kernels.hadamard import rotate
 from qconvert.kernels.quantize import kernels_for, reference
-from qconvert.passes.balance import column_scales
-from qconvert.passes.lowrank import low_rank_factors
-from qconvert.passes.pipeline import quantize_matrix
-from qconvert.passes.rounding import round_searched
+from qconvert.methods.balance import column_scales
+from qconvert.methods.low_rank import low_rank_factors
+from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.rounding import round_searched
 from qconvert.reports.catalogue import TYPICAL_ERRORS, WIDTH
 from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import Form

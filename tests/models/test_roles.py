@@ -2,9 +2,9 @@
 
 import pytest
 
-from qconvert.checkpoint.header import Spec
+from qconvert.containers.safetensors import Spec
+from qconvert.models.roles import Model, rule_for, view_for
 from qconvert.planning.recipe import Recipe, Settings
-from qconvert.planning.roles import Model, rule_for, view_for
 from qconvert.planning.selection import choose
 from tests.support.checkpoints import llama_config, llama_tensors
 

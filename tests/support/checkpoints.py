@@ -7,9 +7,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from qconvert.checkpoint.files import checksum
-from qconvert.checkpoint.header import read_header
 from qconvert.checkpoint.manifest import Description, manifest_beside
+from qconvert.containers.files import checksum
+from qconvert.containers.safetensors import read_header
 
 
 def llama_config(layers=2, hidden=64, inner=192, vocab=100):

@@ -17,9 +17,9 @@ from qconvert.kernels.optim import triton_ops as updates
 from qconvert.kernels.optim.rules import Numbers, Step
 from qconvert.kernels.quantize import triton_ops
 from qconvert.kernels.switchback.triton_ops import TritonSteps
+from qconvert.methods.balance import column_scales
+from qconvert.methods.rounding import round_plainly, round_searched
 from qconvert.nn.matmul import Product
-from qconvert.passes.balance import column_scales
-from qconvert.passes.rounding import round_plainly, round_searched
 from qconvert.schemes.presets import parse_scheme
 from tests.support.weights import quantized
 

@@ -7,7 +7,7 @@ import torch
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
-from qconvert.passes.rounding import round_plainly
+from qconvert.methods.rounding import round_plainly
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form
 

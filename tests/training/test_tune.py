@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import qconvert
 from qconvert.kernels.quantize import kernels_for
-from qconvert.passes.pipeline import quantize_matrix
+from qconvert.methods.pipeline import quantize_matrix
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form
 from qconvert.training import tune

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from qconvert.checkpoint.header import read_header
+from qconvert.containers.safetensors import read_header
 from tests.support.checkpoints import (
     flip_byte,
     flip_in_tensor,

@@ -22,7 +22,7 @@ from qconvert.engine.startup import start_device
 from qconvert.engine.workers import Order, Workers
 from qconvert.errors import QConvertError, first_line
 from qconvert.fields import Json
-from qconvert.wording import counted
+from qconvert.formatting import counted
 
 if TYPE_CHECKING:
     from qconvert.engine.device import Device

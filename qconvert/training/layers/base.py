@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED
+from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.nn.operators import autocast_input, check_input
 from qconvert.planning.recipe import Settings
 

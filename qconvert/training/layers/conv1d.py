@@ -3,7 +3,7 @@
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from qconvert.checkpoint.record import TRANSPOSED
+from qconvert.checkpoint.entry import TRANSPOSED
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.blockwise import BlockQuantized
 from qconvert.training.layers.switchback import SwitchBack

@@ -17,12 +17,12 @@ from qconvert.integrations.filling import library_of, mark
 from qconvert.integrations.library import Library, some
 from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
+from qconvert.methods.rounding import round_plainly
+from qconvert.models.roles import Model, rule_for, view_for
 from qconvert.nn.modules import pack, packed_of, share
 from qconvert.nn.operators import on_device
 from qconvert.nn.packed import Packed, Piece
-from qconvert.passes.rounding import round_plainly
 from qconvert.planning.recipe import Override, Recipe, Settings
-from qconvert.planning.roles import Model, rule_for, view_for
 from qconvert.reports.report import QuantizeReport
 from qconvert.schemes.scheme import Form
 from qconvert.sources import open_source

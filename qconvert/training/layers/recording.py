@@ -10,7 +10,7 @@ from qconvert.checkpoint.source import PathLike, local_path
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.reports import page
 from qconvert.reports.distributions import Distribution, render
-from qconvert.schemes.quality import HISTOGRAM_BINS, HISTOGRAM_REACH, Histogram
+from qconvert.schemes.error_bounds import HISTOGRAM_BINS, HISTOGRAM_REACH, Histogram
 from qconvert.training.layers.blockwise import BlockQuantized
 from qconvert.training.layers.wrappers import bare
 

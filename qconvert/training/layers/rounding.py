@@ -9,8 +9,8 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels, kernels_for
 from qconvert.kernels.quantize.blocks import shape_of, spread, to_blocks
 from qconvert.kernels.quantize.reference import MANTISSA_BITS, SMALLEST_SCALE, inverse, nearest
+from qconvert.methods.rounding import round_plainly
 from qconvert.nn.operators import on_device
-from qconvert.passes.rounding import round_plainly
 from qconvert.schemes.grids import Grid, levels
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Scheme

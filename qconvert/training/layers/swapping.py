@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from qconvert.checkpoint.header import Spec
-from qconvert.checkpoint.record import ROWS_FIRST, TRANSPOSED
+from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
+from qconvert.containers.safetensors import Spec
 from qconvert.errors import QConvertError, nearest
+from qconvert.models.roles import RULES, Model, rule_for, view_for
 from qconvert.nn.modules import packed_of
-from qconvert.planning.roles import RULES, Model, rule_for, view_for
 from qconvert.planning.selection import SKIPPED, Names
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.blockwise import (
@@ -25,7 +25,7 @@ from qconvert.training.layers.blockwise import (
 )
 from qconvert.training.layers.switchback import SwitchBack, SwitchBackLinear, checked_form
 from qconvert.training.layers.wrappers import bare
-from qconvert.weight import TORCH_DTYPES
+from qconvert.weights.quantized import TORCH_DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _LINEAR: dict[type[Layer], type[Layer]] = {SwitchBack: SwitchBackLinear, BlockQuantized: BlockQuantizedLinear}

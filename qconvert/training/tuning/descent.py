@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qconvert.calibration.windows import Windows
-from qconvert.planning.schedule import Schedule
+from qconvert.planning.tuning import Schedule
 from qconvert.training.optimizers import Adam
 from qconvert.training.tuning.lessons import Lesson, in_batches, mean_kl, predictions_in, total_kl
 from qconvert.training.tuning.student import Snapshot, Student

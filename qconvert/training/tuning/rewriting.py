@@ -8,22 +8,22 @@ from pathlib import Path
 from torch import Tensor
 
 from qconvert.checkpoint import folder
-from qconvert.checkpoint.header import Header, Placed, lay_out
+from qconvert.checkpoint.entry import KEPT_PART, Part, Record
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, Description, conversion_id
-from qconvert.checkpoint.record import KEPT_PART, Part, Record
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.checkpoint.staging import LONE_FILE, Staging
+from qconvert.containers.safetensors import Header, Placed, lay_out
 from qconvert.converted import Converted
-from qconvert.engine.measure import decoded_matrix, measure, nearly_equal
 from qconvert.engine.reader import Reader
-from qconvert.engine.views import to_matrix
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
 from qconvert.planning.plan import Outcome
-from qconvert.schemes.quality import CALIBRATED, TUNED_CEILING, Error, ceiling
+from qconvert.schemes.error_bounds import CALIBRATED, TUNED_CEILING, Error, ceiling
 from qconvert.training.tuning.student import Snapshot
-from qconvert.weight import QuantizedWeight
+from qconvert.weights.measure import decoded_matrix, measure, nearly_equal
+from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.views import to_matrix
 
 Change = tuple[dict[str, Tensor], Error | None]
 """New parts, and the error that they have."""

@@ -29,7 +29,7 @@ from qconvert.engine.reader import Reader
 from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors
 from qconvert.integrations.library import some
 from qconvert.planning.recipe import Calibration
-from qconvert.planning.schedule import TUNING_WINDOWS, Schedule
+from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.report import TuneReport, VerifyReport
 from qconvert.sources import open_source
 from qconvert.training.tuning.descent import descend

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qconvert.calibration.weights import Weights, install
-from qconvert.checkpoint.record import KEPT_PART, Record
+from qconvert.checkpoint.entry import KEPT_PART, Record
 from qconvert.engine.divergence import total_memory
 from qconvert.engine.reader import Reader
-from qconvert.engine.views import from_matrix, to_matrix
 from qconvert.layouts import LAYOUTS
-from qconvert.layouts.modules import fused_into
+from qconvert.models.module_names import fused_into
 from qconvert.nn.matching import Entry, Source
 from qconvert.reports.report import Report
 from qconvert.training.tuning.lessons import wrapped
 from qconvert.training.tuning.trainable import Offset, TrainedWeight
-from qconvert.weight import QuantizedWeight
+from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.views import from_matrix, to_matrix
 
 Snapshot = dict[str, QuantizedWeight | Tensor]
 """The trained tensors as they would be stored, by their source's names."""

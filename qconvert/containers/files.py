@@ -1,0 +1,127 @@
+"""Reading bytes and text, and the checksum that guards them."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import xxhash
+
+from qconvert.containers.limits import MAX_TEXT_BYTES, check_json
+from qconvert.containers.safetensors import LFS_MARK, Placed, failed_download
+from qconvert.errors import IntegrityError, QConvertError
+from qconvert.fields import Json
+
+CHUNK_BYTES = 4 * 2**20
+"""Small enough to be hashed while it is still in the processor's cache."""
+
+_UNLISTABLE = re.compile(r"[\\\0\ud800-\udfff]")
+"""In a path. Surrogates stand for bytes that are no UTF-8."""
+
+Sink = Callable[[int, memoryview], None]
+"""Takes a piece of a tensor, and how far into the tensor that piece starts."""
+
+
+@dataclass(frozen=True)
+class Checked(Placed):
+    """A tensor whose checksum is known. Reading it fails if its bytes have changed."""
+
+    checksum: str
+
+
+_scratch = threading.local()
+
+
+def new_checksum() -> xxhash.xxh3_64:
+    return xxhash.xxh3_64()
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def _scratch_buffer(_position: int) -> memoryview:
+    if not hasattr(_scratch, "buffer"):
+        _scratch.buffer = memoryview(bytearray(CHUNK_BYTES))
+    buffer: memoryview = _scratch.buffer
+    return buffer
+
+
+def stream(tensor: Placed, sink: Sink | None = None, buffer: Callable[[int], memoryview] = _scratch_buffer) -> str:
+    """Read a tensor piece by piece, each into the buffer given for its position, and return its checksum."""
+    digest, position, size = new_checksum(), 0, tensor.nbytes
+    with tensor.file.open("rb") as file:
+        file.seek(tensor.offset)
+        while position < size:
+            piece = buffer(position)[: size - position]
+            if file.readinto(piece) < len(piece):
+                raise QConvertError(f"{tensor.file} got shorter while {tensor.name} was being read.")
+            digest.update(piece)
+            if sink:
+                sink(position, piece)
+            position += len(piece)
+    if isinstance(tensor, Checked) and tensor.checksum != digest.hexdigest():
+        raise IntegrityError(f"{tensor.name} in {tensor.file} fails its checksum: the file is damaged.")
+    return digest.hexdigest()
+
+
+def read_bytes(tensor: Placed) -> bytes:
+    data = bytearray()
+    stream(tensor, lambda _, piece: data.extend(piece))
+    return bytes(data)
+
+
+def whole_file(file: Path) -> Placed:
+    """Any file as one tensor of bytes, for `stream`."""
+    return Placed(file.name, "U8", (file.stat().st_size,), file, 0)
+
+
+def read_text(file: Path) -> str:
+    """Text as editors save it: UTF-8, with or without a byte-order mark, or UTF-16; with any line ending."""
+    if (size := file.stat().st_size) > MAX_TEXT_BYTES:
+        raise QConvertError(f"{file} has {size:,} bytes; the limit for text is {MAX_TEXT_BYTES:,}.")
+    data = file.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise QConvertError(f"{file} is not text in UTF-8 or UTF-16.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def is_lfs_pointer(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(len(LFS_MARK)) == LFS_MARK
+
+
+def read_json(file: Path) -> Json:
+    text = read_text(file)
+    if verdict := failed_download(text[:64].encode(errors="replace")):
+        raise QConvertError(f"{file} {verdict}")
+    try:
+        check_json(text.encode())
+        document = json.loads(text)
+    except ValueError as error:
+        raise QConvertError(f"{file} is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise QConvertError(f"{file} does not hold a JSON object.")
+    return document
+
+
+def json_bytes(document: Json) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def contained(name: str, named_by: Path) -> str:
+    """A relative path from an index or a manifest, which must not lead out of its folder."""
+    path = PurePosixPath(name)
+    if not path.parts or path.is_absolute() or ".." in path.parts or _UNLISTABLE.search(name):
+        raise QConvertError(f"{named_by} names '{name}', which is outside the checkpoint's folder.")
+    return name
+
+
+def require_listable(root: Path, names: Iterable[str]) -> None:
+    """Refuse to carry over a file whose name would make the manifest unreadable."""
+    for name in filter(_UNLISTABLE.search, names):
+        raise QConvertError(f"{name!r} in {root} has a backslash in its name, or bytes that are no UTF-8. Rename it.")

@@ -1,0 +1,97 @@
+"""The rearrangements that layouts are made of. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from qconvert.schemes.grids import Grid, IntGrid
+from qconvert.schemes.scheme import Form, Scheme, packed_width
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from qconvert.kernels.quantize import Kernels
+    from qconvert.weights.quantized import QuantizedWeight
+
+
+def viewed(tensor: Tensor, dtype: str) -> Tensor:
+    """The same bytes as another dtype. The last axis grows or shrinks."""
+    from qconvert.weights.quantized import TORCH_DTYPES
+
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(TORCH_DTYPES[dtype]).view(*tensor.shape[:-1], -1)
+
+
+def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """Filled up with zeros, to multiples of `rows` and `columns`."""
+    import torch
+
+    return torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows))
+
+
+def to_words(packed: Tensor) -> Tensor:
+    """Packed rows as int32 words."""
+    return viewed(padded(packed, 1, 4), "I32")
+
+
+def from_words(words: Tensor, columns: int, bits: int) -> Tensor:
+    return viewed(words, "U8")[:, : packed_width(columns, bits)].contiguous()
+
+
+def transposed(packed: Tensor, columns: int, bits: int, kernels: Kernels) -> Tensor:
+    """The packed rows of the transposed matrix."""
+    return kernels.pack(kernels.unpack(packed, columns, bits).T.contiguous(), bits)
+
+
+def swapped_nibbles(packed: Tensor) -> Tensor:
+    return packed << 4 | packed >> 4
+
+
+def to_numbers(codes: Tensor, grid: Grid, dtype: str) -> Tensor:
+    """8-bit codes as the int8 or float8 numbers that they stand for."""
+    return viewed(codes ^ 128 if isinstance(grid, IntGrid) else codes, dtype)
+
+
+def from_numbers(numbers: Tensor, grid: Grid) -> Tensor:
+    return viewed(numbers, "U8") ^ 128 if isinstance(grid, IntGrid) else viewed(numbers, "U8")
+
+
+def numbers_of(codes: Tensor, grid: Grid) -> Tensor:
+    """Unpacked codes as the float32 numbers that they stand for."""
+    from qconvert.kernels.quantize.reference import value_of
+
+    return value_of(codes, grid)
+
+
+def read_numbers(form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+    """A weight whose parts are 8-bit numbers, `weight`, and their `scale`."""
+    return assembled(form, from_numbers(parts["weight"], form.scheme.grid), parts["scale"])
+
+
+def assembled(
+    form: Form, codes: Tensor, scale: Tensor, zero: Tensor | None = None, outer: Tensor | None = None
+) -> QuantizedWeight:
+    """A weight from its packed codes and its scales in any shape. `outer` scales those that are quantized."""
+    from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
+
+    scheme, blocks = form.scheme, form.scheme.scale_shape(form.shape)
+    stored: Tensor | QuantizedWeight
+    if isinstance(nested := scheme.scale, Scheme):
+        assert outer is not None
+        outer = outer.reshape(nested.scale_shape(blocks)).contiguous()
+        stored = QuantizedWeight(nested, blocks, viewed(scale.reshape(blocks), "U8"), outer)
+    elif nested == "E8M0":
+        stored = viewed(scale.reshape(blocks), "U8")
+    else:
+        stored = scale.reshape(blocks).to(TORCH_DTYPES[nested]).contiguous()
+    return QuantizedWeight(scheme, form.shape, codes.reshape(form.shape[0], -1).contiguous(), stored, zero)
+
+
+def stored_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor | None]:
+    """The scales as they are stored and, if those are codes, their own scales."""
+    from qconvert.weights.quantized import QuantizedWeight
+
+    if isinstance(weight.scale, QuantizedWeight):
+        return weight.scale.codes, stored_scales(weight.scale)[0]
+    return weight.scale, None

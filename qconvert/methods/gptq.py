@@ -1,0 +1,85 @@
+"""Rounding with error feedback (GPTQ, arXiv 2210.17323): later columns make up for what earlier ones lost.
+
+With the Hessian as U D Uᵀ, U unit upper triangular, column j rounds `w[j] + Σ (w[i] - q[i]) U[i, j]` over i < j.
+That is GPTQ's result from one Cholesky factor, without an inverse (LDLQ, arXiv 2307.13304).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qconvert.kernels.quantize import Kernels, reference
+from qconvert.kernels.quantize.blocks import FEEDBACK_COLUMNS
+from qconvert.methods.activation_stats import Inputs
+from qconvert.weights.quantized import QuantizedWeight
+
+
+class Unsolvable(ArithmeticError):
+    """The Hessian is too near to singular."""
+
+
+def cholesky(hessian: Tensor) -> Tensor:
+    lower: Tensor
+    lower, failed = torch.linalg.cholesky_ex(hessian)
+    if failed or not lower.diagonal().isfinite().all():
+        raise Unsolvable
+    return lower
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """The damped Hessian, with its columns in `order`, as `upper @ diag(roots ** 2) @ upper.T`."""
+
+    order: Tensor
+    """The columns with the largest inputs come first, while many others can still make up for them."""
+    upper: Tensor
+    roots: Tensor
+
+    @classmethod
+    def of(cls, inputs: Inputs, damping: float) -> Decomposition:
+        rising = inputs.hessian.diagonal().argsort(stable=True)
+        hessian = inputs.hessian[rising[:, None], rising]
+        hessian.diagonal().add_(inputs.ridge(damping))
+        lower = cholesky(hessian)
+        del hessian
+        upper = lower.flip(0, 1).contiguous()
+        roots = upper.diagonal().clone()
+        return cls(rising.flip(0), upper.div_(roots), roots)
+
+    def solve(self, matrix: Tensor) -> Tensor:
+        """`matrix` times the Hessian's inverse."""
+        solved: Tensor = matrix[:, self.order]
+        solved = torch.linalg.solve_triangular(self.upper.T, solved, upper=False, left=False, unitriangular=True)
+        solved /= self.roots.square()
+        solved = torch.linalg.solve_triangular(self.upper, solved, upper=True, left=False, unitriangular=True)
+        return solved[:, self.order.argsort()]
+
+
+def round_with_feedback(
+    target: Tensor, weight: QuantizedWeight, parts: list[tuple[slice, Decomposition]], kernels: Kernels
+) -> Tensor:
+    """New codes for those rows of `weight` that `parts` names. Scales stay, so no order has to be stored."""
+    scheme, (rows, columns) = weight.scheme, weight.shape
+    grid, (height, width) = scheme.grid, scheme.block_for(weight.shape)
+    down = torch.arange(rows, device=target.device) // height
+    scales, offsets = weight.scales(kernels), None
+    if weight.zero is not None:
+        offsets = reference.value_of(kernels.unpack(weight.zero, scales.shape[1], grid.bits), grid)
+    packed = weight.codes.clone()
+    for some, decomposition in parts:
+        order, upper = decomposition.order, decomposition.upper
+        # A column is a row of these, and so lies together in memory.
+        wanted = target[some].T[order].contiguous()
+        scale, offset = (None if each is None else each[down[some]].T.contiguous() for each in (scales, offsets))
+        assert scale is not None
+        running, codes, across = wanted.clone(), torch.empty_like(wanted, dtype=torch.uint8), order // width
+        for start in range(0, columns, FEEDBACK_COLUMNS):
+            now = slice(start, stop := start + FEEDBACK_COLUMNS)
+            own = scale[across[now]], None if offset is None else offset[across[now]]
+            codes[now], lost = kernels.feed_back(wanted[now], running[now], upper[now, now].contiguous(), *own, grid)
+            running[stop:].addmm_(upper[now, stop:].T, lost)
+        packed[some] = kernels.pack(codes[order.argsort()].T.contiguous(), grid.bits)
+    return packed

@@ -1,0 +1,19 @@
+"""Stating a weight in an equivalent scheme. Its codes stay as they are."""
+
+from dataclasses import replace
+
+from qconvert.kernels.quantize import Kernels
+from qconvert.schemes.scheme import Scheme
+from qconvert.weights.quantized import QuantizedWeight, stored_scale
+
+
+def recast(weight: QuantizedWeight, scheme: Scheme, kernels: Kernels) -> QuantizedWeight:
+    """`scheme` may store scales in another float type, give each row the tensor's, or spell out the zero point."""
+    if scheme == weight.scheme:
+        return replace(weight, scheme=scheme)
+    blocks, zero, bits = scheme.scale_shape(weight.shape), weight.zero, scheme.grid.bits
+    assert isinstance(scheme.scale, str)
+    scale = stored_scale(weight.scales(kernels).expand(blocks).contiguous(), scheme.scale)
+    if scheme.zero and zero is None:
+        zero = kernels.pack(weight.codes.new_full(blocks, 2 ** (bits - 1)), bits)
+    return replace(weight, scheme=scheme, scale=scale, zero=zero)

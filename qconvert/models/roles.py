@@ -1,0 +1,205 @@
+"""What each tensor is, judged from names, shapes and config.json, and whether it is quantized by default."""
+
+import itertools
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED
+from qconvert.containers.safetensors import FLOAT_DTYPES, Spec
+from qconvert.fields import Json
+
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+CONV1D_NAMES = r"c_attn|q_attn|c_fc|c_proj"
+_SMALL_CONVOLUTION, _SMALL_SHARE = 2**17, 0.03
+
+
+class Model:
+    """Facts about the whole checkpoint that a rule may need."""
+
+    def __init__(self, tensors: Mapping[str, Spec], config: Json | None) -> None:
+        self.tensors = tensors
+        self.config = config or {}
+
+    def setting(self, *keys: str) -> object:
+        """The first of some config values that is set, at the top or for the text model."""
+        text = self.config.get("text_config")
+        scopes = [self.config, text if isinstance(text, dict) else {}]
+        return next((scope[key] for scope in scopes for key in keys if scope.get(key) is not None), None)
+
+    @cached_property
+    def has_conv1d(self) -> bool:
+        """GPT-2's Conv1D and other models' Linear share names, but only Conv1D widens along its second axis."""
+        widening = [t.shape for name, t in self.tensors.items() if name.endswith("c_fc.weight") and len(t.shape) == 2]
+        widening += [
+            t.shape for name, t in self.tensors.items() if name.endswith("c_attn.weight") and len(t.shape) == 2
+        ]
+        if known := [rows < columns for rows, columns in widening if rows != columns]:
+            return known[0]
+        return self.setting("model_type") in CONV1D_MODELS
+
+    @cached_property
+    def generates_text(self) -> bool:
+        return any(re.search(r"(^|\.)(lm_head|embed_tokens|tok_embeddings|wte)\.", name) for name in self.tensors)
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any("experts." in name for name in self.tensors)
+
+    @cached_property
+    def expert_stacks(self) -> dict[str, list[Spec]]:
+        """The fused experts of each layer."""
+        stacks = defaultdict(list)
+        for tensor in self.tensors.values():
+            if _FUSED_EXPERTS(tensor, self) and "bias" not in tensor.name:
+                stacks[_stack_owner(tensor.name)].append(tensor)
+        return stacks
+
+    @cached_property
+    def small_convolution(self) -> int:
+        """The size up to which convolutions are kept: as many of the smallest as make up a small share of the model.
+
+        These early, narrow layers cause most of a vision model's error, and hold next to none of its bytes.
+        """
+        sizes = Counter(t.size for t in self.tensors.values() if len(t.shape) == 4 and t.size <= _SMALL_CONVOLUTION)
+        room, largest = _SMALL_SHARE * sum(tensor.size for tensor in self.tensors.values()), 0
+        for size, count in sorted(sizes.items()):
+            if (room := room - size * count) < 0:
+                break
+            largest = size
+        return largest
+
+    @cached_property
+    def bundles_a_denoiser(self) -> bool:
+        """A diffusion model in a single file may have its autoencoder and text encoders beside it."""
+        return any(re.match(r"(model\.)?diffusion_model\.|(unet|transformer)\.", name) for name in self.tensors)
+
+    @cached_property
+    def names_weights(self) -> bool:
+        return any(name.endswith("weight") for name in self.tensors)
+
+
+Test = Callable[[Spec, Model], object]
+
+
+def _named(pattern: str) -> Test:
+    """Matches whole dot-separated words of a name, so that `gate` is not found in `gate_proj`."""
+    regex = re.compile(rf"(^|\.)({pattern})(\.|$)", re.IGNORECASE)
+    return lambda tensor, _: regex.search(tensor.name)
+
+
+def _all(*tests: Test) -> Test:
+    return lambda tensor, model: all(test(tensor, model) for test in tests)
+
+
+def _axes(*counts: int) -> Test:
+    return lambda tensor, _: len(tensor.shape) in counts
+
+
+def _outside_blocks(tensor: Spec, _: Model) -> bool:
+    return len(tensor.shape) == 2 and not re.search(r"(^|\.)\d+\.", tensor.name)
+
+
+def _row_for_each_token(tensor: Spec, model: Model) -> bool:
+    rows, columns = tensor.shape
+    if isinstance(tokens := model.setting("vocab_size"), int):
+        return tokens <= rows <= tokens * 1.02 and rows != columns
+    return rows >= 20_000 and rows >= 6 * columns
+
+
+def _experts_inputs_first(tensor: Spec, model: Model) -> bool:
+    """Fused experts are [experts, out, in] in most models, and [experts, in, out] in a few.
+
+    One stack may be square, so the two of a layer are read together: one leads from the model's width to the experts'
+    own, or to twice that if it has the gate too, and the other leads back. With the gate, shapes alone tell.
+    """
+    stacks = model.expert_stacks[_stack_owner(tensor.name)]
+    for (rows, columns), back in itertools.permutations(dict.fromkeys(stack.shape[1:] for stack in stacks), 2):
+        if back in ((columns, rows / 2), (columns / 2, rows)):
+            return back[0] != columns
+    hidden = model.setting("hidden_size", "d_model")
+    for stack in sorted(stacks, key=lambda stack: bool(_LEADS_BACK(stack, model))):
+        rows, columns = stack.shape[:0:-1] if _LEADS_BACK(stack, model) else stack.shape[1:]
+        if (rows == hidden) != (columns == hidden):
+            return rows == hidden
+    return bool(re.match("gpt_oss|llama4|qwen3_vl_moe|aria|openai_privacy_filter", str(model.setting("model_type"))))
+
+
+def _stack_owner(name: str) -> str:
+    return name.removesuffix(".weight").rpartition(".")[0]
+
+
+@dataclass(frozen=True)
+class Rule:
+    role: str
+    kept: str | None
+    """Why such a tensor is kept by default, or None to quantize it."""
+    test: Test
+    possible: bool = True
+    """Whether --set can have it quantized all the same."""
+
+
+_EXPERTS = _named(r"\w*experts?")
+_FUSED_EXPERTS = _all(_axes(3), _named(r"\w*experts?|\w*moe|(in|out)put_linear"))
+_LEADS_BACK = _named(r"(down\w*|out(put)?_(linear|proj)|c_proj|(linear_)?fc2|\w*w2|wo|w_out)([._]weight)?$")
+_CONV1D = _all(_axes(2), _named(CONV1D_NAMES), lambda _, model: model.has_conv1d)
+
+# The first rule that matches decides.
+RULES = (
+    Rule("data", "not a 16-, 32- or 64-bit float", lambda t, _: t.dtype not in FLOAT_DTYPES, possible=False),
+    Rule("data", "empty", lambda t, _: t.size == 0, possible=False),
+    Rule("bias", "bias or mask", _named(r"\w*(bias|mask)$"), possible=False),
+    Rule("norm", "norm", _named(r"(\w*norm\w*|ln(_\w+|\d*)|bn\d*)\.(weight|gamma|beta|scale)$"), possible=False),
+    Rule("vector", "vector or scalar", _axes(0, 1), possible=False),
+    Rule("autoencoder", "autoencoder beside a denoiser", _all(
+        _named(r"^(first_stage_model|(audio_)?vae|vocoder)"), lambda _, model: model.bundles_a_denoiser
+    )),
+    Rule("head", "output head", _named(
+        r"lm_head|embed_out|classifier|score|qa_outputs|pooler|output_layer|^(output|head|proj_out|cls)"
+    )),
+    Rule("embedding", "embedding", _named(
+        r"(\w*embed(dings?(_\d+|_table)?|_\w+)?|\w*emb|(row|column)_embedder|wte|wpe|shared|pe_k"
+        r"|relative_attention_bias|codebook)(\.\d+)?\.weight$"
+    )),
+    Rule("embedding", "embedding", _all(_outside_blocks, _row_for_each_token)),
+    Rule("head", "output head", _all(_outside_blocks, lambda t, model: t.shape[0] == model.setting("num_classes"))),
+    Rule("router", "router of experts", _named(r"router|shared_expert_gate|(mlp|\w*moe|ffn|feed_forward)\.gate")),
+    Rule("router", "router of experts", _all(_named("gate"), lambda _, model: model.has_experts)),
+    Rule("vision", "vision or audio tower of a language model", _all(
+        _named(
+            r"(\w+_)?vision(_\w+)?|visual|(audio|image|video)_(tower|embed)|embed_(vision|audio)|connector"
+            r"|\w*(modal|mm|vit\w*)_projector|(language|image_to_text)_projection|qformer"
+            r"|^(model\.)?(projector|aligner|resampler|vpm|mlp1|vqmodel|(deepstack_)?merger(_list)?)"
+        ),
+        lambda _, model: model.generates_text,
+    )),
+    Rule("linear", "T5's wo, which overflows in float16", _all(
+        _named(r"DenseReluDense\.wo"), lambda t, _: t.dtype == "F16"
+    )),
+    Rule("expert", None, _FUSED_EXPERTS),
+    Rule("parameter", "not a layer's weight", lambda t, model: (
+        model.names_weights and "weight" not in t.name.rpartition(".")[2]
+    )),
+    Rule("convolution", "input or depthwise convolution", lambda t, _: len(t.shape) > 2 and t.shape[1] <= 4),
+    Rule("small", "too small to gain from", lambda t, _: t.shape[0] < 8 or math.prod(t.shape[1:]) < 16),
+    Rule("convolution", "one of the smallest convolutions", lambda t, model: (
+        len(t.shape) == 4 and t.size <= model.small_convolution
+    )),
+    Rule("convolution", None, lambda t, _: len(t.shape) > 2),
+    Rule("expert", None, _EXPERTS),
+    Rule("linear", None, lambda *_: True),
+)  # fmt: skip
+
+
+def rule_for(tensor: Spec, model: Model) -> Rule:
+    return next(rule for rule in RULES if rule.test(tensor, model))
+
+
+def view_for(tensor: Spec, model: Model) -> str:
+    """How a tensor becomes an [out, in] matrix, so that blocks run along the layer's inputs."""
+    if _FUSED_EXPERTS(tensor, model):
+        return TRANSPOSED if _experts_inputs_first(tensor, model) else COLUMNS_LAST
+    return TRANSPOSED if _CONV1D(tensor, model) else ROWS_FIRST

@@ -1,0 +1,130 @@
+"""Measuring a quantized weight against its source. `quantize` and `verify` judge by the same code."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from qconvert.kernels.hadamard import stretches
+from qconvert.kernels.quantize import Kernels
+from qconvert.kernels.quantize.blocks import to_blocks
+from qconvert.methods.pipeline import transformed
+from qconvert.schemes.error_bounds import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
+from qconvert.schemes.scheme import Scheme
+from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.views import Rescaling
+
+_ROW_MARGIN = 3.0
+
+RowFigures = tuple[NDArray[np.float64], NDArray[np.float64]]
+"""For each row: what `compare` gives, and the energy of its plain scales."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    error: Error
+    bound: float
+    """The most relative error that correct rounding of this source could have given."""
+    ruined_row: int | None
+    """A row whose error is far beyond its share of that bound. A few such rows vanish in the whole."""
+
+
+def decoded_matrix(weight: QuantizedWeight, fold: Rescaling | None, kernels: Kernels) -> Tensor:
+    matrix = weight.decode(kernels)
+    return fold.undo(matrix) if fold else matrix
+
+
+def measure(
+    source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: Rescaling | None, rounding: str, kernels: Kernels
+) -> Measurement:
+    energies = _scale_energies(source, weight, fold or Rescaling(), kernels, None)
+    return judged([(kernels.compare(source, decoded).cpu().numpy(), energies)], weight.scheme, rounding)
+
+
+def row_figures(
+    source: Tensor,
+    weight: QuantizedWeight,
+    fold: Rescaling | None,
+    kernels: Kernels,
+    ranges: tuple[Tensor, Tensor] | None = None,
+) -> RowFigures:
+    """For a caller that needs no decoded matrix, and so holds one float32 copy less than `measure` would.
+
+    `ranges` are those of the blocks, where these reach beyond the rows at hand.
+    """
+    energies = _scale_energies(source, weight, fold or Rescaling(), kernels, ranges)
+    return kernels.compare(source, decoded_matrix(weight, fold, kernels)).cpu().numpy(), energies
+
+
+def judged(chunks: Sequence[RowFigures], scheme: Scheme, rounding: str) -> Measurement:
+    sums, scales = chunks[0] if len(chunks) == 1 else (np.concatenate(each) for each in zip(*chunks, strict=True))
+    error = _error(sums)
+    bound = rounding_bound(scheme, math.sqrt(scales.sum()) / (error.source_norm or 1.0), rounding)
+    with np.errstate(invalid="ignore"):
+        shares = np.maximum(sums[:, 0], np.maximum(sums[:, 0].mean(), scales / scales.sum() * sums[:, 0].sum()))
+        ruined = np.flatnonzero(sums[:, 2] > (_ROW_MARGIN * bound) ** 2 * shares)
+    return Measurement(error, bound, int(ruined[0]) if len(ruined) else None)
+
+
+def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> Error:
+    return _error(kernels.compare(source, decoded).cpu().numpy())
+
+
+def nearly_equal(stored: Tensor, expected: Tensor, within: float | None = None) -> bool:
+    """Up to a cast of each value to a 16-bit float or to its stored dtype, or else `within` a relative error."""
+    if not stored.is_floating_point():
+        return torch.equal(stored, expected)
+    have, want = stored.float(), expected.float()
+    if within is not None:
+        return bool((have - want).norm() <= within * want.norm())
+    info = torch.finfo(stored.dtype)
+    return torch.allclose(have, want, max(2**-7, info.eps), max(2**-24, info.tiny * info.eps), equal_nan=True)
+
+
+def _error(sums: NDArray[np.float64]) -> Error:
+    before, after, lost, largest = sums.T
+    with np.errstate(invalid="ignore"):
+        rows = np.divide(lost, before, out=(lost != 0).astype(np.float64), where=before != 0)
+    source_norm, decoded_norm, error_norm = (math.sqrt(energy.sum()) for energy in (before, after, lost))
+    worst = int(rows.argmax())
+    return Error(source_norm, decoded_norm, error_norm, float(largest.max()), worst, math.sqrt(rows[worst]))
+
+
+def histogram(source: Tensor, decoded: Tensor, error: Error) -> Histogram:
+    """From rows spread over the matrix, a million weights or so."""
+    rms, step = error.source_norm / math.sqrt(source.numel()) or 1.0, max(1, source.numel() // 2**20)
+
+    def shares(matrix: Tensor) -> list[float]:
+        values = (matrix[::step].double() / rms).nan_to_num_().clamp_(-HISTOGRAM_REACH, HISTOGRAM_REACH)
+        return (values.histc(HISTOGRAM_BINS, -HISTOGRAM_REACH, HISTOGRAM_REACH) / values.numel()).tolist()
+
+    return Histogram(shares(source), shares(decoded))
+
+
+def _scale_energies(
+    source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels, ranges: tuple[Tensor, Tensor] | None
+) -> NDArray[np.float64]:
+    """Each row's sum of its weights' squared plain scales: found as they were rounded, weighed as in the source."""
+    scheme, (rows, columns) = weight.scheme, weight.shape
+    matrix = source if fold.rows is None and fold.columns is None else fold.apply(source)
+    low, high = ranges or kernels.ranges(to_blocks(transformed(matrix, weight.column_scale, weight.hadamard), scheme))
+    reach = high.double() - low if scheme.zero else torch.maximum(high, -low).double()
+
+    factors = [vector.double() for vector in (fold.columns, weight.column_scale) if vector is not None]
+    gains = reduce(torch.mul, factors or [reach.new_ones(columns)])
+    gains = gains * gains
+    if weight.hadamard:
+        for stretch, size in stretches(columns, weight.hadamard):
+            runs = gains[stretch].view(-1, size)
+            runs.copy_(runs.mean(dim=1, keepdim=True))
+    height, width = scheme.block_for(weight.shape)
+    across = (torch.nn.functional.pad(gains, (0, -columns % width)) if columns % width else gains).view(-1, width)
+
+    sums = (reach * reach).view(-1, len(across)).mul_(across.sum(dim=1)).sum(dim=1).cpu().numpy()
+    energies = np.repeat(sums / (scheme.grid.top * scheme.grid.top), height)[:rows]
+    return energies if fold.rows is None else energies / fold.rows.double().cpu().numpy() ** 2

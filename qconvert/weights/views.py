@@ -1,0 +1,62 @@
+"""Between a source tensor and the [out, in] matrix that is quantized, with or without a fold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.entry import TRANSPOSED, Fold, Record, matrix_shape
+
+
+def to_matrix(tensor: Tensor, view: str) -> Tensor:
+    """Contiguous, and in a type that kernels take: float64 becomes float32."""
+    shape = matrix_shape(tuple(tensor.shape), view)
+    matrix = (tensor.mT if view == TRANSPOSED else tensor).contiguous().view(shape)
+    return matrix.float() if matrix.dtype == torch.float64 else matrix
+
+
+def from_matrix(matrix: Tensor, record: Record) -> Tensor:
+    return shaped(matrix, record.source.shape, record.view)
+
+
+def shaped(matrix: Tensor, shape: tuple[int, ...], view: str) -> Tensor:
+    if view == TRANSPOSED:
+        return matrix.view(*shape[:-2], shape[-1], shape[-2]).mT.contiguous()
+    return matrix.view(shape)
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """A fold, with its vectors at hand. Results are float32, or float64 for a float64 tensor."""
+
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+    offset: int = 0
+
+    @classmethod
+    def of(cls, fold: Fold, vectors: Mapping[str, bytes], device: torch.device) -> "Rescaling":
+        rows, columns = (
+            None if name is None else torch.frombuffer(bytearray(vectors[name]), dtype=torch.float32).to(device)
+            for name in (fold.rows, fold.columns)
+        )
+        return cls(rows, columns, fold.offset)
+
+    def of_rows(self, rows: slice) -> "Rescaling":
+        return self if self.rows is None else Rescaling(self.rows[rows], self.columns, self.offset)
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        return self._scaled(tensor, undo=False)
+
+    def undo(self, tensor: Tensor) -> Tensor:
+        return self._scaled(tensor, undo=True)
+
+    def _scaled(self, tensor: Tensor, undo: bool) -> Tensor:
+        result = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+        if self.offset:
+            result += self.offset
+        if self.rows is not None:
+            (result.div_ if undo else result.mul_)(self.rows.view(-1, *[1] * (tensor.dim() - 1)))
+        if self.columns is not None:
+            (result.mul_ if undo else result.div_)(self.columns)
+        return result.sub_(self.offset) if self.offset else result
