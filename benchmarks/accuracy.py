@@ -16,12 +16,12 @@ from benchmarks.accuracy_peers import BASELINE, PEERS
 from benchmarks.calibration_peers import CALIBRATING_PEERS
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import open_checkpoint
-from qconvert.engine.device import open_device
-from qconvert.engine.divergence import Evaluator, divergence
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Calibration, Recipe
 from qconvert.reports.report import TuneReport
+from qconvert.runtime.device import open_device
 from qconvert.training import tune
+from qconvert.verification.divergence import Evaluator, divergence
 from qconvert.weights.views import from_matrix, to_matrix
 
 CODE_MODULES = ("argparse", "difflib", "statistics", "pathlib", "dataclasses")

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 import qconvert
 from benchmarks.table import print_table
+from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.files import json_bytes
-from qconvert.inspection import inspect_checkpoint
 
 COUNTS, IN_A_SHARD, EXPERTS = (10_000, 100_000), 2_500, 384
 

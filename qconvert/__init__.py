@@ -4,12 +4,11 @@ The names in `__all__` are the public interface. Everything else in this package
 Importing it does not import torch. It lets transformers and diffusers open converted models.
 """
 
-from qconvert.conversion import quantize
+from qconvert.commands.load import dequantize_model, from_pretrained, load_into, load_state_dict
+from qconvert.commands.quantize import quantize
+from qconvert.commands.verify import verify
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.integrations.registration import register as _register
-from qconvert.loading import load_state_dict
-from qconvert.running import dequantize_model, from_pretrained, load_into
-from qconvert.verification import verify
 from qconvert.version import __version__
 
 __all__ = [

@@ -49,3 +49,21 @@ def explained_os_errors() -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         hint = " Free some space, or choose another disk with -o." if full else ""
         raise QConvertError(f"{where}{error.strerror or error}.{hint}") from error
+
+
+@contextmanager
+def quiet_and_explained(failure: str) -> Iterator[None]:
+    """Silence transformers' logging, and turn any error into a QConvertError that starts with `failure`."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # transformers has no exception type of its own
+        raise QConvertError(f"{failure}: {first_line(error)}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 import qconvert
+from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
+from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.safetensors import DTYPE_NAMES
-from qconvert.inspection import inspect_checkpoint
 from qconvert.layouts import LAYOUTS
 from qconvert.planning.recipe import METHODS, Calibration
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
-from qconvert.restoring import dequantize as dequantize_checkpoint
 from qconvert.schemes.presets import PRESETS
 from qconvert_cli import summaries
 from qconvert_cli.options import (

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from qconvert.calibration.blockwise_model import Weights
+from qconvert.calibration.dataset import Corpus
+from qconvert.calibration.forward_threads import Call
 from qconvert.calibration.sampling import last_logits_only
-from qconvert.calibration.texts import Corpus
-from qconvert.calibration.walking import Call
-from qconvert.calibration.weights import Weights
-from qconvert.calibration.windows import batched, text_windows
-from qconvert.engine.crew import Progress
+from qconvert.calibration.sequences import batched, text_windows
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.planning.plan import Plan
 from qconvert.planning.recipe import Calibration
+from qconvert.runtime.scheduler import Progress
 
 _TOKENS_AT_ONCE = {"cuda": 8192, "cpu": 2048}
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.calibration.weights import Weights
-from qconvert.engine.crew import Progress
-from qconvert.engine.divergence import total_memory
+from qconvert.calibration.blockwise_model import Weights
+from qconvert.runtime.device import total_memory
+from qconvert.runtime.scheduler import Progress
 
 _USABLE = 0.8
 _MOST_AT_ONCE = 256

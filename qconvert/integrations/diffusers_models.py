@@ -14,15 +14,15 @@ from qconvert.checkpoint.entry import Record
 from qconvert.checkpoint.folder import index_bytes
 from qconvert.checkpoint.source import CONFIG
 from qconvert.containers.files import json_bytes
-from qconvert.converted import Converted
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.integrations.diffusers_quantizer import Config, Quantizer
-from qconvert.integrations.filling import install
 from qconvert.integrations.library import Library, require_whole
+from qconvert.integrations.load_into import install
 from qconvert.integrations.quantizers import loading_from
-from qconvert.integrations.reading import Supply
+from qconvert.integrations.tensor_loader import Supply
 from qconvert.nn.matching import Source
+from qconvert.readers.checkpoint import Converted
 
 
 class Diffusers(Library):

@@ -59,7 +59,7 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         return model
 
     def dequantize(self, model: Any) -> Any:
-        from qconvert.integrations.filling import to_float
+        from qconvert.integrations.load_into import to_float
 
         to_float(model)
         return model

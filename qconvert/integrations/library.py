@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from torch import Tensor, nn
 
 from qconvert.checkpoint.entry import Record
-from qconvert.converted import Converted
 from qconvert.errors import QConvertError
 from qconvert.formatting import listed
 from qconvert.nn.matching import Match, Source, match
+from qconvert.readers.checkpoint import Converted
 
 
 class Library:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from qconvert.checkpoint.source import PathLike
-from qconvert.converted import Converted, open_converted
 from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.readers.checkpoint import Converted, open_converted
 
 NOT_SAVED = (
     "save_pretrained does not write qconvert's quantized layers, only adapters on top of them. Copy the converted "

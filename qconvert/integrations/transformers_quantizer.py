@@ -35,7 +35,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, device_map: Any = None, **kwargs: Any
     ) -> None:
-        from qconvert.integrations.transformers_feed import Feed
+        from qconvert.integrations.transformers_adapter import Feed
 
         self._feed = Feed(model, checkpoint_of(checkpoint_files), device_map)
         # For a checkpoint that is "pre-quantized", transformers would read every tensor ahead, beside our own copy.
@@ -51,7 +51,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
-        from qconvert.integrations.filling import to_float
+        from qconvert.integrations.load_into import to_float
 
         to_float(model)
         return model.to(dtype) if dtype else model

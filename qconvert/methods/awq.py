@@ -11,9 +11,9 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods.activation_stats import Inputs
-from qconvert.methods.pipeline import transformed
 from qconvert.methods.rounding import round_plainly
 from qconvert.schemes.scheme import Form
+from qconvert.weights.transform import transformed
 
 _POWERS = [(balance, activation / 10) for balance in (0.0, 0.5) for activation in range(10)]
 _SAMPLED_ROWS = 256

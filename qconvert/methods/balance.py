@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
+from qconvert.models.smoothing import Link
 
 _ROUNDS = 2
 _CAP = 16.0
@@ -48,3 +49,10 @@ def pooled(scales: Tensor, weights: Sequence[int]) -> Tensor:
     """One vector for matrices that must share it, as if they were stacked. `scales` has a row for each."""
     shares = scales.new_tensor(weights) / sum(weights)
     return (scales.square() * shares[:, None]).sum(dim=0).sqrt()
+
+
+def link_vectors(link: Link, scales: Tensor) -> dict[str, Tensor]:
+    """The vectors for the feeder's rows and the readers' columns, by name."""
+    rows = torch.cat([scales.new_ones(link.feeder.shape[0] - link.length), scales])
+    columns = scales.view(-1, 1, link.head_size).expand(-1, link.repeats, -1).reshape(-1)
+    return {link.rows_vector: rows, link.columns_vector: columns}

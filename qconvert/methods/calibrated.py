@@ -11,10 +11,10 @@ from qconvert.methods.awq import Reader, Sharing, blended_scales, searched_scale
 from qconvert.methods.balance import column_scales
 from qconvert.methods.gptq import Decomposition, Unsolvable, cholesky, round_with_feedback
 from qconvert.methods.low_rank import low_rank_factors
-from qconvert.methods.pipeline import transformed
 from qconvert.methods.rounding import round_searched
 from qconvert.schemes.scheme import Form
 from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.transform import transformed
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qconvert.kernels.hadamard import rotate
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods.balance import column_scales
 from qconvert.methods.low_rank import low_rank_factors
 from qconvert.methods.rounding import round_plainly, round_searched
 from qconvert.schemes.scheme import Form
 from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.transform import transformed
 
 _ALTERNATIONS = 4
 
@@ -42,13 +42,6 @@ def quantize_matrix(
     else:
         weight = rounded(matrix)
     return replace(weight, column_scale=column_scale, hadamard=form.hadamard)
-
-
-def transformed(matrix: Tensor, column_scale: Tensor | None, hadamard: int) -> Tensor:
-    """The matrix as it is rounded."""
-    if column_scale is not None:
-        matrix = matrix / column_scale.float()
-    return rotate(matrix.float(), hadamard) if hadamard else matrix
 
 
 def rounder(form: Form, method: str, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None) -> Rounder:

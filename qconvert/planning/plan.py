@@ -18,7 +18,7 @@ from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import Encoded
 from qconvert.models.module_names import fused_into
 from qconvert.models.roles import Model
-from qconvert.planning.memory import WAITING_SHARE, Chunking, chunking_for
+from qconvert.planning.chunking import WAITING_SHARE, Chunking, chunking_for
 from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import Choice, choose, scheme_text

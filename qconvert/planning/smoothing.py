@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from qconvert.checkpoint.entry import Fold
 from qconvert.containers.safetensors import FLOAT_DTYPES, Spec
 from qconvert.models.roles import Model
+from qconvert.models.smoothing import Link
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import SKIPPED, Choice
 
@@ -42,30 +43,6 @@ _OTHERS = rf"{_MLP}\.(down_proj|w2|fc2)|self_attn\.(o_proj|dense)|.*norm|self_at
 # The module whose last rows feed another, and that other.
 _FEEDS = {"v_proj": ("o_proj", "dense"), "qkv_proj": ("o_proj",), "up_proj": ("down_proj",),
           "gate_up_proj": ("down_proj",), "w3": ("w2",)}  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Link:
-    """One vector of column scales, shared by `readers` and folded into `feeder`."""
-
-    feeder: Spec
-    readers: tuple[str, ...]
-    """Those that are to be balanced. Kept readers, such as routers, follow them."""
-    length: int
-    norm_offset: int | None = None
-    """None where the feeder is a linear layer, whose last `length` rows are scaled."""
-    head_size: int = 1
-    repeats: int = 1
-    """The number of query heads that share one head of v."""
-
-    @property
-    def rows_vector(self) -> str:
-        return self.feeder.name
-
-    @property
-    def columns_vector(self) -> str:
-        same = self.repeats == 1 and self.length == self.feeder.shape[0]
-        return self.feeder.name if same else f"{self.feeder.name}:readers"
 
 
 @dataclass

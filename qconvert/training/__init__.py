@@ -6,7 +6,7 @@ from qconvert.training.layers.recording import Recorder
 from qconvert.training.layers.swapping import use_block_quantized, use_switchback
 from qconvert.training.layers.switchback import SwitchBackLinear
 from qconvert.training.optimizers import SGD, Adagrad, Adam, AdamW, AdEMAMix, Lion, RMSprop
-from qconvert.training.tuning.run import tune
+from qconvert.training.tuning.command import tune
 
 __all__ = [
     "SGD",

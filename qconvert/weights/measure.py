@@ -13,10 +13,10 @@ from torch import Tensor
 from qconvert.kernels.hadamard import stretches
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import to_blocks
-from qconvert.methods.pipeline import transformed
 from qconvert.schemes.error_bounds import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.transform import transformed
 from qconvert.weights.views import Rescaling
 
 _ROW_MARGIN = 3.0

@@ -11,8 +11,9 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 import qconvert
-from qconvert.calibration import gathering, sampling, watching, weights
-from qconvert.calibration.texts import Corpus
+from qconvert.calibration import blockwise_model, observer, sampling
+from qconvert.calibration import hessians as accumulation
+from qconvert.calibration.dataset import Corpus
 from tests.support.text_models import HELD_OUT, WORDS, source, text
 from tests.support.tiny_models import Mixed
 
@@ -109,12 +110,12 @@ def test_a_block_goes_in_the_order_of_its_data_and_shares_its_inputs(monkeypatch
     stages = []
 
     def recorded(*arguments, **keywords):
-        found = gathering.gather(*arguments, **keywords)
+        found = accumulation.gather(*arguments, **keywords)
         hessians = {inputs[0].hessian.data_ptr() for inputs in found.values()}
         stages.append((sorted(name.split(".")[-2] for name in found), len(hessians)))
         return found
 
-    monkeypatch.setattr("qconvert.calibration.calibrator.gather", recorded)
+    monkeypatch.setattr("qconvert.convert.calibrated.gather", recorded)
     qconvert.quantize(source(num_hidden_layers=1)[1], "out", method="gptq", **SMALL)
     order = ["k_proj", "q_proj", "v_proj"], ["o_proj"], ["gate_proj", "up_proj"], ["down_proj"]
     assert stages == [(names, 1) for names in order]
@@ -188,7 +189,7 @@ def test_a_written_recipe_keeps_the_calibration():
 
 
 def test_only_one_block_is_in_memory_however_many_there_are(monkeypatch):
-    read, alive, peaks = weights.Weights._read, [], []
+    read, alive, peaks = blockwise_model.Weights._read, [], []
 
     def counted(self, entry):
         tensor = read(self, entry)
@@ -196,7 +197,7 @@ def test_only_one_block_is_in_memory_however_many_there_are(monkeypatch):
         peaks[-1] = max(peaks[-1], sum(storage().nbytes() for storage in alive if storage() is not None))
         return tensor
 
-    monkeypatch.setattr(weights.Weights, "_read", counted)
+    monkeypatch.setattr(blockwise_model.Weights, "_read", counted)
     for layers in (2, 6):
         peaks.append(0)
         alive.clear()
@@ -221,7 +222,7 @@ def test_an_expert_that_no_token_reaches_is_rounded_without_data_and_reported(fu
         router = model.model.layers[0].mlp.gate.weight
         router[1], router[3] = -router[0], 0
     model.save_pretrained(folder, **({"save_original_format": False} if fused else {}))
-    monkeypatch.setattr(gathering, "_MOST_BYTES", 1)  # and the experts take turns
+    monkeypatch.setattr(accumulation, "_MOST_BYTES", 1)  # and the experts take turns
     report = qconvert.quantize(folder, "out", method="gptq", **SMALL)
     assert len(fallbacks(report)) == (2 if fused else 3)
     assert all(fused or ".experts.3." in name for name in fallbacks(report))
@@ -230,7 +231,7 @@ def test_an_expert_that_no_token_reaches_is_rounded_without_data_and_reported(fu
 
 
 def test_verify_can_still_fail_a_calibrated_tensor(monkeypatch):
-    from qconvert.engine.converter import Converter
+    from qconvert.convert.converter import Converter
 
     write = Converter.write
 
@@ -287,7 +288,7 @@ def images():
 def test_a_convolution_is_a_product_with_its_patches(axes, settings):
     x, weight = torch.randn(2, 3, *[7, 8, 6][:axes]), torch.randn(5, 3, *[3, 2, 2][:axes])
     expected = torch.convolution(x, weight, None, *settings, False, [0], 1).movedim(1, -1).flatten(0, -2)
-    torch.testing.assert_close(watching._patches(x, weight.shape[2:], *settings) @ weight.flatten(1).T, expected)
+    torch.testing.assert_close(observer._patches(x, weight.shape[2:], *settings) @ weight.flatten(1).T, expected)
 
 
 class Vision(nn.Module):
@@ -338,11 +339,11 @@ def tokens_seen(monkeypatch):
     seen = {}
 
     def recorded(*arguments, **keywords):
-        found = gathering.gather(*arguments, **keywords)
+        found = accumulation.gather(*arguments, **keywords)
         seen.update({name.removesuffix(".weight"): inputs[0].tokens for name, inputs in found.items()})
         return found
 
-    monkeypatch.setattr("qconvert.calibration.calibrator.gather", recorded)
+    monkeypatch.setattr("qconvert.convert.calibrated.gather", recorded)
     return seen
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import qconvert
-from qconvert.restoring import dequantize
+from qconvert.commands.dequantize import dequantize
 from qconvert.training import tune
 from qconvert_cli.main import app
 from tests.support.checkpoints import contents

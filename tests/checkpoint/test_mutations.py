@@ -14,10 +14,10 @@ from safetensors.torch import load, save
 import qconvert
 from qconvert.checkpoint.manifest import CHECKSUM_KEY, KEY, _metadata_checksum
 from qconvert.checkpoint.source import open_checkpoint
+from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers import limits
 from qconvert.containers.files import read_bytes, read_json
 from qconvert.containers.safetensors import read_header
-from qconvert.inspection import inspect_checkpoint
 from qconvert.planning.recipe import Recipe
 from tests.support.checkpoints import llama_config, llama_tensors, relative_error, write_folder
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import qconvert
-from qconvert.restoring import dequantize
+from qconvert.commands.dequantize import dequantize
 from tests.support.checkpoints import contents
 from tests.support.paths import child_environment
 

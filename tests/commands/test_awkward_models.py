@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
+from qconvert.commands.dequantize import dequantize
 from qconvert.layouts import LAYOUTS
-from qconvert.restoring import dequantize
 from qconvert.schemes.presets import PRESETS
 from tests.support.checkpoints import contents, llama_config, llama_tensors, relative_error, resave, write_folder
 from tests.support.tiny_models import _EXPERTS, _TEXT, CONFIGS, logits, saved

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qconvert
-from qconvert.inspection import inspect_checkpoint
-from qconvert.restoring import dequantize
+from qconvert.commands.dequantize import dequantize
+from qconvert.commands.inspect import inspect_checkpoint
 from tests.support.checkpoints import contents, flip_in_tensor, relative_error
 from tests.support.tiny_models import assert_near, quantized_names
 

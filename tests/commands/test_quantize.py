@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
+from qconvert.commands.dequantize import dequantize
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Recipe
-from qconvert.restoring import dequantize
 from tests.support.checkpoints import contents, flip_in_tensor, relative_error, resave
 from tests.support.paths import ROOT
 
@@ -200,7 +200,7 @@ def test_jobs_can_be_pickled(source_folder):
 @pytest.mark.parametrize("options", [{}, {"layout": "awq", "method": "rtn"}], ids=str)
 def test_a_conversion_on_the_triton_kernels(options, source_file, triton_kernels, monkeypatch):
     twin = qconvert.quantize(source_file, "twin.safetensors", device="cpu", skip=["*.1.*", "*.mlp"], **options)
-    monkeypatch.setattr("qconvert.engine.device.kernels_for", lambda _: triton_kernels)
+    monkeypatch.setattr("qconvert.runtime.device.kernels_for", lambda _: triton_kernels)
     report = qconvert.quantize(source_file, skip=["*.1.*", "*.mlp"], **options)
     assert "triton" in report.device
     assert report.error.relative == pytest.approx(twin.error.relative, rel=2e-3)

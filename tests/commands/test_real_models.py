@@ -8,7 +8,7 @@ import torch
 
 import qconvert
 from qconvert.checkpoint.source import locate
-from qconvert.restoring import dequantize
+from qconvert.commands.dequantize import dequantize
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.hub

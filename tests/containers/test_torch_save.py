@@ -21,8 +21,8 @@ from torch.utils.serialization import config as serialization_config
 
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
-from qconvert.inspection import inspect_checkpoint
-from qconvert.restoring import dequantize
+from qconvert.commands.dequantize import dequantize
+from qconvert.commands.inspect import inspect_checkpoint
 from tests.support.checkpoints import llama_config, write_folder
 from tests.support.paths import child_environment
 

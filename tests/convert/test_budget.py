@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from qconvert.engine.budget import Option, allocate
+from qconvert.convert.budget import Option, allocate
 from tests.support.checkpoints import contents, llama_config, llama_tensors, write_folder
 
 

@@ -15,12 +15,12 @@ from safetensors.torch import save_file
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.containers.safetensors import Spec, lay_out
-from qconvert.engine.device import Device, open_device
-from qconvert.engine.matrices import Chunks
+from qconvert.convert.matrices import Chunks
 from qconvert.errors import OutOfMemory
 from qconvert.kernels.quantize import reference
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Recipe
+from qconvert.runtime.device import Device, open_device
 from tests.support.checkpoints import contents, llama_config, llama_tensors, write_folder
 from tests.support.paths import child_environment
 
@@ -245,7 +245,7 @@ def test_a_device_too_full_to_start_or_to_copy_is_explained(step, tall, monkeypa
 
 
 def test_chunks_on_the_triton_kernels(triton_kernels, monkeypatch, chunk_rows):
-    monkeypatch.setattr("qconvert.engine.device.kernels_for", lambda _: triton_kernels)
+    monkeypatch.setattr("qconvert.runtime.device.kernels_for", lambda _: triton_kernels)
     save_file({"w.weight": torch.randn(20, 64)}, "m.safetensors")
     for scheme in ("nf4", "int4:tensor"):
         report = qconvert.quantize("m.safetensors", scheme=scheme, max_memory="40kB")

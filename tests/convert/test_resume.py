@@ -16,9 +16,8 @@ from safetensors.torch import save_model
 from torch import nn
 
 import qconvert
-from qconvert.calibration import calibrator
-from qconvert.engine import converter
-from qconvert.engine.device import Device
+from qconvert.convert import calibrated, converter
+from qconvert.runtime.device import Device
 from tests.support.checkpoints import contents, flip_byte, flip_in_tensor
 from tests.support.paths import child_environment
 
@@ -98,14 +97,14 @@ def test_finished_blocks_are_not_solved_again(options, source_folder, monkeypatc
     options = options | CALIBRATED
     qconvert.quantize(source_folder, "whole", **options)
     stop(source_folder, 0.9, **options)
-    solved = counted(monkeypatch, calibrator._Calibrator, "convert")
+    solved = counted(monkeypatch, calibrated._Calibrator, "convert")
     assert resumes(source_folder, **options) >= 7
     assert len(solved) == 7  # the second block
 
 
 # Forks, so that torch is imported once. A child is killed as it enters its Nth call of an os function.
 KILLER = """
-import json, os, signal, sys, torch, qconvert, qconvert.engine.converter
+import json, os, signal, sys, torch, qconvert, qconvert.convert.converter
 source, options, moments = json.loads(sys.argv[1])
 if "method" in options:
     from transformers import LlamaForCausalLM

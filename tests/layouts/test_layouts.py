@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 
 import qconvert
 from qconvert.checkpoint.manifest import manifest_beside
-from qconvert.converted import open_converted
-from qconvert.engine.device import open_device
-from qconvert.engine.reader import Reader
+from qconvert.commands.dequantize import dequantize
 from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.layouts import LAYOUTS
 from qconvert.methods.pipeline import quantize_matrix
-from qconvert.restoring import dequantize
+from qconvert.readers.checkpoint import open_converted
+from qconvert.readers.tensors import Reader
+from qconvert.runtime.device import open_device
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form
 from tests.support.checkpoints import (

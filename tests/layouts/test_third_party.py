@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import qconvert
-from qconvert.inspection import inspect_checkpoint
-from qconvert.restoring import dequantize
+from qconvert.commands.dequantize import dequantize
+from qconvert.commands.inspect import inspect_checkpoint
 from tests.support.checkpoints import contents, relative_error, resave
 
 pytest.importorskip("transformers")
@@ -315,7 +315,7 @@ def _group(**values):
 )
 def test_a_variant_that_is_not_understood_is_refused_by_name(name, change, message, copy_of):
     change(checkpoint := copy_of(name))
-    for function in (qconvert.load_state_dict, qconvert.verify, qconvert.quantize):
+    for function in (qconvert.load_state_dict, qconvert.verification, qconvert.quantize):
         with pytest.raises(qconvert.QConvertError, match=message):
             function(checkpoint)
     assert "listed as they are stored" in inspect_checkpoint(checkpoint).notes[0]

@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
-from qconvert.converted import open_converted
 from qconvert.kernels.quantize import reference
 from qconvert.planning.smoothing import FAMILIES
+from qconvert.readers.checkpoint import open_converted
 from qconvert.weights.views import Rescaling
 from tests.support.checkpoints import llama_config, relative_error, resave
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import qconvert
-from qconvert.engine import crew, workers
-from qconvert.engine.device import Device
+from qconvert.runtime import executor, scheduler
+from qconvert.runtime.device import Device
 from tests.support.checkpoints import contents, flip_in_tensor
 
 
@@ -17,8 +17,8 @@ from tests.support.checkpoints import contents, flip_in_tensor
 def pair(request, device, monkeypatch):
     """What to give as `device`."""
     if request.param == "one twice":
-        real = workers.start_devices
-        monkeypatch.setattr(workers, "start_devices", lambda names: real([device] * len(names)))
+        real = executor.start_devices
+        monkeypatch.setattr(executor, "start_devices", lambda names: real([device] * len(names)))
     elif torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     return "cuda:1,cuda:0"
@@ -108,7 +108,7 @@ def test_each_device_has_room_of_its_own():
 
         return work
 
-    with crew.Crew(0, None, in_flight=10) as threads:
+    with scheduler.Crew(0, None, in_flight=10) as threads:
         assert threads.spread([on(0), on(1)], range(4), lambda _: 6, threads=2)() == [0, 1, 2, 3]
 
 

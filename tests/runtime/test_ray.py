@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import qconvert
-from qconvert import writing
-from qconvert.engine.device import Device
-from qconvert.engine.workers import Order
+from qconvert.convert import pipeline
+from qconvert.runtime.device import Device
+from qconvert.runtime.executor import Order
 from tests.support import make_third_party
 from tests.support.checkpoints import contents, flip_in_tensor, llama_config, llama_tensors, resave, write_folder
 from tests.support.paths import child_environment
@@ -26,7 +26,7 @@ from tests.support.paths import child_environment
 ray = pytest.importorskip("ray")
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from qconvert.engine.cluster import connection, driver, task  # noqa: E402
+from qconvert.runtime.cluster import connection, driver, task  # noqa: E402
 
 pytestmark = pytest.mark.xdist_group("ray")
 ON_RAY = {"ray": "auto", "device": "cpu"}
@@ -55,7 +55,7 @@ def cluster():
 @pytest.fixture
 def in_workers(cluster, monkeypatch):
     """Takes a function that workers then call after each job. The driver itself may not touch a tensor."""
-    real = writing._convert
+    real = pipeline._convert
 
     def install(after):
         def convert(*arguments):
@@ -63,9 +63,9 @@ def in_workers(cluster, monkeypatch):
             after(outcome.record.name)
             return outcome
 
-        monkeypatch.setattr(writing, "_convert", convert)
+        monkeypatch.setattr(pipeline, "_convert", convert)
         monkeypatch.setattr(Device, "__init__", None)
-        return lambda: monkeypatch.setattr(writing, "_convert", real)
+        return lambda: monkeypatch.setattr(pipeline, "_convert", real)
 
     return install
 
@@ -255,10 +255,10 @@ def test_the_command_joins_a_cluster_or_says_that_none_answers(source_file, clus
 def test_a_workers_death_leaves_the_json_whole(source_file, cluster):
     script = (
         "import os, pathlib; from qconvert import writing; from qconvert_cli.main import run\n"
-        "def copy(*a, real=writing._copy):\n"
+        "def copy(*a, real=pipeline._copy):\n"
         "    if not os.path.exists('died'): pathlib.Path('died').touch(), os.kill(os.getpid(), 9)\n"
         "    return real(*a)\n"
-        "writing._copy = copy; run()"
+        "pipeline._copy = copy; run()"
     )
     arguments = [sys.executable, "-c", script, "quantize", source_file, "--ray", cluster.address, "--json"]
     done = subprocess.run(arguments, env=child_environment(), capture_output=True, preexec_fn=lambda: os.umask(0o077))

@@ -8,8 +8,8 @@ from safetensors.torch import save_model
 from torch import nn
 
 import qconvert
+from qconvert.commands.dequantize import dequantize
 from qconvert.nn.modules import packed_of
-from qconvert.restoring import dequantize
 
 TOKENS = torch.tensor([[5, 17, 3, 99, 42, 8, 61, 20], [7, 7, 30, 2, 88, 14, 9, 50]])
 _TEXT = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}

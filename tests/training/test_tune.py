@@ -15,7 +15,7 @@ from qconvert.methods.pipeline import quantize_matrix
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Form
 from qconvert.training import tune
-from qconvert.training.tuning import lessons, run, student
+from qconvert.training.tuning import command, student, teacher
 from qconvert.training.tuning.trainable import TrainedWeight
 from qconvert_cli.main import app
 from tests.support.checkpoints import flip_in_tensor
@@ -97,7 +97,7 @@ def test_what_trains_is_what_is_stored(scheme, codes, device):
 def test_a_sketch_is_the_distribution_on_average():
     chances = (1 / torch.arange(1, 201.0) ** 1.2).flip(0)
     chances /= chances.sum()
-    tokens, shares = lessons.sketch(chances.log().expand(20000, -1), 64, torch.Generator().manual_seed(0))
+    tokens, shares = teacher.sketch(chances.log().expand(20000, -1), 64, torch.Generator().manual_seed(0))
     torch.testing.assert_close(shares.sum(1), torch.ones(20000))
     mean = torch.zeros(200).index_add_(0, tokens.flatten(), shares.flatten()) / 20000
     assert (mean - chances).abs().sum() < 0.005 < 0.1 * chances[:-64].sum()
@@ -107,7 +107,7 @@ def test_a_model_too_large_to_hold_whole_gives_the_same_bytes(monkeypatch):
     _, folder = source("gpt2")
     rough, options = convert(folder).path, SHORT | {"steps": 4}
     whole = tune(rough, folder, "whole", **options)
-    for module in (lessons, student):
+    for module in (teacher, student):
         monkeypatch.setattr(module, "total_memory", lambda _: 1)
     assert contents(tune(rough, folder, "blocks", **options).path) == contents(whole.path)
 
@@ -182,12 +182,12 @@ def test_a_result_that_is_no_better_is_not_written():
 
 
 def test_the_written_files_are_what_is_judged(monkeypatch):
-    def spoilt(*arguments, real=run.sound_changes):
+    def spoilt(*arguments, real=command.sound_changes):
         changes = real(*arguments)
         changes["model.norm.weight"][0]["data"].mul_(3)
         return changes
 
-    monkeypatch.setattr(run, "sound_changes", spoilt)
+    monkeypatch.setattr(command, "sound_changes", spoilt)
     _, folder = source()
     report = tune(convert(folder).path, folder, "new", **SHORT)
     assert report.steps and not report.ok and report.path == Path("rough") and not Path("new").exists()
@@ -196,7 +196,7 @@ def test_the_written_files_are_what_is_judged(monkeypatch):
 def test_a_norm_that_was_tuned_still_has_a_limit(monkeypatch):
     _, folder = source()
     tune(rough := convert(folder).path, folder, "new", **SHORT)
-    monkeypatch.setattr("qconvert.engine.examiner.TUNED_CEILING", 1e-4)
+    monkeypatch.setattr("qconvert.verification.tensors.TUNED_CEILING", 1e-4)
     assert {problem.kind for problem in qconvert.verify("new", folder).problems} == {"kept"}
     monkeypatch.setattr("qconvert.training.tuning.rewriting.TUNED_CEILING", 1e-4)
     assert "too far from the original" in tune(rough, folder, "other", **SHORT).notes[-1]

@@ -11,10 +11,10 @@ from torch import nn
 
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.source import PathLike
-from qconvert.conversion import quantize
+from qconvert.commands.quantize import quantize
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.integrations.filling import library_of, mark
 from qconvert.integrations.library import Library, some
+from qconvert.integrations.load_into import library_of, mark
 from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
 from qconvert.methods.rounding import round_plainly
@@ -23,9 +23,9 @@ from qconvert.nn.modules import pack, packed_of, share
 from qconvert.nn.operators import on_device
 from qconvert.nn.packed import Packed, Piece
 from qconvert.planning.recipe import Override, Recipe, Settings
+from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport
 from qconvert.schemes.scheme import Form
-from qconvert.sources import open_source
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.rounding import scheme_of
 from qconvert.training.layers.swapping import become, holders, owner

@@ -13,12 +13,12 @@ from qconvert.checkpoint.manifest import FOLDER_MANIFEST, Description, conversio
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.checkpoint.staging import LONE_FILE, Staging
 from qconvert.containers.safetensors import Header, Placed, lay_out
-from qconvert.converted import Converted
-from qconvert.engine.reader import Reader
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
 from qconvert.planning.plan import Outcome
+from qconvert.readers.checkpoint import Converted
+from qconvert.readers.tensors import Reader
 from qconvert.schemes.error_bounds import CALIBRATED, TUNED_CEILING, Error, ceiling
 from qconvert.training.tuning.student import Snapshot
 from qconvert.weights.measure import decoded_matrix, measure, nearly_equal

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from qconvert.calibration.weights import Weights, install
+from qconvert.calibration.blockwise_model import Weights, install
 from qconvert.checkpoint.entry import KEPT_PART, Record
-from qconvert.engine.divergence import total_memory
-from qconvert.engine.reader import Reader
 from qconvert.layouts import LAYOUTS
 from qconvert.models.module_names import fused_into
 from qconvert.nn.matching import Entry, Source
+from qconvert.readers.tensors import Reader
 from qconvert.reports.report import Report
-from qconvert.training.tuning.lessons import wrapped
+from qconvert.runtime.device import total_memory
+from qconvert.training.tuning.teacher import wrapped
 from qconvert.training.tuning.trainable import Offset, TrainedWeight
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.views import from_matrix, to_matrix

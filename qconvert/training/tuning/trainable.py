@@ -12,10 +12,10 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels, reference
 from qconvert.kernels.quantize.blocks import spread
-from qconvert.methods.pipeline import transformed
 from qconvert.methods.rounding import scales_under
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
+from qconvert.weights.transform import transformed
 
 REACH = 2.5
 """The most units that a parameter may move. With the next two, scales keep their signs and norms still verify."""

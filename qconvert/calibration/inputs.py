@@ -1,0 +1,33 @@
+"""What a caller gives for calibration. Free of torch."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from qconvert.calibration.dataset import Corpus
+from qconvert.checkpoint.source import local_path
+from qconvert.errors import QConvertError
+
+SELF = "self"
+
+
+class Request(NamedTuple):
+    data: Corpus | Iterable[object] | None
+    """None has the model sample its own text."""
+    model: object
+    trust_remote_code: bool
+
+    @classmethod
+    def of(cls, calibration: object, model: object, trust_remote_code: bool) -> "Request":
+        data: Corpus | Iterable[object] | None
+        if calibration is None or (isinstance(calibration, str) and calibration == SELF):
+            data = None
+        elif isinstance(calibration, str | os.PathLike):
+            data = Corpus.read(local_path(calibration))
+        elif isinstance(calibration, Mapping | bytes) or hasattr(calibration, "shape"):
+            raise QConvertError("`calibration` takes several batches. Put a single one in a list.")
+        elif isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__"):
+            data = calibration  # type: ignore[assignment]
+        else:
+            raise QConvertError(f"`calibration` takes a file, '{SELF}' or batches, not {calibration!r}.")
+        return cls(data, model, trust_remote_code)

@@ -1,0 +1,90 @@
+"""A model with its calibration batches, ready to be walked through."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from qconvert.calibration.batches import own_batches, text_batches
+from qconvert.calibration.blockwise_model import Loan, Weights
+from qconvert.calibration.dataset import Corpus
+from qconvert.calibration.empty_model import build, switch_caches_off, weightless_copy
+from qconvert.calibration.forward_threads import Pair, walk
+from qconvert.calibration.inputs import Request
+from qconvert.checkpoint.entry import Record
+from qconvert.errors import OutOfMemory, QConvertError
+from qconvert.planning.plan import Job, Plan
+from qconvert.runtime.device import Device, total_memory
+from qconvert.runtime.scheduler import Progress
+
+Visit = Callable[[Loan, list[Pair], dict[str, Job]], None]
+"""Is given the jobs that a block holds, and takes out those that it has done."""
+
+_SMALL_MODEL = 2 * 10**8
+
+
+def running_dtype(records: Iterable[Record], device: torch.device) -> torch.dtype:
+    """float32 where it costs little. Otherwise float16 for a model that was made in it, and bfloat16 for the rest."""
+    quantized = [record.source for record in records if record.form]
+    if device.type != "cuda" or sum(tensor.size for tensor in quantized) < _SMALL_MODEL:
+        return torch.float32
+    return torch.float16 if quantized[0].dtype == "F16" else torch.bfloat16
+
+
+class Tour:
+    def __init__(self, plan: Plan, device: Device, request: Request, progress: Progress | None) -> None:
+        self.device, (data, model, trust) = device, request
+        with self._running():
+            records = [job.record for job in plan.jobs]
+            dtype = running_dtype(records, device.torch)
+            blank = build(plan.source, dtype, trust) if model is None else weightless_copy(model)
+            switch_caches_off(blank)
+            # A user's own code may reach into its blocks from outside, so it gets all its weights if that is cheap.
+            cheap = min(filter(None, [total_memory(device.torch), plan.max_memory])) // 8
+            self._weights = Weights(blank, plan.source, records, device, 0 if model is None else cheap)
+            if data is None or isinstance(data, Corpus):
+                self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
+            else:
+                self.batches = own_batches(blank, data, plan, device.torch)
+            if any(job.choice.method == "awq" for job in plan.jobs) and not (
+                plan.layout.holds_extras or plan.folding.links
+            ):
+                self.batches.notes.append("WARNING: with no fold for its scales, awq could only clip. gptq needs none.")
+            if hasattr(blank, "set_experts_implementation"):  # its other ways hide which tokens an expert gets
+                blank.set_experts_implementation("eager")  # type: ignore[operator]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # it hides its products too
+        try:
+            with torch.inference_mode(False), torch.no_grad(), self.device.current():
+                yield
+        except torch.OutOfMemoryError:
+            raise OutOfMemory(
+                "The GPU ran out of memory in calibration. Lower --calibration-windows, or use --device cpu."
+            ) from None
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
+
+    def walk(self, jobs: Mapping[str, Job], visit: Visit, beside_original: bool) -> list[Job]:
+        """Visit each block that holds some of `jobs`, and return those that are left."""
+        weights, left = self._weights, dict(jobs)
+        calls, device = self.batches.calls, self.device.torch
+        with self._running(), walk(weights.model, weights.blocks, calls, device, beside_original) as stops:
+            for module, pairs in stops:
+                with weights.lent(module) as loan:
+                    held = [name for name in left if name in loan.names]
+                    if pending := {name: left[name] for name in held}:
+                        visit(loan, pairs, pending)
+                        left = {name: job for name, job in left.items() if name in pending or name not in loan.names}
+                    if not left:
+                        break
+                    for rounded in (False, True):
+                        loan.use(rounded)
+                        for run in filter(None, (pair.rounded if rounded else pair.original for pair in pairs)):
+                            run.advance()
+                del loan
+        if jobs and len(left) == len(jobs):
+            raise QConvertError("The calibration input reached none of the weights that are to be quantized.")
+        return list(left.values())

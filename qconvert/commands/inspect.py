@@ -1,0 +1,36 @@
+"""`inspect`: what a checkpoint holds, from its headers alone. Free of torch."""
+
+from qconvert.checkpoint.pipeline import is_pipeline
+from qconvert.checkpoint.source import PathLike, locate, open_checkpoint
+from qconvert.commands.pipelines.reading import inspect_pipeline
+from qconvert.errors import explained_os_errors
+from qconvert.models.roles import Model, rule_for
+from qconvert.readers.checkpoint import NotConvertedError, open_converted
+from qconvert.readers.detection import UnreadableError
+from qconvert.reports.report import Report, TensorReport
+
+
+def inspect_checkpoint(path: PathLike) -> Report:
+    with explained_os_errors():
+        if is_pipeline(path := locate(path)):
+            return inspect_pipeline(path, inspect_checkpoint)
+        try:
+            converted = open_converted(path)
+        except NotConvertedError:
+            return _as_stored(path, [])
+        except UnreadableError as error:
+            return _as_stored(path, [f"{error} Its tensors are listed as they are stored."])
+    converted.require_sound()
+    tensors = [converted.tensor_report(r, converted.recorded_error(name)) for name, r in converted.records.items()]
+    notes = [] if converted.manifest else ["There is no manifest, so the measured errors are not known."]
+    if converted.foreign:
+        notes = ["Another tool wrote it. `qconvert verify` measures its errors against the original."]
+    return Report(path=converted.path, layout=converted.layout.name, tensors=tensors, notes=notes)
+
+
+def _as_stored(path: PathLike, notes: list[str]) -> Report:
+    source = open_checkpoint(path)
+    model = Model(source.tensors, source.config)
+    rules = {name: rule_for(tensor, model) for name, tensor in source.tensors.items()}
+    tensors = [TensorReport(t, rules[name].role, t.nbytes, kept=rules[name].kept) for name, t in source.tensors.items()]
+    return Report(path=source.path, layout=None, tensors=tensors, notes=[*notes, *source.notes])

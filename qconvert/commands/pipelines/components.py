@@ -1,0 +1,59 @@
+"""A pipeline's components, opened, and their reports joined into one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from qconvert.checkpoint import folder
+from qconvert.checkpoint.pipeline import Pipeline
+from qconvert.checkpoint.source import Checkpoint
+from qconvert.models.roles import Model, rule_for
+from qconvert.readers.checkpoint import NotConvertedError, open_converted
+from qconvert.reports.report import Report, TensorReport
+
+NOT_QUANTIZED = "component that is not quantized"
+
+
+def is_quantized(component: Path) -> bool:
+    try:
+        open_converted(component)
+    except NotConvertedError:
+        return False
+    return True
+
+
+def own_files(pipeline: Pipeline, component: str) -> tuple[list[str], list[str]]:
+    """The files to copy for a component as it is, and the other copies of its weights."""
+    names = pipeline.models[component]
+    entry = folder.entry_file(names, pipeline.path / component)
+    shards = folder.weight_map(pipeline.path / component / entry).values() if folder.is_index(entry) else ()
+    _, old = folder.split_others(names, [entry, *shards])
+    kept = [name for name in names if name not in old and not folder.is_hidden(name)]
+    return [f"{component}/{name}" for name in kept], [f"{component}/{name}" for name in old]
+
+
+def as_kept(source: Checkpoint, why: str) -> Report:
+    model = Model(source.tensors, source.config)
+    tensors = [TensorReport(t, rule_for(t, model).role, t.nbytes, kept=why) for t in source.tensors.values()]
+    return Report(path=source.path, layout=None, tensors=tensors)
+
+
+def joined_tensors(reports: Mapping[str, Report]) -> list[TensorReport]:
+    """Each name starts with its component's, as globs have it."""
+    return [
+        replace(tensor, source=replace(tensor.source, name=f"{component}.{tensor.name}"))
+        for component, report in reports.items()
+        for tensor in report.tensors
+    ]
+
+
+def joined_notes(reports: Mapping[str, Report]) -> Iterator[str]:
+    holders: dict[str, list[str]] = {}
+    for component, report in reports.items():
+        for note in report.notes:
+            holders.setdefault(note, []).append(component)
+    return (f"{', '.join(components)}: {note}" for note, components in holders.items())
+
+
+def joined_layout(reports: Iterable[Report]) -> str | None:
+    return " and ".join(dict.fromkeys(report.layout for report in reports if report.layout)) or None

@@ -1,0 +1,153 @@
+"""`quantize` for a pipeline. All components are planned before any work, and published together."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from qconvert.checkpoint import folder
+from qconvert.checkpoint.destination import Destination, write_side_output
+from qconvert.checkpoint.journal import stamps
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST
+from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline, require_sound_weights
+from qconvert.checkpoint.publishing import Output
+from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
+from qconvert.checkpoint.staging import Staging
+from qconvert.commands.pipelines.components import as_kept, joined_notes, joined_tensors, own_files
+from qconvert.containers.files import require_listable, stream, whole_file
+from qconvert.convert.pipeline import copy_files
+from qconvert.errors import QConvertError
+from qconvert.layouts import LAYOUTS
+from qconvert.planning.components import share_out
+from qconvert.planning.memory import check_memory
+from qconvert.planning.plan import Plan, make_plan
+from qconvert.planning.recipe import Recipe
+from qconvert.planning.selection import NothingQuantizedError, scheme_text
+from qconvert.readers.checkpoint import open_converted
+from qconvert.readers.source import open_source
+from qconvert.reports.report import QuantizeReport, Report
+from qconvert.runtime.executor import Workers
+from qconvert.runtime.scheduler import Crew
+from qconvert.version import __version__
+
+Quantize = Callable[..., QuantizeReport]
+"""Takes one model, its output and a recipe. The options that say how to run are already given."""
+
+
+def quantize_pipeline(
+    path: Path, output: PathLike | None, recipe: Recipe, *, quantize: Quantize, workers: Workers,
+    max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
+) -> QuantizeReport:  # fmt: skip
+    require_sound_weights(path)
+    pipeline = open_pipeline(path)
+    inputs = pipeline.input_files()
+    plans, reports = _plans(pipeline, recipe, max_memory)
+    copied, old = list(pipeline.side_files), list(pipeline.old_weights)
+    for component in reports:
+        files, others = own_files(pipeline, component)
+        copied, old = copied + files, old + others
+    require_listable(path, copied)
+    destination = Destination.choose(output, _default_name(path, recipe), is_folder=True)
+
+    ran_on = None
+    if dry_run:
+        reports |= {name: quantize(plan.source.path, None, plan.recipe, dry_run=True) for name, plan in plans.items()}
+        if write_recipe is not None:
+            write_side_output(Path(write_recipe), recipe.to_toml(), overwrite)
+    else:
+        shards = [f"{component}/{name}" for component, plan in plans.items() for name in plan.description.shards]
+        # Under a budget the plans are only a guess at the size. Each component checks its own again.
+        planned = 0 if recipe.has_budget else sum(plan.weights_bytes for plan in plans.values())
+        nbytes = planned + sum((path / name).stat().st_size for name in copied)
+        with Output(destination, inputs, [*shards, *copied], nbytes, overwrite).staged(resume) as staging:
+            ran_on = workers.described
+            facts = {
+                "qconvert's version": __version__,
+                "the source": stamps(path, pipeline.files),
+                "the options": recipe.to_json() | {"max_memory": max_memory},
+            }
+            staging.journal.agree(facts | workers.facts)
+            checksums: dict[str, str] = {}
+            for component, plan in plans.items():
+                reports[component], written = _component(component, plan, quantize, staging)
+                checksums |= written
+            workers.require([path, staging.path(Path())])
+            with Crew(0, None) as crew:
+                checksums |= dict(zip(copied, copy_files(path, copied, staging, workers, crew)(), strict=True))
+            side_files = {name: checksum for name, checksum in checksums.items() if name not in shards}
+            staging.write(Path(FOLDER_MANIFEST), PipelineManifest(list(plans), shards, side_files).to_bytes())
+
+    absences = (f"WARNING: {folder.PIPELINE_INDEX} names {c}, which has no folder in {path}." for c in pipeline.absent)
+    reports = {component: reports[component] for component in pipeline.models}
+    return QuantizeReport(
+        path=destination.path,
+        layout=recipe.layout,
+        loading=[_loading(destination.path, plans, copied)],
+        tensors=joined_tensors(reports),
+        notes=[*joined_notes(reports), *folder.left_behind(old), *pointer_warnings(path, copied), *absences],
+        dry_run=dry_run,
+        device=ran_on,
+    )
+
+
+def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[dict[str, Plan], dict[str, Report]]:
+    """A plan for each component that is quantized, and a report for each that is copied."""
+    sources = {component: open_source(pipeline.path / component) for component in pipeline.models}
+    plans, kept = {}, {}
+    for component, fate in share_out(recipe, sources).items():
+        try:
+            if isinstance(fate, str):
+                kept[component] = as_kept(sources[component], fate)
+            else:
+                plans[component] = make_plan(sources[component], fate, max_memory)
+                check_memory(plans[component], on_text=False)
+        except NothingQuantizedError:
+            kept[component] = as_kept(sources[component], "component with nothing to quantize")
+        except QConvertError as error:
+            raise QConvertError(f"In {component}: {error}") from None
+    if not plans:
+        reasons = "; ".join(f"{c}: {next(iter(report.kept()), 'no tensors')}" for c, report in kept.items())
+        raise QConvertError(
+            f"Nothing would be quantized ({reasons or 'no component has weights'}). "
+            "--set COMPONENT=SCHEME picks a component by name."
+        )
+    return plans, kept
+
+
+def _default_name(path: Path, recipe: Recipe) -> str:
+    scheme = "mixed" if recipe.has_budget else scheme_text(recipe.settings, LAYOUTS[recipe.layout])
+    suffix = "" if recipe.layout == "native" else f"-{recipe.layout}"
+    return f"{folder_name(path)}.{scheme.strip().lower().replace(':', '-')}{suffix}"
+
+
+def _loading(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> str:
+    """Weights named as a variant, such as `model.fp16.safetensors`, are found only on request."""
+    names = [*(name for plan in plans.values() for name in plan.description.shards), *copied]
+    variants = (re.search(r"model\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)$", name) for name in names)
+    variant = next((f", variant={match[1]!r}" for match in variants if match), "")
+    return f"qconvert.from_pretrained({str(path)!r}{variant})"
+
+
+def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging) -> tuple[Report, dict[str, str]]:
+    """Convert a component, unless a stopped run did. Gives its report, and the checksum of each of its files."""
+    place = staging.path(Path(component))
+
+    def checksums() -> dict[str, str]:
+        return {f"{component}/{name}": stream(whole_file(place / name)) for name in folder.list_files(place)}
+
+    if place.exists():
+        if {"component": component, "files": (found := checksums())} in staging.journal.earlier:
+            converted = open_converted(place)
+            tensors = [converted.tensor_report(r, converted.recorded_error(n)) for n, r in converted.records.items()]
+            return Report(path=place, layout=plan.layout.name, tensors=tensors, notes=["Resumed: it was done."]), found
+        shutil.rmtree(place)
+    staging.worth_keeping = True
+    try:
+        report = quantize(plan.source.path, place, plan.recipe, resume=True)
+    except BaseException as error:
+        vars(error).pop("__notes__", None)  # they speak of the component's work folder, which lies in the pipeline's
+        raise
+    staging.journal.append({"component": component, "files": (found := checksums())})
+    return report, found

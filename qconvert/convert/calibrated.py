@@ -1,0 +1,192 @@
+"""Rounding and writing a block's tensors, for the inputs that they meet."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path
+
+from qconvert.calibration.blockwise_model import Loan
+from qconvert.calibration.forward_threads import Call, Pair
+from qconvert.calibration.hessians import gather
+from qconvert.calibration.runner import Tour
+from qconvert.containers.files import new_checksum
+from qconvert.convert.converter import Converter
+from qconvert.convert.matrices import finite_matrix
+from qconvert.convert.prepass import vectors_of
+from qconvert.convert.resume import Ledger, Step
+from qconvert.convert.shared_scales import shared_scale
+from qconvert.methods.activation_stats import Inputs, output_error
+from qconvert.methods.awq import Reader, Sharing
+from qconvert.methods.calibrated import Approach, quantize_calibrated, scales_for
+from qconvert.methods.gptq import Unsolvable
+from qconvert.methods.pipeline import quantize_matrix
+from qconvert.models.smoothing import Link
+from qconvert.planning.plan import Job, Outcome, Plan
+from qconvert.schemes.error_bounds import ceiling
+from qconvert.weights.measure import decoded_matrix, measure
+from qconvert.weights.views import Rescaling
+
+_UNSEEN = "no usable calibration input reached it, so it was rounded without"
+_PARTLY_SEEN = "no usable calibration input reached some of its rows, which were rounded without"
+_SURVEYED_BATCHES = 4
+
+Value = TypeVar("Value")
+
+
+def calibrate(
+    plan: Plan, tour: Tour, converter: Converter, ledger: Ledger, done: Callable[[int], None]
+) -> list[Outcome]:
+    """Do the calibrated jobs. That changes the converter's fold vectors and shared scales, so others come after."""
+    ledger.journal.agree({"the calibration": _fingerprint(tour.batches.calls)})
+    calibrator = _Calibrator(plan, converter, ledger, done)
+    jobs = {job.record.name: job for job in plan.jobs if job.calibrated}
+    for job in tour.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
+        calibrator.finish(ledger.once(lambda job: calibrator.convert(job, []))(job))
+    return calibrator.outcomes
+
+
+def _fingerprint(calls: Sequence[Call]) -> dict[str, str]:
+    """Checksums of the model's inputs and of its classes. Its weights are the source's."""
+    data, model = new_checksum(), new_checksum()
+    for path, leaf in tree_flatten_with_path([(call.arguments, call.keywords) for call in calls])[0]:
+        if isinstance(leaf, Tensor):
+            data.update(f"{path} {leaf.dtype} {leaf.shape}".encode())
+            dense = leaf.to_dense().cpu().contiguous()
+            data.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
+        else:
+            data.update(f"{path} {leaf if isinstance(leaf, int | float | str) else type(leaf).__name__}".encode())
+    if isinstance(module := calls[0].function, torch.nn.Module):
+        model.update(str([(name, type(inner).__name__) for name, inner in module.named_modules()]).encode())
+    return {"its data": data.hexdigest(), "its model": model.hexdigest()}
+
+
+def _changes(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in after.items() if before.get(name) != value}
+
+
+class _Calibrator:
+    def __init__(self, plan: Plan, converter: Converter, ledger: Ledger, done: Callable[[int], None]) -> None:
+        assert plan.recipe.calibration
+        self._plan, self._converter, self._device, self._done = plan, converter, converter.device, done
+        self._jobs = {job.record.name: job for job in plan.jobs}
+        self.drift = plan.recipe.calibration.drift if any(job.choice.method == "gptq" for job in plan.jobs) else 0
+        self._ledger, self._visits = ledger, 0
+        self.outcomes: list[Outcome] = []
+        self._written: set[str] = set()
+        self._used: set[str] = set()
+        """The vectors that have been folded into a written tensor."""
+
+    def visit(self, loan: Loan, pairs: list[Pair], pending: dict[str, Job]) -> None:
+        """A block that a stopped run finished is read back, which leaves the walk just where solving it would."""
+        converter, self._visits = self._converter, self._visits + 1
+        if step := self._ledger.finished.get(key := f"block {self._visits}"):
+            converter.vectors.update(step.vectors)
+            converter.outer_scales.update(step.outer_scales)
+            for outcome in step.outcomes:
+                loan.replace({outcome.record.name: self._as_stored(pending.pop(outcome.record.name))})
+                self.finish(outcome)
+            return
+        first, vectors, scales = len(self.outcomes), dict(converter.vectors), dict(converter.outer_scales)
+        self._solve(loan, pairs, pending)
+        changed = _changes(vectors, converter.vectors), _changes(scales, converter.outer_scales)
+        self._ledger.note(key, Step(self.outcomes[first:], *changed))
+
+    def _solve(self, loan: Loan, pairs: list[Pair], pending: dict[str, Job]) -> None:
+        """With drift a block goes in stages, so that each layer sees those before it as they were rounded."""
+        found = None
+        if not self.drift or self._links(pending):
+            surveyed = pairs[:: max(1, len(pairs) // _SURVEYED_BATCHES)] if self.drift else pairs
+            found = gather(loan, surveyed, pending, staged=False)
+            self._fold(found, pending)
+            found = None if self.drift else found
+        while pending and (found := found or gather(loan, pairs, pending, staged=bool(self.drift))):
+            while found:
+                name = next(iter(found))
+                self.finish(self.convert(pending[name], found.pop(name)))
+                loan.replace({name: self._as_stored(pending.pop(name))})
+
+    def _as_stored(self, job: Job) -> Tensor:
+        """A written tensor, decoded. Solved and resumed blocks both go on from this, and so agree to the bit."""
+        device, converter, fold = self._device, self._converter, job.record.fold
+        parts = {key: device.load(converter.staging.placed(target))[0] for key, target in job.targets.items()}
+        with device.computing(job.record.name) as kernels:
+            weight = converter.layout.read_corrected(job.form, parts, kernels)
+            rescaling = Rescaling.of(fold, converter.vectors, device.torch) if fold else None
+            return decoded_matrix(weight, rescaling, kernels)
+
+    def finish(self, outcome: Outcome) -> None:
+        record = outcome.record
+        self.outcomes.append(outcome)
+        self._written.add(record.name)
+        self._used.update(record.fold.vectors if record.fold else ())
+        self._done(record.source.nbytes)
+
+    def _links(self, pending: dict[str, Job]) -> list[Link]:
+        return [
+            link
+            for link in self._plan.folding.links
+            if pending.keys() >= set(link.readers) and self._used.isdisjoint((link.rows_vector, link.columns_vector))
+        ]
+
+    def _matrix(self, job: Job) -> tuple[Tensor, str]:
+        tensor, checksum = self._device.load(job.source)
+        return finite_matrix(tensor, job.source, job.record.view), checksum
+
+    def _fold(self, found: dict[str, list[Inputs]], pending: dict[str, Job]) -> None:
+        """Choose again, now with data, the column scales that are folded within this block."""
+        device, vectors = self._device, self._converter.vectors
+        links = [link for link in self._links(pending) if any(map(found.get, link.readers))]
+        for link in links:
+            jobs = [pending[name] for name in link.readers if found.get(name)]
+            readers = [Reader(self._matrix(job)[0], job.form, found[job.record.name]) for job in jobs]
+            balance = torch.frombuffer(bytearray(vectors[link.columns_vector]), dtype=torch.float32).to(device.torch)
+            sharing = Sharing(link.repeats, link.head_size)
+            scales = scales_for(readers, jobs[0].choice.method, balance, sharing, device.kernels)
+            own = scales.view(-1, link.repeats, link.head_size)[:, 0].reshape(-1).cpu()
+            vectors.update(vectors_of(link, own, self._plan, device))
+        for names in self._plan.scale_sharers if links else ():
+            if not pending.keys().isdisjoint(names) and self._written.isdisjoint(names):
+                scale = shared_scale([self._jobs[name] for name in names], vectors, device)
+                self._converter.outer_scales.update(dict.fromkeys(names, scale))
+
+    def _approaches(self, method: str) -> Iterator[tuple[Approach, str | None]]:
+        """From the best to the safest, each with what it gives up."""
+        yield Approach(method, self.drift), None
+        if method == "gptq":
+            yield Approach(method, self.drift, 0.1), "gptq took it too far from the original, until damped more"
+            yield Approach(method, 0, 0.1), "gptq took it too far from the original, until drift was left out"
+        if method != "search":
+            yield Approach("search"), f"{method} took it too far from the original, so its scales were only searched"
+
+    def convert(self, job: Job, inputs: list[Inputs]) -> Outcome:
+        """Write a tensor, within the limits that `verify` will hold it to."""
+        record, form, converter = job.record, job.form, self._converter
+        source, checksum = self._matrix(job)
+        with self._device.computing(record.name) as kernels:
+            fold = Rescaling.of(record.fold, converter.vectors, source.device) if record.fold else None
+            matrix, outer = fold.apply(source) if fold else source, converter.outer_scale(record.name)
+            folded = [one.through(fold.rows, fold.columns) for one in inputs] if fold else inputs
+            for approach, fallback in self._approaches(job.choice.method) if inputs else ():  # noqa: B007
+                try:
+                    weight = quantize_calibrated(matrix, form, folded, approach, kernels, outer)
+                except Unsolvable:
+                    continue
+                decoded = decoded_matrix(weight, fold, kernels)
+                found = measure(source, decoded, weight, fold, record.rounding, kernels)
+                limit = min(found.bound, ceiling(form.scheme, record.rounding))
+                if found.error.relative <= limit and found.ruined_row is None:
+                    break
+            else:
+                fallback = "calibration took it too far from the original, so it was not used" if inputs else _UNSEEN
+                weight = quantize_matrix(matrix, form, "search", kernels, None, outer, detachable=True)
+                decoded = decoded_matrix(weight, fold, kernels)
+                found = measure(source, decoded, weight, fold, record.rounding, kernels)
+                converter.require_within(found.bound, found.error, [source], form.scheme, record.name)
+            if sum(one.rows.stop - one.rows.start for one in inputs) < len(source):
+                fallback = fallback or _PARTLY_SEEN
+            error = output_error(source, decoded, inputs) if inputs else None
+            parts = converter.parts(weight, record.name, kernels)
+        return replace(converter.write(job, parts, checksum, found.error), output_error=error, fallback=fallback)

@@ -1,0 +1,143 @@
+"""The work of a conversion that needs torch: one job from source bytes to output bytes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST
+from qconvert.checkpoint.staging import StagedFiles
+from qconvert.containers.files import checksum, stream
+from qconvert.convert.chunked import Joiner, quantize_chunks
+from qconvert.convert.matrices import Chunks, finite_matrix, within_memory
+from qconvert.errors import QConvertError
+from qconvert.kernels.quantize import Kernels
+from qconvert.layouts import Layout
+from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.repack import recast
+from qconvert.planning.plan import Job, Outcome
+from qconvert.planning.repacking import REPACK
+from qconvert.runtime.device import Device
+from qconvert.schemes.error_bounds import Error
+from qconvert.schemes.scheme import Scheme
+from qconvert.weights.measure import error_between, judged, row_figures
+from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
+from qconvert.weights.views import Rescaling
+
+_SCALE_ROUNDING = 2.0**-8
+"""The most that repacking may lose, where a layout stores scales in a narrower float."""
+
+
+def _rounding(job: Job) -> tuple[str, int | None]:
+    """The method, and the seed if rounding is stochastic."""
+    return "rtn" if job.choice.method == "rtn" else "search", job.seed if job.record.rounding == "stochastic" else None
+
+
+@dataclass(frozen=True)
+class Converter:
+    device: Device
+    layout: Layout
+    vectors: dict[str, bytes]
+    outer_scales: dict[str, float]
+    staging: StagedFiles
+
+    def __call__(self, job: Job) -> Outcome:
+        return within_memory(job, self.device, partial(self._whole, job), self._chunked)
+
+    def _whole(self, job: Job) -> Outcome:
+        return self.write(job, *(self._repacked(job) if job.choice.method == REPACK else self._converted(job)))
+
+    def outer_scale(self, name: str) -> Tensor | None:
+        if name not in self.outer_scales:
+            return None
+        return torch.full((1, 1), self.outer_scales[name], dtype=torch.float32, device=self.device.torch)
+
+    def write(self, job: Job, parts: dict[str, Tensor], source_checksum: str, error: Error | None) -> Outcome:
+        constants = self.layout.constants(job.record, job.record.form) if job.record.form else {}
+        checksums = {}
+        for key, target in job.targets.items():
+            with self.staging.writing(target.file, target.offset) as sink:
+                if key in constants:
+                    sink(0, memoryview(constants[key].data))
+                    checksums[key] = checksum(constants[key].data)
+                    continue
+                part, dtype = parts.pop(key), TORCH_DTYPES[target.dtype]
+                assert (part.dtype, part.shape, part.is_contiguous()) == (dtype, target.shape, True)
+                checksums[key] = self.device.store(part, sink)
+        return job.finished(source_checksum, checksums, error)
+
+    def _converted(self, job: Job) -> tuple[dict[str, Tensor], str, Error | None]:
+        record, (tensor, source_checksum) = job.record, self.device.load(job.source)
+        with self.device.computing(record.name) as kernels:
+            fold = Rescaling.of(record.fold, self.vectors, tensor.device) if record.fold else None
+            if record.form is None:
+                stored = (fold.apply(tensor) if fold else tensor).to(TORCH_DTYPES[record.source.dtype])
+                if not torch.equal(stored.isfinite(), tensor.isfinite()):
+                    cause = "Folding column scales into" if fold else "Decoding"
+                    raise QConvertError(f"{cause} {record.name} overflows it." + " Use --no-balance." * bool(fold))
+                return {KEPT_PART: stored}, source_checksum, None
+
+            source = finite_matrix(tensor, job.source, record.view)
+            (method, seed), outer = _rounding(job), self.outer_scale(record.name)
+            folded = fold.apply(source) if fold else source
+            detachable = not self.layout.holds_extras  # a runtime may leave an adapter out, and say nothing
+            weight = quantize_matrix(folded, record.form, method, kernels, seed, outer, detachable)
+            del folded
+            found = judged([row_figures(source, weight, fold, kernels)], weight.scheme, record.rounding)
+            self.require_within(found.bound, found.error, [source], weight.scheme, record.name)
+            return self.parts(weight, record.name, kernels), source_checksum, found.error
+
+    def _chunked(self, chunks: Chunks, kernels: Kernels) -> Outcome:
+        job, record, staging = chunks.job, chunks.job.record, self.staging
+        fold = Rescaling.of(record.fold, self.vectors, self.device.torch) if record.fold else None
+        method, seed = _rounding(job)
+        constants = self.layout.constants(record, job.form)
+        joiners = {key: Joiner(target) for key, target in job.targets.items() if key not in constants}
+        figures = []
+        for weight, measured in quantize_chunks(chunks, fold, method, kernels, seed, self.outer_scale(record.name)):
+            figures.append(measured)
+            parts = self.parts(weight, record.name, kernels)
+            for key, joiner in joiners.items():
+                part, target = parts.pop(key), job.targets[key]
+                assert (part.dtype, part.is_contiguous()) == (TORCH_DTYPES[target.dtype], True)
+                with staging.writing(target.file, target.offset) as sink:
+                    self.device.store(part, joiner.place(part, sink))
+        found = judged(figures, job.form.scheme, record.rounding)
+        self.require_within(found.bound, found.error, chunks, job.form.scheme, record.name)
+        for key, constant in constants.items():
+            with staging.writing(job.targets[key].file, job.targets[key].offset) as sink:
+                sink(0, memoryview(constant.data))
+        # Neither the source nor the parts went by in the order of their bytes, so both are read again to be hashed.
+        checksums = {key: stream(staging.placed(target)) for key, target in job.targets.items()}
+        return job.finished(stream(job.source), checksums, found.error)
+
+    def _repacked(self, job: Job) -> tuple[dict[str, Tensor], str, Error]:
+        assert isinstance(job.source, Encoded) and job.record.form is not None
+        parts, source_checksum = self.device.load_parts(job.source)
+        with self.device.computing(job.record.name) as kernels:
+            before = job.source.weight(parts, kernels)
+            source = finite_matrix(before.decode(kernels), job.source, ROWS_FIRST)
+            weight = recast(before, job.record.form.scheme, kernels)
+            error = error_between(source, weight.decode(kernels), kernels)
+            self.require_within(_SCALE_ROUNDING, error, [source], weight.scheme, job.record.name)
+            return self.parts(weight, job.record.name, kernels), source_checksum, error
+
+    def require_within(self, bound: float, error: Error, source: Iterable[Tensor], scheme: Scheme, name: str) -> None:
+        if not error.relative <= bound:
+            storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
+            peak = max(chunk.abs().max().item() for chunk in source)
+            other = "" if self.layout.holds_extras else "Use --layout native, or "
+            raise QConvertError(
+                f"{name} would come out with a relative error of {error.relative:.3g}, where "
+                f"{scheme.name} should give at most {bound:.3g}. Its values reach "
+                f"{peak:.3g}, which {storage} scales cannot hold. {other}--skip '{name}'."
+            )
+
+    def parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:
+        try:
+            return self.layout.write_corrected(weight, kernels)
+        except QConvertError as error:
+            raise QConvertError(f"{name} cannot be stored: {error}. Use --layout native, or --skip '{name}'.") from None

@@ -1,0 +1,151 @@
+"""Reading the matrix of a job: whole where it fits, and else in chunks of rows."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from qconvert import _os
+from qconvert.checkpoint.entry import TRANSPOSED
+from qconvert.containers.safetensors import Placed
+from qconvert.errors import OutOfMemory, QConvertError
+from qconvert.kernels.quantize import Kernels
+from qconvert.planning.plan import Job
+from qconvert.runtime.device import Device
+from qconvert.weights.quantized import TORCH_DTYPES
+from qconvert.weights.views import to_matrix
+
+Result = TypeVar("Result")
+
+
+def finite_matrix(tensor: Tensor, source: Placed, view: str) -> Tensor:
+    """The matrix to quantize, which must hold no NaN or Inf."""
+    matrix = to_matrix(tensor, view)
+    if not _is_finite(matrix):
+        raise _not_finite([matrix], source)
+    if tensor.dtype == torch.float64:
+        _require_visible(_peak(tensor), source)
+    return matrix
+
+
+def _peak(tensor: Tensor) -> float:
+    return max(abs(end.item()) for end in torch.aminmax(tensor))
+
+
+def _require_visible(peak: float, source: Placed) -> None:
+    """A float64 tensor is quantized, and measured, as float32. One that vanishes there would pass for zeros."""
+    if 0 < peak < torch.finfo(torch.float32).tiny:
+        raise QConvertError(
+            f"{source.file}: {source.name} reaches only {peak:.3g}, which float32 cannot hold. "
+            f"To copy the tensor as it is: --skip '{source.name}'"
+        )
+
+
+def _is_finite(matrix: Tensor) -> bool:
+    return all(math.isfinite(end.item()) for end in torch.aminmax(matrix))
+
+
+def _not_finite(chunks: Iterable[Tensor], source: Placed) -> QConvertError:
+    count = sum(chunk.numel() - int(chunk.isfinite().count_nonzero()) for chunk in chunks)
+    kinds = "NaN, Inf or beyond float32" if source.dtype == "F64" else "NaN or Inf"
+    return QConvertError(
+        f"{source.file}: {source.name} has {count} value{'s that are' if count > 1 else ' that is'} {kinds}. "
+        f"The checkpoint is probably damaged. To copy the tensor as it is: --skip '{source.name}'"
+    )
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A finite matrix, which is read from its file again each time that it is iterated."""
+
+    job: Job
+    device: Device
+    rows: int
+
+    def __iter__(self) -> Iterator[Tensor]:
+        starts, peak = range(0, self.job.form.shape[0], self.rows), 0.0
+        for chunk in map(self.read, starts):
+            if chunk.dtype == torch.float64:
+                peak, chunk = max(peak, _peak(chunk)), chunk.float()
+            if not _is_finite(chunk):
+                raise _not_finite((self.read(start).float() for start in starts), self.job.source)
+            yield chunk
+            if chunk.is_cpu:
+                _os.trim_heap()
+        _require_visible(peak, self.job.source)
+
+    def read(self, start: int) -> Tensor:
+        source, (rows, columns) = self.job.source, self.job.form.shape
+        count = min(self.rows, rows - start)
+        if self.job.record.view == TRANSPOSED:
+            return self._transposed(start, start + count)
+        offset = source.offset + start * (source.nbytes // rows)
+        return self.device.load(Placed(source.name, source.dtype, (count, columns), source.file, offset))[0]
+
+    def _transposed(self, start: int, stop: int) -> Tensor:
+        """Rows of the matrix are columns in the file, of one [in, out] slice or of several."""
+        source, dtype = self.job.source, TORCH_DTYPES[self.job.source.dtype]
+        (inputs, outputs), width, pieces = source.shape[-2:], dtype.itemsize, []
+        with source.file.open("rb", buffering=0) as file:
+            while start < stop:
+                index, first = divmod(start, outputs)
+                count = min(stop - start, outputs - first)
+                piece = torch.empty(inputs, count, dtype=dtype)
+                for number, line in enumerate(piece.view(torch.uint8).numpy(), index * inputs):
+                    file.seek(source.offset + (number * outputs + first) * width)
+                    if file.readinto(line) != len(line):
+                        raise QConvertError(f"{source.file} got shorter while {source.name} was being read.")
+                pieces.append(piece.T)
+                start += count
+        return torch.cat(pieces).contiguous().to(self.device.torch)
+
+
+def numbered(chunks: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk with the rows that it holds."""
+    stop = 0
+    for chunk in chunks:
+        yield slice(stop, stop := stop + len(chunk)), chunk
+
+
+def within_memory(
+    job: Job, device: Device, whole: Callable[[], Result], chunked: Callable[[Chunks, Kernels], Result]
+) -> Result:
+    """Do a job as it was planned. If memory runs out, try alone on the device, and then in ever smaller chunks."""
+    chunking, alone = job.chunking, False
+    while True:
+        try:
+            with device.occupied(alone):
+                if not chunking.rows:
+                    return whole()
+                with device.computing(job.record.name) as kernels:
+                    return chunked(Chunks(job, device, chunking.rows), kernels)
+        except OutOfMemory as error:
+            _let_go(error)
+            if alone:
+                if (smaller := chunking.halved(job.record.form)) is None:
+                    raise
+                chunking = smaller
+                device.crowded.add(job.record.name)
+        alone = True
+
+
+def _let_go(error: BaseException | None) -> None:
+    """A failed attempt's tensors hang on its traceback, in cycles that would wait for the garbage collector."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def survey(job: Job, device: Device, work: Callable[[Iterable[Tensor], Kernels], Result]) -> Result:
+    """Give `work` a turn at the device, and the matrix as chunks that it may go through any number of times."""
+
+    def whole() -> Result:
+        tensor, _ = device.load(job.source)
+        with device.computing(job.record.name) as kernels:
+            return work([finite_matrix(tensor, job.source, job.record.view)], kernels)
+
+    return within_memory(job, device, whole, work)

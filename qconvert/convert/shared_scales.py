@@ -1,0 +1,49 @@
+"""Finding the per-tensor scale that fused layers share. A server keeps one for q, k and v."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor
+
+from qconvert.convert.matrices import numbered, survey
+from qconvert.kernels.quantize import Kernels
+from qconvert.planning.plan import Job, Plan
+from qconvert.runtime.device import Device
+from qconvert.runtime.executor import Order, Workers
+from qconvert.runtime.scheduler import Crew
+from qconvert.schemes.scheme import Scheme
+from qconvert.weights.views import Rescaling
+
+_HEADROOM = 2.0
+"""For the largest scale that a search tries."""
+
+
+def shared_scales(plan: Plan, vectors: Mapping[str, bytes], workers: Workers, crew: Crew) -> dict[str, float]:
+    jobs = {job.record.name: job for job in plan.jobs}
+    groups = [[jobs[name] for name in names] for names in plan.scale_sharers]
+
+    def size(group: Sequence[Job]) -> int:
+        return sum(job.source.nbytes for job in group)
+
+    scales = workers.compute(crew, lambda device, group: shared_scale(group, vectors, device), Order(groups, size))()
+    return {name: scale for names, scale in zip(plan.scale_sharers, scales, strict=True) for name in names}
+
+
+def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Device) -> float:
+    """A power of two, so that its inverse, which the layout stores, is exact."""
+    largest = 2.0**-100
+    for job in jobs:
+        scheme = job.form.scheme
+        reach = scheme.grid.top * (scheme.scale.grid.top / _HEADROOM if isinstance(scheme.scale, Scheme) else 1)
+        largest = max(largest, _peak(job, vectors, device) / reach)
+    return float(2.0 ** math.ceil(math.log2(largest)))
+
+
+def _peak(job: Job, vectors: Mapping[str, bytes], device: Device) -> float:
+    def peak(chunks: Iterable[Tensor], _: Kernels) -> float:
+        if job.record.fold:
+            fold = Rescaling.of(job.record.fold, vectors, device.torch)
+            chunks = (fold.of_rows(rows).apply(chunk) for rows, chunk in numbered(chunks))
+        return max(abs(float(end)) for chunk in chunks for end in chunk.aminmax())
+
+    return survey(job, device, peak)

@@ -1,1 +1,0 @@
-"""Streaming jobs through a device. `crew`, `startup` and `finding` are free of torch; the others are imported late."""

@@ -1,0 +1,139 @@
+"""Filling a model that already exists. Everything is checked and read before the model is touched."""
+
+import sys
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from qconvert.errors import QConvertError, first_line
+from qconvert.integrations.library import Library, some
+from qconvert.integrations.tensor_loader import Supply
+from qconvert.nn.matching import Entry, Match
+from qconvert.nn.modules import pack, packed_of, share, unpack, unpack_all
+from qconvert.readers.checkpoint import Converted
+from qconvert.runtime.device import open_device
+from qconvert.runtime.scheduler import Crew
+
+_CPU = torch.device("cpu")
+
+
+def library_of(model: nn.Module) -> Library:
+    if (module := sys.modules.get("transformers.modeling_utils")) and isinstance(model, module.PreTrainedModel):
+        from qconvert.integrations.transformers_models import Transformers
+
+        return Transformers(model)
+    if (module := sys.modules.get("diffusers.models.modeling_utils")) and isinstance(model, module.ModelMixin):
+        from qconvert.integrations.diffusers_models import Diffusers
+
+        return Diffusers(model)
+    return Library(model)
+
+
+def fill(model: nn.Module, converted: Converted, device: str | torch.device | int | None) -> None:
+    target, library = None if device is None else _usable(device), library_of(model)
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise QConvertError(f"{path or 'The model'} is TorchScript, whose layers cannot be changed.")
+        if getattr(getattr(module, "_hf_hook", None), "offload", False):
+            raise QConvertError(
+                f"{path or 'The model'} is offloaded. Load the model first, and dispatch it afterwards."
+            )
+    found = library.match(converted.records)
+    _require_complete(found, library, converted)
+    buffers = list(unsaved_buffers(model, found))
+
+    def read(entry: Entry) -> dict[str, Tensor]:
+        return supply.read(entry, target or (_CPU if entry.slot.device.type == "meta" else entry.slot.device))
+
+    def size(entry: Entry) -> int:
+        return sum(part.nbytes for record in entry.source.records for part in converted.parts[record.name].values())
+
+    supply = Supply(converted)
+    with Crew(0, None) as crew:
+        tensors = crew.start(read, found.entries, size, 8 if target and target.type == "cuda" else 2)()
+    supply.wait()
+
+    for entry, held in zip(found.entries, tensors, strict=True):
+        install(entry, held)
+    for module, name, buffer in buffers:
+        module._buffers[name] = buffer
+    if target:
+        nn.Module.to(model, target)
+    mark(model)
+
+
+def install(entry: Entry, tensors: Mapping[str, Tensor]) -> None:
+    first = entry.slot
+    if entry.packed:
+        pack(first.module, first.attribute, entry.packed, tensors)
+        for slot in entry.tied:
+            share(slot.module, slot.attribute, first.module, first.attribute)
+        return
+    tensor, old = tensors[first.attribute], getattr(first.module, first.attribute)
+    parameter = nn.Parameter(tensor, old.requires_grad)
+    for slot in (first, *entry.tied):
+        if slot.is_buffer:
+            slot.module._buffers[slot.attribute] = tensor
+        elif slot.attribute in packed_of(slot.module):
+            unpack(slot.module, slot.attribute, parameter)
+        else:
+            setattr(slot.module, slot.attribute, parameter)
+
+
+def mark(model: nn.Module) -> None:
+    """Inner models too, since each can be saved by itself."""
+    for module in model.modules():
+        if any(map(packed_of, module.modules())):
+            library_of(module).mark()
+
+
+def to_float(model: nn.Module) -> None:
+    unpack_all(model)
+    for module in model.modules():
+        library_of(module).unmark()
+
+
+def _usable(device: str | torch.device | int) -> torch.device:
+    if str(device).startswith(("auto", "cuda")) or isinstance(device, int):
+        return open_device(f"cuda:{device}" if isinstance(device, int) else device).torch
+    try:
+        usable = torch.empty(0, device=device).device
+    except Exception as error:  # each backend has its own way to be absent
+        raise QConvertError(f"There is no device '{device}': {first_line(error)}") from None
+    if usable.type == "meta":
+        raise QConvertError("The meta device cannot hold weights. Give another, such as cpu or cuda.")
+    return usable
+
+
+def _require_complete(found: Match, library: Library, converted: Converted) -> None:
+    # Like torch, do without a batch norm's counter, which older checkpoints lack.
+    absent = [slot for slot in found.missing if slot.attribute != "num_batches_tracked"]
+    missing, extra = library.unexcused([slot.name for slot in absent], found.extra)
+    missing |= {slot.name for slot in absent if slot.device.type == "meta" and not slot.is_buffer}
+    faults = [f"it lacks {some(missing)}"] if missing else []
+    faults += [f"the model has no place for {some(extra)}"] if extra else []
+    if faults:
+        raise QConvertError(f"{converted.path} does not fit {type(library.model).__name__}: {'; '.join(faults)}.")
+
+
+def unsaved_buffers(model: nn.Module, found: Match) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Values for buffers on the meta device that no checkpoint holds, such as rotary frequencies."""
+    filled = {(slot.module, slot.attribute) for entry in found.entries for slot in (entry.slot, *entry.tied)}
+    libraries: dict[str, Library] = {}
+    for path, module in model.named_modules():
+        own = library_of(module)
+        libraries[path] = libraries.get(path.rpartition(".")[0], own) if type(own) is Library else own
+        stored = {name for packed in packed_of(module).values() for name in packed.names}
+        blank = {n: b for n, b in module.named_buffers(recurse=False, remove_duplicate=False) if b.is_meta}
+        names = [name for name in blank if (module, name) not in filled and name not in stored]
+        values = libraries[path].rebuilt_buffers(module) if names else {}
+        for name in names:
+            if name == "num_batches_tracked":
+                values[name] = torch.zeros_like(blank[name], device=_CPU)
+            if name not in values:
+                raise QConvertError(
+                    f"The buffer {f'{path}.' if path else ''}{name} is on the meta device, and checkpoints do not hold "
+                    "it. Build the model under accelerate.init_empty_weights(), which leaves buffers real."
+                )
+            yield module, name, values[name]

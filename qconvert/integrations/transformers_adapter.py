@@ -1,0 +1,109 @@
+"""Loading through transformers' own `from_pretrained`.
+
+transformers builds the model, places and offloads its tensors, and reports on what is left over. The tensors come from
+our reader, through one weight converter that claims all that the model can use.
+"""
+
+import re
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.integrations.accelerate import get_device
+
+from qconvert.errors import QConvertError
+from qconvert.integrations.load_into import mark
+from qconvert.integrations.tensor_loader import Supply
+from qconvert.integrations.transformers_models import Transformers
+from qconvert.nn.matching import Entry
+from qconvert.nn.modules import pack
+from qconvert.readers.checkpoint import Converted
+
+_PATTERN = "qconvert"
+
+
+class _Unused(ConversionOps):  # type: ignore[misc]
+    def convert(self, input_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        return input_dict
+
+
+class Feed(WeightConverter):  # type: ignore[misc]
+    def __init__(self, model: Any, converted: Converted, device_map: Any) -> None:
+        if getattr(model.config, "distributed_config", None):
+            raise QConvertError("Quantized layers cannot be cut for tensor parallelism. Spread them with device_map.")
+        super().__init__(_PATTERN, _PATTERN, [_Unused()])
+        self.device_map, self._supply, self._library = device_map, Supply(converted), Transformers(model)
+        _keep_in_float32(model)
+        self._targets: dict[str, str] = {}
+        self._entries: dict[str, list[Entry]] = {}
+        for entry in self._library.match(converted.records).entries:
+            _prepare(model, entry)
+            stored = [part.name for record in entry.source.records for part in record.parts.values()]
+            # One stored tensor may feed several entries, which are then read together.
+            target = self._targets.get(stored[0]) or entry.slot.beside(_first_attribute(entry))
+            self._targets |= dict.fromkeys(stored, target)
+            self._entries.setdefault(target, []).append(entry)
+            for slot in entry.tied:  # a second copy in the checkpoint is not left over
+                self._targets |= dict.fromkeys(_stored_names(converted, slot.name), target)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return (self._targets[source_key], _PATTERN) if source_key in self._targets else (source_key, None)
+
+    def add_tensor(self, *args: Any, **kwargs: Any) -> None:
+        """transformers offers its own, unchecked, reading of the tensor."""
+
+    def convert(self, layer_name: str, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        named, ties = {}, self._library.model.all_tied_weights_keys
+        for entry in self._entries[layer_name]:
+            first = entry.slot
+            on_disk = any(get_device(self.device_map, slot.name) == "disk" for slot in (first, *entry.tied))
+            for attribute, tensor in self._supply.read(entry, self._device(first.name)).items():
+                named[first.beside(attribute)] = tensor
+                for slot in entry.tied:
+                    name = slot.name + attribute.removeprefix(first.attribute)
+                    if on_disk:  # the index of offloaded tensors knows no ties
+                        ties.pop(name, None)
+                    if name not in ties:
+                        named[name] = tensor.to(self._device(slot.name))
+        return named
+
+    def _device(self, name: str) -> torch.device:
+        return torch.device(get_device(self.device_map, name, valid_torch_device=True))
+
+    def finish(self) -> None:
+        self._supply.wait()
+        self._library.model._weight_conversions = list(self._library.conversions)
+        mark(self._library.model)
+
+
+def _prepare(model: Any, entry: Entry) -> None:
+    """Swap in quantized layers with blank tensors, and list the parameters that transformers is to tie."""
+    ties, first = model.all_tied_weights_keys, entry.slot
+    for slot in (first, *entry.tied):
+        ties.pop(slot.name, None)
+        if entry.packed:
+            packed = entry.packed.renamed(first.attribute, slot.attribute)
+            pack(slot.module, slot.attribute, packed, packed.blanks())
+    for attribute in [piece.names[0] for piece in entry.packed.pieces] if entry.packed else [first.attribute]:
+        suffix = attribute.removeprefix(first.attribute)
+        ties |= {slot.name + suffix: first.name + suffix for slot in entry.tied if not slot.is_buffer}
+
+
+def _first_attribute(entry: Entry) -> str:
+    return entry.packed.names[0] if entry.packed else entry.slot.attribute
+
+
+def _stored_names(converted: Converted, name: str) -> list[str]:
+    return [part.name for part in converted.parts.get(name, {}).values()]
+
+
+def _keep_in_float32(model: Any) -> None:
+    """Tensors are read in the dtype that the blank model gives them, so its exceptions are applied first."""
+    for pattern, dtype in model._get_dtype_plan(model.config.dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(dtype)

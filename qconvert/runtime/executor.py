@@ -1,0 +1,145 @@
+"""Who does the jobs: this machine's devices, or a cluster. Free of torch until a device is needed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic
+
+from qconvert.errors import QConvertError
+from qconvert.fields import Json
+from qconvert.runtime.scheduler import Crew, Item, Result
+from qconvert.runtime.startup import start_devices
+
+if TYPE_CHECKING:
+    from qconvert.runtime.device import Device
+
+
+@dataclass(frozen=True)
+class Order(Generic[Item, Result]):
+    """Items that may be done in any order, anywhere, and more than once. The functions run in this process."""
+
+    items: Sequence[Item]
+    size: Callable[[Item], int]
+    done: Callable[[Item, Result], None] | None = None
+    """Called, from any thread, once an item's work is written."""
+    writes: Callable[[Item], Sequence[Path]] = field(default=lambda _: ())
+    """The staged files that an item writes, the main one first."""
+
+
+class Workers(ABC):
+    """Work and items may be pickled, so they should hold no more than they need.
+
+    `stream` and `compute` start the work, within `crew`'s limits and progress, and return a function that waits for it.
+    """
+
+    remote = False
+
+    @abstractmethod
+    def stream(
+        self, crew: Crew, work: Callable[[Item], Result], order: Order[Item, Result]
+    ) -> Callable[[], list[Result]]:
+        """Work that only reads and writes."""
+
+    @abstractmethod
+    def compute(
+        self, crew: Crew, work: Callable[[Device, Item], Result], order: Order[Item, Result]
+    ) -> Callable[[], list[Result]]:
+        """Work that holds its item on a device."""
+
+    @abstractmethod
+    def open(self) -> None:
+        """Get ready now, and not at the first use. Call it before importing torch, which a GPU's start can overlap."""
+
+    @abstractmethod
+    def unspread(self, what: str) -> list[str]:
+        """A note that something ran on `device` alone, if there are other workers."""
+
+    @abstractmethod
+    def require(self, files: Iterable[Path]) -> None:
+        """From now on, refuse a worker that does not see these files and folders as this process does."""
+
+    @property
+    @abstractmethod
+    def device(self) -> Device:
+        """For work that cannot be spread, and stays in this process."""
+
+    @property
+    @abstractmethod
+    def facts(self) -> Json:
+        """What the bytes of an output depend on. The number of workers is not among that."""
+
+    @property
+    @abstractmethod
+    def described(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def crowded(self) -> set[str]:
+        """The tensors that ran out of memory, and were done again in smaller chunks."""
+
+
+class Machine(Workers):
+    """Threads of this process, on one device or on several."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+
+    @cached_property
+    def _devices(self) -> list[Device]:
+        first, *others = devices = start_devices(self._names)
+        for other in others:
+            if other.kind != first.kind:
+                raise QConvertError(
+                    f"The devices are unlike: {first.described}, and {other.described}. The output would depend on "
+                    "which of them got a tensor. Name cards of one model."
+                )
+        return devices
+
+    def stream(
+        self, crew: Crew, work: Callable[[Item], Result], order: Order[Item, Result]
+    ) -> Callable[[], list[Result]]:
+        return crew.start(partial(_do, work, order), order.items, order.size)
+
+    def compute(
+        self, crew: Crew, work: Callable[[Device, Item], Result], order: Order[Item, Result]
+    ) -> Callable[[], list[Result]]:
+        works = [partial(_do, partial(work, device), order) for device in self._devices]
+        return crew.spread(works, order.items, order.size, self.device.threads)
+
+    def open(self) -> None:
+        _ = self._devices
+
+    def unspread(self, what: str) -> list[str]:
+        return [f"{what} cannot be spread, and ran on {self.device} alone."] if self._names[1:] else []
+
+    def require(self, files: Iterable[Path]) -> None:
+        pass
+
+    @property
+    def device(self) -> Device:
+        return self._devices[0]
+
+    @property
+    def facts(self) -> Json:
+        return {"the device": self.device.kind, "torch's version": self.device.torch_version}
+
+    @property
+    def described(self) -> str:
+        if not self._devices[1:]:
+            return self.device.described
+        return f"{','.join(str(device.torch) for device in self._devices)}: {self.device.kind}"
+
+    @property
+    def crowded(self) -> set[str]:
+        return {name for device in self._devices for name in device.crowded}
+
+
+def _do(work: Callable[[Item], Result], order: Order[Item, Result], item: Item) -> Result:
+    result = work(item)
+    if order.done:
+        order.done(item, result)
+    return result

@@ -1,0 +1,202 @@
+"""`tune`: check the inputs, train, write the result, and publish it only if it is better."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qconvert.calibration.blockwise_model import Weights
+from qconvert.calibration.dataset import Corpus
+from qconvert.calibration.empty_model import build, switch_caches_off
+from qconvert.calibration.inputs import Request
+from qconvert.calibration.runner import running_dtype
+from qconvert.calibration.sequences import Windows, text_windows
+from qconvert.checkpoint.destination import Destination
+from qconvert.checkpoint.inputs import InputFiles
+from qconvert.checkpoint.pipeline import was_pipeline
+from qconvert.checkpoint.publishing import Output
+from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate
+from qconvert.checkpoint.staging import LONE_FILE
+from qconvert.commands.verify import verify
+from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors, quiet_and_explained
+from qconvert.integrations.library import some
+from qconvert.planning.recipe import Calibration
+from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
+from qconvert.readers.checkpoint import Converted, NotConvertedError, open_converted
+from qconvert.readers.source import open_source
+from qconvert.readers.tensors import Reader
+from qconvert.reports.report import TuneReport, VerifyReport
+from qconvert.runtime.device import Device, open_device
+from qconvert.runtime.scheduler import Progress
+from qconvert.training.tuning.loop import descend
+from qconvert.training.tuning.rewriting import rewrite, side_files, sound_changes
+from qconvert.training.tuning.student import Student
+from qconvert.training.tuning.teacher import Lesson, Teacher, mean_kl, predictions_in
+
+_LEARNING = 3
+"""A window's forward and backward pass, over the forward pass alone."""
+
+
+class _NoBetter(Exception):
+    """Leaves the staged output unpublished."""
+
+
+def tune(
+    path: PathLike,
+    original: PathLike,
+    output: PathLike,
+    *,
+    calibration: PathLike | None = None,
+    calibration_windows: int = TUNING_WINDOWS,
+    calibration_length: int = Calibration.length,
+    sampled: float | None = None,
+    steps: int = Schedule.steps,
+    batch_size: int = Schedule.batch_size,
+    learning_rate: float = Schedule.learning_rate,
+    train_weights: bool = False,
+    seed: int = 0,
+    trust_remote_code: bool = False,
+    device: str | torch.device = "auto",
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> TuneReport:
+    """Train a converted language model to predict what its original does, and write it in the same layout and size.
+
+    The keywords are the flags of `qconvert tune`. Some of the text is held back. If the result does no better on that,
+    nothing is written, and the report's `ok` is false. `progress` is called with the work done and the work in all.
+    Raises QConvertError on bad input.
+    """
+    started = time.perf_counter()
+    schedule = Schedule(steps, batch_size, learning_rate, train_weights, seed)
+    options = Calibration(calibration_windows, calibration_length, sampled)
+    with explained_os_errors():
+        if not isinstance(corpus := Request.of(calibration, None, trust_remote_code).data, Corpus | None):
+            raise QConvertError("tune takes a file of text as `calibration`, or 'self', but no batches.")
+        converted, source = _opened(path, original)
+        planned = _output(converted, source, output, overwrite)
+        destination, opened = planned.destination, open_device(device)
+        reader = Reader(converted, opened)
+
+        with suppress(_NoBetter), _running(opened), planned.staged() as staging:
+            measured = _measured(converted, source, opened)
+            weights = _original(converted, source, opened, trust_remote_code)
+            windows = text_windows(weights, corpus, options, seed, None, opened.torch, trust_remote_code, progress)
+            advance = _counter(progress, len(windows.given) + len(windows.sampled) + _LEARNING * steps * batch_size)
+            training, held_back = Teacher(weights, windows, opened.torch, seed).lessons(advance)
+            judge = partial(_kl_as_loaded, weights.model, windows, held_back, batch_size, opened.torch)
+            before = after = judge(converted)
+
+            student = Student(weights, reader, measured, train_weights)
+            taken, snapshot = descend(
+                student, windows, training, held_back, schedule, opened.torch, lambda n: advance(_LEARNING * n)
+            )
+            del student
+            changes = sound_changes(reader, source, snapshot)
+            notes = list(_notes(windows, len(held_back), snapshot.keys() - changes.keys()))
+            if changes:
+                about = vars(schedule) | windows.about() | {"steps_kept": taken}
+                outcomes = rewrite(reader, changes, {t.name: t.error for t in measured.tensors}, about, staging)
+                after = judge(written := open_converted(staging.path(Path() if destination.is_folder else LONE_FILE)))
+            if not after < before:
+                raise _NoBetter
+
+    better = after < before
+    return TuneReport(
+        path=destination.path if better else converted.path,
+        layout=converted.layout.name,
+        tensors=[written.tensor_report(o.record, o.error) for o in outcomes] if better else measured.tensors,
+        notes=notes,
+        kl_before=before,
+        kl_after=after,
+        held_back_tokens=predictions_in(held_back),
+        steps=taken,
+        device=opened.described,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _opened(path: PathLike, original: PathLike) -> tuple[Converted, Checkpoint]:
+    if was_pipeline(path := locate(path)):
+        raise QConvertError(f"tune trains language models, and {path} is a pipeline.")
+    try:
+        converted = open_converted(path)
+    except NotConvertedError as error:
+        raise QConvertError(f"{error} The order is: OUT ORIGINAL.") from None
+    if converted.foreign:
+        raise QConvertError(f"tune takes qconvert's own output, and {converted.layout.name} wrote {path}.")
+    converted.require_sound()
+    return converted, open_source(original)
+
+
+def _output(converted: Converted, source: Checkpoint, output: PathLike, overwrite: bool) -> Output:
+    is_folder = converted.path.is_dir()
+    destination = Destination.choose(output, f"{converted.path.stem}.tuned", is_folder)
+    names = [*converted.shard_names, *converted.own_files, *side_files(converted)]
+    own, original = converted.input_files(names), InputFiles.of([source.path], source.shards, source.side_paths)
+    inputs = InputFiles(own.roots + original.roots, {**own.stamps, **original.stamps})
+    files = [converted.path / name for name in {*names}] if is_folder else [converted.path]
+    return Output(destination, inputs, names, sum(file.stat().st_size for file in files if file.exists()), overwrite)
+
+
+def _measured(converted: Converted, source: Checkpoint, device: Device) -> VerifyReport:
+    """Each tensor's error. One that is too large is a reason to tune, but any other problem rules it out."""
+    report = verify(converted.path, source.path, device=device.torch)
+    for problem in report.problems:
+        if problem.kind != "error":
+            raise QConvertError(f"{problem.message} `qconvert verify` lists all that is wrong.")
+    return report
+
+
+def _original(converted: Converted, source: Checkpoint, device: Device, trust: bool) -> Weights:
+    if "model_type" not in (source.config or {}):
+        raise QConvertError(f"tune runs a model of transformers, and {source.path} has no {CONFIG} that names one.")
+    dtype = running_dtype(converted.records.values(), device.torch)
+    model = build(source, torch.bfloat16 if dtype == torch.float16 else dtype, trust)  # gradients vanish in float16
+    if getattr(model, "main_input_name", None) != "input_ids":
+        raise QConvertError(f"tune trains on text, which {type(model).__name__} does not read.")
+    switch_caches_off(model)
+    return Weights(model, source, converted.records.values(), device, 0)
+
+
+def _kl_as_loaded(
+    like: Any, windows: Windows, lessons: Sequence[Lesson], size: int, device: torch.device, converted: Converted
+) -> float:
+    """From the files, through the loader and its kernels."""
+    from qconvert.integrations.transformers_load import load_model
+
+    with quiet_and_explained(f"transformers cannot run {type(like).__name__} quantized on {device}"):
+        model = load_model(converted, type(like), like.config, dtype=like.dtype, device_map=device).eval()
+    return mean_kl(model, windows, lessons, size, device)
+
+
+def _counter(progress: Progress | None, total: int) -> Callable[[int], None]:
+    done = 0
+
+    def advance(more: int) -> None:
+        nonlocal done
+        done += more
+        if progress:
+            progress(done, total)
+
+    advance(0)
+    return advance
+
+
+def _notes(windows: Windows, held_back: int, unchanged: Collection[str]) -> Iterator[str]:
+    yield f"Of {windows.described()}, tune held {held_back} back."
+    yield from windows.notes
+    if unchanged:
+        yield f"Training took {some(unchanged)} too far from the original to verify, and so they are as they were."
+
+
+@contextmanager
+def _running(device: Device) -> Iterator[None]:
+    try:
+        with torch.inference_mode(False), torch.no_grad(), device.current():
+            yield
+    except torch.OutOfMemoryError:
+        raise OutOfMemory("The GPU ran out of memory. Lower --batch-size or --calibration-length.") from None

@@ -1,0 +1,144 @@
+"""Running a quantized model beside its original on a text. Needs the transformers extra."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.source import Checkpoint
+from qconvert.errors import QConvertError, quiet_and_explained, require_extra
+from qconvert.reports.report import Divergence
+from qconvert.runtime.device import Device, total_memory
+
+WINDOW, WINDOWS = 512, 32
+_SHORTEST = 8
+_MASK_EVERY = 7
+
+Prediction = tuple[Tensor, Tensor]
+"""Log-probabilities [tokens, vocabulary], and the token that each row should have predicted."""
+
+
+class Evaluator:
+    """A language model's architecture and tokenizer, to be run with one set of weights after another.
+
+    Causal models predict each next token, masked ones every seventh token, and encoder-decoder models
+    the second half of a window from the first.
+    """
+
+    def __init__(self, source: Checkpoint, device: torch.device) -> None:
+        require_extra("transformers", "--text")
+        import transformers
+
+        folder = source.path if source.is_folder else source.path.parent
+        self._source = source
+        with quiet_and_explained(f"transformers cannot open the configuration and tokenizer in {folder}"):
+            self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            vars(self._config).pop("quantization_config", None)  # its weights come decoded
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        classes = {
+            "seq2seq": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+            "masked": transformers.MODEL_FOR_MASKED_LM_MAPPING,
+            "causal": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        }
+        kind = next((kind for kind, known in classes.items() if type(self._config) in known), None)
+        if kind is None or (kind == "causal" and getattr(self._config, "is_encoder_decoder", False)):
+            raise QConvertError(f"--text runs language models, and {self._config.model_type} is not one.")
+        self._kind, self._class = kind, classes[kind][type(self._config)]
+        self.device, self.dtype = _placement(sum(tensor.size for tensor in source.tensors.values()), device)
+
+    def windows(self, text: str, count: int = WINDOWS) -> Tensor:
+        """Up to `count` windows, spread evenly over the text."""
+        tokenizer = self._tokenizer
+        with quiet_and_explained("The tokenizer failed"):
+            tokens = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long)
+            # Models that were trained to start with a mark, such as Gemma, do badly without it.
+            marked = self._kind == "causal" and tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+        if len(tokens) < _SHORTEST:
+            raise QConvertError(f"The text gives {len(tokens)} tokens, and at least {_SHORTEST} are needed.")
+        room = getattr(self._config, "max_position_embeddings", WINDOW) - 2 * self._masked - marked
+        length = min(WINDOW, len(tokens), room)
+        whole = tokens[: len(tokens) // length * length].view(-1, length)
+        chosen = whole[:: max(1, len(whole) // count)][:count]
+        return torch.nn.functional.pad(chosen, (1, 0), value=tokenizer.bos_token_id) if marked else chosen
+
+    @property
+    def _masked(self) -> bool:
+        return self._kind == "masked"
+
+    def original_weights(self) -> dict[str, Tensor]:
+        cpu = Device(torch.device("cpu"))
+        return {name: cpu.load(tensor)[0] for name, tensor in self._source.tensors.items()}
+
+    def model(self, weights: Mapping[str, Tensor]) -> Any:
+        with quiet_and_explained(f"transformers cannot build {self._class.__name__} from these weights"):
+            model, info = self._class.from_pretrained(
+                None, config=self._config, state_dict=dict(weights), dtype=self.dtype, output_loading_info=True
+            )
+        if missing := sorted(info["missing_keys"]):
+            raise QConvertError(f"--text runs {self._class.__name__}, and the checkpoint lacks its {missing[0]}.")
+        with quiet_and_explained(f"The model cannot be put on {self.device}"):
+            return model.to(self.device).eval()
+
+    def loaded(self, load: Callable[..., Any]) -> Any:
+        """The model that `load` makes of the class, the config and `dtype`."""
+        with quiet_and_explained(f"transformers cannot run {self._class.__name__} quantized on {self.device}"):
+            return load(self._class, self._config, dtype=self.dtype).to(self.device).eval()
+
+    def predictions(self, model: Any, windows: Tensor) -> Iterator[Prediction]:
+        for window in windows.to(self.device):
+            with quiet_and_explained("The model failed on the text"), torch.no_grad():
+                logits, targets = self._predict(model, window)
+                scores = logits.float().log_softmax(dim=-1)
+            yield scores, targets
+
+    def _predict(self, model: Any, window: Tensor) -> tuple[Tensor, Tensor]:
+        if self._kind == "causal":
+            return model(window[None], use_cache=False).logits[0, :-1], window[1:]
+        if self._masked:
+            tokenizer = self._tokenizer
+            framed = window.new_tensor([tokenizer.cls_token_id, *window.tolist(), tokenizer.sep_token_id])
+            framed[1:-1:_MASK_EVERY] = tokenizer.mask_token_id
+            return model(framed[None]).logits[0, 1:-1:_MASK_EVERY], window[::_MASK_EVERY]
+        given, targets = window.chunk(2)
+        return model(given[None], labels=targets[None]).logits[0], targets
+
+
+def divergence(original: Iterable[Prediction], quantized: Iterable[Prediction]) -> Divergence:
+    sums, tokens = torch.zeros(4, dtype=torch.float64), 0
+    for (before, _), (after, targets) in zip(original, quantized, strict=True):
+        before = before.to(after.device)
+        kl = torch.where(before.isinf(), 0.0, before.exp() * (before - after)).sum(dim=1)
+        losses = (-scores.gather(1, targets[:, None])[:, 0] for scores in (before, after))
+        sums += torch.stack([kl, *losses, before.argmax(dim=1) == after.argmax(dim=1)]).double().sum(dim=1).cpu()
+        tokens += len(targets)
+    kl_mean, loss_before, loss_after, agreement = (sums / tokens).tolist()
+    return Divergence(kl_mean, math.exp(min(loss_before, 700)), math.exp(min(loss_after, 700)), agreement, tokens)
+
+
+def compare_models(evaluator: Evaluator, windows: Tensor, quantized: Callable[[], Any]) -> Divergence:
+    """One model is in memory at a time. Meanwhile the original's predictions wait in temporary files."""
+    with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch:
+        files = [Path(scratch) / f"{index}.pt" for index in range(len(windows))]
+        model = evaluator.model(evaluator.original_weights())
+        for file, prediction in zip(files, evaluator.predictions(model, windows), strict=True):
+            with file.open("wb") as stream:
+                torch.save(prediction, stream)
+        del model
+        stored = (torch.load(file, weights_only=True) for file in files)
+        return divergence(stored, evaluator.predictions(quantized(), windows))
+
+
+def _placement(parameters: int, device: torch.device) -> tuple[torch.device, torch.dtype]:
+    """float32 if there is room, else bfloat16; on the CPU if the GPU has room for neither."""
+    rooms = [(torch.device("cpu"), total_memory(torch.device("cpu")))]
+    if device.type == "cuda":
+        rooms.insert(0, (device, torch.cuda.mem_get_info(device)[0]))
+    for place, room in rooms:
+        for dtype in (torch.float32, torch.bfloat16):
+            if parameters * dtype.itemsize * 1.2 + 2e9 < room:
+                return place, dtype
+    raise QConvertError(f"--text has to hold the model's {parameters:,} weights in memory, and there is too little.")

@@ -1,0 +1,80 @@
+"""Finding the column scales that another tool folded into the layer before, as AWQ and SmoothQuant do.
+
+Without them such a checkpoint would seem far from its original. A vector is read off the layer that it was folded
+into, and is believed only if it also brings the layers that read that one closer to their originals.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qconvert.containers.safetensors import Placed
+from qconvert.errors import QConvertError
+from qconvert.methods.balance import link_vectors
+from qconvert.models.roles import Model
+from qconvert.models.smoothing import Link
+from qconvert.planning.selection import Choice
+from qconvert.planning.smoothing import Folding, plan_folds
+from qconvert.readers.checkpoint import Converted
+from qconvert.runtime.device import Device
+from qconvert.weights.measure import nearly_equal
+
+_CLEARLY_CLOSER = 0.95
+"""An estimate from quantized rows is never exactly 1, so it must do better than chance."""
+
+
+def with_recovered_folds(converted: Converted, sources: Mapping[str, Placed], device: Device) -> Converted:
+    assert converted.foreign is not None
+    theirs, records = converted.foreign.tensors, converted.records
+    choices = {name: Choice(r.source, r.role, r.kept, balance=not r.kept) for name, r in records.items()}
+    folding = plan_folds(Model(theirs, converted.foreign.config), choices, converted.foreign.is_folder)
+    found: dict[str, Tensor] = {}
+
+    def both(name: str) -> tuple[Tensor, Tensor]:
+        return device.load(theirs[name])[0].float(), device.load(sources[name])[0].float()
+
+    def recover(link: Link) -> None:
+        if (scales := _scales(link, *both(link.feeder.name), _columns(folding, link, found))) is None:
+            return
+        vectors, (stored, original) = link_vectors(link, scales), both(link.readers[0])
+        before, after = (_off_course(t, original) for t in (stored, stored * vectors[link.columns_vector]))
+        if after < before * (_CLEARLY_CLOSER if link.norm_offset is None else 1):
+            found.update(vectors)
+
+    # Norms come first: a layer's rows are compared once its own columns are put right.
+    for link in sorted(folding.links, key=lambda link: link.norm_offset is None):
+        if all(name in sources for name in (link.feeder.name, *link.readers)):
+            with suppress(QConvertError):  # a tensor that cannot be read is met again, and reported, later
+                recover(link)
+
+    folded = {}
+    for name, fold in folding.folds.items():
+        rows, columns = (vector if vector in found else None for vector in (fold.rows, fold.columns))
+        if rows or columns:
+            folded[name] = replace(records[name], fold=replace(fold, rows=rows, columns=columns))
+    as_bytes = {name: vector.cpu().numpy().tobytes() for name, vector in found.items()}
+    return replace(converted, records=records | folded, vectors=as_bytes)
+
+
+def _columns(folding: Folding, link: Link, found: Mapping[str, Tensor]) -> Tensor | float:
+    return found.get(folding.folds[link.feeder.name].columns or "", 1.0)
+
+
+def _scales(link: Link, stored: Tensor, original: Tensor, columns: Tensor | float) -> Tensor | None:
+    """What the feeder's outputs were multiplied by; None for a norm that is unchanged."""
+    if link.norm_offset is None:
+        stored, original = (stored * columns)[-link.length :], original[-link.length :]
+        scales = (stored * original).sum(dim=1) / original.square().sum(dim=1)
+    elif nearly_equal(stored, original):
+        return None
+    else:
+        scales = (stored + link.norm_offset) / (original + link.norm_offset)
+    return torch.where(scales.isfinite() & (scales > 0), scales, 1.0)
+
+
+def _off_course(stored: Tensor, original: Tensor) -> Tensor:
+    """How far the rows point away from the original's, whatever their lengths, which another fold may have changed."""
+    return (1 - torch.cosine_similarity(stored, original, dim=-1, eps=1e-30)).sum()
