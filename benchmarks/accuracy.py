@@ -93,7 +93,7 @@ class Bench:
         self._weights = self._evaluator.original_weights()
         original = self._evaluator.model(self._weights)
         self._expected = [list(self._evaluator.predictions(original, windows)) for windows in self._windows]
-        self.records = [job.record for job in make_plan(self._source, Recipe()).jobs if job.record.form]
+        self.entries = [job.entry for job in make_plan(self._source, Recipe()).jobs if job.entry.qspec]
 
     def _score(self, model: Any) -> Scores:
         wiki, code = (
@@ -105,7 +105,7 @@ class Bench:
     def peer(self, name: str) -> Scores:
         """On the very tensors that qconvert quantizes."""
         weights = dict(self._weights)
-        for record in self.records:
+        for record in self.entries:
             matrix = to_matrix(weights[record.name], record.view).to(self._evaluator.device, torch.float32)
             with torch.no_grad():
                 weights[record.name] = from_matrix(PEERS[name][2](matrix).float().contiguous(), record)
@@ -137,7 +137,7 @@ class Bench:
     def _loaded(self, path: Path, options: Mapping[str, Any]) -> Any:
         device = self._evaluator.device
         # With float16 scales the stock loader gives float16 weights, which a float32 model cannot use.
-        if options.get("layout") in STOCK_LAYOUTS and self.records[0].source.dtype != "F16":
+        if options.get("layout") in STOCK_LAYOUTS and self.entries[0].source.dtype != "F16":
             return _stock_model(path, device)
         if options.get("activations"):  # only a model that stays quantized rounds them
             return qconvert.from_pretrained(path, dtype=torch.float32, device_map=device)
@@ -161,7 +161,7 @@ def _row(name: str, bits: float | str, scores: Scores, *rest: str) -> Row:
 
 def _blind_mix(bench: Bench, bits: float, seed: int) -> dict[str, str]:
     """The default scheme, with tensors picked at random for int3 until it fits."""
-    names = [record.name for record in bench.records]
+    names = [record.name for record in bench.entries]
     random.Random(seed).shuffle(names)
     low, high = 1, len(names)
     while low < high:

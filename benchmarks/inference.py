@@ -16,7 +16,7 @@ from qconvert.layouts import LAYOUTS
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.nn.operators import Operators
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form, Shape2
+from qconvert.schemes.scheme import QuantSpec, Shape2
 
 SHAPES = (14336, 4096), (4096, 4096)
 TOKENS = 1, 16, 128, 4096
@@ -58,9 +58,12 @@ def microseconds(contestants: Mapping[str, Sequence[Layer]], x: Tensor) -> dict[
 
 
 def _ours(scheme: str, matrix: Tensor, **options: Any) -> Layer:
-    form, kernels = Form(parse_scheme(scheme), (len(matrix), matrix.shape[1]), **options), kernels_for(matrix.device)
-    parts = Parts(**LAYOUTS["native"].write(quantize_matrix(matrix, form, "rtn", kernels), kernels))
-    return partial(Operators(form).linear, parts=parts, bias=None)
+    qspec, kernels = (
+        QuantSpec(parse_scheme(scheme), (len(matrix), matrix.shape[1]), **options),
+        kernels_for(matrix.device),
+    )
+    parts = Parts(**LAYOUTS["native"].write(quantize_matrix(matrix, qspec, "rtn", kernels), kernels))
+    return partial(Operators(qspec).linear, parts=parts, bias=None)
 
 
 def _bitsandbytes(matrix: Tensor) -> Layer:

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qconvert.formatting import counted, size
-from qconvert.reports.catalogue import Entry
+from qconvert.reports.catalogue import SchemeInfo
 from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport, VerifyReport
 from qconvert_cli.terminal import console, plain
 
@@ -166,7 +166,7 @@ def dequantized(report: Report) -> None:
     _notes(report)
 
 
-def schemes(entries: Sequence[Entry]) -> None:
+def schemes(entries: Sequence[SchemeInfo]) -> None:
     rows = [
         (e.name, f"{e.bits_per_weight:.2f}", f"{e.typical_error:.4f}", ", ".join(e.layouts), e.about) for e in entries
     ]

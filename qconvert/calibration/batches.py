@@ -65,7 +65,7 @@ def text_batches(
 ) -> Batches:
     model, options = weights.model, plan.recipe.calibration or Calibration()
     windows = text_windows(weights, corpus, options, plan.recipe.seed, plan.max_memory, device, trust, progress)
-    extra = {} if any(job.calibrated and job.record.role == "head" for job in plan.jobs) else last_logits_only(model)
+    extra = {} if any(job.calibrated and job.entry.role == "head" for job in plan.jobs) else last_logits_only(model)
     calls = [
         Call(model, (), windows.inputs(ids) | extra)
         for kind in (windows.given, windows.sampled)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED, Record
+from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED, ManifestEntry
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import QConvertError
 from qconvert.integrations.library import some
 from qconvert.integrations.load_into import library_of, unsaved_buffers
-from qconvert.nn.matching import Entry, match
+from qconvert.nn.matching import Binding, match
 from qconvert.runtime.device import Device
 from qconvert.weights.views import from_matrix
 
@@ -54,11 +54,11 @@ class Weights:
     """
 
     def __init__(
-        self, model: nn.Module, source: Checkpoint, records: Iterable[Record], device: Device, whole_up_to: int
+        self, model: nn.Module, source: Checkpoint, entries: Iterable[ManifestEntry], device: Device, whole_up_to: int
     ) -> None:
         self.model, self.source, self._device = model, source, device
         library = library_of(model)
-        found = match(model, library.sources({record.name: record for record in records}), library.ties())
+        found = match(model, library.sources({entry.name: entry for entry in entries}), library.ties())
         missing, _ = library.unexcused([slot.name for slot in found.missing if not slot.is_buffer], ())
         if missing:
             raise QConvertError(f"{source.path} does not fit {type(model).__name__}: it lacks {some(missing)}.")
@@ -68,43 +68,45 @@ class Weights:
             real = {name: b for name, b in module._buffers.items() if b is not None and not b.is_meta}
             module._buffers.update({name: buffer.to(device.torch) for name, buffer in real.items()})
 
-        self.blocks, self.entries = list(blocks_of(model)), found.entries
-        self.nbytes = sum(math.prod(entry.slot.shape) * entry.slot.dtype.itemsize for entry in found.entries)
-        self._by_module: dict[nn.Module, list[Entry]] = {}
+        self.blocks, self.bindings = list(blocks_of(model)), found.bindings
+        self.nbytes = sum(math.prod(binding.slot.shape) * binding.slot.dtype.itemsize for binding in found.bindings)
+        self._by_module: dict[nn.Module, list[Binding]] = {}
         inside = {module for block in self.blocks for module in block.modules()}
         self._resident: set[str] = set()
-        for entry in found.entries:
-            for slot in (entry.slot, *entry.tied):
-                self._by_module.setdefault(slot.module, []).append(entry)
-            head = all(record.role == "head" for record in entry.source.records)
-            outside = any(slot.module not in inside for slot in (entry.slot, *entry.tied))
+        for binding in found.bindings:
+            for slot in (binding.slot, *binding.tied):
+                self._by_module.setdefault(slot.module, []).append(binding)
+            head = all(entry.role == "head" for entry in binding.source.entries)
+            outside = any(slot.module not in inside for slot in (binding.slot, *binding.tied))
             if (outside and not head) or self.nbytes <= whole_up_to:
-                self._resident.add(entry.slot.name)
-                install(entry, self._read(entry))
+                self._resident.add(binding.slot.name)
+                install(binding, self._read(binding))
 
-    def _read(self, entry: Entry) -> Tensor:
-        bands = [[self._device.load(self.source.tensors[r.name])[0] for r in band] for band in entry.source.bands]
-        return entry.source.assemble(bands).to(entry.slot.dtype).contiguous()
+    def _read(self, binding: Binding) -> Tensor:
+        bands = [[self._device.load(self.source.tensors[r.name])[0] for r in band] for band in binding.source.bands]
+        return binding.source.assemble(bands).to(binding.slot.dtype).contiguous()
 
     @contextmanager
     def lent(self, module: nn.Module) -> Iterator["Loan"]:
-        entries = {entry.slot.name: entry for inner in module.modules() for entry in self._by_module.get(inner, ())}
-        borrowed = [entry for name, entry in entries.items() if name not in self._resident]
+        bindings = {
+            binding.slot.name: binding for inner in module.modules() for binding in self._by_module.get(inner, ())
+        }
+        borrowed = [binding for name, binding in bindings.items() if name not in self._resident]
         try:
-            for entry in borrowed:
-                install(entry, self._read(entry))
-            loan = Loan(entries.values())
+            for binding in borrowed:
+                install(binding, self._read(binding))
+            loan = Loan(bindings.values())
             yield loan
             loan.use(rounded=False)
         finally:
-            for entry in borrowed:
-                install(entry, torch.empty(entry.slot.shape, dtype=entry.slot.dtype, device="meta"))
+            for binding in borrowed:
+                install(binding, torch.empty(binding.slot.shape, dtype=binding.slot.dtype, device="meta"))
 
 
-def install(entry: Entry, tensor: Tensor) -> None:
+def install(binding: Binding, tensor: Tensor) -> None:
     """A tensor that was computed from trained ones goes in as it is, so that gradients reach those."""
     parameter: Any = tensor if tensor.requires_grad else nn.Parameter(tensor, False)
-    for slot in (entry.slot, *entry.tied):
+    for slot in (binding.slot, *binding.tied):
         if slot.is_buffer:
             slot.module._buffers[slot.attribute] = tensor
         else:
@@ -114,29 +116,29 @@ def install(entry: Entry, tensor: Tensor) -> None:
 class Loan:
     """A block's tensors in two versions: as the source has them, and with what has been rounded so far."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        self._entries = {entry.slot.name: entry for entry in entries}
-        self._original = {name: getattr(e.slot.module, e.slot.attribute).data for name, e in self._entries.items()}
+    def __init__(self, bindings: Iterable[Binding]) -> None:
+        self._bindings = {binding.slot.name: binding for binding in bindings}
+        self._original = {name: getattr(e.slot.module, e.slot.attribute).data for name, e in self._bindings.items()}
         self._rounded: dict[str, Tensor] = {}
-        self._by_address = {_address(self._original[name]): entry for name, entry in self._entries.items()}
-        self.names = {record.name for entry in self._entries.values() for record in entry.source.records}
+        self._by_address = {_address(self._original[name]): binding for name, binding in self._bindings.items()}
+        self.names = {entry.name for binding in self._bindings.values() for entry in binding.source.entries}
 
     def use(self, rounded: bool) -> None:
         for name, tensor in self._rounded.items():
-            install(self._entries[name], tensor if rounded else self._original[name])
+            install(self._bindings[name], tensor if rounded else self._original[name])
 
     def replace(self, matrices: Mapping[str, Tensor]) -> None:
         """Take decoded matrices, by their source tensors' names."""
-        for name, entry in self._entries.items():
-            source, first = entry.source, 0
+        for name, binding in self._bindings.items():
+            source, first = binding.source, 0
             for band in source.bands:
-                for expert, record in enumerate(band):
-                    if record.name not in matrices:
+                for expert, entry in enumerate(band):
+                    if entry.name not in matrices:
                         continue
                     if name not in self._rounded:
                         self._rounded[name] = self._original[name].clone()
-                        self._by_address[_address(self._rounded[name])] = entry
-                    tensor = from_matrix(matrices[record.name], record)
+                        self._by_address[_address(self._rounded[name])] = binding
+                    tensor = from_matrix(matrices[entry.name], entry)
                     if source.kind == "stacked":
                         self._rounded[name][expert, first : first + len(tensor)] = tensor
                     else:
@@ -145,17 +147,17 @@ class Loan:
 
     def spans(self, weight: Tensor) -> tuple[Span, ...]:
         """What a view [out, in] of a lent tensor, or a convolution's whole weight, is in the source, if anything."""
-        entry = self._by_address.get(_address(weight))
-        if entry is None or entry.source.kind == "other" or len(shape := entry.slot.shape) < 2:
+        binding = self._by_address.get(_address(weight))
+        if binding is None or binding.source.kind == "other" or len(shape := binding.slot.shape) < 2:
             return ()
-        source, record = entry.source, entry.source.records[0]
+        source, entry = binding.source, binding.source.entries[0]
         if weight.dim() > 2:
-            whole = source.kind == "same" and record.view == ROWS_FIRST and weight.shape == shape
-            return (Span(record.name, 0, shape[0]),) if whole and weight.is_contiguous() else ()
-        if len(shape) > 2 and record.view == ROWS_FIRST and source.kind != "stacked":
+            whole = source.kind == "same" and entry.view == ROWS_FIRST and weight.shape == shape
+            return (Span(entry.name, 0, shape[0]),) if whole and weight.is_contiguous() else ()
+        if len(shape) > 2 and entry.view == ROWS_FIRST and source.kind != "stacked":
             return ()
         expert, place = divmod(int(weight.storage_offset()), shape[-2] * shape[-1])
-        if (record.view == TRANSPOSED) == (source.kind == "transposed"):
+        if (entry.view == TRANSPOSED) == (source.kind == "transposed"):
             (height, width), strides, first = shape[-2:], (shape[-1], 1), place / shape[-1]
         else:
             (width, height), strides, first = shape[-2:], (1, shape[-1]), place
@@ -164,7 +166,7 @@ class Loan:
         start, stop = int(first), int(first) + len(weight)
         if source.kind != "stacked":
             before = (expert + source.chunk) * height
-            return (Span(record.name, before + start, before + stop),)
+            return (Span(entry.name, before + start, before + stop),)
         spans = []
         for band in source.bands:
             rows = band[expert].source.shape[0]

@@ -44,7 +44,7 @@ class _Gathering:
 
     def routed(self, site: Site) -> bool:
         """Whether its tokens depend on a router, and so differ between batches and between the two models."""
-        return any(span.name in self._pending and self._pending[span.name].record.role == "expert" for span in site)
+        return any(span.name in self._pending and self._pending[span.name].entry.role == "expert" for span in site)
 
     def add(self, rounded: Sequence[Sighting], original: Sequence[Sighting]) -> None:
         by_input: dict[int, _Sums] = {}

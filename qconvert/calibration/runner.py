@@ -11,7 +11,7 @@ from qconvert.calibration.dataset import Corpus
 from qconvert.calibration.empty_model import build, switch_caches_off, weightless_copy
 from qconvert.calibration.forward_threads import Pair, walk
 from qconvert.calibration.inputs import Request
-from qconvert.checkpoint.entry import Record
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.planning.plan import Job, Plan
 from qconvert.runtime.device import Device, total_memory
@@ -23,9 +23,9 @@ Visit = Callable[[Loan, list[Pair], dict[str, Job]], None]
 _SMALL_MODEL = 2 * 10**8
 
 
-def running_dtype(records: Iterable[Record], device: torch.device) -> torch.dtype:
+def running_dtype(entries: Iterable[ManifestEntry], device: torch.device) -> torch.dtype:
     """float32 where it costs little. Otherwise float16 for a model that was made in it, and bfloat16 for the rest."""
-    quantized = [record.source for record in records if record.form]
+    quantized = [entry.source for entry in entries if entry.qspec]
     if device.type != "cuda" or sum(tensor.size for tensor in quantized) < _SMALL_MODEL:
         return torch.float32
     return torch.float16 if quantized[0].dtype == "F16" else torch.bfloat16
@@ -35,13 +35,13 @@ class Tour:
     def __init__(self, plan: Plan, device: Device, request: Request, progress: Progress | None) -> None:
         self.device, (data, model, trust) = device, request
         with self._running():
-            records = [job.record for job in plan.jobs]
-            dtype = running_dtype(records, device.torch)
+            entries = [job.entry for job in plan.jobs]
+            dtype = running_dtype(entries, device.torch)
             blank = build(plan.source, dtype, trust) if model is None else weightless_copy(model)
             switch_caches_off(blank)
             # A user's own code may reach into its blocks from outside, so it gets all its weights if that is cheap.
             cheap = min(filter(None, [total_memory(device.torch), plan.max_memory])) // 8
-            self._weights = Weights(blank, plan.source, records, device, 0 if model is None else cheap)
+            self._weights = Weights(blank, plan.source, entries, device, 0 if model is None else cheap)
             if data is None or isinstance(data, Corpus):
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
             else:

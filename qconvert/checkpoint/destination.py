@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qconvert import _os
 from qconvert.checkpoint.folder import SUFFIX
-from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, manifest_beside, written_by_us
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, manifest_beside, written_by_qconvert
 from qconvert.checkpoint.source import PathLike, local_path
 from qconvert.containers.files import read_json
 from qconvert.errors import QConvertError
@@ -86,14 +86,14 @@ class Destination:
         """Something in the way that is no part of an earlier output."""
         if not self.is_folder:
             manifest = manifest_beside(self.path)
-            if manifest.exists() and not _listed(manifest) and not written_by_us(self.path):
+            if manifest.exists() and not _listed(manifest) and not written_by_qconvert(self.path):
                 return manifest
-            damaged = self.path.is_file() and _listed(manifest) and written_by_us(self.path) is None
-            return self.path if self.path.exists() and not (written_by_us(self.path) or damaged) else None
+            damaged = self.path.is_file() and _listed(manifest) and written_by_qconvert(self.path) is None
+            return self.path if self.path.exists() and not (written_by_qconvert(self.path) or damaged) else None
 
         # A dequantized folder has no manifest, and is known by holding nothing but what would replace it.
         listed = _listed(self.path / FOLDER_MANIFEST)
-        if not listed and not any(written_by_us(self.path / name) for name in names if name.endswith(SUFFIX)):
+        if not listed and not any(written_by_qconvert(self.path / name) for name in names if name.endswith(SUFFIX)):
             return self.path
         known = {self.path / name for name in (*(listed or names), FOLDER_MANIFEST)}
         files = (file for file in sorted(self.path.rglob("*")) if file.is_symlink() or not file.is_dir())

@@ -6,15 +6,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from qconvert.containers.safetensors import DTYPE_BITS, FLOAT_DTYPES, Spec
+from qconvert.containers.safetensors import DTYPE_BITS, FLOAT_DTYPES, TensorSpec
 from qconvert.fields import Json, field, items, only, optional
 from qconvert.schemes.error_bounds import CALIBRATED
-from qconvert.schemes.scheme import Form, Scheme, Shape2
+from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 
 ROWS_FIRST, COLUMNS_LAST, TRANSPOSED = VIEWS = ("rows-first", "columns-last", "transposed")
 ROUNDINGS = ("nearest", "stochastic")
 KEPT_PART = "data"
-BLANK = "0" * 16
+PLACEHOLDER_CHECKSUM = "0" * 16
 """Stands in for a checksum while a header's length is worked out."""
 
 
@@ -32,7 +32,7 @@ class Part:
     """One stored tensor."""
 
     name: str
-    checksum: str = BLANK
+    checksum: str = PLACEHOLDER_CHECKSUM
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,18 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Record:
-    source: Spec
+class ManifestEntry:
+    source: TensorSpec
     shard: int
     role: str
     parts: Mapping[str, Part]
-    form: Form | None = None
+    qspec: QuantSpec | None = None
     """None for a tensor that is kept, and `kept` then says why; and for one in a format that can only be decoded."""
     kept: str | None = None
     view: str = ROWS_FIRST
     rounding: str = "nearest"
     fold: Fold | None = None
-    source_checksum: str = BLANK
+    source_checksum: str = PLACEHOLDER_CHECKSUM
     tuned: bool = False
     """Whether training has moved its values."""
 
@@ -78,10 +78,10 @@ class Record:
             "dtype": self.source.dtype,
             "shape": list(self.source.shape),
             "role": self.role,
-            "scheme": self.form.scheme.name if self.form else None,
+            "scheme": self.qspec.scheme.name if self.qspec else None,
         }
-        if self.form:
-            extras = {key: getattr(self.form, key) for key in ("rank", "column_scale", "hadamard", "activations")}
+        if self.qspec:
+            extras = {key: getattr(self.qspec, key) for key in ("rank", "column_scale", "hadamard", "activations")}
             document |= {"view": self.view, "rounding": self.rounding, **{k: v for k, v in extras.items() if v}}
         else:
             document["kept"] = self.kept
@@ -93,15 +93,15 @@ class Record:
         return document | {"shard": self.shard, "source_checksum": self.source_checksum, "parts": parts}
 
     @classmethod
-    def from_json(cls, name: str, document: Json, schemes: Mapping[str, Scheme]) -> Record:
-        source = Spec(name, field(document, "dtype", str), items(document, "shape", int))
+    def from_json(cls, name: str, document: Json, schemes: Mapping[str, Scheme]) -> ManifestEntry:
+        source = TensorSpec(name, field(document, "dtype", str), items(document, "shape", int))
         only(
             document, "dtype", "shape", "role", "scheme", "view", "rounding", "rank", "column_scale", "hadamard",
             "activations", "kept", "fold", "tuned", "shard", "source_checksum", "parts",
         )  # fmt: skip
         if source.dtype not in DTYPE_BITS:
             raise ValueError(f"{name} has an unknown dtype")
-        form, kept, view, rounding = None, None, ROWS_FIRST, "nearest"
+        qspec, kept, view, rounding = None, None, ROWS_FIRST, "nearest"
         if document.get("scheme") is None:
             kept = field(document, "kept", str)
         else:
@@ -110,7 +110,7 @@ class Record:
                 raise ValueError(f"{name} has an unknown scheme, view or rounding")
             if len(source.shape) < 2 or source.dtype not in FLOAT_DTYPES:
                 raise ValueError(f"{name} is quantized, but is no float matrix")
-            form = Form(
+            qspec = QuantSpec(
                 schemes[scheme],
                 matrix_shape(source.shape, view),
                 optional(document, "rank", int, 0),
@@ -129,4 +129,4 @@ class Record:
         }
         shard, role = field(document, "shard", int), field(document, "role", str)
         checksum, tuned = field(document, "source_checksum", str), optional(document, "tuned", bool, False)
-        return cls(source, shard, role, parts, form, kept, view, rounding, fold, checksum, tuned)
+        return cls(source, shard, role, parts, qspec, kept, view, rounding, fold, checksum, tuned)

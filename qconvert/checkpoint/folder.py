@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from qconvert.checkpoint.manifest import FOLDER_MANIFEST, MANIFEST_SUFFIX, written_by_us
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, MANIFEST_SUFFIX, written_by_qconvert
 from qconvert.containers.files import contained, json_bytes, read_json
 from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
-from qconvert.containers.safetensors import Spec
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError
 from qconvert.formatting import listed
 
@@ -118,7 +118,7 @@ def weight_map(index: Path) -> dict[str, str]:
     return shards
 
 
-def index_bytes(shards: Mapping[Path, Collection[Spec]]) -> bytes:
+def index_bytes(shards: Mapping[Path, Collection[TensorSpec]]) -> bytes:
     homes = {spec.name: file.as_posix() for file, specs in shards.items() for spec in specs}
     total = sum(spec.nbytes for specs in shards.values() for spec in specs)
     return json_bytes({"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))})
@@ -168,7 +168,7 @@ def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
                 names.append(entry.name)
             continue
         loops = any(place.is_relative_to(entry.resolve()) for place in above)
-        if not (entry.name.startswith(".") or loops or any(map(written_by_us, entry.glob("*" + SUFFIX)))):
+        if not (entry.name.startswith(".") or loops or any(map(written_by_qconvert, entry.glob("*" + SUFFIX)))):
             names += [f"{entry.name}/{name}" for name in list_files(entry, above)]
     return names
 
@@ -177,5 +177,5 @@ def side_files(folder: Path, weights: Collection[str]) -> tuple[list[str], list[
     """`split_others` for a local folder, in which outputs of earlier runs may lie."""
     names = list_files(folder)
     others = (name for name in names if name.endswith(SUFFIX) and name not in weights)
-    outputs = [name.removesuffix(SUFFIX) for name in others if written_by_us(folder / name)]
+    outputs = [name.removesuffix(SUFFIX) for name in others if written_by_qconvert(folder / name)]
     return split_others(names, {*weights, *(stem + suffix for stem in outputs for suffix in (SUFFIX, MANIFEST_SUFFIX))})

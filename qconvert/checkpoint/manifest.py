@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from qconvert.checkpoint.entry import Record
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.files import checksum, contained, json_bytes
 from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
@@ -31,14 +31,14 @@ def manifest_beside(weights: Path) -> Path:
     return weights.with_suffix(MANIFEST_SUFFIX)
 
 
-def written_by_us(file: Path) -> bool | None:
+def written_by_qconvert(file: Path) -> bool | None:
     """Whether qconvert wrote a weights file; None where that cannot be read."""
     with suppress(QConvertError, OSError):
         return not {KEY, DEQUANTIZED_KEY, ADAPTER_KEY}.isdisjoint(read_header(file).metadata)
     return None
 
 
-def foreign_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+def carried_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
     """What is carried over from a header. Loaders look for `format`, so it is always there."""
     return {"format": "pt"} | {k: v for k, v in metadata.items() if k.partition(".")[0] != KEY}
 
@@ -59,7 +59,7 @@ def require_known_version(document: Json, where: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Description:
+class Manifest:
     """The records of a whole checkpoint or, read from one header, of one shard."""
 
     layout: str
@@ -67,14 +67,14 @@ class Description:
     """The weights files of a folder. Empty for a lone file, which may be renamed."""
     id: str
     """The same in all files of one conversion, so that a stray shard from another is noticed."""
-    records: Sequence[Record]
+    entries: Sequence[ManifestEntry]
     folds: Mapping[str, bytes]
     """The vectors that records name, as float32."""
     adapter: str = ""
     """The file that holds the low-rank pairs, if the weights files have no place for them."""
 
-    def _document(self, records: Sequence[Record]) -> Json:
-        schemes = {r.form.scheme.name: r.form.scheme for r in records if r.form}
+    def _document(self, entries: Sequence[ManifestEntry]) -> Json:
+        schemes = {r.qspec.scheme.name: r.qspec.scheme for r in entries if r.qspec}
         return {
             "format_version": FORMAT_VERSION,
             "layout": self.layout,
@@ -82,57 +82,59 @@ class Description:
             "shards": list(self.shards),
             **({"adapter": self.adapter} if self.adapter else {}),
             "schemes": {name: scheme.to_json() for name, scheme in sorted(schemes.items())},
-            "tensors": {record.name: record.to_json() for record in records},
+            "tensors": {entry.name: entry.to_json() for entry in entries},
         }
 
     def to_json(self) -> Json:
-        return self._document(self.records)
+        return self._document(self.entries)
 
-    def manifest(self, facts: Json, side_files: Mapping[str, str], measurements: Mapping[str, Json]) -> bytes:
+    def to_bytes(self, facts: Json, side_files: Mapping[str, str], measurements: Mapping[str, Json]) -> bytes:
         """`facts` say how the checkpoint was made, and `measurements` are added to the records of their names."""
         document: Json = {"format": KEY, "producer": f"qconvert {__version__}", **self.to_json()}
-        tensors = {name: record | measurements[name] for name, record in document.pop("tensors").items()}
+        tensors = {name: entry | measurements[name] for name, entry in document.pop("tensors").items()}
         return json_bytes(document | facts | {"side_files": dict(sorted(side_files.items())), "tensors": tensors})
 
-    def metadata(self, records: Sequence[Record], carried: Mapping[str, str]) -> dict[str, str]:
-        """The header metadata of the shard that holds `records`."""
-        document = self._document(records)
-        if used := sorted({name for record in records if record.fold for name in record.fold.vectors}):
+    def metadata(self, entries: Sequence[ManifestEntry], carried: Mapping[str, str]) -> dict[str, str]:
+        """The header metadata of the shard that holds `entries`."""
+        document = self._document(entries)
+        if used := sorted({name for entry in entries if entry.fold for name in entry.fold.vectors}):
             document["folds"] = {name: base64.b64encode(self.folds[name]).decode() for name in used}
-        metadata = foreign_metadata(carried) | {KEY: json.dumps(document, separators=(",", ":"))}
+        metadata = carried_metadata(carried) | {KEY: json.dumps(document, separators=(",", ":"))}
         return metadata | {CHECKSUM_KEY: _metadata_checksum(metadata)}
 
     def adapter_metadata(self) -> dict[str, str]:
         return {"format": "pt", ADAPTER_KEY: self.id}
 
     @classmethod
-    def from_header(cls, header: Header) -> Description:
+    def from_header(cls, header: Header) -> Manifest:
         if KEY not in header.metadata or header.metadata.get(CHECKSUM_KEY) != _metadata_checksum(header.metadata):
             raise IntegrityError(f"{header.file} has a damaged header: its metadata fails its checksum.")
         try:
             document = json.loads(header.metadata[KEY])
             require_known_version(document, header.file)
             schemes = {name: Scheme.from_json(s, name) for name, s in field(document, "schemes", dict).items()}
-            records = [Record.from_json(name, r, schemes) for name, r in field(document, "tensors", dict).items()]
+            entries = [
+                ManifestEntry.from_json(name, r, schemes) for name, r in field(document, "tensors", dict).items()
+            ]
             encoded = optional(document, "folds", dict, {})
             folds = {name: base64.b64decode(field(encoded, name, str), validate=True) for name in encoded}
-            for record in records:
-                _check_fold(record, folds)
+            for entry in entries:
+                _check_fold(entry, folds)
             shards = tuple(contained(name, header.file) for name in items(document, "shards", str))
             adapter = contained(field(document, "adapter", str), header.file) if "adapter" in document else ""
-            return cls(field(document, "layout", str), shards, field(document, "id", str), records, folds, adapter)
+            return cls(field(document, "layout", str), shards, field(document, "id", str), entries, folds, adapter)
         except (ValueError, RecursionError) as error:
             raise IntegrityError(f"{header.file} describes itself wrongly: {error}.") from None
 
 
-def _check_fold(record: Record, folds: Mapping[str, bytes]) -> None:
-    if record.fold:
-        shape = record.source.shape
-        for name, axis in ((record.fold.rows, shape[:1]), (record.fold.columns, shape[-1:])):
+def _check_fold(entry: ManifestEntry, folds: Mapping[str, bytes]) -> None:
+    if entry.fold:
+        shape = entry.source.shape
+        for name, axis in ((entry.fold.rows, shape[:1]), (entry.fold.columns, shape[-1:])):
             if name is not None and (len(folds.get(name, b"")) / 4,) != axis:
-                raise ValueError(f"the fold vector {name} does not fit {record.name}")
+                raise ValueError(f"the fold vector {name} does not fit {entry.name}")
 
 
-def conversion_id(records: Sequence[Record]) -> str:
-    ordered = sorted(records, key=lambda record: record.name)
+def conversion_id(entries: Sequence[ManifestEntry]) -> str:
+    ordered = sorted(entries, key=lambda entry: entry.name)
     return checksum("".join(part.checksum for r in ordered for _, part in sorted(r.parts.items())).encode())

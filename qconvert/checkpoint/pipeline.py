@@ -131,7 +131,7 @@ class PipelineManifest:
                     yield "extra", f"{file} was added after the conversion, and a loader might prefer it."
 
 
-def require_sound_weights(path: Path) -> None:
+def require_intact_weights(path: Path) -> None:
     """Copied components have no checksums but those in the pipeline's manifest."""
     if manifest := PipelineManifest.read(path):
         for _, message in manifest.changes(path, weights_only=True):

@@ -15,7 +15,7 @@ from qconvert.checkpoint.destination import Destination, OutputExistsError
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.journal import Journal
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, manifest_beside
-from qconvert.checkpoint.staging import LONE_FILE, Flusher, Staging
+from qconvert.checkpoint.staging import SINGLE_FILE, Flusher, Staging
 from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors
 
 _NEW, _OLD, _OLD_MANIFEST, _JOURNAL, _LOCK = "new", "old", "old-manifest", "journal", "lock"
@@ -75,7 +75,7 @@ class Output:
         # Weights load without a manifest, but not beside the wrong one, so the old manifest goes first.
         with suppress(FileNotFoundError):
             manifest_beside(target).replace(work / _OLD_MANIFEST)
-        (work / _NEW / LONE_FILE).replace(target)
+        (work / _NEW / SINGLE_FILE).replace(target)
         if (manifest := work / _NEW / FOLDER_MANIFEST).exists():
             manifest.replace(manifest_beside(target))
 
@@ -134,7 +134,7 @@ def _restore_earlier_output(work: Path, target: Path) -> None:
             shutil.rmtree(old)
     if (old := work / _OLD_MANIFEST).exists():
         # A single file gets the manifest of whichever weights have its name.
-        own = old if (work / _NEW / LONE_FILE).exists() else work / _NEW / FOLDER_MANIFEST
+        own = old if (work / _NEW / SINGLE_FILE).exists() else work / _NEW / FOLDER_MANIFEST
         if own.exists() and target.exists() and not manifest_beside(target).exists():
             own.replace(manifest_beside(target))
         old.unlink(missing_ok=True)

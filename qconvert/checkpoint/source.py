@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from qconvert.checkpoint import folder, hub
 from qconvert.containers.files import is_lfs_pointer, read_json
 from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
-from qconvert.containers.safetensors import Header, Placed, is_pickle, read_header
+from qconvert.containers.safetensors import Header, TensorLocation, is_pickle, read_header
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.formatting import listed
@@ -32,7 +32,7 @@ class Checkpoint:
     old_weights: tuple[str, ...] = ()
 
     @cached_property
-    def tensors(self) -> dict[str, Placed]:
+    def tensors(self) -> dict[str, TensorLocation]:
         return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
 
     def shard_names(self) -> tuple[str, ...]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from qconvert import _os
 from qconvert.checkpoint.journal import Journal
 from qconvert.containers.files import Sink, checksum, stream, whole_file
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 
-LONE_FILE = Path("weights.safetensors")
+SINGLE_FILE = Path("weights.safetensors")
 """The name under which a single-file output is planned and staged."""
 
 
@@ -91,7 +91,7 @@ class StagedFiles:
             sink(0, memoryview(data))
         return checksum(data)
 
-    def copy(self, source: Placed, target: Placed) -> str:
+    def copy(self, source: TensorLocation, target: TensorLocation) -> str:
         with self.writing(target.file, target.offset) as sink:
             return stream(source, sink)
 
@@ -103,11 +103,11 @@ class StagedFiles:
         """Where a part of the output lies meanwhile."""
         return self._folder / name
 
-    def placed(self, target: Placed) -> Placed:
+    def placed(self, target: TensorLocation) -> TensorLocation:
         """Where to read a tensor that has been written."""
         return replace(target, file=self._folder / target.file)
 
-    def rewrite(self, target: Placed) -> str | None:
+    def rewrite(self, target: TensorLocation) -> str | None:
         """The checksum of a tensor that an earlier run staged, if it is there.
 
         Its bytes are written again, since after a failed flush the kernel keeps pages that never reach the disk.

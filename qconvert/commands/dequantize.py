@@ -7,17 +7,17 @@ from pathlib import Path
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
-from qconvert.checkpoint.entry import KEPT_PART, Record
-from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, foreign_metadata
+from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
+from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, carried_metadata
 from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
-from qconvert.checkpoint.staging import LONE_FILE, Staging
+from qconvert.checkpoint.staging import SINGLE_FILE, Staging
 from qconvert.commands.pipelines.reading import dequantize_pipeline
 from qconvert.containers.files import json_bytes
-from qconvert.containers.safetensors import DTYPE_NAMES, FLOAT_DTYPES, Placed, Spec, lay_out
+from qconvert.containers.safetensors import DTYPE_NAMES, FLOAT_DTYPES, TensorLocation, TensorSpec, build_header
 from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
-from qconvert.readers.checkpoint import Converted, open_converted
+from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.detection import unquantized
 from qconvert.reports.report import Report, TensorReport
 from qconvert.runtime.scheduler import Crew, Progress
@@ -39,24 +39,24 @@ def dequantize(
         if is_pipeline(src := locate(src)):
             each = partial(dequantize, dtype=dtype, device=device, progress=progress)
             return dequantize_pipeline(src, output, overwrite, each)
-        converted = open_converted(src)
-        converted.require_sound()
+        converted = open_quantized(src)
+        converted.require_intact()
         is_folder = converted.path.is_dir()
         name = converted.path.resolve().name if is_folder else converted.path.stem
         destination = Destination.choose(output, f"{name}.dequantized", is_folder)
-        files = list(map(Path, converted.shard_names)) or [LONE_FILE]
+        files = list(map(Path, converted.shard_names)) or [SINGLE_FILE]
 
-        specs: dict[Path, list[Spec]] = {file: [] for file in files}
-        for record in converted.records.values():
-            cast = DTYPE_NAMES[dtype] if dtype and record.source.dtype in FLOAT_DTYPES else record.source.dtype
-            specs[files[record.shard]].append(replace(record.source, dtype=cast))
+        specs: dict[Path, list[TensorSpec]] = {file: [] for file in files}
+        for entry in converted.entries.values():
+            cast = DTYPE_NAMES[dtype] if dtype and entry.source.dtype in FLOAT_DTYPES else entry.source.dtype
+            specs[files[entry.shard]].append(replace(entry.source, dtype=cast))
         written = _rewritten_files(converted, specs, dtype) if is_folder else {}
-        targets: dict[str, Placed] = {}
+        targets: dict[str, TensorLocation] = {}
         for file, header in zip(
             files, converted.foreign.shards if converted.foreign else converted.headers, strict=True
         ):
-            metadata = foreign_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
-            written[file], placed = lay_out(file, specs[file], metadata)
+            metadata = carried_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
+            written[file], placed = build_header(file, specs[file], metadata)
             targets |= placed
         dropped = [*map(str, written), *converted.own_files]
         dropped += [header.file.relative_to(converted.path).as_posix() for header in converted.headers if is_folder]
@@ -71,16 +71,16 @@ def dequantize(
                 staging.copy_file(converted.path / name, Path(name))
         notes = [problem.message for problem in converted.side_file_problems()]
 
-    tensors = [TensorReport(targets[name], r.role, targets[name].nbytes) for name, r in converted.records.items()]
+    tensors = [TensorReport(targets[name], r.role, targets[name].nbytes) for name, r in converted.entries.items()]
     return Report(path=destination.path, layout=None, tensors=tensors, notes=notes)
 
 
 def _rewritten_files(
-    converted: Converted, specs: Mapping[Path, Sequence[Spec]], dtype: str | None
+    converted: QuantizedCheckpoint, specs: Mapping[Path, Sequence[TensorSpec]], dtype: str | None
 ) -> dict[Path, bytes]:
     """A folder's index and config, as they are for ordinary weights."""
     written = {}
-    names = converted.manifest["side_files"] if converted.manifest else folder.list_files(converted.path)
+    names = converted.manifest_json["side_files"] if converted.manifest_json else folder.list_files(converted.path)
     indexes = [name for name in names if folder.is_index(name) and "/" not in name]
     if converted.foreign:
         indexes = [converted.foreign.index] if converted.foreign.index else []
@@ -95,7 +95,11 @@ def _rewritten_files(
 
 
 def _write_tensors(
-    converted: Converted, targets: Mapping[str, Placed], staging: Staging, device: str, progress: Progress | None
+    converted: QuantizedCheckpoint,
+    targets: Mapping[str, TensorLocation],
+    staging: Staging,
+    device: str,
+    progress: Progress | None,
 ) -> None:
     opened = start_device(device)
     from qconvert.readers.tensors import Reader
@@ -103,15 +107,15 @@ def _write_tensors(
 
     reader = Reader(converted, opened)
 
-    def write(record: Record) -> None:
-        target = targets[record.name]
-        if record.copied and target.dtype == record.source.dtype:
-            checksum = staging.copy(converted.parts[record.name][KEPT_PART], target)
-            if problem := converted.checksum_problem(record, KEPT_PART, checksum):
+    def write(entry: ManifestEntry) -> None:
+        target = targets[entry.name]
+        if entry.copied and target.dtype == entry.source.dtype:
+            checksum = staging.copy(converted.parts[entry.name][KEPT_PART], target)
+            if problem := converted.checksum_problem(entry, KEPT_PART, checksum):
                 raise IntegrityError(problem.message)
         else:
             with staging.writing(target.file, target.offset) as sink:
-                opened.store(reader.tensor(record, TORCH_DTYPES[target.dtype]), sink)
+                opened.store(reader.tensor(entry, TORCH_DTYPES[target.dtype]), sink)
 
     with Crew(sum(target.nbytes for target in targets.values()), progress) as crew:
-        crew.start(write, converted.records.values(), lambda record: targets[record.name].nbytes, opened.threads)()
+        crew.start(write, converted.entries.values(), lambda entry: targets[entry.name].nbytes, opened.threads)()

@@ -5,7 +5,7 @@ from qconvert.checkpoint.source import PathLike, locate, open_checkpoint
 from qconvert.commands.pipelines.reading import inspect_pipeline
 from qconvert.errors import explained_os_errors
 from qconvert.models.roles import Model, rule_for
-from qconvert.readers.checkpoint import NotConvertedError, open_converted
+from qconvert.readers.checkpoint import NotQuantizedError, open_quantized
 from qconvert.readers.detection import UnreadableError
 from qconvert.reports.report import Report, TensorReport
 
@@ -15,14 +15,14 @@ def inspect_checkpoint(path: PathLike) -> Report:
         if is_pipeline(path := locate(path)):
             return inspect_pipeline(path, inspect_checkpoint)
         try:
-            converted = open_converted(path)
-        except NotConvertedError:
+            converted = open_quantized(path)
+        except NotQuantizedError:
             return _as_stored(path, [])
         except UnreadableError as error:
             return _as_stored(path, [f"{error} Its tensors are listed as they are stored."])
-    converted.require_sound()
-    tensors = [converted.tensor_report(r, converted.recorded_error(name)) for name, r in converted.records.items()]
-    notes = [] if converted.manifest else ["There is no manifest, so the measured errors are not known."]
+    converted.require_intact()
+    tensors = [converted.tensor_report(r, converted.recorded_error(name)) for name, r in converted.entries.items()]
+    notes = [] if converted.manifest_json else ["There is no manifest, so the measured errors are not known."]
     if converted.foreign:
         notes = ["Another tool wrote it. `qconvert verify` measures its errors against the original."]
     return Report(path=converted.path, layout=converted.layout.name, tensors=tensors, notes=notes)

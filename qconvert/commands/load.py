@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from qconvert.checkpoint.pipeline import is_pipeline, require_sound_weights
+from qconvert.checkpoint.pipeline import is_pipeline, require_intact_weights
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate, read_config
 from qconvert.containers.safetensors import DTYPE_NAMES
 from qconvert.errors import QConvertError, explained_os_errors, first_line, require_extra
-from qconvert.readers.checkpoint import open_converted
+from qconvert.readers.checkpoint import open_quantized
 from qconvert.runtime.scheduler import Crew
 from qconvert.runtime.startup import start_device
 
@@ -33,18 +33,18 @@ def load_state_dict(
     if dtype is not None and (isinstance(dtype, str) or str(dtype).removeprefix("torch.") not in DTYPE_NAMES):
         raise QConvertError(f"dtype must be None or one of torch.{', torch.'.join(DTYPE_NAMES)}, not {dtype!r}.")
     with explained_os_errors():
-        converted = open_converted(path)
-        converted.require_sound()
+        converted = open_quantized(path)
+        converted.require_intact()
         opened = start_device(device)
         from qconvert.readers.tensors import Reader
 
-        reader, records = Reader(converted, opened), converted.records
+        reader, entries = Reader(converted, opened), converted.entries
         with Crew(0, None) as crew:
             tensors = crew.start(
-                lambda r: reader.tensor(r, dtype), records.values(), lambda r: r.source.nbytes, opened.threads
+                lambda r: reader.tensor(r, dtype), entries.values(), lambda r: r.source.nbytes, opened.threads
             )()
         opened.wait()
-        return dict(zip(records, tensors, strict=True))
+        return dict(zip(entries, tensors, strict=True))
 
 
 def load_into(model: Model, path: PathLike, *, device: str | torch.device | int | None = None) -> Model:
@@ -58,8 +58,8 @@ def load_into(model: Model, path: PathLike, *, device: str | torch.device | int 
     from qconvert.integrations.load_into import fill
 
     with explained_os_errors():
-        converted = open_converted(path)
-        converted.require_sound()
+        converted = open_quantized(path)
+        converted.require_intact()
         fill(inner, converted, device)
     return model
 
@@ -72,13 +72,13 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
     with explained_os_errors():
         place = _located(path, kwargs)
         if is_pipeline(place):
-            require_sound_weights(place)
+            require_intact_weights(place)
             require_extra("diffusers", str(place))
             import diffusers
 
             return diffusers.DiffusionPipeline.from_pretrained(place, **kwargs)
-        converted = open_converted(place)
-        converted.require_sound()
+        converted = open_quantized(place)
+        converted.require_intact()
         folder = converted.path if converted.path.is_dir() else converted.path.parent
         config = read_config(folder) or {}
 

@@ -128,7 +128,7 @@ def _quantize_model(
     if write_recipe is not None:
         write_side_output(Path(write_recipe), plan.resolved_recipe().to_toml(), overwrite)
 
-    outcomes, ran_on, remarks = [Outcome(job.record) for job in plan.jobs], None, []
+    outcomes, ran_on, remarks = [Outcome(job.entry) for job in plan.jobs], None, []
     if not dry_run:
         with _output(destination, inputs, plan, overwrite).staged(resume) as staging:
             workers.require([*plan.source.files, staging.path(Path())])
@@ -142,7 +142,7 @@ def _quantize_model(
             ran_on, remarks = workers.described, [*remarks, *ledger.remarks(), *_crowding(crowded)]
 
     tensors = [
-        TensorReport.of(outcome.record, list(job.targets.values()), outcome.error, output_error=outcome.output_error)
+        TensorReport.of(outcome.entry, list(job.targets.values()), outcome.error, output_error=outcome.output_error)
         for job, outcome in zip(plan.jobs, outcomes, strict=True)
     ]
     return QuantizeReport(
@@ -186,11 +186,11 @@ def _loading(plan: Plan, path: Path) -> list[str]:
     model, layout = (plan.source.config or {}) if CONFIG in plan.written_files else {}, plan.layout
     if not (layout.one_file or (CONFIG in plan.written_files and layout.serves(model))):
         layout = LAYOUTS["native"]
-    return layout.loading(str(path), plan.description.records, model)
+    return layout.loading(str(path), plan.manifest.entries, model)
 
 
 def _output(destination: Destination, inputs: InputFiles, plan: Plan, overwrite: bool) -> Output:
-    names = [*plan.description.shards, plan.description.adapter, *plan.written_files, *plan.copied_files]
+    names = [*plan.manifest.shards, plan.manifest.adapter, *plan.written_files, *plan.copied_files]
     side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
     return Output(destination, inputs, names, plan.weights_bytes + side_bytes, overwrite)
 
@@ -215,7 +215,7 @@ def _crowding(names: Collection[str]) -> Iterator[str]:
 def _fallbacks(outcomes: Sequence[Outcome]) -> Iterator[str]:
     names = defaultdict(list)
     for outcome in outcomes:
-        names[outcome.fallback].append(outcome.record.name)
+        names[outcome.fallback].append(outcome.entry.name)
     for why, those in names.items():
         if why:
             others = f" and {len(those) - 1} more like it" if those[1:] else ""
@@ -225,11 +225,11 @@ def _fallbacks(outcomes: Sequence[Outcome]) -> Iterator[str]:
 def _ruined(outcomes: Sequence[Outcome]) -> list[str]:
     """A warning about tensors that were rounded correctly, but to a scheme that is too coarse for them."""
     ruined = [
-        (outcome.error.relative, outcome.record.name)
+        (outcome.error.relative, outcome.entry.name)
         for outcome in outcomes
-        if (form := outcome.record.form)
+        if (qspec := outcome.entry.qspec)
         and outcome.error
-        and outcome.error.relative > ceiling(form.scheme, outcome.record.rounding)
+        and outcome.error.relative > ceiling(qspec.scheme, outcome.entry.rounding)
     ]
     if not ruined:
         return []

@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.entry import KEPT_PART, Record
+from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.checkpoint.pipeline import was_pipeline
 from qconvert.checkpoint.source import Checkpoint, PathLike, locate
 from qconvert.commands.load import load_state_dict
 from qconvert.commands.pipelines.reading import verify_pipeline
 from qconvert.containers.files import read_text, stream
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.formatting import counted
-from qconvert.layouts.quantized_tensor import Encoded
-from qconvert.readers.checkpoint import Converted, open_converted
+from qconvert.layouts.quantized_tensor import QuantizedTensor
+from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports import page
 from qconvert.reports.report import Divergence, Problem, VerifyReport
@@ -76,7 +76,7 @@ def _verify_model(
     path: Path, original: PathLike | None, *, max_error: float | None, text: PathLike | None, max_kl: float | None,
     histograms: bool, workers: Workers, progress: Progress | None,
 ) -> VerifyReport:  # fmt: skip
-    converted = open_converted(path)
+    converted = open_quantized(path)
     source = None if original is None else open_source(original)
     if source and source.path.resolve() == converted.path.resolve():
         raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
@@ -90,7 +90,7 @@ def _verify_model(
         converted, findings = _audit(converted, pairs, max_error, histograms, workers, progress)
     else:
         findings = _examine(converted, pairs, max_error, histograms, workers, progress)
-    problems += [problem for name in converted.records for problem in findings[name].problems]
+    problems += [problem for name in converted.entries for problem in findings[name].problems]
 
     notes = list(_notes(converted, source is not None, problems))
     divergence = None
@@ -104,8 +104,8 @@ def _verify_model(
             problems.append(Problem("kl", f"The KL divergence is {divergence.kl:.4g}; --max-kl is {max_kl:.4g}."))
 
     tensors = [
-        replace(converted.tensor_report(record, found.error), limit=found.limit, histogram=found.histogram)
-        for record, found in ((record, findings[name]) for name, record in converted.records.items())
+        replace(converted.tensor_report(entry, found.error), limit=found.limit, histogram=found.histogram)
+        for entry, found in ((entry, findings[name]) for name, entry in converted.entries.items())
     ]
     return VerifyReport(
         path=converted.path,
@@ -118,17 +118,17 @@ def _verify_model(
     )
 
 
-def _notes(converted: Converted, compared: bool, problems: Sequence[Problem]) -> Iterator[str]:
+def _notes(converted: QuantizedCheckpoint, compared: bool, problems: Sequence[Problem]) -> Iterator[str]:
     if not compared:
         yield "Only integrity was checked. Give the original too, to measure accuracy."
     if not converted.foreign:
-        if converted.manifest is None and not converted.problems:
+        if converted.manifest_json is None and not converted.problems:
             yield "There is no manifest: the weights were checked by their headers, and other files not at all."
         return
     yield "Another tool wrote it: there are no checksums, and a tensor fails only if ruined or above --max-error."
-    if folded := sum(record.fold is not None for record in converted.records.values()):
+    if folded := sum(entry.fold is not None for entry in converted.entries.values()):
         yield f"Column scales were found folded into {counted(folded, 'tensor')}, and taken out for the comparison."
-    if any(problem.kind == "kept" and converted.records[problem.tensor or ""].role == "norm" for problem in problems):
+    if any(problem.kind == "kept" and converted.entries[problem.tensor or ""].role == "norm" for problem in problems):
         yield "Norms differ. If the tool folded or rotated in a way unknown here, only --text can compare the models."
 
 
@@ -143,7 +143,9 @@ def _check_options(original: object, max_error: float | None, text: object, max_
             raise QConvertError(f"{flag} needs the original to measure against: qconvert verify OUT ORIGINAL.")
 
 
-def _text_run(converted: Converted, source: Checkpoint, text: Path, workers: Workers) -> Callable[[], Divergence]:
+def _text_run(
+    converted: QuantizedCheckpoint, source: Checkpoint, text: Path, workers: Workers
+) -> Callable[[], Divergence]:
     """Get ready to run both models, so that a bad text or architecture is refused before any work."""
     words, opened = read_text(text), workers.device
     from qconvert.verification.divergence import Evaluator, compare_models
@@ -152,7 +154,7 @@ def _text_run(converted: Converted, source: Checkpoint, text: Path, workers: Wor
     windows = evaluator.windows(words)
 
     def quantized() -> object:
-        if any(record.form and record.form.activations for record in converted.records.values()):
+        if any(entry.qspec and entry.qspec.activations for entry in converted.entries.values()):
             from qconvert.integrations.transformers_load import load_model
 
             return evaluator.loaded(partial(load_model, converted))  # only quantized layers round their inputs
@@ -162,61 +164,65 @@ def _text_run(converted: Converted, source: Checkpoint, text: Path, workers: Wor
 
 
 def _audit(
-    converted: Converted, pairs: dict[str, Placed], max_error: float | None, histograms: bool,
+    converted: QuantizedCheckpoint, pairs: dict[str, TensorLocation], max_error: float | None, histograms: bool,
     workers: Workers, progress: Progress | None,
-) -> tuple[Converted, dict[str, Finding]]:  # fmt: skip
+) -> tuple[QuantizedCheckpoint, dict[str, Finding]]:  # fmt: skip
     """`_examine` for another tool's checkpoint, which comes back with the folds that were found in it."""
     workers.open()
     from qconvert.readers.tensors import Reader
     from qconvert.verification.fold_recovery import with_recovered_folds
     from qconvert.verification.third_party import Auditor
 
-    def recover(device: Device, _: None) -> tuple[dict[str, Record], dict[str, bytes]]:
+    def recover(device: Device, _: None) -> tuple[dict[str, ManifestEntry], dict[str, bytes]]:
         found = with_recovered_folds(converted, pairs, device)
-        return found.records, found.vectors
+        return found.entries, found.vectors
 
-    def audit(device: Device, record: Record) -> Finding:
-        return Auditor(Reader(folded, device), pairs, max_error, histograms)(record)
+    def audit(device: Device, entry: ManifestEntry) -> Finding:
+        return Auditor(Reader(folded, device), pairs, max_error, histograms)(entry)
 
-    with Crew(sum(record.source.nbytes for record in converted.records.values()), progress) as crew:
-        [(records, vectors)] = workers.compute(crew, recover, Order([None], lambda _: 0))()
-        folded = replace(converted, records=records, vectors=vectors)
-        findings = workers.compute(crew, audit, Order(list(records.values()), lambda record: record.source.nbytes))()
-    return folded, dict(zip(records, findings, strict=True))
+    with Crew(sum(entry.source.nbytes for entry in converted.entries.values()), progress) as crew:
+        [(entries, vectors)] = workers.compute(crew, recover, Order([None], lambda _: 0))()
+        folded = replace(converted, entries=entries, vectors=vectors)
+        findings = workers.compute(crew, audit, Order(list(entries.values()), lambda entry: entry.source.nbytes))()
+    return folded, dict(zip(entries, findings, strict=True))
 
 
 def _examine(
-    converted: Converted, pairs: dict[str, Placed], max_error: float | None, histograms: bool,
+    converted: QuantizedCheckpoint, pairs: dict[str, TensorLocation], max_error: float | None, histograms: bool,
     workers: Workers, progress: Progress | None,
 ) -> dict[str, Finding]:  # fmt: skip
-    records = converted.records.values()
-    by_value = {n for n, source in pairs.items() if not converted.records[n].copied or isinstance(source, Encoded)}
-    converted = replace(converted, manifest=None, headers=[], records={})  # what is left may be sent to each worker
+    entries = converted.entries.values()
+    by_value = {
+        n for n, source in pairs.items() if not converted.entries[n].copied or isinstance(source, QuantizedTensor)
+    }
+    converted = replace(
+        converted, manifest_json=None, headers=[], entries={}
+    )  # what is left may be sent to each worker
 
-    def size(record: Record) -> int:
-        stored = sum(part.nbytes for part in converted.parts[record.name].values())
-        return stored + (record.source.nbytes if record.name in pairs else 0)
+    def size(entry: ManifestEntry) -> int:
+        stored = sum(part.nbytes for part in converted.parts[entry.name].values())
+        return stored + (entry.source.nbytes if entry.name in pairs else 0)
 
-    def by_checksums(record: Record) -> Finding:
-        checksums = {key: stream(part) for key, part in converted.parts[record.name].items()}
-        found = (converted.checksum_problem(record, key, checksum) for key, checksum in checksums.items())
+    def by_checksums(entry: ManifestEntry) -> Finding:
+        checksums = {key: stream(part) for key, part in converted.parts[entry.name].items()}
+        found = (converted.checksum_problem(entry, key, checksum) for key, checksum in checksums.items())
         finding = Finding([problem for problem in found if problem])
-        if source := pairs.get(record.name):
-            finding.check_original(record, source, checksum := stream(source))
-            finding.check_kept(record, checksums[KEPT_PART] == checksum)
+        if source := pairs.get(entry.name):
+            finding.check_original(entry, source, checksum := stream(source))
+            finding.check_kept(entry, checksums[KEPT_PART] == checksum)
         return finding
 
-    decoded = [record for record in records if record.name in by_value]
-    hashed = [record for record in records if record.name not in by_value]
-    with Crew(sum(map(size, records)), progress) as crew:
+    decoded = [entry for entry in entries if entry.name in by_value]
+    hashed = [entry for entry in entries if entry.name not in by_value]
+    with Crew(sum(map(size, entries)), progress) as crew:
         hashing, findings = workers.stream(crew, by_checksums, Order(hashed, size)), []
         if decoded:
             workers.open()
             from qconvert.readers.tensors import Reader
             from qconvert.verification.tensors import Examiner
 
-            def examine(device: Device, record: Record) -> Finding:
-                return Examiner(Reader(converted, device), pairs, max_error, histograms)(record)
+            def examine(device: Device, entry: ManifestEntry) -> Finding:
+                return Examiner(Reader(converted, device), pairs, max_error, histograms)(entry)
 
             findings = workers.compute(crew, examine, Order(decoded, size))()
-        return dict(zip((record.name for record in (*decoded, *hashed)), (*findings, *hashing()), strict=True))
+        return dict(zip((entry.name for entry in (*decoded, *hashed)), (*findings, *hashing()), strict=True))

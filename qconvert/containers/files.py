@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import xxhash
 
 from qconvert.containers.limits import MAX_TEXT_BYTES, check_json
-from qconvert.containers.safetensors import LFS_MARK, Placed, failed_download
+from qconvert.containers.safetensors import LFS_MARK, TensorLocation, failed_download
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 
@@ -25,7 +25,7 @@ Sink = Callable[[int, memoryview], None]
 
 
 @dataclass(frozen=True)
-class Checked(Placed):
+class ChecksummedLocation(TensorLocation):
     """A tensor whose checksum is known. Reading it fails if its bytes have changed."""
 
     checksum: str
@@ -49,7 +49,9 @@ def _scratch_buffer(_position: int) -> memoryview:
     return buffer
 
 
-def stream(tensor: Placed, sink: Sink | None = None, buffer: Callable[[int], memoryview] = _scratch_buffer) -> str:
+def stream(
+    tensor: TensorLocation, sink: Sink | None = None, buffer: Callable[[int], memoryview] = _scratch_buffer
+) -> str:
     """Read a tensor piece by piece, each into the buffer given for its position, and return its checksum."""
     digest, position, size = new_checksum(), 0, tensor.nbytes
     with tensor.file.open("rb") as file:
@@ -62,20 +64,20 @@ def stream(tensor: Placed, sink: Sink | None = None, buffer: Callable[[int], mem
             if sink:
                 sink(position, piece)
             position += len(piece)
-    if isinstance(tensor, Checked) and tensor.checksum != digest.hexdigest():
+    if isinstance(tensor, ChecksummedLocation) and tensor.checksum != digest.hexdigest():
         raise IntegrityError(f"{tensor.name} in {tensor.file} fails its checksum: the file is damaged.")
     return digest.hexdigest()
 
 
-def read_bytes(tensor: Placed) -> bytes:
+def read_bytes(tensor: TensorLocation) -> bytes:
     data = bytearray()
     stream(tensor, lambda _, piece: data.extend(piece))
     return bytes(data)
 
 
-def whole_file(file: Path) -> Placed:
+def whole_file(file: Path) -> TensorLocation:
     """Any file as one tensor of bytes, for `stream`."""
-    return Placed(file.name, "U8", (file.stat().st_size,), file, 0)
+    return TensorLocation(file.name, "U8", (file.stat().st_size,), file, 0)
 
 
 def read_text(file: Path) -> str:

@@ -39,7 +39,7 @@ _IMPOSTORS = (
 
 
 @dataclass(frozen=True)
-class Spec:
+class TensorSpec:
     """A tensor without its values."""
 
     name: str
@@ -56,7 +56,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Placed(Spec):
+class TensorLocation(TensorSpec):
     """A tensor and where its bytes are: `offset` counts from the start of the file."""
 
     file: Path
@@ -78,7 +78,7 @@ def file_stamp(file: Path) -> FileStamp | None:
 @dataclass(frozen=True)
 class Header:
     file: Path
-    tensors: dict[str, Placed]
+    tensors: dict[str, TensorLocation]
     """In the order of their bytes."""
     metadata: dict[str, str]
     left_out: tuple[str, ...] = ()
@@ -163,7 +163,7 @@ def _parse(file: Path, text: bytes) -> tuple[Header, int]:
         # An empty tensor's other sides must still be ones that torch can multiply.
         if min(shape, default=0) < 0 or (0 in shape and math.prod(filter(None, shape)) >= 2**60):
             raise ValueError(f"{name} has an impossible shape")
-        tensors.append(Placed(name, dtype, shape, file, data + begin))
+        tensors.append(TensorLocation(name, dtype, shape, file, data + begin))
         if tensors[-1].nbytes != end - begin:
             raise ValueError(f"the offsets of {name} do not fit its shape")
 
@@ -176,7 +176,9 @@ def _parse(file: Path, text: bytes) -> tuple[Header, int]:
     return Header(file, {tensor.name: tensor for tensor in tensors}, metadata), position
 
 
-def lay_out(file: Path, specs: Iterable[Spec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, Placed]]:
+def build_header(
+    file: Path, specs: Iterable[TensorSpec], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, TensorLocation]]:
     """The bytes that open a file of these tensors, and the place of each. Wide types go first, so all are aligned."""
     ordered = sorted(specs, key=lambda spec: -DTYPE_BITS[spec.dtype])
     document: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
@@ -192,6 +194,7 @@ def lay_out(file: Path, specs: Iterable[Spec], metadata: Mapping[str, str]) -> t
         )
     data = 8 + len(text)
     placed = {
-        s.name: Placed(s.name, s.dtype, s.shape, file, data + document[s.name]["data_offsets"][0]) for s in ordered
+        s.name: TensorLocation(s.name, s.dtype, s.shape, file, data + document[s.name]["data_offsets"][0])
+        for s in ordered
     }
     return len(text).to_bytes(8, "little") + text, placed

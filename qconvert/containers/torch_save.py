@@ -24,7 +24,7 @@ from torch import Tensor
 
 from qconvert import _os
 from qconvert.containers import limits
-from qconvert.containers.safetensors import ZIP_MARK, Header, Placed, file_stamp
+from qconvert.containers.safetensors import ZIP_MARK, Header, TensorLocation, file_stamp
 from qconvert.errors import QConvertError, first_line
 
 _DTYPES = {
@@ -79,7 +79,7 @@ def read_pickle(file: Path) -> Unpickled:
             if view not in views:  # tied tensors keep one place
                 views[view] = _unpack(name, value, file, unpacked)
             home, offset = Path(unpacked.name), views[view]
-        placed[name] = Placed(name, _DTYPES[tensor.dtype], tuple(tensor.shape), home, offset)
+        placed[name] = TensorLocation(name, _DTYPES[tensor.dtype], tuple(tensor.shape), home, offset)
     return Unpickled(file, placed, {}, tuple(left_out), stamp, unpacked)
 
 

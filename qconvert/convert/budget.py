@@ -22,7 +22,7 @@ from qconvert.runtime.device import Device
 from qconvert.runtime.executor import Order, Workers
 from qconvert.runtime.scheduler import Crew, Progress
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form, ceil_div
+from qconvert.schemes.scheme import QuantSpec, ceil_div
 from qconvert.weights.measure import error_between
 from qconvert.weights.transform import transformed
 
@@ -47,15 +47,15 @@ class Option:
 
 def fit_budget(plan: Plan, losses: Callable[[list[Job]], list[Losses]]) -> Plan:
     """The plan with a scheme for each tensor that no override pinned, spelled out in its recipe."""
-    free = [job for job in plan.jobs if job.record.form and not job.choice.pinned]
-    sizes = {job.record.name: {name: _bytes(plan, job, name) for name in LADDER} for job in free}
+    free = [job for job in plan.jobs if job.entry.qspec and not job.choice.pinned]
+    sizes = {job.entry.name: {name: _bytes(plan, job, name) for name in LADDER} for job in free}
     smallest = _with_schemes(plan, {name: min(own, key=own.__getitem__) for name, own in sizes.items()})
     limit = plan.recipe.target_size or math.floor((plan.recipe.target_bits or 0) * _weights(plan) / 8)
     if (least := _use(smallest, plan.recipe)) > limit:
         raise QConvertError(f"The budget cannot be met: the smallest mix takes {_shown(least, plan)}.{_hint(plan)}")
 
     options = {
-        job.record.name: [Option(sizes[job.record.name][scheme], loss, scheme) for scheme, loss in own.items()]
+        job.entry.name: [Option(sizes[job.entry.name][scheme], loss, scheme) for scheme, loss in own.items()]
         for job, own in zip(free, losses(free), strict=True)
     }
     # Headers grow a little with the mix, so for a size the first try may overshoot. The room is then bisected.
@@ -77,24 +77,24 @@ def fit_budget(plan: Plan, losses: Callable[[list[Job]], list[Losses]]) -> Plan:
     return fitted
 
 
-def _form(job: Job, scheme: str) -> Form:
-    assert job.record.form is not None
-    return replace(job.record.form, scheme=parse_scheme(scheme))
+def _qspec(job: Job, scheme: str) -> QuantSpec:
+    assert job.entry.qspec is not None
+    return replace(job.entry.qspec, scheme=parse_scheme(scheme))
 
 
 def _bytes(plan: Plan, job: Job, scheme: str) -> int:
-    return sum(spec.nbytes for spec in plan.layout.parts(job.record.name, _form(job, scheme)).values())
+    return sum(spec.nbytes for spec in plan.layout.parts(job.entry.name, _qspec(job, scheme)).values())
 
 
 def _weights(plan: Plan) -> int:
-    return sum(job.source.size for job in plan.jobs if job.record.form)
+    return sum(job.source.size for job in plan.jobs if job.entry.qspec)
 
 
 def _use(plan: Plan, asked: Recipe) -> int:
     """The bytes that count: those of the weights files for a size, and those of the quantized tensors for bits."""
     if asked.target_size:
         return plan.weights_bytes
-    return sum(part.nbytes for job in plan.jobs if job.record.form for part in job.targets.values())
+    return sum(part.nbytes for job in plan.jobs if job.entry.qspec for part in job.targets.values())
 
 
 def _shown(nbytes: int, plan: Plan) -> str:
@@ -102,7 +102,7 @@ def _shown(nbytes: int, plan: Plan) -> str:
 
 
 def _hint(plan: Plan) -> str:
-    kept = sum(job.source.nbytes for job in plan.jobs if job.record.kept)
+    kept = sum(job.source.nbytes for job in plan.jobs if job.entry.kept)
     return f" Kept tensors take {size(kept)} of that; --set can quantize them." if plan.recipe.target_size else ""
 
 
@@ -121,23 +121,23 @@ def weight_losses(workers: Workers, progress: Progress | None, in_flight: int | 
 
 def losses_of(job: Job, device: Device, inputs: Sequence[Inputs] = ()) -> Losses:
     """From rounding a sample of the tensor's rows. With `inputs`, the error is that of their outputs."""
-    height, width = job.form.shape
+    height, width = job.qspec.shape
     count = min(height, max(16, _SAMPLED_WEIGHTS // width))
 
     def sampled(chunks: Iterable[Tensor], kernels: Kernels) -> Losses:
-        scales = column_scales_of(chunks, kernels) if job.form.column_scale else None
+        scales = column_scales_of(chunks, kernels) if job.qspec.column_scale else None
         samples, energies = [], []
         for rows, chunk in numbered(chunks):
-            matrix = transformed(chunk, scales, job.form.hadamard)
+            matrix = transformed(chunk, scales, job.qspec.hadamard)
             first, last = (ceil_div(row * count, height) for row in (rows.start, rows.stop))
             samples.append(matrix[torch.arange(first, last, device=matrix.device) * height // count - rows.start])
             energies.append(kernels.compare(matrix, matrix)[:, 0])
         sample, sensitivity = torch.cat(samples), _sensitivity(job, torch.cat(energies))
         busiest = max(inputs, key=lambda one: one.tokens, default=None)
-        met = [replace(busiest, rows=slice(None)).through(None, scales, job.form.hadamard)] if busiest else []
+        met = [replace(busiest, rows=slice(None)).through(None, scales, job.qspec.hadamard)] if busiest else []
         losses = {}
         for scheme in LADDER:
-            decoded = rounder(_form(job, scheme), job.choice.method, kernels)(sample).decode(kernels)
+            decoded = rounder(_qspec(job, scheme), job.choice.method, kernels)(sample).decode(kernels)
             error = output_error(sample, decoded, met) if met else error_between(sample, decoded, kernels).relative
             losses[scheme] = error**2 * sensitivity
         return losses
@@ -153,7 +153,7 @@ def _sensitivity(job: Job, row_energies: Tensor) -> float:
     """
     shares = row_energies / row_energies.sum().clamp(min=1e-300)
     unevenness = min(100.0, max(1.0, len(shares) * shares.square().sum().item()))
-    expert = job.record.role == "expert"
+    expert = job.entry.role == "expert"
     layers = job.source.shape[0] if expert and len(job.source.shape) == 3 else 1
     return layers * math.pow(job.source.size / layers, 0.75) * math.sqrt(unevenness) / (8 if expert else 1)
 

@@ -17,6 +17,6 @@ def output_losses(tour: Tour, jobs: list[Job]) -> list[Losses]:
             for name, inputs in found.items():
                 losses[name] = losses_of(pending.pop(name), tour.device, inputs)
 
-    left = tour.walk({job.record.name: job for job in jobs}, visit, beside_original=False)
-    losses |= {job.record.name: losses_of(job, tour.device) for job in left}
-    return [losses[job.record.name] for job in jobs]
+    left = tour.walk({job.entry.name: job for job in jobs}, visit, beside_original=False)
+    losses |= {job.entry.name: losses_of(job, tour.device) for job in left}
+    return [losses[job.entry.name] for job in jobs]

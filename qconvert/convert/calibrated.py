@@ -42,7 +42,7 @@ def calibrate(
     """Do the calibrated jobs. That changes the converter's fold vectors and shared scales, so others come after."""
     ledger.journal.agree({"the calibration": _fingerprint(tour.batches.calls)})
     calibrator = _Calibrator(plan, converter, ledger, done)
-    jobs = {job.record.name: job for job in plan.jobs if job.calibrated}
+    jobs = {job.entry.name: job for job in plan.jobs if job.calibrated}
     for job in tour.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
         calibrator.finish(ledger.once(lambda job: calibrator.convert(job, []))(job))
     return calibrator.outcomes
@@ -71,7 +71,7 @@ class _Calibrator:
     def __init__(self, plan: Plan, converter: Converter, ledger: Ledger, done: Callable[[int], None]) -> None:
         assert plan.recipe.calibration
         self._plan, self._converter, self._device, self._done = plan, converter, converter.device, done
-        self._jobs = {job.record.name: job for job in plan.jobs}
+        self._jobs = {job.entry.name: job for job in plan.jobs}
         self.drift = plan.recipe.calibration.drift if any(job.choice.method == "gptq" for job in plan.jobs) else 0
         self._ledger, self._visits = ledger, 0
         self.outcomes: list[Outcome] = []
@@ -86,7 +86,7 @@ class _Calibrator:
             converter.vectors.update(step.vectors)
             converter.outer_scales.update(step.outer_scales)
             for outcome in step.outcomes:
-                loan.replace({outcome.record.name: self._as_stored(pending.pop(outcome.record.name))})
+                loan.replace({outcome.entry.name: self._as_stored(pending.pop(outcome.entry.name))})
                 self.finish(outcome)
             return
         first, vectors, scales = len(self.outcomes), dict(converter.vectors), dict(converter.outer_scales)
@@ -110,19 +110,19 @@ class _Calibrator:
 
     def _as_stored(self, job: Job) -> Tensor:
         """A written tensor, decoded. Solved and resumed blocks both go on from this, and so agree to the bit."""
-        device, converter, fold = self._device, self._converter, job.record.fold
+        device, converter, fold = self._device, self._converter, job.entry.fold
         parts = {key: device.load(converter.staging.placed(target))[0] for key, target in job.targets.items()}
-        with device.computing(job.record.name) as kernels:
-            weight = converter.layout.read_corrected(job.form, parts, kernels)
+        with device.computing(job.entry.name) as kernels:
+            weight = converter.layout.read_corrected(job.qspec, parts, kernels)
             rescaling = Rescaling.of(fold, converter.vectors, device.torch) if fold else None
             return decoded_matrix(weight, rescaling, kernels)
 
     def finish(self, outcome: Outcome) -> None:
-        record = outcome.record
+        entry = outcome.entry
         self.outcomes.append(outcome)
-        self._written.add(record.name)
-        self._used.update(record.fold.vectors if record.fold else ())
-        self._done(record.source.nbytes)
+        self._written.add(entry.name)
+        self._used.update(entry.fold.vectors if entry.fold else ())
+        self._done(entry.source.nbytes)
 
     def _links(self, pending: dict[str, Job]) -> list[Link]:
         return [
@@ -133,7 +133,7 @@ class _Calibrator:
 
     def _matrix(self, job: Job) -> tuple[Tensor, str]:
         tensor, checksum = self._device.load(job.source)
-        return finite_matrix(tensor, job.source, job.record.view), checksum
+        return finite_matrix(tensor, job.source, job.entry.view), checksum
 
     def _fold(self, found: dict[str, list[Inputs]], pending: dict[str, Job]) -> None:
         """Choose again, now with data, the column scales that are folded within this block."""
@@ -141,7 +141,7 @@ class _Calibrator:
         links = [link for link in self._links(pending) if any(map(found.get, link.readers))]
         for link in links:
             jobs = [pending[name] for name in link.readers if found.get(name)]
-            readers = [Reader(self._matrix(job)[0], job.form, found[job.record.name]) for job in jobs]
+            readers = [Reader(self._matrix(job)[0], job.qspec, found[job.entry.name]) for job in jobs]
             balance = torch.frombuffer(bytearray(vectors[link.columns_vector]), dtype=torch.float32).to(device.torch)
             sharing = Sharing(link.repeats, link.head_size)
             scales = scales_for(readers, jobs[0].choice.method, balance, sharing, device.kernels)
@@ -163,30 +163,30 @@ class _Calibrator:
 
     def convert(self, job: Job, inputs: list[Inputs]) -> Outcome:
         """Write a tensor, within the limits that `verify` will hold it to."""
-        record, form, converter = job.record, job.form, self._converter
+        entry, qspec, converter = job.entry, job.qspec, self._converter
         source, checksum = self._matrix(job)
-        with self._device.computing(record.name) as kernels:
-            fold = Rescaling.of(record.fold, converter.vectors, source.device) if record.fold else None
-            matrix, outer = fold.apply(source) if fold else source, converter.outer_scale(record.name)
+        with self._device.computing(entry.name) as kernels:
+            fold = Rescaling.of(entry.fold, converter.vectors, source.device) if entry.fold else None
+            matrix, outer = fold.apply(source) if fold else source, converter.outer_scale(entry.name)
             folded = [one.through(fold.rows, fold.columns) for one in inputs] if fold else inputs
             for approach, fallback in self._approaches(job.choice.method) if inputs else ():  # noqa: B007
                 try:
-                    weight = quantize_calibrated(matrix, form, folded, approach, kernels, outer)
+                    weight = quantize_calibrated(matrix, qspec, folded, approach, kernels, outer)
                 except Unsolvable:
                     continue
                 decoded = decoded_matrix(weight, fold, kernels)
-                found = measure(source, decoded, weight, fold, record.rounding, kernels)
-                limit = min(found.bound, ceiling(form.scheme, record.rounding))
+                found = measure(source, decoded, weight, fold, entry.rounding, kernels)
+                limit = min(found.bound, ceiling(qspec.scheme, entry.rounding))
                 if found.error.relative <= limit and found.ruined_row is None:
                     break
             else:
                 fallback = "calibration took it too far from the original, so it was not used" if inputs else _UNSEEN
-                weight = quantize_matrix(matrix, form, "search", kernels, None, outer, detachable=True)
+                weight = quantize_matrix(matrix, qspec, "search", kernels, None, outer, detachable=True)
                 decoded = decoded_matrix(weight, fold, kernels)
-                found = measure(source, decoded, weight, fold, record.rounding, kernels)
-                converter.require_within(found.bound, found.error, [source], form.scheme, record.name)
+                found = measure(source, decoded, weight, fold, entry.rounding, kernels)
+                converter.require_within(found.bound, found.error, [source], qspec.scheme, entry.name)
             if sum(one.rows.stop - one.rows.start for one in inputs) < len(source):
                 fallback = fallback or _PARTLY_SEEN
             error = output_error(source, decoded, inputs) if inputs else None
-            parts = converter.parts(weight, record.name, kernels)
+            parts = converter.parts(weight, entry.name, kernels)
         return replace(converter.write(job, parts, checksum, found.error), output_error=error, fallback=fallback)

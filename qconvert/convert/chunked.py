@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from qconvert.containers.files import Sink
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.convert.matrices import Chunks, numbered
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import shape_of, to_blocks
 from qconvert.methods.balance import column_scales_of
 from qconvert.methods.pipeline import rounder
-from qconvert.schemes.scheme import WHOLE, Form, Scheme, ceil_div
+from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
 from qconvert.weights.measure import RowFigures, row_figures
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import transformed
@@ -24,17 +24,17 @@ def quantize_chunks(
     chunks: Chunks, fold: Rescaling | None, method: str, kernels: Kernels, seed: int | None, outer: Tensor | None
 ) -> Iterator[tuple[QuantizedWeight, RowFigures]]:
     """Each chunk as a weight of its own, measured. What all rows share is found first, and is the same in each."""
-    form, scheme = chunks.job.form, chunks.job.form.scheme
-    column_scale = column_scales_of(chunks, kernels).bfloat16() if form.column_scale else None
+    qspec, scheme = chunks.job.qspec, chunks.job.qspec.scheme
+    column_scale = column_scales_of(chunks, kernels).bfloat16() if qspec.column_scale else None
 
     def prepared(rows: slice, chunk: Tensor) -> Tensor:
-        return transformed(fold.of_rows(rows).apply(chunk) if fold else chunk, column_scale, form.hadamard)
+        return transformed(fold.of_rows(rows).apply(chunk) if fold else chunk, column_scale, qspec.hadamard)
 
     shared, ranges = None, None
     tall = scheme.block[0] == WHOLE
     if tall or (outer is None and isinstance(scheme.scale, Scheme) and scheme.scale.block[0] == WHOLE):
         sample, ends = _sample(((rows, prepared(rows, chunk)) for rows, chunk in numbered(chunks)), chunks, kernels)
-        fitted = rounder(form, method, kernels, seed, outer)(sample)
+        fitted = rounder(qspec, method, kernels, seed, outer)(sample)
         del sample
         if tall:
             shared, ranges = fitted, ends
@@ -45,10 +45,10 @@ def quantize_chunks(
         # A row's random numbers follow from `seed ^ row`, so chunks of 2^n rows draw those of the whole matrix.
         own_seed = None if seed is None else (seed ^ rows.start) % 2**31
         if shared is None:
-            weight = rounder(form, method, kernels, own_seed, outer)(prepared(rows, chunk))
+            weight = rounder(qspec, method, kernels, own_seed, outer)(prepared(rows, chunk))
         else:
-            weight = _under(shared, prepared(rows, chunk), form, own_seed, kernels)
-        weight = replace(weight, column_scale=column_scale, hadamard=form.hadamard)
+            weight = _under(shared, prepared(rows, chunk), qspec, own_seed, kernels)
+        weight = replace(weight, column_scale=column_scale, hadamard=qspec.hadamard)
         own = fold.of_rows(rows) if fold else None
         yield weight, row_figures(chunk, weight, own, kernels, ranges)
 
@@ -60,10 +60,10 @@ def _sample(
 
     Two added rows hold those ranges, so plain scales come out exactly as for the whole matrix.
     """
-    form = chunks.job.form
-    stride, width = ceil_div(2 * form.shape[0], chunks.rows), form.scheme.block_for(form.shape)[1]
-    tall = replace(form.scheme, block=(WHOLE, width))
-    extremes = torch.zeros(2, form.shape[1], dtype=torch.float32, device=chunks.device.torch)
+    qspec = chunks.job.qspec
+    stride, width = ceil_div(2 * qspec.shape[0], chunks.rows), qspec.scheme.block_for(qspec.shape)[1]
+    tall = replace(qspec.scheme, block=(WHOLE, width))
+    extremes = torch.zeros(2, qspec.shape[1], dtype=torch.float32, device=chunks.device.torch)
     low, high = extremes[:, ::width]
     picked = [extremes]
     for rows, matrix in matrices:
@@ -73,10 +73,12 @@ def _sample(
     return torch.cat(picked), (low.contiguous(), high.contiguous())
 
 
-def _under(shared: QuantizedWeight, matrix: Tensor, form: Form, seed: int | None, kernels: Kernels) -> QuantizedWeight:
+def _under(
+    shared: QuantizedWeight, matrix: Tensor, qspec: QuantSpec, seed: int | None, kernels: Kernels
+) -> QuantizedWeight:
     scales = shared.scales(kernels)
-    zero = None if shared.zero is None else kernels.unpack(shared.zero, scales.shape[1], form.scheme.grid.bits)
-    return replace(shared, shape=shape_of(matrix), codes=kernels.encode(matrix, form.scheme, scales, zero, seed))
+    zero = None if shared.zero is None else kernels.unpack(shared.zero, scales.shape[1], qspec.scheme.grid.bits)
+    return replace(shared, shape=shape_of(matrix), codes=kernels.encode(matrix, qspec.scheme, scales, zero, seed))
 
 
 class Joiner:
@@ -85,7 +87,7 @@ class Joiner:
     That is the first axis, or the second in layouts that transpose. A part that all rows share is not shorter.
     """
 
-    def __init__(self, target: Placed) -> None:
+    def __init__(self, target: TensorLocation) -> None:
         self._target, self._filled = target, 0
 
     def place(self, part: Tensor, sink: Sink) -> Sink:

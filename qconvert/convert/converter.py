@@ -15,13 +15,13 @@ from qconvert.convert.matrices import Chunks, finite_matrix, within_memory
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels
 from qconvert.layouts import Layout
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods.pipeline import quantize_matrix
-from qconvert.methods.repack import recast
+from qconvert.methods.repack import repack
 from qconvert.planning.plan import Job, Outcome
 from qconvert.planning.repacking import REPACK
 from qconvert.runtime.device import Device
-from qconvert.schemes.error_bounds import Error
+from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.measure import error_between, judged, row_figures
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
@@ -33,7 +33,7 @@ _SCALE_ROUNDING = 2.0**-8
 
 def _rounding(job: Job) -> tuple[str, int | None]:
     """The method, and the seed if rounding is stochastic."""
-    return "rtn" if job.choice.method == "rtn" else "search", job.seed if job.record.rounding == "stochastic" else None
+    return "rtn" if job.choice.method == "rtn" else "search", job.seed if job.entry.rounding == "stochastic" else None
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Converter:
             return None
         return torch.full((1, 1), self.outer_scales[name], dtype=torch.float32, device=self.device.torch)
 
-    def write(self, job: Job, parts: dict[str, Tensor], source_checksum: str, error: Error | None) -> Outcome:
-        constants = self.layout.constants(job.record, job.record.form) if job.record.form else {}
+    def write(self, job: Job, parts: dict[str, Tensor], source_checksum: str, error: ErrorMetrics | None) -> Outcome:
+        constants = self.layout.constants(job.entry, job.entry.qspec) if job.entry.qspec else {}
         checksums = {}
         for key, target in job.targets.items():
             with self.staging.writing(target.file, target.offset) as sink:
@@ -69,44 +69,44 @@ class Converter:
                 checksums[key] = self.device.store(part, sink)
         return job.finished(source_checksum, checksums, error)
 
-    def _converted(self, job: Job) -> tuple[dict[str, Tensor], str, Error | None]:
-        record, (tensor, source_checksum) = job.record, self.device.load(job.source)
-        with self.device.computing(record.name) as kernels:
-            fold = Rescaling.of(record.fold, self.vectors, tensor.device) if record.fold else None
-            if record.form is None:
-                stored = (fold.apply(tensor) if fold else tensor).to(TORCH_DTYPES[record.source.dtype])
+    def _converted(self, job: Job) -> tuple[dict[str, Tensor], str, ErrorMetrics | None]:
+        entry, (tensor, source_checksum) = job.entry, self.device.load(job.source)
+        with self.device.computing(entry.name) as kernels:
+            fold = Rescaling.of(entry.fold, self.vectors, tensor.device) if entry.fold else None
+            if entry.qspec is None:
+                stored = (fold.apply(tensor) if fold else tensor).to(TORCH_DTYPES[entry.source.dtype])
                 if not torch.equal(stored.isfinite(), tensor.isfinite()):
                     cause = "Folding column scales into" if fold else "Decoding"
-                    raise QConvertError(f"{cause} {record.name} overflows it." + " Use --no-balance." * bool(fold))
+                    raise QConvertError(f"{cause} {entry.name} overflows it." + " Use --no-balance." * bool(fold))
                 return {KEPT_PART: stored}, source_checksum, None
 
-            source = finite_matrix(tensor, job.source, record.view)
-            (method, seed), outer = _rounding(job), self.outer_scale(record.name)
+            source = finite_matrix(tensor, job.source, entry.view)
+            (method, seed), outer = _rounding(job), self.outer_scale(entry.name)
             folded = fold.apply(source) if fold else source
             detachable = not self.layout.holds_extras  # a runtime may leave an adapter out, and say nothing
-            weight = quantize_matrix(folded, record.form, method, kernels, seed, outer, detachable)
+            weight = quantize_matrix(folded, entry.qspec, method, kernels, seed, outer, detachable)
             del folded
-            found = judged([row_figures(source, weight, fold, kernels)], weight.scheme, record.rounding)
-            self.require_within(found.bound, found.error, [source], weight.scheme, record.name)
-            return self.parts(weight, record.name, kernels), source_checksum, found.error
+            found = judged([row_figures(source, weight, fold, kernels)], weight.scheme, entry.rounding)
+            self.require_within(found.bound, found.error, [source], weight.scheme, entry.name)
+            return self.parts(weight, entry.name, kernels), source_checksum, found.error
 
     def _chunked(self, chunks: Chunks, kernels: Kernels) -> Outcome:
-        job, record, staging = chunks.job, chunks.job.record, self.staging
-        fold = Rescaling.of(record.fold, self.vectors, self.device.torch) if record.fold else None
+        job, entry, staging = chunks.job, chunks.job.entry, self.staging
+        fold = Rescaling.of(entry.fold, self.vectors, self.device.torch) if entry.fold else None
         method, seed = _rounding(job)
-        constants = self.layout.constants(record, job.form)
+        constants = self.layout.constants(entry, job.qspec)
         joiners = {key: Joiner(target) for key, target in job.targets.items() if key not in constants}
         figures = []
-        for weight, measured in quantize_chunks(chunks, fold, method, kernels, seed, self.outer_scale(record.name)):
+        for weight, measured in quantize_chunks(chunks, fold, method, kernels, seed, self.outer_scale(entry.name)):
             figures.append(measured)
-            parts = self.parts(weight, record.name, kernels)
+            parts = self.parts(weight, entry.name, kernels)
             for key, joiner in joiners.items():
                 part, target = parts.pop(key), job.targets[key]
                 assert (part.dtype, part.is_contiguous()) == (TORCH_DTYPES[target.dtype], True)
                 with staging.writing(target.file, target.offset) as sink:
                     self.device.store(part, joiner.place(part, sink))
-        found = judged(figures, job.form.scheme, record.rounding)
-        self.require_within(found.bound, found.error, chunks, job.form.scheme, record.name)
+        found = judged(figures, job.qspec.scheme, entry.rounding)
+        self.require_within(found.bound, found.error, chunks, job.qspec.scheme, entry.name)
         for key, constant in constants.items():
             with staging.writing(job.targets[key].file, job.targets[key].offset) as sink:
                 sink(0, memoryview(constant.data))
@@ -114,18 +114,20 @@ class Converter:
         checksums = {key: stream(staging.placed(target)) for key, target in job.targets.items()}
         return job.finished(stream(job.source), checksums, found.error)
 
-    def _repacked(self, job: Job) -> tuple[dict[str, Tensor], str, Error]:
-        assert isinstance(job.source, Encoded) and job.record.form is not None
+    def _repacked(self, job: Job) -> tuple[dict[str, Tensor], str, ErrorMetrics]:
+        assert isinstance(job.source, QuantizedTensor) and job.entry.qspec is not None
         parts, source_checksum = self.device.load_parts(job.source)
-        with self.device.computing(job.record.name) as kernels:
+        with self.device.computing(job.entry.name) as kernels:
             before = job.source.weight(parts, kernels)
             source = finite_matrix(before.decode(kernels), job.source, ROWS_FIRST)
-            weight = recast(before, job.record.form.scheme, kernels)
+            weight = repack(before, job.entry.qspec.scheme, kernels)
             error = error_between(source, weight.decode(kernels), kernels)
-            self.require_within(_SCALE_ROUNDING, error, [source], weight.scheme, job.record.name)
-            return self.parts(weight, job.record.name, kernels), source_checksum, error
+            self.require_within(_SCALE_ROUNDING, error, [source], weight.scheme, job.entry.name)
+            return self.parts(weight, job.entry.name, kernels), source_checksum, error
 
-    def require_within(self, bound: float, error: Error, source: Iterable[Tensor], scheme: Scheme, name: str) -> None:
+    def require_within(
+        self, bound: float, error: ErrorMetrics, source: Iterable[Tensor], scheme: Scheme, name: str
+    ) -> None:
         if not error.relative <= bound:
             storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
             peak = max(chunk.abs().max().item() for chunk in source)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qconvert import _os
 from qconvert.checkpoint.entry import TRANSPOSED
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.kernels.quantize import Kernels
 from qconvert.planning.plan import Job
@@ -22,7 +22,7 @@ from qconvert.weights.views import to_matrix
 Result = TypeVar("Result")
 
 
-def finite_matrix(tensor: Tensor, source: Placed, view: str) -> Tensor:
+def finite_matrix(tensor: Tensor, source: TensorLocation, view: str) -> Tensor:
     """The matrix to quantize, which must hold no NaN or Inf."""
     matrix = to_matrix(tensor, view)
     if not _is_finite(matrix):
@@ -36,7 +36,7 @@ def _peak(tensor: Tensor) -> float:
     return max(abs(end.item()) for end in torch.aminmax(tensor))
 
 
-def _require_visible(peak: float, source: Placed) -> None:
+def _require_visible(peak: float, source: TensorLocation) -> None:
     """A float64 tensor is quantized, and measured, as float32. One that vanishes there would pass for zeros."""
     if 0 < peak < torch.finfo(torch.float32).tiny:
         raise QConvertError(
@@ -49,7 +49,7 @@ def _is_finite(matrix: Tensor) -> bool:
     return all(math.isfinite(end.item()) for end in torch.aminmax(matrix))
 
 
-def _not_finite(chunks: Iterable[Tensor], source: Placed) -> QConvertError:
+def _not_finite(chunks: Iterable[Tensor], source: TensorLocation) -> QConvertError:
     count = sum(chunk.numel() - int(chunk.isfinite().count_nonzero()) for chunk in chunks)
     kinds = "NaN, Inf or beyond float32" if source.dtype == "F64" else "NaN or Inf"
     return QConvertError(
@@ -67,7 +67,7 @@ class Chunks:
     rows: int
 
     def __iter__(self) -> Iterator[Tensor]:
-        starts, peak = range(0, self.job.form.shape[0], self.rows), 0.0
+        starts, peak = range(0, self.job.qspec.shape[0], self.rows), 0.0
         for chunk in map(self.read, starts):
             if chunk.dtype == torch.float64:
                 peak, chunk = max(peak, _peak(chunk)), chunk.float()
@@ -79,12 +79,12 @@ class Chunks:
         _require_visible(peak, self.job.source)
 
     def read(self, start: int) -> Tensor:
-        source, (rows, columns) = self.job.source, self.job.form.shape
+        source, (rows, columns) = self.job.source, self.job.qspec.shape
         count = min(self.rows, rows - start)
-        if self.job.record.view == TRANSPOSED:
+        if self.job.entry.view == TRANSPOSED:
             return self._transposed(start, start + count)
         offset = source.offset + start * (source.nbytes // rows)
-        return self.device.load(Placed(source.name, source.dtype, (count, columns), source.file, offset))[0]
+        return self.device.load(TensorLocation(source.name, source.dtype, (count, columns), source.file, offset))[0]
 
     def _transposed(self, start: int, stop: int) -> Tensor:
         """Rows of the matrix are columns in the file, of one [in, out] slice or of several."""
@@ -121,15 +121,15 @@ def within_memory(
             with device.occupied(alone):
                 if not chunking.rows:
                     return whole()
-                with device.computing(job.record.name) as kernels:
+                with device.computing(job.entry.name) as kernels:
                     return chunked(Chunks(job, device, chunking.rows), kernels)
         except OutOfMemory as error:
             _let_go(error)
             if alone:
-                if (smaller := chunking.halved(job.record.form)) is None:
+                if (smaller := chunking.halved(job.entry.qspec)) is None:
                     raise
                 chunking = smaller
-                device.crowded.add(job.record.name)
+                device.crowded.add(job.entry.name)
         alone = True
 
 
@@ -145,7 +145,7 @@ def survey(job: Job, device: Device, work: Callable[[Iterable[Tensor], Kernels],
 
     def whole() -> Result:
         tensor, _ = device.load(job.source)
-        with device.computing(job.record.name) as kernels:
-            return work([finite_matrix(tensor, job.source, job.record.view)], kernels)
+        with device.computing(job.entry.name) as kernels:
+            return work([finite_matrix(tensor, job.source, job.entry.view)], kernels)
 
     return within_memory(job, device, whole, work)

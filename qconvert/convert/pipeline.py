@@ -77,15 +77,15 @@ def write_output(
                 ledger.journal.agree({"the calibrating device": tour.device.kind})
             converter = Converter(tour.device, plan.layout, vectors, scales, staging)
             done += calibrate(plan, tour, converter, ledger, crew.advance)
-        written = {outcome.record.name for outcome in done}
-        left = [job for job in plan.jobs if not job.copied and job.record.name not in written]
+        written = {outcome.entry.name for outcome in done}
+        left = [job for job in plan.jobs if not job.copied and job.entry.name not in written]
         order, earlier = ledger.order(left, crew)
         converted = workers.compute(crew, partial(_convert, plan.layout, vectors, scales, staging), order)
         done += [*earlier, *converted(), *copies()]
         side_files = dict(zip(plan.copied_files, files(), strict=True))
 
-    by_name = {outcome.record.name: outcome for outcome in done}
-    outcomes = [by_name[job.record.name] for job in plan.jobs]
+    by_name = {outcome.entry.name: outcome for outcome in done}
+    outcomes = [by_name[job.entry.name] for job in plan.jobs]
     side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
     _describe(plan, outcomes, vectors, side_files, tour.batches.about if tour else None, staging)
     return outcomes
@@ -100,14 +100,14 @@ def _describe(
     staging: Staging,
 ) -> None:
     """Write the headers, now that the checksums are known, and the manifest."""
-    records = [outcome.record for outcome in outcomes]
-    description = replace(plan.description, id=conversion_id(records), records=records, folds=vectors)
-    for file, header in plan.headers(description).items():
+    entries = [outcome.entry for outcome in outcomes]
+    manifest = replace(plan.manifest, id=conversion_id(entries), entries=entries, folds=vectors)
+    for file, header in plan.headers(manifest).items():
         staging.write(file, header)
     facts = {
         "recipe": plan.resolved_recipe().to_json(),
         **({"calibration": calibration} if calibration else {}),
-        "quantization_config": plan.layout.config(records),
+        "quantization_config": plan.layout.config(entries),
     }
-    measurements = {outcome.record.name: outcome.measurements() for outcome in outcomes}
-    staging.write(Path(FOLDER_MANIFEST), description.manifest(facts, side_files, measurements))
+    measurements = {outcome.entry.name: outcome.measurements() for outcome in outcomes}
+    staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(facts, side_files, measurements))

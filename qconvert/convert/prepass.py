@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.convert.matrices import survey
 from qconvert.methods.balance import column_scales_of, link_vectors, pooled
 from qconvert.models.smoothing import Link
@@ -21,12 +21,12 @@ from qconvert.weights.views import Rescaling
 
 
 def fold_vectors(plan: Plan, workers: Workers, crew: Crew) -> dict[str, bytes]:
-    jobs, links = {job.record.name: job for job in plan.jobs}, plan.folding.links
+    jobs, links = {job.entry.name: job for job in plan.jobs}, plan.folding.links
     names = [name for link in links for name in link.readers]
     order: Order[Job, Tensor] = Order([jobs[name] for name in names], lambda job: job.source.nbytes)
     found = dict(zip(names, workers.compute(crew, _column_scales, order)(), strict=True))
 
-    def agreed(link: Link) -> tuple[Link, Tensor, Placed]:
+    def agreed(link: Link) -> tuple[Link, Tensor, TensorLocation]:
         # Each reader's scales as [repeats, length]: heads that share a head of v vote on one vector.
         votes = [found[name].view(-1, link.repeats, link.head_size).transpose(0, 1).flatten(1) for name in link.readers]
         sizes = [jobs[name].source.size for name in link.readers for _ in range(link.repeats)]
@@ -44,7 +44,7 @@ def vectors_of(link: Link, scales: Tensor, plan: Plan, device: Device) -> dict[s
     return _vectors(device, (link, scales, plan.source.tensors[link.feeder.name]))
 
 
-def _vectors(device: Device, fold: tuple[Link, Tensor, Placed]) -> dict[str, bytes]:
+def _vectors(device: Device, fold: tuple[Link, Tensor, TensorLocation]) -> dict[str, bytes]:
     link, scales, feeder = fold
     if link.norm_offset is not None:
         scales = _exact_for(device.load(feeder)[0].cpu(), scales, link)

@@ -9,14 +9,14 @@ from pathlib import Path
 from qconvert.checkpoint.journal import refusal, stamps
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.containers.files import checksum, json_bytes, stream
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.fields import Json
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.plan import Job, Outcome, Plan
 from qconvert.planning.recipe import Recipe
 from qconvert.runtime.executor import Order, Workers
 from qconvert.runtime.scheduler import Crew, Progress
-from qconvert.schemes.error_bounds import Error
+from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.version import __version__
 
 SURVEY = "survey"
@@ -38,7 +38,7 @@ class Ledger:
     def __init__(self, plan: Plan, asked: Recipe, staging: Staging) -> None:
         """Refuses a journal that was begun for anything but this plan."""
         self._plan, self._staging, self.journal = plan, staging, staging.journal
-        self._jobs = {job.record.name: job for job in plan.jobs}
+        self._jobs = {job.entry.name: job for job in plan.jobs}
         self.finished: dict[str, Step] = {}
         self.journal.agree(
             {
@@ -51,12 +51,12 @@ class Ledger:
 
     def take_up(self, workers: Workers, progress: Progress | None) -> None:
         """Fill `finished` with the steps of earlier runs whose staged bytes are whole."""
-        entries = {entry["step"]: entry for entry in self.journal.earlier if "step" in entry}
-        if not entries:
+        lines = {line["step"]: line for line in self.journal.earlier if "step" in line}
+        if not lines:
             return
         self._staging.keep_only({target.file for job in self._plan.jobs for target in job.targets.values()})
 
-        noted = {name: said for entry in entries.values() for name, said in entry["tensors"].items()}
+        noted = {name: said for line in lines.values() for name, said in line["tensors"].items()}
         order: Order[tuple[Job, Json], bool] = Order(
             [(self._jobs[name], said) for name, said in noted.items()],
             lambda item: item[0].source.nbytes,
@@ -64,26 +64,26 @@ class Ledger:
         )
         with Crew(sum(map(order.size, order.items)), progress) as crew:
             whole = dict(zip(noted, workers.stream(crew, partial(_is_whole, self._staging), order)(), strict=True))
-        sound = (key for key, entry in entries.items() if all(map(whole.get, entry["tensors"])))
-        self.finished = {key: self._step(entries[key]) for key in sound}
+        sound = (key for key, line in lines.items() if all(map(whole.get, line["tensors"])))
+        self.finished = {key: self._step(lines[key]) for key in sound}
 
     def _files(self, job: Job) -> list[Path]:
         return [self._staging.path(target.file) for target in job.targets.values()]
 
-    def _step(self, entry: Json) -> Step:
+    def _step(self, line: Json) -> Step:
         outcomes = []
-        for name, noted in entry["tensors"].items():
+        for name, noted in line["tensors"].items():
             job = self._jobs[name]
-            outcome = job.finished(noted["source"], noted["parts"], noted["error"] and Error(**noted["error"]))
+            outcome = job.finished(noted["source"], noted["parts"], noted["error"] and ErrorMetrics(**noted["error"]))
             outcomes.append(replace(outcome, output_error=noted["output_error"], fallback=noted["fallback"]))
-        vectors = {name: base64.b64decode(text) for name, text in entry["vectors"].items()}
-        return Step(outcomes, vectors, entry["outer_scales"])
+        vectors = {name: base64.b64decode(text) for name, text in line["vectors"].items()}
+        return Step(outcomes, vectors, line["outer_scales"])
 
     def note(self, key: str, step: Step) -> None:
         tensors = {
-            outcome.record.name: {
-                "source": outcome.record.source_checksum,
-                "parts": {part: stored.checksum for part, stored in outcome.record.parts.items()},
+            outcome.entry.name: {
+                "source": outcome.entry.source_checksum,
+                "parts": {part: stored.checksum for part, stored in outcome.entry.parts.items()},
                 "error": outcome.error and vars(outcome.error),
                 "output_error": outcome.output_error,
                 "fallback": outcome.fallback,
@@ -110,7 +110,7 @@ class Ledger:
         left = [job for job in jobs if _key(job) not in self.finished]
         earlier = [self.finished[_key(job)].outcomes[0] for job in jobs if _key(job) in self.finished]
         if earlier:
-            crew.advance(sum(outcome.record.source.nbytes for outcome in earlier))
+            crew.advance(sum(outcome.entry.source.nbytes for outcome in earlier))
 
         def done(job: Job, outcome: Outcome) -> None:
             self.note(_key(job), Step([outcome]))
@@ -123,14 +123,14 @@ class Ledger:
 
 
 def _key(job: Job) -> str:
-    return f"job {job.record.name}"
+    return f"job {job.entry.name}"
 
 
 def _is_whole(staging: StagedFiles, item: tuple[Job, Json]) -> bool:
     """Whether a job's staged bytes are as was noted."""
     job, noted = item
     if _source_checksum(job.source) != noted["source"]:
-        raise refusal("the source", job.record.name)
+        raise refusal("the source", job.entry.name)
     return all(staging.rewrite(target) == noted["parts"][key] for key, target in job.targets.items())
 
 
@@ -142,8 +142,8 @@ def _stamps(plan: Plan) -> Json:
     return stamps(root, files) | {"its config": checksum(json_bytes({"config": source.config}))}
 
 
-def _source_checksum(tensor: Placed) -> str:
+def _source_checksum(tensor: TensorLocation) -> str:
     """As `Device.load` gives it."""
-    if isinstance(tensor, Encoded):
+    if isinstance(tensor, QuantizedTensor):
         return checksum("".join(_source_checksum(part) for _, part in sorted(tensor.parts.items())).encode())
     return stream(tensor)

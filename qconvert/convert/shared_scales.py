@@ -19,7 +19,7 @@ _HEADROOM = 2.0
 
 
 def shared_scales(plan: Plan, vectors: Mapping[str, bytes], workers: Workers, crew: Crew) -> dict[str, float]:
-    jobs = {job.record.name: job for job in plan.jobs}
+    jobs = {job.entry.name: job for job in plan.jobs}
     groups = [[jobs[name] for name in names] for names in plan.scale_sharers]
 
     def size(group: Sequence[Job]) -> int:
@@ -33,7 +33,7 @@ def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Devi
     """A power of two, so that its inverse, which the layout stores, is exact."""
     largest = 2.0**-100
     for job in jobs:
-        scheme = job.form.scheme
+        scheme = job.qspec.scheme
         reach = scheme.grid.top * (scheme.scale.grid.top / _HEADROOM if isinstance(scheme.scale, Scheme) else 1)
         largest = max(largest, _peak(job, vectors, device) / reach)
     return float(2.0 ** math.ceil(math.log2(largest)))
@@ -41,8 +41,8 @@ def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Devi
 
 def _peak(job: Job, vectors: Mapping[str, bytes], device: Device) -> float:
     def peak(chunks: Iterable[Tensor], _: Kernels) -> float:
-        if job.record.fold:
-            fold = Rescaling.of(job.record.fold, vectors, device.torch)
+        if job.entry.fold:
+            fold = Rescaling.of(job.entry.fold, vectors, device.torch)
             chunks = (fold.of_rows(rows).apply(chunk) for rows, chunk in numbered(chunks))
         return max(abs(float(end)) for chunk in chunks for end in chunk.aminmax())
 

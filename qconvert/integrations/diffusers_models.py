@@ -10,7 +10,7 @@ import diffusers
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.entry import Record
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.folder import index_bytes
 from qconvert.checkpoint.source import CONFIG
 from qconvert.containers.files import json_bytes
@@ -22,14 +22,14 @@ from qconvert.integrations.load_into import install
 from qconvert.integrations.quantizers import loading_from
 from qconvert.integrations.tensor_loader import Supply
 from qconvert.nn.matching import Source
-from qconvert.readers.checkpoint import Converted
+from qconvert.readers.checkpoint import QuantizedCheckpoint
 
 
 class Diffusers(Library):
     model: Any
 
-    def sources(self, records: Mapping[str, Record]) -> dict[str, Source]:
-        sources = super().sources(records)
+    def sources(self, entries: Mapping[str, ManifestEntry]) -> dict[str, Source]:
+        sources = super().sources(entries)
         self.model._fix_state_dict_keys_on_load(sources)
         return sources
 
@@ -51,34 +51,34 @@ class Diffusers(Library):
 class Feed:
     """Swaps quantized layers into a blank model, and then stands in for each shard that diffusers has opened."""
 
-    def __init__(self, model: Any, converted: Converted, keep_in_float32: Collection[str]) -> None:
+    def __init__(self, model: Any, converted: QuantizedCheckpoint, keep_in_float32: Collection[str]) -> None:
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and not set(name.split(".")).isdisjoint(keep_in_float32):
                 tensor.data = tensor.data.float()
-        found = Diffusers(model).match(converted.records)
-        for entry in found.entries:
-            if entry.packed:
-                install(entry, entry.packed.blanks())
-        self._entries, self._supply, self._sharded = found.entries, Supply(converted), len(converted.headers) > 1
+        found = Diffusers(model).match(converted.entries)
+        for binding in found.bindings:
+            if binding.packed:
+                install(binding, binding.packed.blanks())
+        self._bindings, self._supply, self._sharded = found.bindings, Supply(converted), len(converted.headers) > 1
         absent = {slot.name for slot in found.missing}
         self.keys = [name for name in model.state_dict() if name not in absent] + found.extra
 
     def shard(self, stored: Collection[str]) -> dict[str, Tensor]:
         named = {}
-        for entry in self._entries:
-            if self._sharded and not any(part.name in stored for part in entry.source.records[0].parts.values()):
+        for binding in self._bindings:
+            if self._sharded and not any(part.name in stored for part in binding.source.entries[0].parts.values()):
                 continue
-            for attribute, tensor in self._supply.read(entry, torch.device("cpu")).items():
-                for slot in (entry.slot, *entry.tied):
-                    own = slot.attribute + attribute.removeprefix(entry.slot.attribute)
-                    if entry.packed and own in slot.module._buffers:  # diffusers would cast the scales
+            for attribute, tensor in self._supply.read(binding, torch.device("cpu")).items():
+                for slot in (binding.slot, *binding.tied):
+                    own = slot.attribute + attribute.removeprefix(binding.slot.attribute)
+                    if binding.packed and own in slot.module._buffers:  # diffusers would cast the scales
                         slot.module._buffers[own] = tensor
                     else:
                         named[slot.beside(own)] = tensor
         return named
 
 
-def from_pretrained(converted: Converted, config: Json, options: dict[str, Any]) -> Any:
+def from_pretrained(converted: QuantizedCheckpoint, config: Json, options: dict[str, Any]) -> Any:
     name = str(config["_class_name"])
     if not hasattr(diffusers, name):
         raise QConvertError(

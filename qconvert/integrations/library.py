@@ -5,20 +5,20 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
 
-from qconvert.checkpoint.entry import Record
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import QConvertError
 from qconvert.formatting import listed
 from qconvert.nn.matching import Match, Source, match
-from qconvert.readers.checkpoint import Converted
+from qconvert.readers.checkpoint import QuantizedCheckpoint
 
 
 class Library:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
-    def sources(self, records: Mapping[str, Record]) -> dict[str, Source]:
+    def sources(self, entries: Mapping[str, ManifestEntry]) -> dict[str, Source]:
         """By the names that the model gives its tensors."""
-        return {name: Source.of(record) for name, record in records.items()}
+        return {name: Source.of(entry) for name, entry in entries.items()}
 
     def ties(self) -> Mapping[str, str]:
         """For tensors that the model means to tie, those that they follow."""
@@ -38,8 +38,8 @@ class Library:
     def unmark(self) -> None:
         """Tell it that they are gone."""
 
-    def match(self, records: Mapping[str, Record]) -> Match:
-        found = match(self.model, self.sources(records), self.ties())
+    def match(self, entries: Mapping[str, ManifestEntry]) -> Match:
+        found = match(self.model, self.sources(entries), self.ties())
         if found.decoded:
             warnings.warn(
                 f"{type(self.model).__name__} cannot use {some(found.decoded)} as quantized, and holds floats instead.",
@@ -48,7 +48,7 @@ class Library:
         return found
 
 
-def require_whole(converted: Converted, model: nn.Module, missing: Collection[str]) -> None:
+def require_whole(converted: QuantizedCheckpoint, model: nn.Module, missing: Collection[str]) -> None:
     """For a model that its library has built, and for which it would only warn."""
     if missing:
         name = type(model).__name__

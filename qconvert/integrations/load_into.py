@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import Library, some
 from qconvert.integrations.tensor_loader import Supply
-from qconvert.nn.matching import Entry, Match
+from qconvert.nn.matching import Binding, Match
 from qconvert.nn.modules import pack, packed_of, share, unpack, unpack_all
-from qconvert.readers.checkpoint import Converted
+from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.runtime.device import open_device
 from qconvert.runtime.scheduler import Crew
 
@@ -30,7 +30,7 @@ def library_of(model: nn.Module) -> Library:
     return Library(model)
 
 
-def fill(model: nn.Module, converted: Converted, device: str | torch.device | int | None) -> None:
+def fill(model: nn.Module, converted: QuantizedCheckpoint, device: str | torch.device | int | None) -> None:
     target, library = None if device is None else _usable(device), library_of(model)
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
@@ -39,23 +39,23 @@ def fill(model: nn.Module, converted: Converted, device: str | torch.device | in
             raise QConvertError(
                 f"{path or 'The model'} is offloaded. Load the model first, and dispatch it afterwards."
             )
-    found = library.match(converted.records)
+    found = library.match(converted.entries)
     _require_complete(found, library, converted)
     buffers = list(unsaved_buffers(model, found))
 
-    def read(entry: Entry) -> dict[str, Tensor]:
-        return supply.read(entry, target or (_CPU if entry.slot.device.type == "meta" else entry.slot.device))
+    def read(binding: Binding) -> dict[str, Tensor]:
+        return supply.read(binding, target or (_CPU if binding.slot.device.type == "meta" else binding.slot.device))
 
-    def size(entry: Entry) -> int:
-        return sum(part.nbytes for record in entry.source.records for part in converted.parts[record.name].values())
+    def size(binding: Binding) -> int:
+        return sum(part.nbytes for entry in binding.source.entries for part in converted.parts[entry.name].values())
 
     supply = Supply(converted)
     with Crew(0, None) as crew:
-        tensors = crew.start(read, found.entries, size, 8 if target and target.type == "cuda" else 2)()
+        tensors = crew.start(read, found.bindings, size, 8 if target and target.type == "cuda" else 2)()
     supply.wait()
 
-    for entry, held in zip(found.entries, tensors, strict=True):
-        install(entry, held)
+    for binding, held in zip(found.bindings, tensors, strict=True):
+        install(binding, held)
     for module, name, buffer in buffers:
         module._buffers[name] = buffer
     if target:
@@ -63,16 +63,16 @@ def fill(model: nn.Module, converted: Converted, device: str | torch.device | in
     mark(model)
 
 
-def install(entry: Entry, tensors: Mapping[str, Tensor]) -> None:
-    first = entry.slot
-    if entry.packed:
-        pack(first.module, first.attribute, entry.packed, tensors)
-        for slot in entry.tied:
+def install(binding: Binding, tensors: Mapping[str, Tensor]) -> None:
+    first = binding.slot
+    if binding.packed:
+        pack(first.module, first.attribute, binding.packed, tensors)
+        for slot in binding.tied:
             share(slot.module, slot.attribute, first.module, first.attribute)
         return
     tensor, old = tensors[first.attribute], getattr(first.module, first.attribute)
     parameter = nn.Parameter(tensor, old.requires_grad)
-    for slot in (first, *entry.tied):
+    for slot in (first, *binding.tied):
         if slot.is_buffer:
             slot.module._buffers[slot.attribute] = tensor
         elif slot.attribute in packed_of(slot.module):
@@ -106,7 +106,7 @@ def _usable(device: str | torch.device | int) -> torch.device:
     return usable
 
 
-def _require_complete(found: Match, library: Library, converted: Converted) -> None:
+def _require_complete(found: Match, library: Library, converted: QuantizedCheckpoint) -> None:
     # Like torch, do without a batch norm's counter, which older checkpoints lack.
     absent = [slot for slot in found.missing if slot.attribute != "num_batches_tracked"]
     missing, extra = library.unexcused([slot.name for slot in absent], found.extra)
@@ -119,7 +119,7 @@ def _require_complete(found: Match, library: Library, converted: Converted) -> N
 
 def unsaved_buffers(model: nn.Module, found: Match) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Values for buffers on the meta device that no checkpoint holds, such as rotary frequencies."""
-    filled = {(slot.module, slot.attribute) for entry in found.entries for slot in (entry.slot, *entry.tied)}
+    filled = {(slot.module, slot.attribute) for binding in found.bindings for slot in (binding.slot, *binding.tied)}
     libraries: dict[str, Library] = {}
     for path, module in model.named_modules():
         own = library_of(module)

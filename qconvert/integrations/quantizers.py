@@ -6,13 +6,13 @@ from contextvars import ContextVar
 
 from qconvert.checkpoint.source import PathLike
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.readers.checkpoint import Converted, open_converted
+from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 
 NOT_SAVED = (
     "save_pretrained does not write qconvert's quantized layers, only adapters on top of them. Copy the converted "
     "folder, or call qconvert.dequantize_model(model) and save the float model."
 )
-_opened: ContextVar[Converted | None] = ContextVar("opened", default=None)
+_opened: ContextVar[QuantizedCheckpoint | None] = ContextVar("opened", default=None)
 
 
 def require_converted(pre_quantized: bool) -> None:
@@ -21,7 +21,7 @@ def require_converted(pre_quantized: bool) -> None:
 
 
 @contextmanager
-def loading_from(converted: Converted) -> Iterator[None]:
+def loading_from(converted: QuantizedCheckpoint) -> Iterator[None]:
     """Have quantizers take this checkpoint, whichever files their library finds."""
     token = _opened.set(converted)
     try:
@@ -30,12 +30,12 @@ def loading_from(converted: Converted) -> Iterator[None]:
         _opened.reset(token)
 
 
-def checkpoint_of(files: Sequence[PathLike] | None) -> Converted:
+def checkpoint_of(files: Sequence[PathLike] | None) -> QuantizedCheckpoint:
     if converted := _opened.get():
         return converted
     if not files:
         raise QConvertError("A converted model loads from its files, not from a state dict.")
     with explained_os_errors():
-        converted = open_converted(files[0])
-    converted.require_sound()
+        converted = open_quantized(files[0])
+    converted.require_intact()
     return converted

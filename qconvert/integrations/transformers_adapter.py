@@ -16,9 +16,9 @@ from qconvert.errors import QConvertError
 from qconvert.integrations.load_into import mark
 from qconvert.integrations.tensor_loader import Supply
 from qconvert.integrations.transformers_models import Transformers
-from qconvert.nn.matching import Entry
+from qconvert.nn.matching import Binding
 from qconvert.nn.modules import pack
-from qconvert.readers.checkpoint import Converted
+from qconvert.readers.checkpoint import QuantizedCheckpoint
 
 _PATTERN = "qconvert"
 
@@ -29,22 +29,22 @@ class _Unused(ConversionOps):  # type: ignore[misc]
 
 
 class Feed(WeightConverter):  # type: ignore[misc]
-    def __init__(self, model: Any, converted: Converted, device_map: Any) -> None:
+    def __init__(self, model: Any, converted: QuantizedCheckpoint, device_map: Any) -> None:
         if getattr(model.config, "distributed_config", None):
             raise QConvertError("Quantized layers cannot be cut for tensor parallelism. Spread them with device_map.")
         super().__init__(_PATTERN, _PATTERN, [_Unused()])
         self.device_map, self._supply, self._library = device_map, Supply(converted), Transformers(model)
         _keep_in_float32(model)
         self._targets: dict[str, str] = {}
-        self._entries: dict[str, list[Entry]] = {}
-        for entry in self._library.match(converted.records).entries:
-            _prepare(model, entry)
-            stored = [part.name for record in entry.source.records for part in record.parts.values()]
+        self._bindings: dict[str, list[Binding]] = {}
+        for binding in self._library.match(converted.entries).bindings:
+            _prepare(model, binding)
+            stored = [part.name for entry in binding.source.entries for part in entry.parts.values()]
             # One stored tensor may feed several entries, which are then read together.
-            target = self._targets.get(stored[0]) or entry.slot.beside(_first_attribute(entry))
+            target = self._targets.get(stored[0]) or binding.slot.beside(_first_attribute(binding))
             self._targets |= dict.fromkeys(stored, target)
-            self._entries.setdefault(target, []).append(entry)
-            for slot in entry.tied:  # a second copy in the checkpoint is not left over
+            self._bindings.setdefault(target, []).append(binding)
+            for slot in binding.tied:  # a second copy in the checkpoint is not left over
                 self._targets |= dict.fromkeys(_stored_names(converted, slot.name), target)
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -58,12 +58,12 @@ class Feed(WeightConverter):  # type: ignore[misc]
 
     def convert(self, layer_name: str, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         named, ties = {}, self._library.model.all_tied_weights_keys
-        for entry in self._entries[layer_name]:
-            first = entry.slot
-            on_disk = any(get_device(self.device_map, slot.name) == "disk" for slot in (first, *entry.tied))
-            for attribute, tensor in self._supply.read(entry, self._device(first.name)).items():
+        for binding in self._bindings[layer_name]:
+            first = binding.slot
+            on_disk = any(get_device(self.device_map, slot.name) == "disk" for slot in (first, *binding.tied))
+            for attribute, tensor in self._supply.read(binding, self._device(first.name)).items():
                 named[first.beside(attribute)] = tensor
-                for slot in entry.tied:
+                for slot in binding.tied:
                     name = slot.name + attribute.removeprefix(first.attribute)
                     if on_disk:  # the index of offloaded tensors knows no ties
                         ties.pop(name, None)
@@ -80,24 +80,24 @@ class Feed(WeightConverter):  # type: ignore[misc]
         mark(self._library.model)
 
 
-def _prepare(model: Any, entry: Entry) -> None:
+def _prepare(model: Any, binding: Binding) -> None:
     """Swap in quantized layers with blank tensors, and list the parameters that transformers is to tie."""
-    ties, first = model.all_tied_weights_keys, entry.slot
-    for slot in (first, *entry.tied):
+    ties, first = model.all_tied_weights_keys, binding.slot
+    for slot in (first, *binding.tied):
         ties.pop(slot.name, None)
-        if entry.packed:
-            packed = entry.packed.renamed(first.attribute, slot.attribute)
+        if binding.packed:
+            packed = binding.packed.renamed(first.attribute, slot.attribute)
             pack(slot.module, slot.attribute, packed, packed.blanks())
-    for attribute in [piece.names[0] for piece in entry.packed.pieces] if entry.packed else [first.attribute]:
+    for attribute in [piece.names[0] for piece in binding.packed.pieces] if binding.packed else [first.attribute]:
         suffix = attribute.removeprefix(first.attribute)
-        ties |= {slot.name + suffix: first.name + suffix for slot in entry.tied if not slot.is_buffer}
+        ties |= {slot.name + suffix: first.name + suffix for slot in binding.tied if not slot.is_buffer}
 
 
-def _first_attribute(entry: Entry) -> str:
-    return entry.packed.names[0] if entry.packed else entry.slot.attribute
+def _first_attribute(binding: Binding) -> str:
+    return binding.packed.names[0] if binding.packed else binding.slot.attribute
 
 
-def _stored_names(converted: Converted, name: str) -> list[str]:
+def _stored_names(converted: QuantizedCheckpoint, name: str) -> list[str]:
     return [part.name for part in converted.parts.get(name, {}).values()]
 
 

@@ -11,11 +11,11 @@ from qconvert.checkpoint.folder import USUAL_ENTRIES
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import require_whole
 from qconvert.integrations.quantizers import loading_from
-from qconvert.readers.checkpoint import Converted
+from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.weights.quantized import TORCH_DTYPES
 
 
-def from_pretrained(converted: Converted, folder: Path, options: dict[str, Any]) -> Any:
+def from_pretrained(converted: QuantizedCheckpoint, folder: Path, options: dict[str, Any]) -> Any:
     own = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     trust = options.pop("trust_remote_code", False)
     if (config := options.pop("config", None)) is None or isinstance(config, str | Path):
@@ -30,12 +30,12 @@ def from_pretrained(converted: Converted, folder: Path, options: dict[str, Any])
     return load_model(converted, kind, config, trust_remote_code=trust, **own, **options)
 
 
-def load_model(converted: Converted, kind: Any, config: Any, **options: Any) -> Any:
+def load_model(converted: QuantizedCheckpoint, kind: Any, config: Any, **options: Any) -> Any:
     """`kind.from_pretrained` for a file or folder of any layout, which must hold all of the model."""
     config = copy.deepcopy(config)
     config.quantization_config = {"quant_method": "qconvert"}
     if config.dtype is None:  # or transformers might take a scale's dtype for the model's
-        config.dtype = next(TORCH_DTYPES[record.source.dtype] for record in converted.records.values() if record.form)
+        config.dtype = next(TORCH_DTYPES[entry.source.dtype] for entry in converted.entries.values() if entry.qspec)
     wants_info = options.pop("output_loading_info", False)
     usual = any((converted.path / name).is_file() for name in USUAL_ENTRIES)  # and no variant, such as fp16
     with loading_from(converted):
@@ -47,12 +47,12 @@ def load_model(converted: Converted, kind: Any, config: Any, **options: Any) -> 
     return (model, info) if wants_info else model
 
 
-def _has_adapter(converted: Converted) -> bool:
+def _has_adapter(converted: QuantizedCheckpoint) -> bool:
     """Whether low-rank pairs lie beside the weights as LoRA, which transformers would apply a second time."""
-    return not converted.layout.holds_extras and any(r.form and r.form.rank for r in converted.records.values())
+    return not converted.layout.holds_extras and any(r.qspec and r.qspec.rank for r in converted.entries.values())
 
 
-def _by_names_alone(converted: Converted, kind: Any, config: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+def _by_names_alone(converted: QuantizedCheckpoint, kind: Any, config: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     """Without showing transformers the files."""
     folder = converted.path if converted.path.is_dir() else converted.path.parent
     if (folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():

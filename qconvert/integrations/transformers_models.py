@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from qconvert.checkpoint.entry import Record
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import Library
 from qconvert.integrations.transformers_quantizer import Config, Quantizer
@@ -24,30 +24,30 @@ class Transformers(Library):
     conversions: Sequence[Any] = ()
     """Those that the checkpoint needed, which `save_pretrained` undoes."""
 
-    def sources(self, records: Mapping[str, Record]) -> dict[str, Source]:
+    def sources(self, entries: Mapping[str, ManifestEntry]) -> dict[str, Source]:
         conversions = get_model_conversion_mapping(self.model)
-        renamings = [entry for entry in conversions if isinstance(entry, loading.WeightRenaming)]
-        converters = [entry for entry in conversions if isinstance(entry, loading.WeightConverter)]
+        renamings = [conversion for conversion in conversions if isinstance(conversion, loading.WeightRenaming)]
+        converters = [conversion for conversion in conversions if isinstance(conversion, loading.WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         slots, prefix = slots_of(self.model), self.model.base_model_prefix
 
         sources: dict[str, Source] = {}
-        gathered: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
-        for name in sorted(records, key=loading.dot_natural_key):
+        gathered: dict[str, dict[str, list[ManifestEntry]]] = defaultdict(lambda: defaultdict(list))
+        for name in sorted(entries, key=loading.dot_natural_key):
             target, pattern = loading.rename_source_key(name, renamings, converters, prefix, slots)
             if target not in slots and name in slots:
                 target, pattern = name, None
             if pattern is not None and target in slots:
-                gathered[target][pattern].append(records[name])
+                gathered[target][pattern].append(entries[name])
             else:
-                sources[name if target in sources else target] = Source.of(records[name])
+                sources[name if target in sources else target] = Source.of(entries[name])
         for target, found in gathered.items():
             sources.update(self._rearranged(by_pattern[next(iter(found))], target, found))
         self.conversions = [conversion for conversion in conversions if conversion.was_used()]
         return sources
 
     def _rearranged(
-        self, converter: Any, first: str, found: Mapping[str, list[Record]]
+        self, converter: Any, first: str, found: Mapping[str, list[ManifestEntry]]
     ) -> Iterator[tuple[str, Source]]:
         patterns = [pattern for pattern in converter.source_patterns if pattern in found]
         bands = tuple(tuple(found[pattern]) for pattern in patterns)
@@ -61,7 +61,7 @@ class Transformers(Library):
         def assemble(name: str, tensors: list[list[Tensor]]) -> Tensor:
             return convert(tensors)[name].clone()
 
-        blanks = [[torch.empty(record.source.shape, device="meta") for record in band] for band in bands]
+        blanks = [[torch.empty(entry.source.shape, device="meta") for entry in band] for band in bands]
         try:
             made = convert(blanks)
         except (RuntimeError, ValueError) as error:
@@ -101,7 +101,7 @@ class Transformers(Library):
             self.model.all_tied_weights_keys = self.ties()
 
 
-def _kind(operations: Sequence[Any], bands: Sequence[Sequence[Record]], shapes: set[tuple[int, ...]]) -> Kind:
+def _kind(operations: Sequence[Any], bands: Sequence[Sequence[ManifestEntry]], shapes: set[tuple[int, ...]]) -> Kind:
     """`shapes` are those of the results."""
     steps = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in operations]
     if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):

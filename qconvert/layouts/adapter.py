@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from qconvert.checkpoint.entry import Record
-from qconvert.containers.safetensors import Spec
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts.base import Layout
 from qconvert.models.module_names import module_of
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -19,14 +19,14 @@ def place(layout: Layout, file: str) -> str:
     return str(PurePosixPath(layout.adapter_folder or "", file))
 
 
-def parts(name: str, form: Form, layout: Layout) -> dict[str, Spec]:
+def parts(name: str, qspec: QuantSpec, layout: Layout) -> dict[str, TensorSpec]:
     """The parts of a weight that lie in the adapter."""
-    if layout.holds_extras or not form.rank:
+    if layout.holds_extras or not qspec.rank:
         return {}
-    module, (rows, columns) = f"base_model.model.{module_of(name)}", form.shape
+    module, (rows, columns) = f"base_model.model.{module_of(name)}", qspec.shape
     return {
-        "up": Spec(f"{module}.lora_B.weight", "BF16", (rows, form.rank)),
-        "down": Spec(f"{module}.lora_A.weight", "BF16", (form.rank, columns)),
+        "up": TensorSpec(f"{module}.lora_B.weight", "BF16", (rows, qspec.rank)),
+        "down": TensorSpec(f"{module}.lora_A.weight", "BF16", (qspec.rank, columns)),
     }
 
 
@@ -40,8 +40,8 @@ def objection(name: str, model_config: Json) -> str | None:
     return None
 
 
-def config(records: Sequence[Record]) -> Json:
-    ranks = {module_of(record.name): record.form.rank for record in records if record.form and record.form.rank}
+def config(entries: Sequence[ManifestEntry]) -> Json:
+    ranks = {module_of(entry.name): entry.qspec.rank for entry in entries if entry.qspec and entry.qspec.rank}
     rank = max(ranks.values())
     others = {module: own for module, own in sorted(ranks.items()) if own != rank}
     return {
@@ -59,7 +59,7 @@ def config(records: Sequence[Record]) -> Json:
     }
 
 
-def loading(path: str, records: Sequence[Record], layout: Layout) -> list[str]:
-    if not any(record.form and record.form.rank for record in records):
+def loading(path: str, entries: Sequence[ManifestEntry], layout: Layout) -> list[str]:
+    if not any(entry.qspec and entry.qspec.rank for entry in entries):
         return []
     return [f"peft.PeftModel.from_pretrained(model, {f'{path}/{layout.adapter_folder}'!r})  # adds the correction"]

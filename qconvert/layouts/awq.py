@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.entry import Record
-from qconvert.containers.safetensors import Spec
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts import adapter, packing
 from qconvert.layouts.base import Layout
 from qconvert.models import module_names
 from qconvert.schemes.grids import IntGrid
-from qconvert.schemes.scheme import Form, Scheme, Shape2
+from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,7 +57,7 @@ class Awq(Layout):
     def multiples(self, scheme: Scheme) -> Shape2:
         return 8, min(self.group_sizes)
 
-    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
         return module_names.stays_float32(tensor.name) or super().leaves(tensor, role, view, scheme)
 
     def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
@@ -65,13 +65,13 @@ class Awq(Layout):
             return f"its runtimes look for scaled activation functions in {model_type}. Use --layout compressed-tensors"
         return super().objection(model, role, scheme)
 
-    def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        module, (rows, columns) = module_names.module_of(name), form.shape
-        groups = form.scheme.scale_shape(form.shape)[1]
+    def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
+        module, (rows, columns) = module_names.module_of(name), qspec.shape
+        groups = qspec.scheme.scale_shape(qspec.shape)[1]
         return {
-            "qweight": Spec(f"{module}.qweight", "I32", (columns, rows // 8)),
-            "qzeros": Spec(f"{module}.qzeros", "I32", (groups, rows // 8)),
-            "scales": Spec(f"{module}.scales", "F16", (groups, rows)),
+            "qweight": TensorSpec(f"{module}.qweight", "I32", (columns, rows // 8)),
+            "qzeros": TensorSpec(f"{module}.qzeros", "I32", (groups, rows // 8)),
+            "scales": TensorSpec(f"{module}.scales", "F16", (groups, rows)),
         }
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
@@ -83,25 +83,25 @@ class Awq(Layout):
             "scales": scales.T.contiguous(),
         }
 
-    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+    def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         codes, zero = (_from_words(parts[key], kernels) for key in ("qweight", "qzeros"))
-        return packing.assembled(form, codes, parts["scales"].T, zero)
+        return packing.assembled(qspec, codes, parts["scales"].T, zero)
 
-    def config(self, records: Sequence[Record]) -> Json:
+    def config(self, entries: Sequence[ManifestEntry]) -> Json:
         return {
             "quant_method": "awq",
             "bits": 4,
-            "group_size": next(record.form.scheme.block[1] for record in records if record.form),
+            "group_size": next(entry.qspec.scheme.block[1] for entry in entries if entry.qspec),
             "zero_point": True,
             "version": self.version,
-            "modules_to_not_convert": module_names.skip_list(records),
+            "modules_to_not_convert": module_names.skip_list(entries),
         }
 
-    def misreading(self, records: Sequence[Record]) -> str | None:
-        return module_names.expert_warning(self.name) if module_names.has_experts(records) else None
+    def misreading(self, entries: Sequence[ManifestEntry]) -> str | None:
+        return module_names.expert_warning(self.name) if module_names.has_experts(entries) else None
 
-    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
-        lines = [module_names.vllm_line(path, records, self.adapter_folder)]
-        if not self.misreading(records):
-            lines += [module_names.pretrained_line(path, model, "gptqmodel"), *adapter.loading(path, records, self)]
+    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
+        lines = [module_names.vllm_line(path, entries, self.adapter_folder)]
+        if not self.misreading(entries):
+            lines += [module_names.pretrained_line(path, model, "gptqmodel"), *adapter.loading(path, entries, self)]
         return lines

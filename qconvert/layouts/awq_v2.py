@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.entry import Record
-from qconvert.containers.safetensors import Spec
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import packing
 from qconvert.layouts.awq import Awq
 from qconvert.models import module_names
-from qconvert.schemes.scheme import Form, Scheme, ceil_div
+from qconvert.schemes.scheme import QuantSpec, Scheme, ceil_div
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,16 +31,16 @@ class AwqV2(Awq):
     fuses = False
     version = "gemv_fast"
 
-    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
         return module_names.fused_expert(tensor.name, self.name) or super().leaves(tensor, role, view, scheme)
 
-    def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        module, (rows, columns) = module_names.module_of(name), form.shape
-        groups = ceil_div(form.scheme.scale_shape(form.shape)[1], _GROUPS_STEP) * _GROUPS_STEP
+    def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
+        module, (rows, columns) = module_names.module_of(name), qspec.shape
+        groups = ceil_div(qspec.scheme.scale_shape(qspec.shape)[1], _GROUPS_STEP) * _GROUPS_STEP
         return {
-            "qweight": Spec(f"{module}.qweight", "I16", (rows // 4, columns)),
-            "qzeros": Spec(f"{module}.qzeros", "F16", (groups, rows)),
-            "scales": Spec(f"{module}.scales", "F16", (groups, rows)),
+            "qweight": TensorSpec(f"{module}.qweight", "I16", (rows // 4, columns)),
+            "qzeros": TensorSpec(f"{module}.qzeros", "F16", (groups, rows)),
+            "scales": TensorSpec(f"{module}.scales", "F16", (groups, rows)),
         }
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
@@ -57,17 +57,17 @@ class AwqV2(Awq):
             "scales": packing.padded(scales.T, _GROUPS_STEP, 1).contiguous(),
         }
 
-    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-        (rows, columns), groups = form.shape, form.scheme.scale_shape(form.shape)[1]
+    def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        (rows, columns), groups = qspec.shape, qspec.scheme.scale_shape(qspec.shape)[1]
         scales, shifts = (parts[key][:groups].T.float() for key in ("scales", "qzeros"))
         zero = (-shifts / scales).nan_to_num_(0, 0, 0).round_().clamp_(0, 15)
         if ((zero * scales + shifts).abs() > scales.abs() / 8).any():
             raise QConvertError("its shifts are not whole multiples of its scales")
         codes = kernels.unpack(packing.viewed(parts["qweight"], "U8"), 4 * columns, 4)
         codes = codes.view(-1, columns // 64, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4).reshape(rows, columns)
-        return packing.assembled(form, kernels.pack(codes, 4), scales, kernels.pack(zero.byte().contiguous(), 4))
+        return packing.assembled(qspec, kernels.pack(codes, 4), scales, kernels.pack(zero.byte().contiguous(), 4))
 
-    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
+    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
         return [
             module_names.pretrained_line(path, model, "gptqmodel and a GPU", 'dtype="float16"', 'device_map="cuda"')
         ]

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.entry import ROWS_FIRST, Record
-from qconvert.containers.safetensors import Spec
+from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form, Scheme, Shape2
+from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,7 @@ _MISREAD = {
 
 
 @dataclass(frozen=True)
-class Constant(Spec):
+class Constant(TensorSpec):
     """A part whose bytes follow from the record alone, such as a table or a marker."""
 
     data: bytes
@@ -83,7 +83,7 @@ class Layout(ABC):
         """What a layer's outputs and inputs must be multiples of, under the smallest group."""
         return 1, 1
 
-    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
         """Why the layout's runtimes need this tensor in floating point."""
         linear = len(tensor.shape) == 2 and view in self.views and tensor.name.endswith(".weight")
         if not linear or role not in ("linear", "expert", "vision"):
@@ -105,19 +105,19 @@ class Layout(ABC):
         """Whether any of its runtimes runs the model of this config."""
         return self.in_diffusers or self.one_file or "_class_name" not in model
 
-    def holds(self, record: Record) -> bool:
+    def holds(self, entry: ManifestEntry) -> bool:
         """Whether a plan for this layout could have made the record."""
-        if (form := record.form) is None:
+        if (qspec := entry.qspec) is None:
             return True
-        scheme, group = form.scheme, form.scheme.block[1]
+        scheme, group = qspec.scheme, qspec.scheme.block[1]
         return (
-            (self.holds_extras or not (form.column_scale or form.hadamard))
-            and (self.holds_extras or self.adapter_folder is not None or not form.rank)
+            (self.holds_extras or not (qspec.column_scale or qspec.hadamard))
+            and (self.holds_extras or self.adapter_folder is not None or not qspec.rank)
             and not self.refusal(scheme)
-            and (form.activations is None or self.takes_activations(scheme, form.activations))
-            and (not self.sizes_groups(scheme) or (group in self.group_sizes and form.shape[1] % group == 0))
-            and self.adapt(scheme, [form.shape]) == scheme
-            and not self.leaves(record.source, record.role, record.view, scheme)
+            and (qspec.activations is None or self.takes_activations(scheme, qspec.activations))
+            and (not self.sizes_groups(scheme) or (group in self.group_sizes and qspec.shape[1] % group == 0))
+            and self.adapt(scheme, [qspec.shape]) == scheme
+            and not self.leaves(entry.source, entry.role, entry.view, scheme)
         )
 
     def sizes_groups(self, scheme: Scheme) -> bool:
@@ -125,10 +125,10 @@ class Layout(ABC):
         return bool(self.group_sizes) and scheme.grouped
 
     @abstractmethod
-    def parts(self, name: str, form: Form) -> dict[str, Spec]:
+    def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         """The tensors that store a weight's values, by their role."""
 
-    def constants(self, record: Record, form: Form) -> dict[str, Constant]:
+    def constants(self, entry: ManifestEntry, qspec: QuantSpec) -> dict[str, Constant]:
         """The tensors that its runtimes need beside `parts`."""
         return {}
 
@@ -137,7 +137,7 @@ class Layout(ABC):
         """The values of `parts`."""
 
     @abstractmethod
-    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+    def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         """The inverse of `write`."""
 
     def write_corrected(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
@@ -145,18 +145,18 @@ class Layout(ABC):
         pair = {key: factor for key, factor in (("up", weight.up), ("down", weight.down)) if factor is not None}
         return pair | self.write(weight, kernels)
 
-    def read_corrected(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+    def read_corrected(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         """`read`, with the low-rank pair wherever it was stored."""
-        return replace(self.read(form, parts, kernels), up=parts.get("up"), down=parts.get("down"))
+        return replace(self.read(qspec, parts, kernels), up=parts.get("up"), down=parts.get("down"))
 
     @abstractmethod
-    def config(self, records: Sequence[Record]) -> Json:
+    def config(self, entries: Sequence[ManifestEntry]) -> Json:
         """The `quantization_config` entry of config.json."""
 
-    def misreading(self, records: Sequence[Record]) -> str | None:
+    def misreading(self, entries: Sequence[ManifestEntry]) -> str | None:
         """A warning, if one of its runtimes would load the output wrongly while others load it well."""
         return None
 
     @abstractmethod
-    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
+    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
         """Lines that load the output at `path`, one for each runtime that can. `model` is its config.json."""

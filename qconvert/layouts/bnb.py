@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED, Record
-from qconvert.containers.safetensors import DTYPE_NAMES, Spec
+from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED, ManifestEntry
+from qconvert.containers.safetensors import DTYPE_NAMES, TensorSpec
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import packing
@@ -18,7 +18,7 @@ from qconvert.layouts.base import Constant, Layout
 from qconvert.models import module_names
 from qconvert.schemes.grids import DYNAMIC, FP4, INT8, NF4, Grid
 from qconvert.schemes.presets import ROW, TENSOR
-from qconvert.schemes.scheme import WHOLE, Form, Scheme, Shape2, ceil_div
+from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, Shape2, ceil_div
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,8 +36,8 @@ def _table(name: str, grid: Grid) -> Constant:
     return Constant(name, "F32", (len(grid.values),), struct.pack(f"<{len(grid.values)}f", *grid.values))
 
 
-def _runs_in_band(form: Form, nested: Scheme) -> int:
-    return nested.block[0] * form.scheme.scale_shape(form.shape)[1] // RUN
+def _runs_in_band(qspec: QuantSpec, nested: Scheme) -> int:
+    return nested.block[0] * qspec.scheme.scale_shape(qspec.shape)[1] // RUN
 
 
 class Bnb(Layout):
@@ -68,30 +68,30 @@ class Bnb(Layout):
     def multiples(self, scheme: Scheme) -> Shape2:
         return 1, min(self.group_sizes) if scheme.grouped else 1
 
-    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
         why = module_names.fused_expert(tensor.name, self.name) or module_names.stays_float32(tensor.name)
         return why or super().leaves(tensor, role, view, scheme)
 
-    def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        rows, columns = form.shape
-        if form.scheme.grid == INT8:
-            scale = Spec(f"{module_names.module_of(name)}.SCB", "F32", (rows,))
-            return {"weight": Spec(name, "I8", form.shape), "SCB": scale}
-        blocks, nested = math.prod(form.scheme.scale_shape(form.shape)), isinstance(form.scheme.scale, Scheme)
+    def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
+        rows, columns = qspec.shape
+        if qspec.scheme.grid == INT8:
+            scale = TensorSpec(f"{module_names.module_of(name)}.SCB", "F32", (rows,))
+            return {"weight": TensorSpec(name, "I8", qspec.shape), "SCB": scale}
+        blocks, nested = math.prod(qspec.scheme.scale_shape(qspec.shape)), isinstance(qspec.scheme.scale, Scheme)
         parts = {
-            "weight": Spec(name, "U8", (rows * columns // 2, 1)),
-            "absmax": Spec(f"{name}.absmax", "U8" if nested else "F32", (blocks,)),
+            "weight": TensorSpec(name, "U8", (rows * columns // 2, 1)),
+            "absmax": TensorSpec(f"{name}.absmax", "U8" if nested else "F32", (blocks,)),
         }
         if nested:
-            parts["nested_absmax"] = Spec(f"{name}.nested_absmax", "F32", (ceil_div(blocks, RUN),))
+            parts["nested_absmax"] = TensorSpec(f"{name}.nested_absmax", "F32", (ceil_div(blocks, RUN),))
         return parts
 
-    def constants(self, record: Record, form: Form) -> dict[str, Constant]:
-        name, scheme = record.name, form.scheme
+    def constants(self, entry: ManifestEntry, qspec: QuantSpec) -> dict[str, Constant]:
+        name, scheme = entry.name, qspec.scheme
         if scheme.grid == INT8:
             return {"weight_format": Constant(f"{name}_format", "U8", (), b"\0")}
-        kind, dtype = TABLES[scheme.grid], _DTYPE_WORDS["F32" if record.source.dtype == "F64" else record.source.dtype]
-        state = {"quant_type": kind, "blocksize": scheme.block[1], "dtype": dtype, "shape": form.shape}
+        kind, dtype = TABLES[scheme.grid], _DTYPE_WORDS["F32" if entry.source.dtype == "F64" else entry.source.dtype]
+        state = {"quant_type": kind, "blocksize": scheme.block[1], "dtype": dtype, "shape": qspec.shape}
         constants = {"quant_map": _table(f"{name}.quant_map", scheme.grid)}
         if isinstance(scheme.scale, Scheme):  # searched scales have both signs, so there is no mean to take out
             state |= {"nested_blocksize": RUN, "nested_dtype": "float32", "nested_offset": 0.0}
@@ -109,21 +109,21 @@ class Bnb(Layout):
             return {"weight": packing.to_numbers(weight.codes, INT8, "I8"), "SCB": peaks}
         parts = {"weight": packing.swapped_nibbles(weight.codes).view(-1, 1), "absmax": scale.reshape(-1)}
         if outer is not None and isinstance(nested := weight.scheme.scale, Scheme):
-            runs = outer.view(-1).repeat_interleave(_runs_in_band(Form(weight.scheme, weight.shape), nested))
+            runs = outer.view(-1).repeat_interleave(_runs_in_band(QuantSpec(weight.scheme, weight.shape), nested))
             parts["nested_absmax"] = runs[: ceil_div(scale.numel(), RUN)]
         return parts
 
-    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-        if form.scheme.grid == INT8:
-            peaks = parts["SCB"][: form.scheme.scale_shape(form.shape)[0]]
-            return packing.assembled(form, packing.from_numbers(parts["weight"], INT8), peaks.double() / 127)
+    def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        if qspec.scheme.grid == INT8:
+            peaks = parts["SCB"][: qspec.scheme.scale_shape(qspec.shape)[0]]
+            return packing.assembled(qspec, packing.from_numbers(parts["weight"], INT8), peaks.double() / 127)
         outer = None
-        if isinstance(nested := form.scheme.scale, Scheme):
-            outer = parts["nested_absmax"][:: _runs_in_band(form, nested)]
-        return packing.assembled(form, packing.swapped_nibbles(parts["weight"]), parts["absmax"], outer=outer)
+        if isinstance(nested := qspec.scheme.scale, Scheme):
+            outer = parts["nested_absmax"][:: _runs_in_band(qspec, nested)]
+        return packing.assembled(qspec, packing.swapped_nibbles(parts["weight"]), parts["absmax"], outer=outer)
 
-    def config(self, records: Sequence[Record]) -> Json:
-        scheme, dtype = next((record.form.scheme, record.source.dtype) for record in records if record.form)
+    def config(self, entries: Sequence[ManifestEntry]) -> Json:
+        scheme, dtype = next((entry.qspec.scheme, entry.source.dtype) for entry in entries if entry.qspec)
         return {
             "quant_method": "bitsandbytes",
             "load_in_4bit": scheme.grid != INT8,
@@ -135,9 +135,9 @@ class Bnb(Layout):
             "llm_int8_threshold": 6.0,
             "llm_int8_has_fp16_weight": False,
             "llm_int8_enable_fp32_cpu_offload": False,
-            "llm_int8_skip_modules": module_names.skip_list(records),
+            "llm_int8_skip_modules": module_names.skip_list(entries),
         }
 
-    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
-        corrected = any(record.form and record.form.rank for record in records)
+    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
+        corrected = any(entry.qspec and entry.qspec.rank for entry in entries)
         return [module_names.pretrained_line(path, model, "bitsandbytes and peft" if corrected else "bitsandbytes")]

@@ -6,15 +6,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.entry import Record
-from qconvert.containers.safetensors import Spec
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts import packing
 from qconvert.layouts.base import Constant, Layout
 from qconvert.models import module_names
 from qconvert.schemes.grids import E2M1, E4M3, E5M2, INT8, Grid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
-from qconvert.schemes.scheme import Form, Scheme, Shape2, ceil_div
+from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2, ceil_div
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,30 +64,30 @@ class Comfyui(Layout):
     def multiples(self, scheme: Scheme) -> Shape2:
         return (16, 16) if scheme.grid == E2M1 else (1, 1)
 
-    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
         if tensor.name.startswith(_OTHER_MODELS):
             return "a VAE or CLIP model beside the diffusion model"
         return super().leaves(tensor, role, view, scheme)
 
-    def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        scheme, (rows, columns) = form.scheme, form.shape
+    def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
+        scheme, (rows, columns) = qspec.scheme, qspec.shape
         if scheme.grid == E2M1:
             return {
-                "weight": Spec(name, "U8", (rows, columns // 2)),
-                "weight_scale": Spec(f"{name}_scale", "F8_E4M3", tiled_shape(scheme.scale_shape(form.shape))),
-                "weight_scale_2": Spec(f"{name}_scale_2", "F32", ()),
+                "weight": TensorSpec(name, "U8", (rows, columns // 2)),
+                "weight_scale": TensorSpec(f"{name}_scale", "F8_E4M3", tiled_shape(scheme.scale_shape(qspec.shape))),
+                "weight_scale_2": TensorSpec(f"{name}_scale_2", "F32", ()),
             }
         return {
-            "weight": Spec(name, FORMATS[scheme.grid][1], form.shape),
-            "weight_scale": Spec(f"{name}_scale", "F32", (rows, 1) if scheme.block == ROW else ()),
+            "weight": TensorSpec(name, FORMATS[scheme.grid][1], qspec.shape),
+            "weight_scale": TensorSpec(f"{name}_scale", "F32", (rows, 1) if scheme.block == ROW else ()),
         }
 
-    def constants(self, record: Record, form: Form) -> dict[str, Constant]:
-        marker: Json = {"format": FORMATS[form.scheme.grid][0]}
-        if form.scheme.grid != E2M1 and not form.activations:
+    def constants(self, entry: ManifestEntry, qspec: QuantSpec) -> dict[str, Constant]:
+        marker: Json = {"format": FORMATS[qspec.scheme.grid][0]}
+        if qspec.scheme.grid != E2M1 and not qspec.activations:
             marker["full_precision_matrix_mult"] = True
         text = json.dumps(marker).encode()
-        return {"comfy_quant": Constant(f"{module_names.module_of(record.name)}.comfy_quant", "U8", (len(text),), text)}
+        return {"comfy_quant": Constant(f"{module_names.module_of(entry.name)}.comfy_quant", "U8", (len(text),), text)}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
         scheme, (scale, outer) = weight.scheme, packing.stored_scales(weight)
@@ -100,17 +100,17 @@ class Comfyui(Layout):
         numbers = packing.to_numbers(weight.codes, scheme.grid, FORMATS[scheme.grid][1])
         return {"weight": numbers, "weight_scale": scale if scheme.block == ROW else scale.view(())}
 
-    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-        scheme, scale = form.scheme, parts["weight_scale"]
+    def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        scheme, scale = qspec.scheme, parts["weight_scale"]
         if scheme.grouped:
-            scale = untiled(scale, scheme.scale_shape(form.shape))
+            scale = untiled(scale, scheme.scale_shape(qspec.shape))
         if scheme.grid == E2M1:
             outer = parts["weight_scale_2"].float()
-            return packing.assembled(form, packing.swapped_nibbles(parts["weight"]), scale, outer=outer)
-        return packing.assembled(form, packing.from_numbers(parts["weight"], scheme.grid), scale)
+            return packing.assembled(qspec, packing.swapped_nibbles(parts["weight"]), scale, outer=outer)
+        return packing.assembled(qspec, packing.from_numbers(parts["weight"], scheme.grid), scale)
 
-    def config(self, records: Sequence[Record]) -> Json:
+    def config(self, entries: Sequence[ManifestEntry]) -> Json:
         return {}
 
-    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
+    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
         return [f"put {path} in ComfyUI's models/diffusion_models, or models/checkpoints if it holds a VAE too"]

@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.entry import Record
-from qconvert.containers.safetensors import Spec
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts import adapter, packing
 from qconvert.layouts.base import Constant, Layout
 from qconvert.models import module_names
 from qconvert.schemes.grids import E2M1, E4M3, INT8, IntGrid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
-from qconvert.schemes.scheme import Form, Scheme, Shape2, ceil_div
+from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2, ceil_div
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,30 +30,30 @@ NVFP4, MXFP4 = "nvfp4-pack-quantized", "mxfp4-pack-quantized"
 _TILE = (128, 128)
 
 
-def format_of(form: Form) -> str:
-    if form.scheme.grid == E2M1:
-        return MXFP4 if form.scheme.scale == "E8M0" else NVFP4
-    if form.scheme.grid == E4M3:
+def format_of(qspec: QuantSpec) -> str:
+    if qspec.scheme.grid == E2M1:
+        return MXFP4 if qspec.scheme.scale == "E8M0" else NVFP4
+    if qspec.scheme.grid == E4M3:
         return FLOATS
-    return INTEGERS if form.activations else PACKED
+    return INTEGERS if qspec.activations else PACKED
 
 
-def read_weight(kind: str, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+def read_weight(kind: str, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
     """A weight of any of the formats."""
-    scheme, (rows, columns), scale = form.scheme, form.shape, parts["weight_scale"]
+    scheme, (rows, columns), scale = qspec.scheme, qspec.shape, parts["weight_scale"]
     if kind in (NVFP4, MXFP4):
         outer = parts["weight_global_scale"].float().reciprocal() if kind == NVFP4 else None
-        return packing.assembled(form, parts["weight_packed"], scale, outer=outer)
+        return packing.assembled(qspec, parts["weight_packed"], scale, outer=outer)
     if kind != PACKED:
-        return packing.assembled(form, packing.from_numbers(parts["weight"], scheme.grid), scale)
+        return packing.assembled(qspec, packing.from_numbers(parts["weight"], scheme.grid), scale)
     zero, width = None, scheme.grid.bits
     if scheme.zero:
         zero = packing.transposed(packing.from_words(parts["weight_zero_point"].T, rows, width), rows, width, kernels)
-    return packing.assembled(form, packing.from_words(parts["weight_packed"], columns, width), scale, zero)
+    return packing.assembled(qspec, packing.from_words(parts["weight_packed"], columns, width), scale, zero)
 
 
-def _group(form: Form) -> Json:
-    scheme, kind = form.scheme, format_of(form)
+def _group(qspec: QuantSpec) -> Json:
+    scheme, kind = qspec.scheme, format_of(qspec)
     numbers = {"num_bits": scheme.grid.bits, "type": "int" if isinstance(scheme.grid, IntGrid) else "float"}
     blocks: Json = {"strategy": "tensor_group" if kind == NVFP4 else "group", "group_size": scheme.block[1]}
     if not scheme.grouped:
@@ -63,7 +63,7 @@ def _group(form: Form) -> Json:
     if kind in (NVFP4, MXFP4):
         blocks["scale_dtype"] = "torch.uint8" if kind == MXFP4 else "torch.float8_e4m3fn"
     inputs = None
-    if form.activations:
+    if qspec.activations:
         runs = {"strategy": "group", "group_size": _TILE[1]} if scheme.block == _TILE else {"strategy": "token"}
         inputs = {**numbers, "symmetric": True, "dynamic": True, **runs}
     weights = {**numbers, "symmetric": not scheme.zero, "dynamic": False, **blocks}
@@ -110,15 +110,15 @@ class CompressedTensors(Layout):
             return f"transformers loads experts without their zero points. Use -s int{scheme.grid.bits}-sym"
         return super().objection(model, role, scheme)
 
-    def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        scheme, (rows, columns), kind = form.scheme, form.shape, format_of(form)
-        blocks, width = scheme.scale_shape(form.shape), scheme.grid.bits
+    def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
+        scheme, (rows, columns), kind = qspec.scheme, qspec.shape, format_of(qspec)
+        blocks, width = scheme.scale_shape(qspec.shape), scheme.grid.bits
         parts: dict[str, tuple[str, tuple[int, ...]]]
         if kind in (NVFP4, MXFP4):
             parts = {"weight_packed": ("U8", (rows, columns // 2))}
             parts["weight_scale"] = "U8" if kind == MXFP4 else "F8_E4M3", blocks
         else:
-            parts = {"weight": ("I8" if kind == INTEGERS else "F8_E4M3", form.shape)}
+            parts = {"weight": ("I8" if kind == INTEGERS else "F8_E4M3", qspec.shape)}
             if kind == PACKED:
                 parts = {"weight_packed": ("I32", (rows, ceil_div(columns * width, 32)))}
             parts["weight_scale"] = str(scheme.scale), (1,) if scheme.block == TENSOR else blocks
@@ -126,12 +126,12 @@ class CompressedTensors(Layout):
             parts["weight_global_scale"] = "F32", (1,)
         if scheme.zero:
             parts["weight_zero_point"] = "I32", (ceil_div(rows * width, 32), blocks[1])
-        return {key: Spec(f"{module_names.module_of(name)}.{key}", *part) for key, part in parts.items()}
+        return {key: TensorSpec(f"{module_names.module_of(name)}.{key}", *part) for key, part in parts.items()}
 
-    def constants(self, record: Record, form: Form) -> dict[str, Constant]:
-        if format_of(form) != PACKED:
+    def constants(self, entry: ManifestEntry, qspec: QuantSpec) -> dict[str, Constant]:
+        if format_of(qspec) != PACKED:
             return {}
-        return {"weight_shape": Constant(f"{record.name}_shape", "I64", (2,), struct.pack("<2q", *form.shape))}
+        return {"weight_shape": Constant(f"{entry.name}_shape", "I64", (2,), struct.pack("<2q", *qspec.shape))}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
         scheme, (scale, outer) = weight.scheme, packing.stored_scales(weight)
@@ -150,53 +150,53 @@ class CompressedTensors(Layout):
             parts["weight_packed"] = weight.codes if scheme.grid == E2M1 else packing.to_words(weight.codes)
         return parts
 
-    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-        return read_weight(format_of(form), form, parts, kernels)
+    def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        return read_weight(format_of(qspec), qspec, parts, kernels)
 
-    def config(self, records: Sequence[Record]) -> Json:
-        members: dict[Form, list[str]] = defaultdict(list)
-        for record in records:
-            if form := record.form:
-                members[Form(form.scheme, (1, 1), activations=form.activations)].append(
-                    module_names.module_of(record.name)
+    def config(self, entries: Sequence[ManifestEntry]) -> Json:
+        members: dict[QuantSpec, list[str]] = defaultdict(list)
+        for entry in entries:
+            if qspec := entry.qspec:
+                members[QuantSpec(qspec.scheme, (1, 1), activations=qspec.activations)].append(
+                    module_names.module_of(entry.name)
                 )
         # The largest group takes every Linear that is not ignored. A name wins over a class, in all runtimes.
-        largest, *others = sorted(members, key=lambda form: -len(members[form]))
-        groups = [{"targets": _targets(members[form], records), **_group(form)} for form in others]
+        largest, *others = sorted(members, key=lambda qspec: -len(members[qspec]))
+        groups = [{"targets": _targets(members[qspec], entries), **_group(qspec)} for qspec in others]
         groups.append({"targets": ["Linear"], **_group(largest)})
         formats = {group["format"] for group in groups}
-        renamed = [f"re:{pattern}" for pattern in module_names.renamed_float_modules(records)]
+        renamed = [f"re:{pattern}" for pattern in module_names.renamed_float_modules(entries)]
         return {
             "quant_method": "compressed-tensors",
             "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": module_names.float_modules(records) + renamed,
+            "ignore": module_names.float_modules(entries) + renamed,
         }
 
-    def misreading(self, records: Sequence[Record]) -> str | None:
-        experts = [record.form for record in records if ".experts." in record.name and record.name.endswith(".weight")]
-        forms = [form for form in experts if form]
-        if len(forms) < len(experts) or len({form.scheme for form in forms}) > 1:
+    def misreading(self, entries: Sequence[ManifestEntry]) -> str | None:
+        experts = [entry.qspec for entry in entries if ".experts." in entry.name and entry.name.endswith(".weight")]
+        qspecs = [qspec for qspec in experts if qspec]
+        if len(qspecs) < len(experts) or len({qspec.scheme for qspec in qspecs}) > 1:
             return module_names.expert_warning("floats or mixed schemes in compressed-tensors")
-        if forms and format_of(forms[0]) in (NVFP4, INTEGERS):
-            return module_names.expert_warning(format_of(forms[0]))
+        if qspecs and format_of(qspecs[0]) in (NVFP4, INTEGERS):
+            return module_names.expert_warning(format_of(qspecs[0]))
         return None
 
-    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
-        forms = [record.form for record in records if record.form]
-        lines = [module_names.vllm_line(path, records, self.adapter_folder)]
-        if self.misreading(records):
+    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
+        qspecs = [entry.qspec for entry in entries if entry.qspec]
+        lines = [module_names.vllm_line(path, entries, self.adapter_folder)]
+        if self.misreading(entries):
             return lines
-        arguments = ['dtype="bfloat16"'] * any(form.scheme.grid == E2M1 for form in forms)
-        if corrected := adapter.loading(path, records, self):
+        arguments = ['dtype="bfloat16"'] * any(qspec.scheme.grid == E2M1 for qspec in qspecs)
+        if corrected := adapter.loading(path, entries, self):
             arguments.append("quantization_config=transformers.CompressedTensorsConfig(dequantize=True)")
         return [*lines, module_names.pretrained_line(path, model, "compressed-tensors", *arguments), *corrected]
 
 
-def _targets(members: Sequence[str], records: Sequence[Record]) -> list[str]:
+def _targets(members: Sequence[str], entries: Sequence[ManifestEntry]) -> list[str]:
     """By pattern, so that a prefix that a runtime adds does not matter. transformers finds experts only so."""
-    others = {module_names.from_block(module) for module in set(module_names.quantized_modules(records)) - set(members)}
+    others = {module_names.from_block(module) for module in set(module_names.quantized_modules(entries)) - set(members)}
     endings = {
         module if module_names.from_block(module) in others else module_names.from_block(module) for module in members
     }

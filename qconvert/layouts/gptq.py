@@ -10,15 +10,15 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.entry import Record
-from qconvert.containers.safetensors import Spec
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import adapter, packing
 from qconvert.layouts.base import Constant, Layout
 from qconvert.models import module_names
 from qconvert.schemes.grids import IntGrid
-from qconvert.schemes.scheme import Form, Scheme, Shape2
+from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,13 +45,15 @@ def read_zeros(words: Tensor, rows: int, width: int, less_one: bool, kernels: Ke
     return stored.add_(int(less_one)).bitwise_and_(2**width - 1).T
 
 
-def read_weight(form: Form, parts: Mapping[str, Tensor], kernels: Kernels, less_one: bool = True) -> QuantizedWeight:
-    (rows, columns), width = form.shape, form.scheme.grid.bits
+def read_weight(
+    qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels, less_one: bool = True
+) -> QuantizedWeight:
+    (rows, columns), width = qspec.shape, qspec.scheme.grid.bits
     zeros = read_zeros(parts["qzeros"], rows, width, less_one, kernels).contiguous()
-    if not form.scheme.zero and (zeros != 2 ** (width - 1)).any():
+    if not qspec.scheme.zero and (zeros != 2 ** (width - 1)).any():
         raise QConvertError("its zero points are not those of `sym`; `checkpoint_format` in its config may be wrong")
-    zero = kernels.pack(zeros, width) if form.scheme.zero else None
-    return packing.assembled(form, packing.from_words(parts["qweight"].T, columns, width), parts["scales"].T, zero)
+    zero = kernels.pack(zeros, width) if qspec.scheme.zero else None
+    return packing.assembled(qspec, packing.from_words(parts["qweight"].T, columns, width), parts["scales"].T, zero)
 
 
 class Gptq(Layout):
@@ -75,18 +77,18 @@ class Gptq(Layout):
     def multiples(self, scheme: Scheme) -> Shape2:
         return 32 // math.gcd(32, scheme.grid.bits), 32
 
-    def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        module, (rows, columns), width = module_names.module_of(name), form.shape, form.scheme.grid.bits
-        groups = form.scheme.scale_shape(form.shape)[1]
+    def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
+        module, (rows, columns), width = module_names.module_of(name), qspec.shape, qspec.scheme.grid.bits
+        groups = qspec.scheme.scale_shape(qspec.shape)[1]
         return {
-            "qweight": Spec(f"{module}.qweight", "I32", (columns * width // 32, rows)),
-            "qzeros": Spec(f"{module}.qzeros", "I32", (groups, rows * width // 32)),
-            "scales": Spec(f"{module}.scales", "F16", (groups, rows)),
+            "qweight": TensorSpec(f"{module}.qweight", "I32", (columns * width // 32, rows)),
+            "qzeros": TensorSpec(f"{module}.qzeros", "I32", (groups, rows * width // 32)),
+            "scales": TensorSpec(f"{module}.scales", "F16", (groups, rows)),
         }
 
-    def constants(self, record: Record, form: Form) -> dict[str, Constant]:
-        columns, size = form.shape[1], form.scheme.block_for(form.shape)[1]
-        name = f"{module_names.module_of(record.name)}.g_idx"
+    def constants(self, entry: ManifestEntry, qspec: QuantSpec) -> dict[str, Constant]:
+        columns, size = qspec.shape[1], qspec.scheme.block_for(qspec.shape)[1]
+        name = f"{module_names.module_of(entry.name)}.g_idx"
         return {"g_idx": Constant(name, "I32", (columns,), plain_groups(columns, size))}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
@@ -105,12 +107,12 @@ class Gptq(Layout):
             "scales": scales.T.contiguous(),
         }
 
-    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-        return read_weight(form, parts, kernels)
+    def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+        return read_weight(qspec, parts, kernels)
 
-    def config(self, records: Sequence[Record]) -> Json:
-        scheme = next(record.form.scheme for record in records if record.form)
-        quantized, kept = module_names.quantized_modules(records), module_names.float_modules(records)
+    def config(self, entries: Sequence[ManifestEntry]) -> Json:
+        scheme = next(entry.qspec.scheme for entry in entries if entry.qspec)
+        quantized, kept = module_names.quantized_modules(entries), module_names.float_modules(entries)
         config: Json = {
             "quant_method": "gptq",
             "checkpoint_format": "gptq",
@@ -130,16 +132,16 @@ class Gptq(Layout):
             config["dynamic"] = {f"-:{re.escape(name)}$": {} for name in names}
         return config
 
-    def misreading(self, records: Sequence[Record]) -> str | None:
-        return module_names.expert_warning(self.name) if module_names.has_experts(records) else None
+    def misreading(self, entries: Sequence[ManifestEntry]) -> str | None:
+        return module_names.expert_warning(self.name) if module_names.has_experts(entries) else None
 
-    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
-        grid = next(record.form.scheme.grid for record in records if record.form)
-        lines = [module_names.vllm_line(path, records, self.adapter_folder)] * (grid.signed and grid.bits in (4, 8))
-        if not self.misreading(records):
+    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
+        grid = next(entry.qspec.scheme.grid for entry in entries if entry.qspec)
+        lines = [module_names.vllm_line(path, entries, self.adapter_folder)] * (grid.signed and grid.bits in (4, 8))
+        if not self.misreading(entries):
             lines += [
                 module_names.pretrained_line(path, model, "gptqmodel and optimum"),
-                *adapter.loading(path, records, self),
+                *adapter.loading(path, entries, self),
             ]
         return lines
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from qconvert.checkpoint.entry import Record
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.manifest import FORMAT_VERSION
-from qconvert.containers.safetensors import Spec
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts.base import Layout
-from qconvert.schemes.scheme import ACTIVATIONS, Form, Scheme, packed_width
+from qconvert.schemes.scheme import ACTIVATIONS, QuantSpec, Scheme, packed_width
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,26 +33,26 @@ class Native(Layout):
     def takes_activations(self, scheme: Scheme, kind: str) -> bool:
         return True
 
-    def leaves(self, tensor: Spec, role: str, view: str, scheme: Scheme) -> str | None:
+    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
         return None
 
-    def parts(self, name: str, form: Form) -> dict[str, Spec]:
-        scheme, (rows, columns) = form.scheme, form.shape
-        down, across = blocks = scheme.scale_shape(form.shape)
+    def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
+        scheme, (rows, columns) = qspec.scheme, qspec.shape
+        down, across = blocks = scheme.scale_shape(qspec.shape)
         parts: dict[str, tuple[str, tuple[int, ...]]] = {"scale": (_scale_dtype(scheme.scale), blocks)}
         if isinstance(nested := scheme.scale, Scheme):
             parts["scale"] = "U8", (down, packed_width(across, nested.grid.bits))
             parts["scale_scale"] = _scale_dtype(nested.scale), nested.scale_shape(blocks)
         if scheme.zero:
             parts["zero"] = "U8", (down, packed_width(across, scheme.grid.bits))
-        if form.column_scale:
+        if qspec.column_scale:
             parts["column_scale"] = "BF16", (columns,)
-        if form.rank:
-            parts["up"], parts["down"] = ("BF16", (rows, form.rank)), ("BF16", (form.rank, columns))
+        if qspec.rank:
+            parts["up"], parts["down"] = ("BF16", (rows, qspec.rank)), ("BF16", (qspec.rank, columns))
         # The codes take the weight's own name, and one axis, which no weight has. A loader that does not
         # know this layout then fails on the shape, where for a missing name it would use random weights.
-        codes = Spec(name, "U8", (rows * packed_width(columns, scheme.grid.bits),))
-        return {"codes": codes} | {key: Spec(f"{name}_{key}", *part) for key, part in parts.items()}
+        codes = TensorSpec(name, "U8", (rows * packed_width(columns, scheme.grid.bits),))
+        return {"codes": codes} | {key: TensorSpec(f"{name}_{key}", *part) for key, part in parts.items()}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
         from qconvert.weights.quantized import QuantizedWeight
@@ -66,19 +66,19 @@ class Native(Layout):
         extras = {"zero": weight.zero, "column_scale": weight.column_scale, "up": weight.up, "down": weight.down}
         return parts | {key: tensor for key, tensor in extras.items() if tensor is not None}
 
-    def read(self, form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+    def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         from qconvert.weights.quantized import QuantizedWeight
 
         scale: Tensor | QuantizedWeight = parts["scale"]
-        if isinstance(nested := form.scheme.scale, Scheme):
-            scale = QuantizedWeight(nested, form.scheme.scale_shape(form.shape), parts["scale"], parts["scale_scale"])
-        codes = parts["codes"].view(form.shape[0], -1)
+        if isinstance(nested := qspec.scheme.scale, Scheme):
+            scale = QuantizedWeight(nested, qspec.scheme.scale_shape(qspec.shape), parts["scale"], parts["scale_scale"])
+        codes = parts["codes"].view(qspec.shape[0], -1)
         zero, column_scale, up, down = (parts.get(key) for key in ("zero", "column_scale", "up", "down"))
-        return QuantizedWeight(form.scheme, form.shape, codes, scale, zero, column_scale, form.hadamard, up, down)
+        return QuantizedWeight(qspec.scheme, qspec.shape, codes, scale, zero, column_scale, qspec.hadamard, up, down)
 
-    def config(self, records: Sequence[Record]) -> Json:
+    def config(self, entries: Sequence[ManifestEntry]) -> Json:
         return {"quant_method": "qconvert", "format_version": FORMAT_VERSION}
 
-    def loading(self, path: str, records: Sequence[Record], model: Json) -> list[str]:
+    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
         lines = [f"qconvert.from_pretrained({path!r})"] * ("model_type" in model or "_class_name" in model)
         return [*lines, f"qconvert.load_into(model, {path!r})"]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from qconvert.schemes.grids import Grid, IntGrid
-from qconvert.schemes.scheme import Form, Scheme, packed_width
+from qconvert.schemes.scheme import QuantSpec, Scheme, packed_width
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,18 +64,18 @@ def numbers_of(codes: Tensor, grid: Grid) -> Tensor:
     return value_of(codes, grid)
 
 
-def read_numbers(form: Form, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+def read_numbers(qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
     """A weight whose parts are 8-bit numbers, `weight`, and their `scale`."""
-    return assembled(form, from_numbers(parts["weight"], form.scheme.grid), parts["scale"])
+    return assembled(qspec, from_numbers(parts["weight"], qspec.scheme.grid), parts["scale"])
 
 
 def assembled(
-    form: Form, codes: Tensor, scale: Tensor, zero: Tensor | None = None, outer: Tensor | None = None
+    qspec: QuantSpec, codes: Tensor, scale: Tensor, zero: Tensor | None = None, outer: Tensor | None = None
 ) -> QuantizedWeight:
     """A weight from its packed codes and its scales in any shape. `outer` scales those that are quantized."""
     from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
 
-    scheme, blocks = form.scheme, form.scheme.scale_shape(form.shape)
+    scheme, blocks = qspec.scheme, qspec.scheme.scale_shape(qspec.shape)
     stored: Tensor | QuantizedWeight
     if isinstance(nested := scheme.scale, Scheme):
         assert outer is not None
@@ -85,7 +85,7 @@ def assembled(
         stored = viewed(scale.reshape(blocks), "U8")
     else:
         stored = scale.reshape(blocks).to(TORCH_DTYPES[nested]).contiguous()
-    return QuantizedWeight(scheme, form.shape, codes.reshape(form.shape[0], -1).contiguous(), stored, zero)
+    return QuantizedWeight(scheme, qspec.shape, codes.reshape(qspec.shape[0], -1).contiguous(), stored, zero)
 
 
 def stored_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor | None]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import ROWS_FIRST
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Opaque:
+class OpaqueFormat:
     """A format that no Scheme describes, such as one whose zero points lie between codes. It can only be decoded."""
 
     name: str
@@ -31,39 +31,39 @@ class Opaque:
 
 
 @dataclass(frozen=True)
-class Formed:
-    form: Form
-    read: Callable[[Form, Parts, Kernels], QuantizedWeight]
+class KnownFormat:
+    qspec: QuantSpec
+    read: Callable[[QuantSpec, Parts, Kernels], QuantizedWeight]
 
 
 @dataclass(frozen=True)
-class Encoded(Placed):
+class QuantizedTensor(TensorLocation):
     """Name, dtype and shape are the ordinary tensor's. Its bytes are those of `parts`, and `offset` means nothing."""
 
-    parts: Mapping[str, Placed]
-    coding: Formed | Opaque
+    parts: Mapping[str, TensorLocation]
+    coding: KnownFormat | OpaqueFormat
     view: str = ROWS_FIRST
 
     @property
-    def form(self) -> Form | None:
-        return self.coding.form if isinstance(self.coding, Formed) else None
+    def qspec(self) -> QuantSpec | None:
+        return self.coding.qspec if isinstance(self.coding, KnownFormat) else None
 
     @property
     def scheme_name(self) -> str:
-        return self.coding.name if isinstance(self.coding, Opaque) else self.coding.form.scheme.name
+        return self.coding.name if isinstance(self.coding, OpaqueFormat) else self.coding.qspec.scheme.name
 
     @property
     def bits(self) -> int:
-        return self.coding.bits if isinstance(self.coding, Opaque) else self.coding.form.scheme.grid.bits
+        return self.coding.bits if isinstance(self.coding, OpaqueFormat) else self.coding.qspec.scheme.grid.bits
 
     def weight(self, parts: Parts, kernels: Kernels) -> QuantizedWeight:
-        assert isinstance(self.coding, Formed)
+        assert isinstance(self.coding, KnownFormat)
         try:
-            return self.coding.read(self.coding.form, parts, kernels)
+            return self.coding.read(self.coding.qspec, parts, kernels)
         except QConvertError as error:
             raise QConvertError(f"{self.name} in {self.file} cannot be read: {error}.") from None
 
     def matrix(self, parts: Parts, kernels: Kernels) -> Tensor:
-        if isinstance(self.coding, Opaque):
+        if isinstance(self.coding, OpaqueFormat):
             return self.coding.decode(parts, kernels)
         return self.weight(parts, kernels).decode(kernels)

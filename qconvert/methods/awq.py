@@ -12,7 +12,7 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods.activation_stats import Inputs
 from qconvert.methods.rounding import round_plainly
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.transform import transformed
 
 _POWERS = [(balance, activation / 10) for balance in (0.0, 0.5) for activation in range(10)]
@@ -25,7 +25,7 @@ _LIMIT = 16.0
 @dataclass(frozen=True)
 class Reader:
     matrix: Tensor
-    form: Form
+    qspec: QuantSpec
     inputs: Sequence[Inputs]
 
 
@@ -65,9 +65,9 @@ def searched_scales(readers: Sequence[Reader], balance: Tensor, sharing: Sharing
     losses = sizes.new_zeros(len(candidates), dtype=torch.float64)
     for reader, inputs in trials:
         rows = reader.matrix[inputs.rows]
-        sample, form = rows[:: max(1, len(rows) // _SAMPLED_ROWS)].float().contiguous(), reader.form
+        sample, qspec = rows[:: max(1, len(rows) // _SAMPLED_ROWS)].float().contiguous(), reader.qspec
         for index, scales in enumerate(candidates):
-            rounded = round_plainly(transformed(sample, scales, form.hadamard), form.scheme, kernels).decode(kernels)
-            lost = transformed(rounded, None, form.hadamard) * scales - sample
+            rounded = round_plainly(transformed(sample, scales, qspec.hadamard), qspec.scheme, kernels).decode(kernels)
+            lost = transformed(rounded, None, qspec.hadamard) * scales - sample
             losses[index] += inputs.energy(lost) * (inputs.tokens * len(rows) / len(sample))
     return candidates[int(losses.nan_to_num(torch.inf).argmin())]

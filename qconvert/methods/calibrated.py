@@ -12,7 +12,7 @@ from qconvert.methods.balance import column_scales
 from qconvert.methods.gptq import Decomposition, Unsolvable, cholesky, round_with_feedback
 from qconvert.methods.low_rank import low_rank_factors
 from qconvert.methods.rounding import round_searched
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import transformed
 
@@ -32,15 +32,20 @@ def scales_for(readers: list[Reader], method: str, balance: Tensor, sharing: Sha
 
 
 def quantize_calibrated(
-    matrix: Tensor, form: Form, inputs: list[Inputs], approach: Approach, kernels: Kernels, outer: Tensor | None = None
+    matrix: Tensor,
+    qspec: QuantSpec,
+    inputs: list[Inputs],
+    approach: Approach,
+    kernels: Kernels,
+    outer: Tensor | None = None,
 ) -> QuantizedWeight:
     """Rows that `inputs` leaves out are rounded as if all columns mattered alike."""
     column_scale = None
-    if form.column_scale:
-        readers, balance = [Reader(matrix, form, inputs)], column_scales(matrix, kernels)
+    if qspec.column_scale:
+        readers, balance = [Reader(matrix, qspec, inputs)], column_scales(matrix, kernels)
         column_scale = scales_for(readers, approach.method, balance, Sharing(), kernels).bfloat16()
-    target = transformed(matrix, column_scale, form.hadamard).to(torch.float32, copy=True)
-    inputs = [one.through(None, column_scale, form.hadamard) for one in inputs]
+    target = transformed(matrix, column_scale, qspec.hadamard).to(torch.float32, copy=True)
+    inputs = [one.through(None, column_scale, qspec.hadamard) for one in inputs]
 
     importance, parts = torch.ones_like(target), []
     for one in inputs:
@@ -53,15 +58,15 @@ def quantize_calibrated(
                 target[one.rows] += decomposition.solve(one.drift).mul_(alive * approach.drift)
     if not target.isfinite().all():
         raise Unsolvable("the correction is not finite")
-    weight = round_searched(target, form.scheme, kernels, outer=outer, emphasis=0.0, importance=importance)
+    weight = round_searched(target, qspec.scheme, kernels, outer=outer, emphasis=0.0, importance=importance)
     del importance
     if parts:
         weight = replace(weight, codes=round_with_feedback(target, weight, parts, kernels))
     del parts
-    if form.rank:
-        up, down = _weighted_factors(target.sub_(weight.decode(kernels)), inputs, form.rank, approach.damping)
+    if qspec.rank:
+        up, down = _weighted_factors(target.sub_(weight.decode(kernels)), inputs, qspec.rank, approach.damping)
         weight = replace(weight, up=up, down=down)
-    return replace(weight, column_scale=column_scale, hadamard=form.hadamard)
+    return replace(weight, column_scale=column_scale, hadamard=qspec.hadamard)
 
 
 def _weighted_factors(lost: Tensor, inputs: list[Inputs], rank: int, damping: float) -> tuple[Tensor, Tensor]:

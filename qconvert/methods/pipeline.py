@@ -11,7 +11,7 @@ from qconvert.kernels.quantize import Kernels
 from qconvert.methods.balance import column_scales
 from qconvert.methods.low_rank import low_rank_factors
 from qconvert.methods.rounding import round_plainly, round_searched
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import transformed
 
@@ -22,7 +22,7 @@ Rounder = Callable[[Tensor], QuantizedWeight]
 
 def quantize_matrix(
     matrix: Tensor,
-    form: Form,
+    qspec: QuantSpec,
     method: str,
     kernels: Kernels,
     seed: int | None = None,
@@ -33,22 +33,24 @@ def quantize_matrix(
 
     `outer` fixes its outermost scale. A `detachable` low-rank pair leaves a weight that is sound without it.
     """
-    column_scale = column_scales(matrix, kernels).bfloat16() if form.column_scale else None
-    matrix = transformed(matrix, column_scale, form.hadamard)
-    rounded = rounder(form, method, kernels, seed, outer)
-    if form.rank:
+    column_scale = column_scales(matrix, kernels).bfloat16() if qspec.column_scale else None
+    matrix = transformed(matrix, column_scale, qspec.hadamard)
+    rounded = rounder(qspec, method, kernels, seed, outer)
+    if qspec.rank:
         alternations = 0 if method == "rtn" or detachable else _ALTERNATIONS
-        weight = _corrected(matrix.float(), rounded, form.rank, alternations, kernels)
+        weight = _corrected(matrix.float(), rounded, qspec.rank, alternations, kernels)
     else:
         weight = rounded(matrix)
-    return replace(weight, column_scale=column_scale, hadamard=form.hadamard)
+    return replace(weight, column_scale=column_scale, hadamard=qspec.hadamard)
 
 
-def rounder(form: Form, method: str, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None) -> Rounder:
+def rounder(
+    qspec: QuantSpec, method: str, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None
+) -> Rounder:
     if method == "rtn":
-        return partial(round_plainly, scheme=form.scheme, kernels=kernels, seed=seed, outer=outer)
-    search = partial(round_searched, scheme=form.scheme, kernels=kernels, seed=seed, outer=outer)
-    return partial(search, emphasis=0.0) if form.hadamard else search  # after a rotation, no weight is special
+        return partial(round_plainly, scheme=qspec.scheme, kernels=kernels, seed=seed, outer=outer)
+    search = partial(round_searched, scheme=qspec.scheme, kernels=kernels, seed=seed, outer=outer)
+    return partial(search, emphasis=0.0) if qspec.hadamard else search  # after a rotation, no weight is special
 
 
 def _corrected(matrix: Tensor, rounded: Rounder, rank: int, alternations: int, kernels: Kernels) -> QuantizedWeight:

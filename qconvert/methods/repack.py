@@ -7,7 +7,7 @@ from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
 
 
-def recast(weight: QuantizedWeight, scheme: Scheme, kernels: Kernels) -> QuantizedWeight:
+def repack(weight: QuantizedWeight, scheme: Scheme, kernels: Kernels) -> QuantizedWeight:
     """`scheme` may store scales in another float type, give each row the tensor's, or spell out the zero point."""
     if scheme == weight.scheme:
         return replace(weight, scheme=scheme)

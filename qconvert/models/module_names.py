@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from qconvert.checkpoint.entry import Record
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.fields import Json
 
 # A head that is tied to the embedding is a Linear too, though no tensor bears its name.
@@ -46,55 +46,55 @@ def from_block(module: str) -> str:
     return match[0] if match else module
 
 
-def quantized_modules(records: Sequence[Record]) -> list[str]:
-    return [module_of(record.name) for record in records if record.form]
+def quantized_modules(entries: Sequence[ManifestEntry]) -> list[str]:
+    return [module_of(entry.name) for entry in entries if entry.qspec]
 
 
-def has_experts(records: Sequence[Record]) -> bool:
-    return any(record.form and record.role == "expert" and ".experts." in record.name for record in records)
+def has_experts(entries: Sequence[ManifestEntry]) -> bool:
+    return any(entry.qspec and entry.role == "expert" and ".experts." in entry.name for entry in entries)
 
 
-def _kept(records: Sequence[Record]) -> list[Record]:
-    return [r for r in records if r.kept and len(r.source.shape) == 2 and r.name.endswith(".weight")]
+def _kept(entries: Sequence[ManifestEntry]) -> list[ManifestEntry]:
+    return [r for r in entries if r.kept and len(r.source.shape) == 2 and r.name.endswith(".weight")]
 
 
-def float_modules(records: Sequence[Record]) -> list[str]:
+def float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
     """The modules that a runtime might take for quantized, and that are not."""
-    quantized = quantized_modules(records)
-    rare = [_RARE_HEADS[word] for word in _RARE_HEADS.keys() & {record.name.partition(".")[0] for record in records}]
+    quantized = quantized_modules(entries)
+    rare = [_RARE_HEADS[word] for word in _RARE_HEADS.keys() & {entry.name.partition(".")[0] for entry in entries}]
     heads = {head for head in (*_TIED_HEADS, *rare) if not any(head in module for module in quantized)}
-    if not any(record.role == "embedding" for record in records):
+    if not any(entry.role == "embedding" for entry in entries):
         heads &= {"lm_head"}
-    fused_experts = {r.name.rpartition(".")[0] for r in records if r.role == "expert" and len(r.source.shape) == 3}
-    kept = {module_of(record.name) for record in _kept(records)}
+    fused_experts = {r.name.rpartition(".")[0] for r in entries if r.role == "expert" and len(r.source.shape) == 3}
+    kept = {module_of(entry.name) for entry in _kept(entries)}
     routers = {module.replace("block_sparse_moe.gate", "mlp.router") for module in kept}  # as PhiMoE renames them
     return sorted(kept | routers | fused_experts | heads)
 
 
-def renamed_float_modules(records: Sequence[Record]) -> list[str]:
+def renamed_float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
     """Patterns for float modules that transformers moves: below a prefix, or about a model with a vision tower."""
-    kept = [record for record in _kept(records) if record.role != "embedding"]
-    towers = any(record.role == "vision" for record in kept)
-    quantized, patterns = "\n".join(quantized_modules(records)), set()
-    for record in kept:
-        module = module_of(record.name)
+    kept = [entry for entry in _kept(entries) if entry.role != "embedding"]
+    towers = any(entry.role == "vision" for entry in kept)
+    quantized, patterns = "\n".join(quantized_modules(entries)), set()
+    for entry in kept:
+        module = module_of(entry.name)
         if towers or not module.startswith("model."):
             tower = re.escape(module.removeprefix("model.").partition(".")[0]) + r"(\.|$)"
-            tails = [tower] * (record.role == "vision") + [re.escape(from_block(module)) + "$"]
+            tails = [tower] * (entry.role == "vision") + [re.escape(from_block(module)) + "$"]
             safe = (tail for tail in tails if not re.search(rf"(^|\.){tail}", quantized, re.MULTILINE))
             if tail := next(safe, None):
                 patterns.add(rf"(.*\.)?{tail}")
     return sorted(patterns)
 
 
-def skip_list(records: Sequence[Record]) -> list[str]:
+def skip_list(entries: Sequence[ManifestEntry]) -> list[str]:
     """The float modules for transformers, which takes an entry for a suffix, and for a pattern that starts a name."""
-    quantized = "\n".join(["", *quantized_modules(records), ""])
+    quantized = "\n".join(["", *quantized_modules(entries), ""])
 
     def unmistakable(module: str) -> str:
         return f"{re.escape(module)}$" if f"\n{module}" in quantized or f"{module}\n" in quantized else module
 
-    return [*map(unmistakable, float_modules(records)), *renamed_float_modules(records)]
+    return [*map(unmistakable, float_modules(entries)), *renamed_float_modules(entries)]
 
 
 def stays_float32(name: str) -> str | None:
@@ -121,9 +121,9 @@ def pretrained_line(path: str, model: Json, needs: str, *arguments: str) -> str:
     return f"{library}.{kind}.from_pretrained({', '.join([repr(path), *arguments])})  # needs {needs}"
 
 
-def vllm_line(path: str, records: Sequence[Record], adapter_folder: str | None) -> str:
+def vllm_line(path: str, entries: Sequence[ManifestEntry], adapter_folder: str | None) -> str:
     words = ["vllm", "serve", path]
-    if rank := max(record.form.rank for record in records if record.form):
+    if rank := max(entry.qspec.rank for entry in entries if entry.qspec):
         most = max(8, 1 << (rank - 1).bit_length())
         words += ["--enable-lora", "--max-lora-rank", str(most), "--lora-modules", f"corrected={path}/{adapter_folder}"]
     return shlex.join(words)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED
-from qconvert.containers.safetensors import FLOAT_DTYPES, Spec
+from qconvert.containers.safetensors import FLOAT_DTYPES, TensorSpec
 from qconvert.fields import Json
 
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
@@ -20,7 +20,7 @@ _SMALL_CONVOLUTION, _SMALL_SHARE = 2**17, 0.03
 class Model:
     """Facts about the whole checkpoint that a rule may need."""
 
-    def __init__(self, tensors: Mapping[str, Spec], config: Json | None) -> None:
+    def __init__(self, tensors: Mapping[str, TensorSpec], config: Json | None) -> None:
         self.tensors = tensors
         self.config = config or {}
 
@@ -50,7 +50,7 @@ class Model:
         return any("experts." in name for name in self.tensors)
 
     @cached_property
-    def expert_stacks(self) -> dict[str, list[Spec]]:
+    def expert_stacks(self) -> dict[str, list[TensorSpec]]:
         """The fused experts of each layer."""
         stacks = defaultdict(list)
         for tensor in self.tensors.values():
@@ -82,7 +82,7 @@ class Model:
         return any(name.endswith("weight") for name in self.tensors)
 
 
-Test = Callable[[Spec, Model], object]
+Test = Callable[[TensorSpec, Model], object]
 
 
 def _named(pattern: str) -> Test:
@@ -99,18 +99,18 @@ def _axes(*counts: int) -> Test:
     return lambda tensor, _: len(tensor.shape) in counts
 
 
-def _outside_blocks(tensor: Spec, _: Model) -> bool:
+def _outside_blocks(tensor: TensorSpec, _: Model) -> bool:
     return len(tensor.shape) == 2 and not re.search(r"(^|\.)\d+\.", tensor.name)
 
 
-def _row_for_each_token(tensor: Spec, model: Model) -> bool:
+def _row_for_each_token(tensor: TensorSpec, model: Model) -> bool:
     rows, columns = tensor.shape
     if isinstance(tokens := model.setting("vocab_size"), int):
         return tokens <= rows <= tokens * 1.02 and rows != columns
     return rows >= 20_000 and rows >= 6 * columns
 
 
-def _experts_inputs_first(tensor: Spec, model: Model) -> bool:
+def _experts_inputs_first(tensor: TensorSpec, model: Model) -> bool:
     """Fused experts are [experts, out, in] in most models, and [experts, in, out] in a few.
 
     One stack may be square, so the two of a layer are read together: one leads from the model's width to the experts'
@@ -194,11 +194,11 @@ RULES = (
 )  # fmt: skip
 
 
-def rule_for(tensor: Spec, model: Model) -> Rule:
+def rule_for(tensor: TensorSpec, model: Model) -> Rule:
     return next(rule for rule in RULES if rule.test(tensor, model))
 
 
-def view_for(tensor: Spec, model: Model) -> str:
+def view_for(tensor: TensorSpec, model: Model) -> str:
     """How a tensor becomes an [out, in] matrix, so that blocks run along the layer's inputs."""
     if _FUSED_EXPERTS(tensor, model):
         return TRANSPOSED if _experts_inputs_first(tensor, model) else COLUMNS_LAST

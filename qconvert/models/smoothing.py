@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from qconvert.containers.safetensors import Spec
+from qconvert.containers.safetensors import TensorSpec
 
 
 @dataclass(frozen=True)
 class Link:
     """One vector of column scales, shared by `readers` and folded into `feeder`."""
 
-    feeder: Spec
+    feeder: TensorSpec
     readers: tuple[str, ...]
     """Those that are to be balanced. Kept readers, such as routers, follow them."""
     length: int

@@ -10,11 +10,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED, Record
+from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED, ManifestEntry
 from qconvert.errors import QConvertError
 from qconvert.nn.modules import packed_of
-from qconvert.nn.packed import FusedExperts, Packed, Piece, StackedExperts, cut_form
-from qconvert.schemes.scheme import Form
+from qconvert.nn.packed import FusedExperts, Packed, Piece, StackedExperts, cut_qspec
+from qconvert.schemes.scheme import QuantSpec
 
 Kind = Literal["same", "stacked", "transposed", "chunk", "other"]
 """stacked: each band is a stack of experts. transposed: the last two axes. chunk: one of equal runs of rows."""
@@ -24,7 +24,7 @@ Kind = Literal["same", "stacked", "transposed", "chunk", "other"]
 class Source:
     """How a checkpoint gives one tensor of a model. A library may rearrange tensors as it loads them."""
 
-    bands: tuple[tuple[Record, ...], ...]
+    bands: tuple[tuple[ManifestEntry, ...], ...]
     shape: tuple[int, ...]
     kind: Kind = "same"
     assemble: Callable[[list[list[Tensor]]], Tensor] = lambda bands: bands[0][0]
@@ -32,17 +32,17 @@ class Source:
     chunk: int = 0
 
     @classmethod
-    def of(cls, record: Record) -> Source:
-        return cls(((record,),), record.source.shape)
+    def of(cls, entry: ManifestEntry) -> Source:
+        return cls(((entry,),), entry.source.shape)
 
     @property
-    def records(self) -> list[Record]:
-        return [record for band in self.bands for record in band]
+    def entries(self) -> list[ManifestEntry]:
+        return [entry for band in self.bands for entry in band]
 
     @property
     def content(self) -> object:
         """Equal for sources that give equal tensors."""
-        return self.kind, self.chunk, [(r.form, [part.checksum for part in r.parts.values()]) for r in self.records]
+        return self.kind, self.chunk, [(r.qspec, [part.checksum for part in r.parts.values()]) for r in self.entries]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Binding:
     """One tensor to read."""
 
     slot: Slot
@@ -79,14 +79,14 @@ class Entry:
 
 @dataclass(frozen=True)
 class Match:
-    entries: list[Entry]
+    bindings: list[Binding]
     missing: list[Slot]
     extra: list[str]
 
     @property
     def decoded(self) -> list[str]:
         """Tensors that are quantized in the checkpoint, and that the model has to hold as floats."""
-        return [e.slot.name for e in self.entries if not e.packed and any(r.form for r in e.source.records)]
+        return [e.slot.name for e in self.bindings if not e.packed and any(r.qspec for r in e.source.entries)]
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
@@ -119,24 +119,24 @@ def match(model: nn.Module, sources: Mapping[str, Source], ties: Mapping[str, st
             )
         groups[slots.get(ties.get(name, name), slot).identity].append(slot)
 
-    entries, missing = [], []
+    bindings, missing = [], []
     for group in groups.values():
         group.sort(key=lambda slot: (slot.name not in sources, slot.name in ties))
         if group[0].name not in sources:
             missing += group
             continue
-        own: list[Entry] = []
+        own: list[Binding] = []
         for slot in group:
             # Tied tensors that the checkpoint holds in two versions, such as one quantized and one kept, come apart.
             source = sources.get(slot.name, sources[group[0].name])
             if any((e.slot.module, e.slot.attribute) == (slot.module, slot.attribute) for e in own):
                 continue
-            if same := next((entry for entry in own if entry.source.content == source.content), None):
+            if same := next((binding for binding in own if binding.source.content == source.content), None):
                 same.tied.append(slot)
             else:
-                own.append(Entry(slot, source, None, []))
-        entries += [replace(e, packed=_packed(e)) if all(map(_can_hold, [e.slot, *e.tied])) else e for e in own]
-    return Match(entries, missing, [name for name in sources if name not in slots])
+                own.append(Binding(slot, source, None, []))
+        bindings += [replace(e, packed=_packed(e)) if all(map(_can_hold, [e.slot, *e.tied])) else e for e in own]
+    return Match(bindings, missing, [name for name in sources if name not in slots])
 
 
 def _can_hold(slot: Slot) -> bool:
@@ -145,39 +145,39 @@ def _can_hold(slot: Slot) -> bool:
     return slot.dtype.is_floating_point and not (slot.is_buffer or writes)
 
 
-def _packed(entry: Entry) -> Packed | None:
-    slot, source = entry.slot, entry.source
-    if source.kind == "other" or not all(record.form for record in source.records):
+def _packed(binding: Binding) -> Packed | None:
+    slot, source = binding.slot, binding.source
+    if source.kind == "other" or not all(entry.qspec for entry in source.entries):
         return None
     if source.kind == "stacked":
         return _stacked(slot, source.bands)
-    (record,) = source.records
-    form, view = record.form, record.view
-    assert form is not None
+    (entry,) = source.entries
+    qspec, view = entry.qspec, entry.view
+    assert qspec is not None
     if source.kind == "chunk":
-        form = cut_form(form, record.source.shape[0] // slot.shape[0])
-        if view != ROWS_FIRST or not form:
+        qspec = cut_qspec(qspec, entry.source.shape[0] // slot.shape[0])
+        if view != ROWS_FIRST or not qspec:
             return None
     if source.kind == "transposed":
         if view == ROWS_FIRST:
             return None
         view = COLUMNS_LAST if view == TRANSPOSED else TRANSPOSED
-    pieces = (Piece(slot.attribute, form),)
-    if len(slot.shape) == 3 and view != ROWS_FIRST and (one := cut_form(form, slot.shape[0])):
+    pieces = (Piece(slot.attribute, qspec),)
+    if len(slot.shape) == 3 and view != ROWS_FIRST and (one := cut_qspec(qspec, slot.shape[0])):
         return FusedExperts(slot.shape, slot.dtype, view, pieces, Piece(slot.attribute, one))
     return Packed(slot.shape, slot.dtype, view, pieces)
 
 
-def _stacked(slot: Slot, bands: Sequence[Sequence[Record]]) -> Packed | None:
+def _stacked(slot: Slot, bands: Sequence[Sequence[ManifestEntry]]) -> Packed | None:
     pieces: list[Piece] = []
     numbers = []
     for band in bands:
-        by_form: dict[Form, list[int]] = defaultdict(list)
-        for expert, record in enumerate(band):
-            if record.form is None or record.view != ROWS_FIRST or len(record.source.shape) != 2:
+        by_qspec: dict[QuantSpec, list[int]] = defaultdict(list)
+        for expert, entry in enumerate(band):
+            if entry.qspec is None or entry.view != ROWS_FIRST or len(entry.source.shape) != 2:
                 return None
-            by_form[record.form].append(expert)
-        numbers.append(tuple(range(len(pieces), len(pieces) + len(by_form))))
-        for form, experts in by_form.items():
-            pieces.append(Piece(f"{slot.attribute}_{len(pieces)}", form, tuple(experts)))
+            by_qspec[entry.qspec].append(expert)
+        numbers.append(tuple(range(len(pieces), len(pieces) + len(by_qspec))))
+        for qspec, experts in by_qspec.items():
+            pieces.append(Piece(f"{slot.attribute}_{len(pieces)}", qspec, tuple(experts)))
     return StackedExperts(slot.shape, slot.dtype, COLUMNS_LAST, tuple(pieces), tuple(numbers))

@@ -18,7 +18,7 @@ from qconvert.kernels.quantize import kernels_for
 from qconvert.kernels.quantize import reference as torch_kernels
 from qconvert.layouts import LAYOUTS
 from qconvert.schemes.grids import TableGrid
-from qconvert.schemes.scheme import Form, Scheme
+from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.quantized import QuantizedWeight
 
 if TYPE_CHECKING:
@@ -46,20 +46,20 @@ def card_of(device: torch.device) -> Card | None:
 
 
 class Product:
-    """Computes with weights of one Form on one device, which must be the current one. It holds no weight."""
+    """Computes with weights of one QuantSpec on one device, which must be the current one. It holds no weight."""
 
-    def __init__(self, form: Form, device: torch.device, card: Card | None) -> None:
-        self._form, self._device = form, device
-        self._card = card if form.shape[1] <= WIDEST else None
+    def __init__(self, qspec: QuantSpec, device: torch.device, card: Card | None) -> None:
+        self._qspec, self._device = qspec, device
+        self._card = card if qspec.shape[1] <= WIDEST else None
         self._stacked: dict[Stack, Kernels] = {}
         self._kernels = self._kernels_of(Stack()) if self._card else None
-        self._in_registers = decodes_in_registers(form)
-        self._expands = self._kernels is not None and self._in_registers and form.hadamard <= 128
-        self._kind = None if form.activations == "fp8" and card and not card.has_fp8 else form.activations
-        self._as_stored = is_eight_bit_operand(form)
+        self._in_registers = decodes_in_registers(qspec)
+        self._expands = self._kernels is not None and self._in_registers and qspec.hadamard <= 128
+        self._kind = None if qspec.activations == "fp8" and card and not card.has_fp8 else qspec.activations
+        self._as_stored = is_eight_bit_operand(qspec)
         self._rounds_above = 1 if self._as_stored else REQUANTIZE_ABOVE
-        self._vector_tokens = min(max(_VECTOR_WORK // (form.shape[0] * form.shape[1]), 1), _MOST_PROGRAMS)
-        large_table = isinstance(form.scheme.grid, TableGrid) and form.scheme.grid.bits > 4
+        self._vector_tokens = min(max(_VECTOR_WORK // (qspec.shape[0] * qspec.shape[1]), 1), _MOST_PROGRAMS)
+        large_table = isinstance(qspec.scheme.grid, TableGrid) and qspec.scheme.grid.bits > 4
         self._tiled_tokens = 0 if large_table else _TILED_TOKENS
 
     def _kernels_of(self, stack: Stack) -> Kernels:
@@ -67,12 +67,12 @@ class Product:
 
         assert self._card
         if stack not in self._stacked:
-            self._stacked[stack] = Kernels(self._form, self._device, self._card, stack)
+            self._stacked[stack] = Kernels(self._qspec, self._device, self._card, stack)
         return self._stacked[stack]
 
     def _weight(self, parts: Parts) -> QuantizedWeight:
         named = {key: part for key, part in parts._asdict().items() if part is not None}
-        return LAYOUTS["native"].read(self._form, named, _kernels_for(self._device))
+        return LAYOUTS["native"].read(self._qspec, named, _kernels_for(self._device))
 
     def decode(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         if self._kernels and self._expands and dtype in _FLOATS:
@@ -84,7 +84,7 @@ class Product:
         return core.decode(_kernels_for(self._device), dtype)
 
     def rows(self, index: Tensor, parts: Parts, dtype: torch.dtype) -> Tensor:
-        shape = (*index.shape, self._form.shape[1])
+        shape = (*index.shape, self._qspec.shape[1])
         if not index.numel():
             return index.new_empty(shape, dtype=dtype)
         return _picked(self._weight(parts), index.reshape(-1)).decode(_kernels_for(self._device), dtype).view(shape)
@@ -94,7 +94,7 @@ class Product:
         return self._in_registers and 0 < tokens <= self._vector_tokens and not rounded
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
-        rows, columns = self._form.shape
+        rows, columns = self._qspec.shape
         dtype, tokens = x.dtype, x.numel() // columns
         if not tokens:
             return x.new_empty((*x.shape[:-1], rows))
@@ -117,7 +117,7 @@ class Product:
             if kernels:
                 line = kernels.transform(flat, tokens, parts)
             else:
-                line = reference.transform(flat, parts, self._form.hadamard).to(working)
+                line = reference.transform(flat, parts, self._qspec.hadamard).to(working)
             core = self._core(parts, working)
             if kind and not self._as_stored:
                 core = reference.rounded(core, kind)
@@ -125,8 +125,8 @@ class Product:
 
     def repeat(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> Repeat | None:
         """The call of `linear` that gave `y`, for other inputs like `x`, if it was one launch on these very tensors."""
-        tokens = x.numel() // self._form.shape[1]
-        one_launch = self._by_vector(tokens) and x.dtype in _FLOATS and not self._form.rank
+        tokens = x.numel() // self._qspec.shape[1]
+        one_launch = self._by_vector(tokens) and x.dtype in _FLOATS and not self._qspec.rank
         uncopied = x.is_contiguous() and (bias is None or bias.is_contiguous())
         if self._kernels and one_launch and uncopied:
             return self._kernels.repeat_vector(x, tokens, parts, bias, y)
@@ -139,22 +139,22 @@ class Product:
 
     def backward(self, gradient: Tensor, parts: Parts) -> Tensor:
         """`gradient @ weight`. The weight is decoded again, so that no float copy waits for the backward pass."""
-        flat, dtype = gradient.reshape(-1, self._form.shape[0]), gradient.dtype
+        flat, dtype = gradient.reshape(-1, self._qspec.shape[0]), gradient.dtype
         with torch.autocast(self._device.type, enabled=False):
             if self._expands:
                 return gradient @ self.decode(parts, dtype)
             line = flat @ self._core(parts, dtype)
             if parts.up is not None and parts.down is not None:
                 line.addmm_(flat @ parts.up.to(dtype), parts.down.to(dtype))
-            if self._form.hadamard and len(line):
-                line = rotate(line.float(), self._form.hadamard)
+            if self._qspec.hadamard and len(line):
+                line = rotate(line.float(), self._qspec.hadamard)
             if parts.column_scale is not None:
                 line *= parts.column_scale
-        return line.to(dtype).view(*gradient.shape[:-1], self._form.shape[1])
+        return line.to(dtype).view(*gradient.shape[:-1], self._qspec.shape[1])
 
     def routed(self, x: Tensor, expert: Tensor, parts: Parts, backward: bool) -> Tensor:
         """Few tokens each read their own expert, in one launch. Many are sorted, which makes the host wait."""
-        count, (rows, columns) = len(parts.codes), self._form.shape
+        count, (rows, columns) = len(parts.codes), self._qspec.shape
         capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
         few = len(x) <= max(2, 4 * self._vector_tokens) * min(count, len(x))
         fused = self._kernels and self._in_registers and x.dtype in _FLOATS and 0 < len(x) <= _MOST_PROGRAMS

@@ -51,7 +51,7 @@ class Quantized(nn.Module):
     def _meaning(self) -> str:
         """What the stored tensors stand for. Codes of two schemes may have the same shape."""
         held = self._packed.values()
-        return json.dumps([(p.view, piece.form.to_json(), piece.experts) for p in held for piece in p.pieces])
+        return json.dumps([(p.view, piece.qspec.to_json(), piece.experts) for p in held for piece in p.pieces])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -82,7 +82,7 @@ class Quantized(nn.Module):
         return f"Quantized{type(self).__name__}"
 
     def extra_repr(self) -> str:
-        schemes = dict.fromkeys(piece.form.scheme.name for packed in self._packed.values() for piece in packed.pieces)
+        schemes = dict.fromkeys(piece.qspec.scheme.name for packed in self._packed.values() for piece in packed.pieces)
         return ", ".join(filter(None, [super().extra_repr(), f"scheme={'+'.join(schemes)}"]))
 
 

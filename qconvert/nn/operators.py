@@ -1,6 +1,6 @@
 """The `torch.library` operators, through which autograd and `torch.compile` see a quantized weight.
 
-An operator takes only tensors and plain values, so a weight travels as its `Parts` and its Form as JSON.
+An operator takes only tensors and plain values, so a weight travels as its `Parts` and its QuantSpec as JSON.
 """
 
 import json
@@ -15,20 +15,20 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.nn.matmul import Product, card_of
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 
 _WEIGHT = "str form, Tensor codes, Tensor scale, " + ", ".join(f"Tensor? {name}" for name in Parts._fields[2:])
 _MOST_REPEATS = 4096
-"""For one Form. Offloaded weights come back at new addresses without end."""
+"""For one QuantSpec. Offloaded weights come back at new addresses without end."""
 _library = torch.library.Library("qconvert", "DEF")  # type: ignore[no-untyped-call]
 
 
 class Operators:
-    """The ways to compute with weights of one Form. It holds no tensors."""
+    """The ways to compute with weights of one QuantSpec. It holds no tensors."""
 
-    def __init__(self, form: Form) -> None:
-        self.form, self._columns = form, form.shape[1]
-        self._text = json.dumps(form.to_json())
+    def __init__(self, qspec: QuantSpec) -> None:
+        self.qspec, self._columns = qspec, qspec.shape[1]
+        self._text = json.dumps(qspec.to_json())
         self._repeats: dict[tuple[object, ...], Callable[[Tensor], Tensor]] = {}
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
@@ -66,7 +66,7 @@ class Operators:
     def routed(self, x: Tensor, expert: Tensor, parts: Parts) -> Tensor:
         """Row i of the matrix `x` times the weight of `expert[i]`, or zeros if there is no such expert.
 
-        The Form is one expert's. Each part has a leading axis of experts, whose stride is 0 if they share it.
+        The QuantSpec is one expert's. Each part has a leading axis of experts, whose stride is 0 if they share it.
         """
         y: Tensor = torch.ops.qconvert.routed(autocast_input(x), expert, False, self._text, *parts)
         return y
@@ -100,12 +100,12 @@ def _call(x: Tensor, parts: Parts, bias: Tensor | None) -> tuple[object, ...]:
 
 @cache
 def _product(text: str, device: torch.device) -> Product:
-    return Product(_form(text), device, card_of(device))
+    return Product(_qspec(text), device, card_of(device))
 
 
 @cache
-def _form(text: str) -> Form:
-    return Form.from_json(json.loads(text))
+def _qspec(text: str) -> QuantSpec:
+    return QuantSpec.from_json(json.loads(text))
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
@@ -124,48 +124,48 @@ def check_input(x: Tensor, columns: int, weight: Tensor) -> None:
         raise RuntimeError(f"The layer takes floats, but its input is {x.dtype}.")
 
 
-def _linear(x: Tensor, bias: Tensor | None, backward: bool, form: str, *parts: Any) -> Tensor:
-    check_input(x, _form(form).shape[not backward], parts[0])
+def _linear(x: Tensor, bias: Tensor | None, backward: bool, qspec: str, *parts: Any) -> Tensor:
+    check_input(x, _qspec(qspec).shape[not backward], parts[0])
     with on_device(x.device):
-        product = _product(form, x.device)
+        product = _product(qspec, x.device)
         y = product.backward(x, Parts(*parts)) if backward else product.linear(x, Parts(*parts), bias)
     return y.detach()  # it may be a view, which autograd would not let an in-place ReLU change
 
 
-def _linear_shape(x: Tensor, bias: Tensor | None, backward: bool, form: str, *parts: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], _form(form).shape[backward])
+def _linear_shape(x: Tensor, bias: Tensor | None, backward: bool, qspec: str, *parts: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], _qspec(qspec).shape[backward])
 
 
-def _decode(dtype: torch.dtype, form: str, *parts: Any) -> Tensor:
+def _decode(dtype: torch.dtype, qspec: str, *parts: Any) -> Tensor:
     with on_device(device := parts[0].device):
-        return _product(form, device).decode(Parts(*parts), dtype)
+        return _product(qspec, device).decode(Parts(*parts), dtype)
 
 
-def _decode_shape(dtype: torch.dtype, form: str, codes: Tensor, *parts: Any) -> Tensor:
-    return codes.new_empty(_form(form).shape, dtype=dtype)
+def _decode_shape(dtype: torch.dtype, qspec: str, codes: Tensor, *parts: Any) -> Tensor:
+    return codes.new_empty(_qspec(qspec).shape, dtype=dtype)
 
 
-def _rows(index: Tensor, dtype: torch.dtype, form: str, *parts: Any) -> Tensor:
+def _rows(index: Tensor, dtype: torch.dtype, qspec: str, *parts: Any) -> Tensor:
     with on_device(device := parts[0].device):
-        return _product(form, device).rows(index, Parts(*parts), dtype)
+        return _product(qspec, device).rows(index, Parts(*parts), dtype)
 
 
-def _rows_shape(index: Tensor, dtype: torch.dtype, form: str, *parts: Any) -> Tensor:
-    return index.new_empty(*index.shape, _form(form).shape[1], dtype=dtype)
+def _rows_shape(index: Tensor, dtype: torch.dtype, qspec: str, *parts: Any) -> Tensor:
+    return index.new_empty(*index.shape, _qspec(qspec).shape[1], dtype=dtype)
 
 
-def _routed(x: Tensor, expert: Tensor, backward: bool, form: str, *parts: Any) -> Tensor:
-    check_input(x, _form(form).shape[not backward], parts[0])
+def _routed(x: Tensor, expert: Tensor, backward: bool, qspec: str, *parts: Any) -> Tensor:
+    check_input(x, _qspec(qspec).shape[not backward], parts[0])
     with on_device(x.device):
-        return _product(form, x.device).routed(x, expert, Parts(*parts), backward)
+        return _product(qspec, x.device).routed(x, expert, Parts(*parts), backward)
 
 
-def _routed_shape(x: Tensor, expert: Tensor, backward: bool, form: str, *parts: Any) -> Tensor:
-    return x.new_empty(x.shape[0], _form(form).shape[backward])
+def _routed_shape(x: Tensor, expert: Tensor, backward: bool, qspec: str, *parts: Any) -> Tensor:
+    return x.new_empty(x.shape[0], _qspec(qspec).shape[backward])
 
 
 def _keep_for_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, ctx.backward_pass, ctx.form, *parts = inputs
+    _, _, ctx.backward_pass, ctx.qspec, *parts = inputs
     ctx.save_for_backward(*parts)
 
 
@@ -173,20 +173,20 @@ def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """The rounding of activations is passed through."""
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
-        of_x = torch.ops.qconvert.linear(gradient, None, not ctx.backward_pass, ctx.form, *ctx.saved_tensors)
+        of_x = torch.ops.qconvert.linear(gradient, None, not ctx.backward_pass, ctx.qspec, *ctx.saved_tensors)
     if ctx.needs_input_grad[1]:
         of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(dim=0)
     return of_x, of_bias, None, None, *(None for _ in Parts._fields)
 
 
 def _keep_for_routed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, expert, ctx.backward_pass, ctx.form, *parts = inputs
+    _, expert, ctx.backward_pass, ctx.qspec, *parts = inputs
     ctx.save_for_backward(expert, *parts)
 
 
 def _routed_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     expert, *parts = ctx.saved_tensors
-    of_x = torch.ops.qconvert.routed(gradient, expert, not ctx.backward_pass, ctx.form, *parts)
+    of_x = torch.ops.qconvert.routed(gradient, expert, not ctx.backward_pass, ctx.qspec, *parts)
     return of_x, None, None, None, *(None for _ in Parts._fields)
 
 

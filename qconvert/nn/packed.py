@@ -14,26 +14,26 @@ from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.layouts import LAYOUTS
 from qconvert.nn.operators import Operators
-from qconvert.schemes.scheme import WHOLE, Form, Scheme
+from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme
 from qconvert.weights.quantized import TORCH_DTYPES
 
 _operators = cache(Operators)
 
 
 class Piece:
-    """A quantized matrix, or a stack of them with one Form. Its tensors are `{key}_codes`, `{key}_scale` and so on.
+    """A quantized matrix, or a stack of them with one QuantSpec. Its tensors are `{key}_codes`, `{key}_scale` and so on.
 
     The codes are a parameter, which is what offloading moves. The rest are buffers: code that casts or trains every
     float parameter then leaves the scales alone, and does not take their dtype for the model's.
     """
 
-    def __init__(self, key: str, form: Form, experts: tuple[int, ...] = ()) -> None:
-        self.key, self.form, self.experts = key, form, experts
+    def __init__(self, key: str, qspec: QuantSpec, experts: tuple[int, ...] = ()) -> None:
+        self.key, self.qspec, self.experts = key, qspec, experts
         self.names = tuple(f"{key}_{field}" for field in Parts._fields)
-        self.operators = _operators(form)
+        self.operators = _operators(qspec)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Piece, (self.key, self.form, self.experts)
+        return Piece, (self.key, self.qspec, self.experts)
 
     def parts(self, module: nn.Module) -> Parts:
         """Looked up for each call, since hooks replace them; and directly, since `Module.__getattr__` is slow."""
@@ -49,7 +49,7 @@ class Piece:
         stack = (len(self.experts),) if self.experts else ()
         return {
             f"{self.key}_{field}": torch.empty(stack + spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta")
-            for field, spec in LAYOUTS["native"].parts(self.key, self.form).items()
+            for field, spec in LAYOUTS["native"].parts(self.key, self.qspec).items()
         }
 
 
@@ -73,7 +73,7 @@ class Packed:
 
     def renamed(self, old: str, new: str) -> Packed:
         """For a tied parameter of another name."""
-        return replace(self, pieces=tuple(Piece(new + p.key[len(old) :], p.form, p.experts) for p in self.pieces))
+        return replace(self, pieces=tuple(Piece(new + p.key[len(old) :], p.qspec, p.experts) for p in self.pieces))
 
     def codes(self, module: nn.Module) -> Tensor:
         """Their device and identity are the parameter's."""
@@ -95,7 +95,7 @@ class FusedExperts(Packed):
     """Experts that were quantized together, as one tall matrix that can be cut between them."""
 
     one: Piece
-    """For the Form of one expert."""
+    """For the QuantSpec of one expert."""
 
     def routed(self, module: nn.Module, x: Tensor, expert: Tensor) -> Tensor:
         return self.one.operators.routed(x, expert, cut(self.pieces[0].parts(module), self.shape[0]))
@@ -105,7 +105,7 @@ class FusedExperts(Packed):
 class StackedExperts(Packed):
     """Experts [experts, out, in] that were quantized one by one.
 
-    An expert's rows come in bands, such as gate and up. A band has a piece for each Form among its experts; if there
+    An expert's rows come in bands, such as gate and up. A band has a piece for each QuantSpec among its experts; if there
     are several, the buffer `{key}_position` says where each expert is in that piece, or -1. It has one more
     entry, for the number that stands for no expert.
     """
@@ -134,7 +134,7 @@ class StackedExperts(Packed):
     def decode(self, module: nn.Module, dtype: torch.dtype) -> Tensor:
         whole, start = self.codes(module).new_empty(self.shape, dtype=dtype), 0
         for band in self.bands:
-            stop = start + self.pieces[band[0]].form.shape[0]
+            stop = start + self.pieces[band[0]].qspec.shape[0]
             for number in band:
                 piece = self.pieces[number]
                 for position, expert in enumerate(piece.experts):
@@ -154,12 +154,12 @@ class StackedExperts(Packed):
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
 
-def cut_form(form: Form, count: int) -> Form | None:
-    """The Form of each of `count` equal runs of rows, or None if a cut would go through some blocks and not others."""
-    rows, columns = form.shape
-    if rows % count or form.rank > rows // count:
+def cut_qspec(qspec: QuantSpec, count: int) -> QuantSpec | None:
+    """The QuantSpec of each of `count` equal runs of rows, or None if a cut would go through some blocks and not others."""
+    rows, columns = qspec.shape
+    if rows % count or qspec.rank > rows // count:
         return None
-    scheme: Scheme | str = form.scheme
+    scheme: Scheme | str = qspec.scheme
     while isinstance(scheme, Scheme):
         height = scheme.block[0]
         if height == WHOLE or height >= rows:
@@ -167,11 +167,11 @@ def cut_form(form: Form, count: int) -> Form | None:
         if rows // count % height:
             return None
         scheme, rows = scheme.scale, rows // height
-    return replace(form, shape=(form.shape[0] // count, columns))
+    return replace(qspec, shape=(qspec.shape[0] // count, columns))
 
 
 def cut(parts: Parts, count: int) -> Parts:
-    """Views with a leading axis of `count` runs of rows, each of the Form that `cut_form` gives."""
+    """Views with a leading axis of `count` runs of rows, each of the QuantSpec that `cut_qspec` gives."""
     return Parts(
         parts.codes.view(count, -1),
         _by_rows(parts.scale, count),

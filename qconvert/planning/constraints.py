@@ -7,7 +7,7 @@ from qconvert.errors import QConvertError
 from qconvert.layouts import Layout
 from qconvert.models.module_names import fused_into, module_of
 from qconvert.schemes.presets import with_block
-from qconvert.schemes.scheme import Form, Scheme
+from qconvert.schemes.scheme import QuantSpec, Scheme
 
 
 def fused_sets(names: Iterable[str], layout: Layout) -> list[list[str]]:
@@ -36,11 +36,11 @@ def settle_group(layout: Layout, scheme: Scheme, explicit: bool, widths: Mapping
     return with_block(scheme, str(nearest)), [f"The group size is {nearest}, because {why}."]
 
 
-def check_alike(layout: Layout, forms: Mapping[str, Form | None]) -> None:
+def check_alike(layout: Layout, qspecs: Mapping[str, QuantSpec | None]) -> None:
     """Refuse differences between tensors that the layout's config or its runtimes have no way to express."""
     first: dict[str, tuple[object, str]] = {}
-    for name, form in forms.items():
-        for what, value in layout.model_wide(form.scheme).items() if form else ():
+    for name, qspec in qspecs.items():
+        for what, value in layout.model_wide(qspec.scheme).items() if qspec else ():
             if (seen := first.setdefault(what, (value, name)))[0] != value:
                 raise QConvertError(
                     f"--layout {layout.name} has one {what} for the whole model, and {seen[1]} and {name} differ in "
@@ -48,10 +48,10 @@ def check_alike(layout: Layout, forms: Mapping[str, Form | None]) -> None:
                 )
 
     def fate(name: str) -> object:
-        form = forms[name]
-        return form and (form.scheme, form.activations)
+        qspec = qspecs[name]
+        return qspec and (qspec.scheme, qspec.activations)
 
-    for names in fused_sets(forms, layout):
+    for names in fused_sets(qspecs, layout):
         if other := next((name for name in names if fate(name) != fate(names[0])), None):
             together = ", ".join(map(module_of, names[:3])) + (" and the other experts" if names[3:] else "")
             raise QConvertError(

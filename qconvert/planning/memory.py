@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from qconvert.errors import QConvertError
 from qconvert.formatting import size
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.chunking import WAITING_SHARE, bytes_per_weight
 from qconvert.planning.plan import Job, Plan
 from qconvert.schemes.scheme import ceil_div
@@ -32,18 +32,18 @@ def check_memory(plan: Plan, on_text: bool) -> None:
 
 def _least(job: Job) -> tuple[int, str, str]:
     """The lowest limit that a job can meet, what takes that much, and another way out."""
-    name, form, weights, way_out = job.record.name, job.record.form, job.source.size, ""
-    if form and job.chunking.step:
-        what, weights = f"The smallest chunk of {name}", job.chunking.step * form.shape[1]
-    elif isinstance(job.source, Encoded):
+    name, qspec, weights, way_out = job.entry.name, job.entry.qspec, job.source.size, ""
+    if qspec and job.chunking.step:
+        what, weights = f"The smallest chunk of {name}", job.chunking.step * qspec.shape[1]
+    elif isinstance(job.source, QuantizedTensor):
         what = f"{name} is already quantized, and is decoded whole. That"
-    elif form is None:
+    elif qspec is None:
         what, way_out = f"{name} takes a fold, for which it is read whole. That", ", or use --no-balance"
-    elif form.rank:
+    elif qspec.rank:
         what, way_out = f"{name} is needed whole for its low-rank correction. That", ", or drop --rank"
     else:
         what = f"{name} has too few rows to split, and"
-    return math.ceil(weights * bytes_per_weight(job.source, form) / (1 - WAITING_SHARE)), what, way_out
+    return math.ceil(weights * bytes_per_weight(job.source, qspec) / (1 - WAITING_SHARE)), what, way_out
 
 
 def _calibration_bytes(plan: Plan, tokens: int) -> int:
@@ -51,17 +51,17 @@ def _calibration_bytes(plan: Plan, tokens: int) -> int:
     blocks: dict[str, list[Job]] = defaultdict(list)
     outside = 0
     for job in plan.jobs:
-        if numbered := re.match(r"(.*?\.)??\d+\.", job.record.name):
+        if numbered := re.match(r"(.*?\.)??\d+\.", job.entry.name):
             blocks[numbered[0]].append(job)
         elif job.calibrated:
-            blocks[job.record.name].append(job)
-        elif job.record.role != "head":
+            blocks[job.entry.name].append(job)
+        elif job.entry.role != "head":
             outside += 4 * job.source.size
     return outside + max((_block_bytes(jobs, tokens) for jobs in blocks.values()), default=0)
 
 
 def _block_bytes(jobs: list[Job], tokens: int) -> int:
-    shapes = [job.form.shape for job in jobs if job.calibrated]
+    shapes = [job.qspec.shape for job in jobs if job.calibrated]
     if not shapes:
         return 4 * sum(job.source.size for job in jobs)
     weights = 12 * sum(job.source.size for job in jobs)  # as they were, as rounded, and their drift

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qconvert.checkpoint.entry import BLANK, KEPT_PART, Part, Record
+from qconvert.checkpoint.entry import KEPT_PART, PLACEHOLDER_CHECKSUM, ManifestEntry, Part
 from qconvert.checkpoint.folder import index_bytes, left_behind
-from qconvert.checkpoint.manifest import Description
+from qconvert.checkpoint.manifest import Manifest
 from qconvert.checkpoint.source import CONFIG, Checkpoint
-from qconvert.checkpoint.staging import LONE_FILE
+from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.containers.files import checksum, json_bytes, require_listable
-from qconvert.containers.safetensors import Header, Placed, Spec, lay_out
+from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, build_header
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.module_names import fused_into
 from qconvert.models.roles import Model
 from qconvert.planning.chunking import WAITING_SHARE, Chunking, chunking_for
@@ -23,14 +23,14 @@ from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import Choice, choose, scheme_text
 from qconvert.planning.smoothing import Folding, plan_folds
-from qconvert.schemes.error_bounds import CALIBRATED, Error, json_number
-from qconvert.schemes.scheme import Form, Scheme
+from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, json_number
+from qconvert.schemes.scheme import QuantSpec, Scheme
 
 
 @dataclass(frozen=True)
 class Outcome:
-    record: Record
-    error: Error | None = None
+    entry: ManifestEntry
+    error: ErrorMetrics | None = None
     output_error: float | None = None
     fallback: str | None = None
     """Why a calibrated tensor got less than its method."""
@@ -46,10 +46,10 @@ class Outcome:
 class Job:
     """One source tensor, and where its parts go. Jobs are independent of each other, and can be pickled."""
 
-    source: Placed
-    record: Record
+    source: TensorLocation
+    entry: ManifestEntry
     """With blank checksums."""
-    targets: Mapping[str, Placed]
+    targets: Mapping[str, TensorLocation]
     choice: Choice
     seed: int
     chunking: Chunking
@@ -57,27 +57,29 @@ class Job:
     @property
     def copied(self) -> bool:
         """Whether the source's bytes are all there is to write."""
-        return self.record.copied and not isinstance(self.source, Encoded)
+        return self.entry.copied and not isinstance(self.source, QuantizedTensor)
 
     @property
-    def form(self) -> Form:
-        assert self.record.form
-        return self.record.form
+    def qspec(self) -> QuantSpec:
+        assert self.entry.qspec
+        return self.entry.qspec
 
     @property
     def calibrated(self) -> bool:
-        return self.record.rounding == CALIBRATED
+        return self.entry.rounding == CALIBRATED
 
-    def finished(self, source_checksum: str, checksums: Mapping[str, str], error: Error | None = None) -> Outcome:
-        parts = {key: Part(part.name, checksums[key]) for key, part in self.record.parts.items()}
-        return Outcome(replace(self.record, parts=parts, source_checksum=source_checksum), error)
+    def finished(
+        self, source_checksum: str, checksums: Mapping[str, str], error: ErrorMetrics | None = None
+    ) -> Outcome:
+        parts = {key: Part(part.name, checksums[key]) for key, part in self.entry.parts.items()}
+        return Outcome(replace(self.entry, parts=parts, source_checksum=source_checksum), error)
 
 
 @dataclass(frozen=True)
 class Shard:
     file: Path
     """Relative to the output."""
-    specs: Sequence[Spec]
+    specs: Sequence[TensorSpec]
     carried: Mapping[str, str]
     size: int
 
@@ -88,7 +90,7 @@ class Plan:
     recipe: Recipe
     jobs: Sequence[Job]
     shards: Sequence[Shard]
-    description: Description
+    manifest: Manifest
     """With blank checksums and fold vectors."""
     folding: Folding
     scale_sharers: Sequence[Sequence[str]]
@@ -114,7 +116,7 @@ class Plan:
 
     @property
     def is_folder(self) -> bool:
-        return bool(self.description.shards)
+        return bool(self.manifest.shards)
 
     @property
     def repacks(self) -> bool:
@@ -127,27 +129,27 @@ class Plan:
         defaults = Settings(scheme_text(self.recipe.settings, self.layout), method="search", rounding="nearest")
         return replace(self.recipe, settings=defaults.under(self.recipe.settings))
 
-    def headers(self, description: Description) -> dict[Path, bytes]:
+    def headers(self, manifest: Manifest) -> dict[Path, bytes]:
         """Each shard's opening bytes. Checksums have a fixed width, so these are as long as was planned."""
-        records = _by_shard(description.records)
+        entries = _by_shard(manifest.entries)
         headers = {
-            shard.file: lay_out(shard.file, shard.specs, description.metadata(records[index], shard.carried))[0]
+            shard.file: build_header(shard.file, shard.specs, manifest.metadata(entries[index], shard.carried))[0]
             for index, shard in enumerate(self.shards)
         }
         if shard := self.adapter:
-            headers[shard.file] = lay_out(shard.file, shard.specs, description.adapter_metadata())[0]
+            headers[shard.file] = build_header(shard.file, shard.specs, manifest.adapter_metadata())[0]
         return headers
 
 
-def stored_specs(record: Record, layout: Layout) -> dict[str, Spec]:
-    if (form := record.form) is None:
-        return {KEPT_PART: record.source}
-    return {**layout.parts(record.name, form), **layout.constants(record, form), **adapter_specs(record, layout)}
+def stored_specs(entry: ManifestEntry, layout: Layout) -> dict[str, TensorSpec]:
+    if (qspec := entry.qspec) is None:
+        return {KEPT_PART: entry.source}
+    return {**layout.parts(entry.name, qspec), **layout.constants(entry, qspec), **adapter_specs(entry, layout)}
 
 
-def adapter_specs(record: Record, layout: Layout) -> dict[str, Spec]:
+def adapter_specs(entry: ManifestEntry, layout: Layout) -> dict[str, TensorSpec]:
     """Those of `stored_specs` that lie in the adapter's file, and not in the record's shard."""
-    return adapter.parts(record.name, record.form, layout) if record.form else {}
+    return adapter.parts(entry.name, entry.qspec, layout) if entry.qspec else {}
 
 
 def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None) -> Plan:
@@ -157,96 +159,98 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     headers, names = source.shards, source.shard_names()
     if layout.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
-    records, specs = _records(headers, choices, folding, layout)
+    entries, specs = _records(headers, choices, folding, layout)
 
-    in_adapter = [spec for record in records for spec in adapter_specs(record, layout).values()]
+    in_adapter = [spec for entry in entries for spec in adapter_specs(entry, layout).values()]
     adapter_file = adapter.place(layout, adapter.WEIGHTS) if in_adapter else ""
     blank_folds = {name: bytes(4 * length) for name, length in folding.lengths.items()}
-    description = Description(layout.name, names, BLANK, records, blank_folds, adapter_file)
-    placed: dict[str, Placed] = {}
+    manifest = Manifest(layout.name, names, PLACEHOLDER_CHECKSUM, entries, blank_folds, adapter_file)
+    placed: dict[str, TensorLocation] = {}
 
-    def shard(file: Path, stored: Sequence[Spec], carried: Mapping[str, str], metadata: Mapping[str, str]) -> Shard:
-        start, places = lay_out(file, stored, metadata)
+    def shard(
+        file: Path, stored: Sequence[TensorSpec], carried: Mapping[str, str], metadata: Mapping[str, str]
+    ) -> Shard:
+        start, places = build_header(file, stored, metadata)
         placed.update(places)
         return Shard(file, stored, carried, len(start) + sum(spec.nbytes for spec in stored))
 
-    shards, held, elsewhere = [], _by_shard(records), set(in_adapter)
+    shards, held, elsewhere = [], _by_shard(entries), set(in_adapter)
     for index, header in enumerate(headers):
-        stored = [spec for record in held[index] for spec in specs[record.name].values() if spec not in elsewhere]
-        metadata = description.metadata(held[index], header.metadata)
-        shards.append(shard(Path(names[index]) if names else LONE_FILE, stored, header.metadata, metadata))
-    lora = shard(Path(adapter_file), in_adapter, {}, description.adapter_metadata()) if in_adapter else None
+        stored = [spec for entry in held[index] for spec in specs[entry.name].values() if spec not in elsewhere]
+        metadata = manifest.metadata(held[index], header.metadata)
+        shards.append(shard(Path(names[index]) if names else SINGLE_FILE, stored, header.metadata, metadata))
+    lora = shard(Path(adapter_file), in_adapter, {}, manifest.adapter_metadata()) if in_adapter else None
     jobs = []
-    for record in records:
-        targets = {key: placed[part.name] for key, part in record.parts.items()}
-        seed = int(checksum(f"{recipe.seed} {record.name}".encode()), 16) % 2**31
-        tensor = source.tensors[record.name]
-        chunking = chunking_for(tensor, record, layout, max_memory)
-        jobs.append(Job(tensor, record, targets, choices[record.name], seed, chunking))
+    for entry in entries:
+        targets = {key: placed[part.name] for key, part in entry.parts.items()}
+        seed = int(checksum(f"{recipe.seed} {entry.name}".encode()), 16) % 2**31
+        tensor = source.tensors[entry.name]
+        chunking = chunking_for(tensor, entry, layout, max_memory)
+        jobs.append(Job(tensor, entry, targets, choices[entry.name], seed, chunking))
 
-    written = _written_files(source, description, shards)
+    written = _written_files(source, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
     require_listable(source.path, copied)
     notes += [*_notes_on_files(source, layout, written), *folding.notes]
-    notes += filter(None, [layout.misreading(records)])
+    notes += filter(None, [layout.misreading(entries)])
     sharers = _scale_sharers(jobs, layout)
-    return Plan(source, recipe, jobs, shards, description, folding, sharers, lora, written, copied, notes, max_memory)
+    return Plan(source, recipe, jobs, shards, manifest, folding, sharers, lora, written, copied, notes, max_memory)
 
 
 def _records(
     headers: Sequence[Header], choices: Mapping[str, Choice], folding: Folding, layout: Layout
-) -> tuple[list[Record], dict[str, dict[str, Spec]]]:
-    records: list[Record] = []
-    specs: dict[str, dict[str, Spec]] = {}
+) -> tuple[list[ManifestEntry], dict[str, dict[str, TensorSpec]]]:
+    entries: list[ManifestEntry] = []
+    specs: dict[str, dict[str, TensorSpec]] = {}
     owners: dict[str, str] = {}
     namesakes: dict[str, list[Scheme]] = defaultdict(list)
     for index, header in enumerate(headers):
         for name, tensor in header.tensors.items():
             c = choices[name]
-            spec, form = Spec(name, tensor.dtype, tensor.shape), c.form and _labelled(c.form, namesakes)
-            record = Record(spec, index, c.role, {}, form, c.kept, c.view, c.rounding, folding.folds.get(name))
-            specs[name] = stored_specs(record, layout)
-            records.append(replace(record, parts={key: Part(part.name) for key, part in specs[name].items()}))
+            spec, qspec = TensorSpec(name, tensor.dtype, tensor.shape), c.qspec and _labelled(c.qspec, namesakes)
+            entry = ManifestEntry(spec, index, c.role, {}, qspec, c.kept, c.view, c.rounding, folding.folds.get(name))
+            specs[name] = stored_specs(entry, layout)
+            entries.append(replace(entry, parts={key: Part(part.name) for key, part in specs[name].items()}))
             for part in specs[name].values():
                 if (owner := owners.setdefault(part.name, name)) != name:
-                    culprit = name if c.form else owner
+                    culprit = name if c.qspec else owner
                     raise QConvertError(f"{owner} and {name} would both be stored as {part.name}. --skip {culprit}.")
-    return records, specs
+    return entries, specs
 
 
-def _labelled(form: Form, namesakes: dict[str, list[Scheme]]) -> Form:
+def _labelled(qspec: QuantSpec, namesakes: dict[str, list[Scheme]]) -> QuantSpec:
     """Files list schemes by name. Those of a repacked source may share one, and differ in their scales."""
-    known = namesakes[form.scheme.name]
-    if form.scheme not in known:
-        known.append(form.scheme)
-    if index := known.index(form.scheme):
-        return replace(form, scheme=replace(form.scheme, name=f"{form.scheme.name}#{index + 1}"))
-    return form
+    known = namesakes[qspec.scheme.name]
+    if qspec.scheme not in known:
+        known.append(qspec.scheme)
+    if index := known.index(qspec.scheme):
+        return replace(qspec, scheme=replace(qspec.scheme, name=f"{qspec.scheme.name}#{index + 1}"))
+    return qspec
 
 
 def _scale_sharers(jobs: Sequence[Job], layout: Layout) -> list[list[str]]:
     sharers = defaultdict(list)
     for job in jobs:
-        if (form := job.record.form) and job.choice.method != REPACK and layout.shares_tensor_scale(form.scheme):
-            sharers[fused_into(job.record.name) or job.record.name].append(job)
+        if (qspec := job.entry.qspec) and job.choice.method != REPACK and layout.shares_tensor_scale(qspec.scheme):
+            sharers[fused_into(job.entry.name) or job.entry.name].append(job)
     # A plain scale that nothing shares is left to the search.
-    shared = (group for group in sharers.values() if group[1:] or isinstance(group[0].form.scheme.scale, Scheme))
-    return [[job.record.name for job in group] for group in shared]
+    shared = (group for group in sharers.values() if group[1:] or isinstance(group[0].qspec.scheme.scale, Scheme))
+    return [[job.entry.name for job in group] for group in shared]
 
 
-def _written_files(source: Checkpoint, description: Description, shards: Sequence[Shard]) -> dict[str, bytes]:
-    layout, written = LAYOUTS[description.layout], {}
-    if description.shards and source.config is not None:
-        written[CONFIG] = json_bytes(source.config | {"quantization_config": layout.config(description.records)})
-    if description.shards and source.index:
+def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shard]) -> dict[str, bytes]:
+    layout, written = LAYOUTS[manifest.layout], {}
+    if manifest.shards and source.config is not None:
+        written[CONFIG] = json_bytes(source.config | {"quantization_config": layout.config(manifest.entries)})
+    if manifest.shards and source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
-    if description.adapter:
+    if manifest.adapter:
         way_out = "Drop --rank, or use --layout native."
         if not source.is_folder:
             raise QConvertError(f"--layout {layout.name} puts --rank in a LoRA adapter, in a model's folder. {way_out}")
-        if description.adapter in source.side_files:
+        if manifest.adapter in source.side_files:
             raise QConvertError(f"{source.path} has a LoRA adapter where --rank would put one. {way_out}")
-        written[adapter.place(layout, adapter.CONFIG)] = json_bytes(adapter.config(description.records))
+        written[adapter.place(layout, adapter.CONFIG)] = json_bytes(adapter.config(manifest.entries))
     return written
 
 
@@ -262,8 +266,8 @@ def _notes_on_files(source: Checkpoint, layout: Layout, written: Mapping[str, by
     yield from left_behind(source.old_weights)
 
 
-def _by_shard(records: Sequence[Record]) -> dict[int, list[Record]]:
+def _by_shard(entries: Sequence[ManifestEntry]) -> dict[int, list[ManifestEntry]]:
     shards = defaultdict(list)
-    for record in records:
-        shards[record.shard].append(record)
+    for entry in entries:
+        shards[entry.shard].append(entry)
     return shards

@@ -3,38 +3,38 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from qconvert.checkpoint.entry import Record
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.layouts import LAYOUTS, Layout
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.module_names import fused_into
 from qconvert.models.roles import Model, rule_for
 from qconvert.planning.recipe import Recipe
 from qconvert.schemes.grids import E2M1, IntGrid
 from qconvert.schemes.presets import GROUP, ROW, TENSOR, named, parse_scheme
-from qconvert.schemes.scheme import Form, Scheme
+from qconvert.schemes.scheme import QuantSpec, Scheme
 
 REPACK = "repack"
 """The method of a tensor that keeps its codes."""
 
 
-def repacked_forms(model: Model, recipe: Recipe) -> tuple[dict[str, Form | str], list[str]]:
+def repacked_qspecs(model: Model, recipe: Recipe) -> tuple[dict[str, QuantSpec | str], list[str]]:
     """For each quantized tensor its new form, or why the layout needs it decoded; and notes for the user.
 
     There are none if the source must be rounded again.
     """
     layout = LAYOUTS[recipe.layout]
-    encoded = [tensor for tensor in model.tensors.values() if isinstance(tensor, Encoded)]
-    forms: dict[str, Form | str] = {}
+    encoded = [tensor for tensor in model.tensors.values() if isinstance(tensor, QuantizedTensor)]
+    qspecs: dict[str, QuantSpec | str] = {}
     for tensor in encoded:
-        if (form := _recast(tensor, rule_for(tensor, model).role, layout, recipe.settings.activations)) is None:
+        if (qspec := _recast(tensor, rule_for(tensor, model).role, layout, recipe.settings.activations)) is None:
             why = f"--layout {layout.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is"
             return {}, [rounded_again(why)]
-        forms[tensor.name] = form
-    if encoded and all(isinstance(form, str) for form in forms.values()):
-        return {}, [rounded_again(str(forms[encoded[0].name]))]
-    if not all(_suits(recipe, tensor.form.scheme) for tensor in encoded if tensor.form):
+        qspecs[tensor.name] = qspec
+    if encoded and all(isinstance(qspec, str) for qspec in qspecs.values()):
+        return {}, [rounded_again(str(qspecs[encoded[0].name]))]
+    if not all(_suits(recipe, tensor.qspec.scheme) for tensor in encoded if tensor.qspec):
         return {}, [rounded_again("without a scheme, a method or a pass, the source's codes would be kept")]
-    return forms, []
+    return qspecs, []
 
 
 def rounded_again(why: str) -> str:
@@ -54,20 +54,20 @@ def _suits(recipe: Recipe, scheme: Scheme) -> bool:
     return wanted.grid == scheme.grid and (wanted.block == scheme.block or (any_group and scheme.grouped))
 
 
-def _recast(tensor: Encoded, role: str, layout: Layout, activations: str | None) -> Form | str | None:
-    if (form := tensor.form) is None or (form.rank and not layout.holds_extras):
+def _recast(tensor: QuantizedTensor, role: str, layout: Layout, activations: str | None) -> QuantSpec | str | None:
+    if (qspec := tensor.qspec) is None or (qspec.rank and not layout.holds_extras):
         return None
     # Servers misread unequal scales of scales. Plain ones they reconcile, at no more loss than rounding again here.
-    if layout.shares_tensor_scale(form.scheme) and isinstance(form.scheme.scale, Scheme) and fused_into(tensor.name):
+    if layout.shares_tensor_scale(qspec.scheme) and isinstance(qspec.scheme.scale, Scheme) and fused_into(tensor.name):
         return None
-    for scheme in _equivalents(form.scheme):
-        kind = activations or form.activations
+    for scheme in _equivalents(qspec.scheme):
+        kind = activations or qspec.activations
         if kind == "none" or (kind and not activations and not layout.takes_activations(scheme, kind)):
             kind = None
-        recast = replace(form, scheme=named(scheme), activations=kind)
-        if layout.holds(Record(tensor, 0, role, {}, recast, view=tensor.view)):
-            return recast
-    held = (scheme for scheme in _equivalents(form.scheme) if not layout.refusal(scheme))
+        repack = replace(qspec, scheme=named(scheme), activations=kind)
+        if layout.holds(ManifestEntry(tensor, 0, role, {}, repack, view=tensor.view)):
+            return repack
+    held = (scheme for scheme in _equivalents(qspec.scheme) if not layout.refusal(scheme))
     return next((layout.leaves(tensor, role, tensor.view, scheme) for scheme in held), None)
 
 

@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from qconvert.checkpoint.entry import ROWS_FIRST, matrix_shape
-from qconvert.containers.safetensors import Placed, Spec
+from qconvert.containers.safetensors import TensorLocation, TensorSpec
 from qconvert.errors import QConvertError, nearest
 from qconvert.formatting import counted
 from qconvert.layouts import LAYOUTS, Layout, adapter
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.roles import Model, rule_for, view_for
 from qconvert.planning.constraints import check_alike, fused_sets, settle_group
 from qconvert.planning.recipe import NEED_CALIBRATION, Recipe, Settings
-from qconvert.planning.repacking import REPACK, repacked_forms, rounded_again
+from qconvert.planning.repacking import REPACK, repacked_qspecs, rounded_again
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form, Scheme, Shape2
+from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 
 SKIPPED = "skipped on request"
 HADAMARD_RUN = 64
@@ -27,15 +27,15 @@ _SHORT_BLOCK = 256
 
 @dataclass(frozen=True)
 class Choice:
-    tensor: Spec
+    tensor: TensorSpec
     role: str
     kept: str | None
-    form: Form | None = None
+    qspec: QuantSpec | None = None
     view: str = ROWS_FIRST
     method: str = "search"
     rounding: str = "nearest"
     balance: bool = False
-    """Whether columns are balanced: into `form.column_scale` if the layout has a place for it, else by a fold."""
+    """Whether columns are balanced: into `qspec.column_scale` if the layout has a place for it, else by a fold."""
     pinned: bool = False
     """Whether an override named its scheme, which a budget then leaves alone."""
 
@@ -51,7 +51,7 @@ class NothingQuantizedError(QConvertError):
 class Names:
     """Finds tensors by a glob on their own name, or on that of any module above them."""
 
-    def __init__(self, tensors: Mapping[str, Spec]) -> None:
+    def __init__(self, tensors: Mapping[str, TensorSpec]) -> None:
         self._below: dict[str, list[str]] = defaultdict(list)
         for name in tensors:
             words = name.split(".")
@@ -78,9 +78,9 @@ class Names:
 def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
     """A choice for each tensor, and notes for the user."""
     layout, custom = LAYOUTS[recipe.layout], recipe.custom_schemes()
-    fates, notes = repacked_forms(model, recipe)
+    fates, notes = repacked_qspecs(model, recipe)
     choices, own = _by_name(model, recipe, fates)
-    repacked = {name: form for name, form in fates.items() if isinstance(form, Form) and name not in own}
+    repacked = {name: qspec for name, qspec in fates.items() if isinstance(qspec, QuantSpec) and name not in own}
     rounded = [name for name, choice in choices.items() if not choice.kept and name not in repacked]
     wanted = {name: recipe.settings.under(own.get(name, Settings())) for name in rounded}
     schemes = {settings: _scheme(settings, layout, custom) for settings in dict.fromkeys(wanted.values())}
@@ -89,16 +89,16 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
 
     _leave_out(choices, {name: schemes[settings] for name, settings in wanted.items()}, model, layout)
     wanted = {name: settings for name, settings in wanted.items() if not choices[name].kept}
-    notes += _give_forms(choices, wanted, schemes, recipe)
-    for name, form in repacked.items():
+    notes += _assign_qspecs(choices, wanted, schemes, recipe)
+    for name, qspec in repacked.items():
         if not choices[name].kept:
-            choices[name] = replace(choices[name], form=form, method=REPACK)
+            choices[name] = replace(choices[name], qspec=qspec, method=REPACK)
     if again := len(wanted.keys() & fates.keys()):
         notes.append(rounded_again(f"a budget or an override chose for {counted(again, 'tensor')}"))
     _check(choices, model, layout)
     if recipe.calibration and not recipe.has_budget and all(c.rounding != CALIBRATED for c in choices.values()):
         raise QConvertError("No tensor would use the calibration. Drop it, or use --method search, awq or gptq.")
-    return {name: c if c.form else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
+    return {name: c if c.qspec else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
 
 
 def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model: Model, layout: Layout) -> None:
@@ -114,7 +114,7 @@ def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model:
             choices |= {n: replace(choices[n], kept=choices[n].kept or "fused with a kept layer") for n in names}
 
 
-def _give_forms(
+def _assign_qspecs(
     choices: dict[str, Choice], wanted: Mapping[str, Settings], schemes: Mapping[Settings, Scheme], recipe: Recipe
 ) -> list[str]:
     """Tensors of one scheme get one group size, and one way to store their scales. Returns notes."""
@@ -138,14 +138,14 @@ def _ties(model: Model) -> Callable[[set[str]], set[str]]:
     homes: dict[str, object] = {}
     sharing = defaultdict(set)
     for name, tensor in model.tensors.items():
-        if type(tensor) is Placed and tensor.size:
+        if type(tensor) is TensorLocation and tensor.size:
             homes[name] = tensor.file, tensor.offset, tensor.shape, tensor.dtype
             sharing[homes[name]].add(name)
     return lambda names: names.union(*(sharing[homes[name]] for name in names if name in homes))
 
 
 def _by_name(
-    model: Model, recipe: Recipe, repacked: Mapping[str, Form | str]
+    model: Model, recipe: Recipe, repacked: Mapping[str, QuantSpec | str]
 ) -> tuple[dict[str, Choice], dict[str, Settings]]:
     """What is kept, by the rules and the recipe's globs; and the settings of the tensors that an override names."""
     names, tied = Names(model.tensors), _ties(model)
@@ -169,7 +169,7 @@ def _by_name(
 
     choices = {}
     for name, tensor in model.tensors.items():
-        view = tensor.view if isinstance(tensor, Encoded) and name in repacked else view_for(tensor, model)
+        view = tensor.view if isinstance(tensor, QuantizedTensor) and name in repacked else view_for(tensor, model)
         pinned = name in own and own[name].scheme is not None
         choices[name] = Choice(tensor, rules[name].role, kept[name], view=view, pinned=pinned)
     return choices, own
@@ -203,21 +203,21 @@ def _scheme(settings: Settings, layout: Layout, custom: Mapping[str, Scheme]) ->
 
 
 def _check(choices: Mapping[str, Choice], model: Model, layout: Layout) -> None:
-    if not any(choice.form for choice in choices.values()):
+    if not any(choice.qspec for choice in choices.values()):
         largest = sorted(model.tensors.values(), key=lambda tensor: -tensor.nbytes)[:3]
         reasons = "; ".join(f"{t.name}: {choices[t.name].kept}" for t in largest) or "there are no tensors"
         way_out = "--set GLOB=SCHEME picks tensors by name" + ("" if layout.holds_extras else ", in --layout native")
         raise NothingQuantizedError(f"Nothing would be quantized ({reasons}). {way_out}.")
     for name, choice in choices.items():
-        if not choice.form:
+        if not choice.qspec:
             continue
-        if why := layout.objection(model.config, choice.role, choice.form.scheme):
-            raise QConvertError(f"--layout {layout.name} cannot hold {name} as {choice.form.scheme.name}: {why}.")
-        if adapter.parts(name, choice.form, layout) and (why := adapter.objection(name, model.config)):
+        if why := layout.objection(model.config, choice.role, choice.qspec.scheme):
+            raise QConvertError(f"--layout {layout.name} cannot hold {name} as {choice.qspec.scheme.name}: {why}.")
+        if adapter.parts(name, choice.qspec, layout) and (why := adapter.objection(name, model.config)):
             raise QConvertError(
                 f"--layout {layout.name} puts --rank in a LoRA adapter, and {why}. Drop it, or use --layout native."
             )
-    check_alike(layout, {name: choice.form for name, choice in choices.items()})
+    check_alike(layout, {name: choice.qspec for name, choice in choices.items()})
 
 
 def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recipe) -> Choice:
@@ -236,7 +236,7 @@ def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recip
     multiplies = choice.role not in ("embedding", "convolution")
     # Runtimes fuse experts, which puts them out of an adapter's reach.
     adaptable = layout.holds_extras or ".experts." not in choice.tensor.name
-    form = Form(
+    qspec = QuantSpec(
         scheme,
         shape,
         rank=min(settings.rank or 0, *shape) if adaptable else 0,
@@ -244,4 +244,4 @@ def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recip
         hadamard=HADAMARD_RUN if settings.hadamard else 0,
         activations=settings.activations if multiplies and settings.activations != "none" else None,
     )
-    return replace(choice, form=form, method=method, rounding=rounding, balance=balance)
+    return replace(choice, qspec=qspec, method=method, rounding=rounding, balance=balance)

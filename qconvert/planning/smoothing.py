@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from qconvert.checkpoint.entry import Fold
-from qconvert.containers.safetensors import FLOAT_DTYPES, Spec
+from qconvert.containers.safetensors import FLOAT_DTYPES, TensorSpec
 from qconvert.models.roles import Model
 from qconvert.models.smoothing import Link
 from qconvert.planning.repacking import REPACK
@@ -64,7 +64,7 @@ def plan_folds(model: Model, choices: Mapping[str, Choice], whole: bool) -> Fold
         return Folding(notes=[f"Columns were not balanced: qconvert does not know how to fold scales into {kind}."])
     family, folding = FAMILIES[kind], Folding()
 
-    blocks: dict[str, dict[str, Spec]] = defaultdict(dict)
+    blocks: dict[str, dict[str, TensorSpec]] = defaultdict(dict)
     for name, tensor in model.tensors.items():
         if match := re.fullmatch(r"(?:model\.)?layers\.(\d+)\.(.+?)(\.weight)?", name):
             blocks[match[1]][match[2]] = tensor
@@ -87,7 +87,7 @@ def _untouchable(choice: Choice) -> bool:
     return choice.kept == SKIPPED or choice.method == REPACK
 
 
-def _links(block: Mapping[str, Spec], family: Family, model: Model) -> Iterator[Link]:
+def _links(block: Mapping[str, TensorSpec], family: Family, model: Model) -> Iterator[Link]:
     for norm, pattern in (("input_layernorm", family.attention_readers), (family.mlp_norm, _MLP_READERS)):
         if norm and norm in block and len(block[norm].shape) == 1:
             readers = tuple(tensor.name for key, tensor in block.items() if re.fullmatch(pattern, key))

@@ -9,10 +9,10 @@ from pathlib import Path
 from qconvert.checkpoint.entry import TRANSPOSED
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.files import read_json
-from qconvert.containers.safetensors import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPES, Placed
+from qconvert.containers.safetensors import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPES, TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import TOOLS, Shelf, Tool
 from qconvert.models.roles import CONV1D_MODELS, CONV1D_NAMES
 
@@ -28,7 +28,7 @@ class UnreadableError(QConvertError):
 
 
 def adopted(checkpoint: Checkpoint) -> tuple[Tool, Checkpoint] | None:
-    """The tool that quantized a checkpoint, and the checkpoint with Encoded tensors. None if it is an ordinary one."""
+    """The tool that quantized a checkpoint, and the checkpoint with QuantizedTensor tensors. None if it is an ordinary one."""
     settings = _settings(checkpoint)
     if (tool := _tool(checkpoint, settings)) is None:
         return None
@@ -61,11 +61,11 @@ def adopted(checkpoint: Checkpoint) -> tuple[Tool, Checkpoint] | None:
     return tool, replace(ordinary, shards=tuple(shards))
 
 
-def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Placed], dropped: Collection[str]) -> Checkpoint:
+def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, TensorLocation], dropped: Collection[str]) -> Checkpoint:
     """A quantized checkpoint with these tensors for its own, and without the config and files that described those."""
     # A shard of torch.save may have some tensors in a second, temporary file.
     homes = {tensor.file: header.file for header in checkpoint.shards for tensor in header.tensors.values()}
-    held: dict[Path, dict[str, Placed]] = {header.file: {} for header in checkpoint.shards}
+    held: dict[Path, dict[str, TensorLocation]] = {header.file: {} for header in checkpoint.shards}
     for name, tensor in sorted(tensors.items()):
         held[homes.get(tensor.file, tensor.file)][name] = tensor
     shards = (replace(header, tensors=held[header.file]) for header in checkpoint.shards)
@@ -111,7 +111,7 @@ def _tool(checkpoint: Checkpoint, settings: Json) -> Tool | None:
     return None
 
 
-def _looks_quantized(tensors: Mapping[str, Placed]) -> str | None:
+def _looks_quantized(tensors: Mapping[str, TensorLocation]) -> str | None:
     """A tensor that would be taken for an ordinary one, and is not."""
     marks = "|".join(tool.mark for tool in TOOLS)
     marked = re.compile(rf"(^|\.)({marks}|\w+_scale_inv|qzeros|weight\._\w+)$|\.quant_state\.")
@@ -123,7 +123,7 @@ def _looks_quantized(tensors: Mapping[str, Placed]) -> str | None:
     return None
 
 
-def _model_dtype(tensors: Mapping[str, Placed], config: Json) -> str:
+def _model_dtype(tensors: Mapping[str, TensorLocation], config: Json) -> str:
     """That of most of the float values, or else the config's."""
     counts: Counter[str] = Counter()
     for tensor in tensors.values():
@@ -133,7 +133,7 @@ def _model_dtype(tensors: Mapping[str, Placed], config: Json) -> str:
     return max(counts, key=counts.__getitem__, default=stated)
 
 
-def _settled(tensor: Encoded, dtype: str, conv1d: bool) -> Encoded:
+def _settled(tensor: QuantizedTensor, dtype: str, conv1d: bool) -> QuantizedTensor:
     if conv1d and re.search(rf"(^|\.)({CONV1D_NAMES})\.weight$", tensor.name):
         tensor = replace(tensor, shape=tensor.shape[::-1], view=TRANSPOSED)
     return replace(tensor, dtype=dtype)

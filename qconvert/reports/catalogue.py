@@ -23,7 +23,7 @@ _TABLES: dict[Grid, str] = {NF4: "NormalFloat table", FP4: "bitsandbytes' FP4 ta
 
 
 @dataclass(frozen=True)
-class Entry:
+class SchemeInfo:
     name: str
     bits_per_weight: float
     typical_error: float
@@ -49,11 +49,11 @@ def _takes(layout: Layout, name: str) -> bool:
     return asked.grid == meant.grid and not layout.refusal(meant)
 
 
-def catalogue() -> list[Entry]:
+def catalogue() -> list[SchemeInfo]:
     entries = []
     for name, error in TYPICAL_ERRORS.items():
         scheme = parse_scheme(name)
         bits = 8 * scheme.stored_bytes((WIDTH, WIDTH)) / WIDTH**2
         layouts = [layout.name for layout in LAYOUTS.values() if _takes(layout, name)]
-        entries.append(Entry(name, bits, error, layouts, _about(scheme)))
+        entries.append(SchemeInfo(name, bits, error, layouts, _about(scheme)))
     return entries

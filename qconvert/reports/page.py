@@ -11,7 +11,7 @@ from qconvert.checkpoint.destination import check_side_output, write_side_output
 from qconvert.errors import QConvertError
 from qconvert.formatting import counted, size
 from qconvert.reports.report import TensorReport, VerifyReport
-from qconvert.schemes.error_bounds import HISTOGRAM_REACH, Error, Histogram
+from qconvert.schemes.error_bounds import HISTOGRAM_REACH, ErrorMetrics, Histogram
 
 SIGNATURE = '<!doctype html>\n<meta name="generator" content="qconvert">'
 _PROBLEMS_SHOWN, _WORST_SHOWN, _HISTOGRAMS_SHOWN, _MODULES_SHOWN = 50, 10, 5, 24
@@ -70,7 +70,7 @@ def _grouped(tensors: Iterable[TensorReport], key: Callable[[TensorReport], str]
 
 
 def _relative(tensors: Iterable[TensorReport]) -> float:
-    return Error.overall([tensor.error for tensor in tensors if tensor.error]).relative
+    return ErrorMetrics.overall([tensor.error for tensor in tensors if tensor.error]).relative
 
 
 def _bits(tensors: Sequence[TensorReport]) -> str:

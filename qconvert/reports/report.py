@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qconvert.checkpoint.entry import Record
-from qconvert.containers.safetensors import Spec
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
-from qconvert.schemes.error_bounds import CALIBRATED, Error, Histogram, json_number
+from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, Histogram, json_number
 
 
 @dataclass(frozen=True)
 class TensorReport:
-    source: Spec
+    source: TensorSpec
     role: str
     stored_bytes: int
     scheme: str | None = None
     """With its extras, as in `nf4 +balance +rank32`. None for a kept tensor."""
     kept: str | None = None
-    error: Error | None = None
+    error: ErrorMetrics | None = None
     limit: float | None = None
     histogram: Histogram | None = None
     output_error: float | None = None
@@ -29,20 +29,20 @@ class TensorReport:
 
     @classmethod
     def of(
-        cls, record: Record, stored: Sequence[Spec], error: Error | None, scheme: str | None = None,
+        cls, entry: ManifestEntry, stored: Sequence[TensorSpec], error: ErrorMetrics | None, scheme: str | None = None,
         output_error: float | None = None,
     ) -> TensorReport:  # fmt: skip
         """`scheme` names the format of a quantized tensor that has no form."""
-        if form := record.form:
-            balanced = form.column_scale or (record.fold and record.fold.columns)
-            extras = {"balance": balanced, "hadamard": form.hadamard, f"rank{form.rank}": form.rank}
-            extras[f"{form.activations}-activations"] = form.activations
-            extras["tuned" if record.tuned else CALIBRATED] = record.rounding == CALIBRATED
-            scheme = " +".join([form.scheme.name, *(name for name, present in extras.items() if present)])
-        changes = [*["rescaled by a fold"] * bool(record.fold), *["tuned"] * record.tuned]
-        kept = record.kept and ", ".join([record.kept, *changes])
+        if qspec := entry.qspec:
+            balanced = qspec.column_scale or (entry.fold and entry.fold.columns)
+            extras = {"balance": balanced, "hadamard": qspec.hadamard, f"rank{qspec.rank}": qspec.rank}
+            extras[f"{qspec.activations}-activations"] = qspec.activations
+            extras["tuned" if entry.tuned else CALIBRATED] = entry.rounding == CALIBRATED
+            scheme = " +".join([qspec.scheme.name, *(name for name, present in extras.items() if present)])
+        changes = [*["rescaled by a fold"] * bool(entry.fold), *["tuned"] * entry.tuned]
+        kept = entry.kept and ", ".join([entry.kept, *changes])
         return cls(
-            record.source, record.role, sum(s.nbytes for s in stored), scheme, kept, error, output_error=output_error
+            entry.source, entry.role, sum(s.nbytes for s in stored), scheme, kept, error, output_error=output_error
         )
 
     @property
@@ -103,10 +103,10 @@ class Report:
         return sum(tensor.source.nbytes for tensor in self.quantized) / max(1, self.source_bytes)
 
     @property
-    def error(self) -> Error | None:
+    def error(self) -> ErrorMetrics | None:
         """Over all quantized tensors, where it was measured."""
         errors = [tensor.error for tensor in self.quantized if tensor.error]
-        return Error.overall(errors) if errors else None
+        return ErrorMetrics.overall(errors) if errors else None
 
     def kept(self) -> dict[str, list[TensorReport]]:
         """The kept tensors by reason, most bytes first."""

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from qconvert import _os
 from qconvert.containers.files import CHUNK_BYTES, Sink, new_checksum, stream
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.kernels.quantize import Kernels, kernels_for
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.runtime.device_names import checked_name
 from qconvert.weights.quantized import TORCH_DTYPES
 from qconvert.weights.views import shaped
@@ -82,9 +82,9 @@ class Device:
     def current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.torch) if self.torch.type == "cuda" else nullcontext()
 
-    def load(self, tensor: Placed) -> tuple[Tensor, str]:
+    def load(self, tensor: TensorLocation) -> tuple[Tensor, str]:
         """A tensor from its file, and the checksum of its bytes. An encoded one comes decoded, in float32."""
-        if isinstance(tensor, Encoded):
+        if isinstance(tensor, QuantizedTensor):
             parts, checksum = self.load_parts(tensor)
             with self.computing(tensor.name) as kernels:
                 return shaped(tensor.matrix(parts, kernels), tensor.shape, tensor.view), checksum
@@ -92,7 +92,7 @@ class Device:
             loaded = torch.empty(tensor.shape, dtype=TORCH_DTYPES[tensor.dtype], device=self.torch)
             return loaded, self._fill(_bytes_of(loaded), tensor) if tensor.nbytes else stream(tensor)
 
-    def load_parts(self, tensor: Encoded) -> tuple[dict[str, Tensor], str]:
+    def load_parts(self, tensor: QuantizedTensor) -> tuple[dict[str, Tensor], str]:
         """The parts of an encoded tensor, and one checksum for them all."""
         parts, checksums = {}, new_checksum()
         for key, part in sorted(tensor.parts.items()):
@@ -113,7 +113,7 @@ class Device:
     def wait(self) -> None:
         """Return once all queued work is done, so that its results can be used on any stream."""
 
-    def _fill(self, data: Tensor, tensor: Placed) -> str:
+    def _fill(self, data: Tensor, tensor: TensorLocation) -> str:
         memory = _memory(data)
         return stream(tensor, buffer=lambda position: memory[position : position + CHUNK_BYTES])
 
@@ -161,7 +161,7 @@ class Gpu(Device):
             with torch.cuda.stream(lane.stream):
                 yield lane
 
-    def _fill(self, data: Tensor, tensor: Placed) -> str:
+    def _fill(self, data: Tensor, tensor: TensorLocation) -> str:
         if len(data) <= _SMALL_BYTES:
             checksum = super()._fill(host := torch.empty_like(data, device="cpu"), tensor)
             data.copy_(host)

@@ -19,7 +19,7 @@ TUNED_CEILING = 0.5
 
 
 @dataclass(frozen=True)
-class Error:
+class ErrorMetrics:
     """Norms are Frobenius norms. A row is a row of the [out, in] matrix: one output of the layer."""
 
     source_norm: float
@@ -49,14 +49,14 @@ class Error:
         return {key: value if isinstance(value, int) else json_number(value) for key, value in figures.items()}
 
     @classmethod
-    def from_json(cls, document: Json) -> Error:
+    def from_json(cls, document: Json) -> ErrorMetrics:
         norms = (float(document[key]) for key in ("source_norm", "decoded_norm", "error_norm"))
         source, decoded, error = norms
         worst = int(document["worst_row"]), float(document["worst_row_relative"])
         return cls(source, decoded, error, float(document["largest"]), *worst)
 
     @classmethod
-    def overall(cls, errors: Sequence[Error]) -> Error:
+    def overall(cls, errors: Sequence[ErrorMetrics]) -> ErrorMetrics:
         """As if the tensors were one. The worst row is that of the tensor which has the worst."""
         worst = max(errors, key=lambda error: error.worst_row_relative)
         return cls(

@@ -91,7 +91,7 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class Form:
+class QuantSpec:
     """All that there is to know about a quantized matrix, short of its values."""
 
     scheme: Scheme
@@ -115,5 +115,8 @@ class Form:
         return {**vars(self), "scheme": self.scheme.to_json(), "shape": list(self.shape)}
 
     @classmethod
-    def from_json(cls, document: Json) -> Form:
+    def from_json(cls, document: Json) -> QuantSpec:
         return cls(**{**document, "scheme": Scheme.from_json(document["scheme"]), "shape": tuple(document["shape"])})
+
+
+Form = QuantSpec  # the name in models that version 0.1.0 pickled

@@ -11,14 +11,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qconvert.containers.safetensors import Placed
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.methods.balance import link_vectors
 from qconvert.models.roles import Model
 from qconvert.models.smoothing import Link
 from qconvert.planning.selection import Choice
 from qconvert.planning.smoothing import Folding, plan_folds
-from qconvert.readers.checkpoint import Converted
+from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.runtime.device import Device
 from qconvert.weights.measure import nearly_equal
 
@@ -26,10 +26,12 @@ _CLEARLY_CLOSER = 0.95
 """An estimate from quantized rows is never exactly 1, so it must do better than chance."""
 
 
-def with_recovered_folds(converted: Converted, sources: Mapping[str, Placed], device: Device) -> Converted:
+def with_recovered_folds(
+    converted: QuantizedCheckpoint, sources: Mapping[str, TensorLocation], device: Device
+) -> QuantizedCheckpoint:
     assert converted.foreign is not None
-    theirs, records = converted.foreign.tensors, converted.records
-    choices = {name: Choice(r.source, r.role, r.kept, balance=not r.kept) for name, r in records.items()}
+    theirs, entries = converted.foreign.tensors, converted.entries
+    choices = {name: Choice(r.source, r.role, r.kept, balance=not r.kept) for name, r in entries.items()}
     folding = plan_folds(Model(theirs, converted.foreign.config), choices, converted.foreign.is_folder)
     found: dict[str, Tensor] = {}
 
@@ -54,9 +56,9 @@ def with_recovered_folds(converted: Converted, sources: Mapping[str, Placed], de
     for name, fold in folding.folds.items():
         rows, columns = (vector if vector in found else None for vector in (fold.rows, fold.columns))
         if rows or columns:
-            folded[name] = replace(records[name], fold=replace(fold, rows=rows, columns=columns))
+            folded[name] = replace(entries[name], fold=replace(fold, rows=rows, columns=columns))
     as_bytes = {name: vector.cpu().numpy().tobytes() for name, vector in found.items()}
-    return replace(converted, records=records | folded, vectors=as_bytes)
+    return replace(converted, entries=entries | folded, vectors=as_bytes)
 
 
 def _columns(folding: Folding, link: Link, found: Mapping[str, Tensor]) -> Tensor | float:

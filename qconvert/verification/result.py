@@ -2,34 +2,32 @@
 
 from dataclasses import dataclass, field
 
-from qconvert.checkpoint.entry import Record
-from qconvert.containers.safetensors import Placed
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.reports.report import Problem
-from qconvert.schemes.error_bounds import Error, Histogram
+from qconvert.schemes.error_bounds import ErrorMetrics, Histogram
 
 
 @dataclass
 class Finding:
     problems: list[Problem] = field(default_factory=list)
-    error: Error | None = None
+    error: ErrorMetrics | None = None
     limit: float | None = None
     histogram: Histogram | None = None
 
-    def check_original(self, record: Record, source: Placed, checksum: str) -> None:
-        if checksum != record.source_checksum:
-            message = f"{record.name} in {source.file} is not the tensor that was converted."
-            self.problems.append(Problem("original", message, record.name))
+    def check_original(self, entry: ManifestEntry, source: TensorLocation, checksum: str) -> None:
+        if checksum != entry.source_checksum:
+            message = f"{entry.name} in {source.file} is not the tensor that was converted."
+            self.problems.append(Problem("original", message, entry.name))
 
-    def check_error(self, record: Record, scheme: str, limit: float, max_error: float | None) -> None:
+    def check_error(self, entry: ManifestEntry, scheme: str, limit: float, max_error: float | None) -> None:
         assert self.error is not None
         self.limit = limit if max_error is None else max_error
         if not self.error.relative <= self.limit:
             whose = f"the limit for {scheme}" if max_error is None else "--max-error"
-            message = f"{record.name} has a relative error of {self.error.relative:.4g}; {whose} is {self.limit:.4g}."
-            self.problems.append(Problem("error", message, record.name))
+            message = f"{entry.name} has a relative error of {self.error.relative:.4g}; {whose} is {self.limit:.4g}."
+            self.problems.append(Problem("error", message, entry.name))
 
-    def check_kept(self, record: Record, same: bool) -> None:
+    def check_kept(self, entry: ManifestEntry, same: bool) -> None:
         if not same:
-            self.problems.append(
-                Problem("kept", f"{record.name} was kept, but differs from the original.", record.name)
-            )
+            self.problems.append(Problem("kept", f"{entry.name} was kept, but differs from the original.", entry.name))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from qconvert.checkpoint.entry import KEPT_PART, Record
-from qconvert.containers.safetensors import Placed
+from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.kernels.quantize import reference
-from qconvert.layouts.quantized_tensor import Encoded
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.tensors import Reader
 from qconvert.reports.report import Problem
 from qconvert.schemes.error_bounds import TUNED_CEILING, ceiling
@@ -20,40 +20,42 @@ from qconvert.weights.views import to_matrix
 @dataclass(frozen=True)
 class Examiner:
     reader: Reader
-    sources: Mapping[str, Placed]
+    sources: Mapping[str, TensorLocation]
     max_error: float | None
     histograms: bool
 
-    def __call__(self, record: Record) -> Finding:
-        device, source = self.reader.device, self.sources[record.name]
-        parts, problems = self.reader.parts(record)
+    def __call__(self, entry: ManifestEntry) -> Finding:
+        device, source = self.reader.device, self.sources[entry.name]
+        parts, problems = self.reader.parts(entry)
         finding = Finding(problems)
         tensor, checksum = device.load(source)
-        finding.check_original(record, source, checksum)
+        finding.check_original(entry, source, checksum)
 
-        with device.computing(record.name) as kernels:
-            fold = self.reader.fold(record)
-            if record.form is None:
+        with device.computing(entry.name) as kernels:
+            fold = self.reader.fold(entry)
+            if entry.qspec is None:
                 stored = parts[KEPT_PART]
                 expected = (fold.apply(tensor) if fold else tensor).to(stored.dtype)
                 same = torch.allclose(stored, expected, 0, 0, equal_nan=True)
-                same = same or (record.tuned and nearly_equal(stored, expected, TUNED_CEILING))
+                same = same or (entry.tuned and nearly_equal(stored, expected, TUNED_CEILING))
                 # Decoding may sum in another order on another device.
-                finding.check_kept(record, same or (isinstance(source, Encoded) and nearly_equal(stored, expected)))
+                finding.check_kept(
+                    entry, same or (isinstance(source, QuantizedTensor) and nearly_equal(stored, expected))
+                )
                 return finding
             # Decoded by the torch twin on any device, so that a fault in a Triton kernel cannot vouch for itself.
-            weight = self.reader.converted.weight(record, parts, reference)
+            weight = self.reader.converted.weight(entry, parts, reference)
             decoded = decoded_matrix(weight, fold, reference)
-            matrix = to_matrix(tensor, record.view)
-            found = measure(matrix, decoded, weight, fold, record.rounding, kernels)
+            matrix = to_matrix(tensor, entry.view)
+            found = measure(matrix, decoded, weight, fold, entry.rounding, kernels)
             if self.histograms:
                 finding.histogram = histogram(matrix, decoded, found.error)
 
-        scheme = record.form.scheme
+        scheme = entry.qspec.scheme
         finding.error = found.error
-        finding.check_error(record, scheme.name, min(ceiling(scheme, record.rounding), found.bound), self.max_error)
+        finding.check_error(entry, scheme.name, min(ceiling(scheme, entry.rounding), found.bound), self.max_error)
         within = found.error.relative <= (finding.limit or 0)
         if within and found.ruined_row is not None and self.max_error is None:
-            message = f"Row {found.ruined_row} of {record.name} is further off than {scheme.name} can explain."
-            finding.problems.append(Problem("error", message, record.name))
+            message = f"Row {found.ruined_row} of {entry.name} is further off than {scheme.name} can explain."
+            finding.problems.append(Problem("error", message, entry.name))
         return finding

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from qconvert.checkpoint.entry import KEPT_PART, Record
-from qconvert.containers.safetensors import Placed
+from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import reference
 from qconvert.readers.tensors import Reader
@@ -27,20 +27,20 @@ _ESTIMATED_FOLD = 0.1
 @dataclass(frozen=True)
 class Auditor:
     reader: Reader
-    sources: Mapping[str, Placed]
+    sources: Mapping[str, TensorLocation]
     max_error: float | None
     histograms: bool
 
-    def __call__(self, record: Record) -> Finding:
-        device, name, finding = self.reader.device, record.name, Finding()
-        parts = self.reader.sound_parts(record)
+    def __call__(self, entry: ManifestEntry) -> Finding:
+        device, name, finding = self.reader.device, entry.name, Finding()
+        parts = self.reader.verified_parts(entry)
         source = device.load(self.sources[name])[0] if name in self.sources else None
         with device.computing(name) as kernels:
-            fold = self.reader.fold(record)
+            fold = self.reader.fold(entry)
             if (encoded := self.reader.converted.encoded.get(name)) is None:
                 if source is not None:
                     expected, stored = fold.apply(source) if fold else source, parts[KEPT_PART]
-                    finding.check_kept(record, nearly_equal(stored, expected, _ESTIMATED_FOLD if fold else None))
+                    finding.check_kept(entry, nearly_equal(stored, expected, _ESTIMATED_FOLD if fold else None))
                 return finding
             try:
                 decoded = encoded.matrix(parts, reference)
@@ -50,7 +50,7 @@ class Auditor:
                 return Finding([Problem("damaged", f"{name} decodes to NaN or Inf.", name)])
             if source is None:
                 return finding
-            matrix, limit = to_matrix(source, record.view), ceiling_at(encoded.bits)
+            matrix, limit = to_matrix(source, entry.view), ceiling_at(encoded.bits)
             as_rounded = error_between(fold.apply(matrix), decoded, kernels).relative if fold else 0.0
             decoded = fold.undo(decoded) if fold else decoded
             finding.error = error_between(matrix, decoded, kernels)
@@ -58,5 +58,5 @@ class Auditor:
                 limit *= max(1.0, finding.error.relative / as_rounded)
             if self.histograms:
                 finding.histogram = histogram(matrix, decoded, finding.error)
-        finding.check_error(record, encoded.scheme_name, limit, self.max_error)
+        finding.check_error(entry, encoded.scheme_name, limit, self.max_error)
         return finding

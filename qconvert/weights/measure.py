@@ -13,7 +13,7 @@ from torch import Tensor
 from qconvert.kernels.hadamard import stretches
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import to_blocks
-from qconvert.schemes.error_bounds import HISTOGRAM_BINS, HISTOGRAM_REACH, Error, Histogram, rounding_bound
+from qconvert.schemes.error_bounds import HISTOGRAM_BINS, HISTOGRAM_REACH, ErrorMetrics, Histogram, rounding_bound
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import transformed
@@ -27,7 +27,7 @@ RowFigures = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 @dataclass(frozen=True)
 class Measurement:
-    error: Error
+    error: ErrorMetrics
     bound: float
     """The most relative error that correct rounding of this source could have given."""
     ruined_row: int | None
@@ -71,7 +71,7 @@ def judged(chunks: Sequence[RowFigures], scheme: Scheme, rounding: str) -> Measu
     return Measurement(error, bound, int(ruined[0]) if len(ruined) else None)
 
 
-def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> Error:
+def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> ErrorMetrics:
     return _error(kernels.compare(source, decoded).cpu().numpy())
 
 
@@ -86,16 +86,16 @@ def nearly_equal(stored: Tensor, expected: Tensor, within: float | None = None) 
     return torch.allclose(have, want, max(2**-7, info.eps), max(2**-24, info.tiny * info.eps), equal_nan=True)
 
 
-def _error(sums: NDArray[np.float64]) -> Error:
+def _error(sums: NDArray[np.float64]) -> ErrorMetrics:
     before, after, lost, largest = sums.T
     with np.errstate(invalid="ignore"):
         rows = np.divide(lost, before, out=(lost != 0).astype(np.float64), where=before != 0)
     source_norm, decoded_norm, error_norm = (math.sqrt(energy.sum()) for energy in (before, after, lost))
     worst = int(rows.argmax())
-    return Error(source_norm, decoded_norm, error_norm, float(largest.max()), worst, math.sqrt(rows[worst]))
+    return ErrorMetrics(source_norm, decoded_norm, error_norm, float(largest.max()), worst, math.sqrt(rows[worst]))
 
 
-def histogram(source: Tensor, decoded: Tensor, error: Error) -> Histogram:
+def histogram(source: Tensor, decoded: Tensor, error: ErrorMetrics) -> Histogram:
     """From rows spread over the matrix, a million weights or so."""
     rms, step = error.source_norm / math.sqrt(source.numel()) or 1.0, max(1, source.numel() // 2**20)
 

@@ -58,7 +58,7 @@ class QuantizedWeight:
         matrix = kernels.dequantize(
             self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if bare else torch.float32
         )
-        return matrix if bare else narrowed(self.around(matrix), dtype)
+        return matrix if bare else saturating_cast(self.around(matrix), dtype)
 
     def around(self, matrix: Tensor) -> Tensor:
         """The ordinary matrix, from the core in float32, which it may overwrite."""
@@ -71,7 +71,7 @@ class QuantizedWeight:
         return matrix
 
 
-def narrowed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+def saturating_cast(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """A float32 tensor as `dtype`, held to its finite range. May overwrite `matrix`."""
     limit = largest_finite(dtype)
     return matrix.clamp_(-limit, limit).to(dtype)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.entry import TRANSPOSED, Fold, Record, matrix_shape
+from qconvert.checkpoint.entry import TRANSPOSED, Fold, ManifestEntry, matrix_shape
 
 
 def to_matrix(tensor: Tensor, view: str) -> Tensor:
@@ -16,8 +16,8 @@ def to_matrix(tensor: Tensor, view: str) -> Tensor:
     return matrix.float() if matrix.dtype == torch.float64 else matrix
 
 
-def from_matrix(matrix: Tensor, record: Record) -> Tensor:
-    return shaped(matrix, record.source.shape, record.view)
+def from_matrix(matrix: Tensor, entry: ManifestEntry) -> Tensor:
+    return shaped(matrix, entry.source.shape, entry.view)
 
 
 def shaped(matrix: Tensor, shape: tuple[int, ...], view: str) -> Tensor:

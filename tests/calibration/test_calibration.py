@@ -236,7 +236,7 @@ def test_verify_can_still_fail_a_calibrated_tensor(monkeypatch):
     write = Converter.write
 
     def spoiled(self, job, parts, *rest):
-        if "layers.1.mlp.up_proj" in job.record.name:
+        if "layers.1.mlp.up_proj" in job.entry.name:
             parts["codes"] = parts["codes"] ^ 0x22
         return write(self, job, parts, *rest)
 

@@ -13,7 +13,7 @@ from qconvert.layouts import LAYOUTS
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.schemes.grids import levels
 from qconvert.schemes.presets import PRESETS, parse_scheme
-from qconvert.schemes.scheme import Form, Scheme
+from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.measure import measure
 from qconvert.weights.quantized import TORCH_DTYPES
 from tests.support.checkpoints import relative_error
@@ -75,19 +75,19 @@ def random_case(seed):
     matrix = (rng.choice(DISTRIBUTIONS)(*shape) * size).to(dtype)
     matrix[3] = 0
     scheme = parse_scheme(rng.choice(NAMES) + block)
-    form = Form(scheme, shape, rng.choice([0, 0, 4]), rng.random() < 0.5, rng.choice([0, 0, 64]))
-    return matrix, form, rng.choice(["rtn", "search"]), rng.choice([None, None, seed])
+    qspec = QuantSpec(scheme, shape, rng.choice([0, 0, 4]), rng.random() < 0.5, rng.choice([0, 0, 64]))
+    return matrix, qspec, rng.choice(["rtn", "search"]), rng.choice([None, None, seed])
 
 
 @pytest.mark.parametrize("seed", range(300))
 def test_any_matrix_comes_back_within_the_bound(seed):
-    matrix, form, method, noise = random_case(seed)
+    matrix, qspec, method, noise = random_case(seed)
     native = LAYOUTS["native"]
-    parts = native.write(quantize_matrix(matrix, form, method, reference, noise), reference)
-    planned = {key: (TORCH_DTYPES[spec.dtype], spec.shape) for key, spec in native.parts("w", form).items()}
+    parts = native.write(quantize_matrix(matrix, qspec, method, reference, noise), reference)
+    planned = {key: (TORCH_DTYPES[spec.dtype], spec.shape) for key, spec in native.parts("w", qspec).items()}
     assert {key: (part.dtype, part.shape) for key, part in parts.items()} == planned
 
-    weight = native.read(form, parts, reference)
+    weight = native.read(qspec, parts, reference)
     decoded = weight.decode(reference)
     found = measure(matrix, decoded, weight, None, "nearest" if noise is None else "stochastic", reference)
     assert found.error.relative == pytest.approx(relative_error(decoded, matrix))
@@ -100,8 +100,8 @@ def test_any_matrix_comes_back_within_the_bound(seed):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("method", ["rtn", "search"])
 def test_a_zero_matrix_comes_back_exactly(name, method):
-    form = Form(parse_scheme(name), (9, 70), rank=2, column_scale=True, hadamard=64)
-    assert not quantize_matrix(torch.zeros(9, 70), form, method, reference).decode(reference).any()
+    qspec = QuantSpec(parse_scheme(name), (9, 70), rank=2, column_scale=True, hadamard=64)
+    assert not quantize_matrix(torch.zeros(9, 70), qspec, method, reference).decode(reference).any()
 
 
 @pytest.mark.parametrize("name", ["nf4", "fp4", "int4", "int8-row", "fp8", "mxfp4"])
@@ -110,8 +110,8 @@ def test_an_outlier_leaves_other_rows_alone(name, method):
     clean = torch.randn(256, 256) * 0.02
     spiked = clean.clone()
     spiked[0, 5] = 1e4
-    form = Form(parse_scheme(name), (256, 256), column_scale=method == "search")
-    before, after = (quantize_matrix(m, form, method, reference).decode(reference)[1:] for m in (clean, spiked))
+    qspec = QuantSpec(parse_scheme(name), (256, 256), column_scale=method == "search")
+    before, after = (quantize_matrix(m, qspec, method, reference).decode(reference)[1:] for m in (clean, spiked))
     assert relative_error(after, clean[1:]) < 1.02 * relative_error(before, clean[1:])
 
 

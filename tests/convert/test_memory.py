@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
-from qconvert.containers.safetensors import Spec, lay_out
+from qconvert.containers.safetensors import TensorSpec, build_header
 from qconvert.convert.matrices import Chunks
 from qconvert.errors import OutOfMemory
 from qconvert.kernels.quantize import reference
@@ -180,7 +180,7 @@ def test_text_is_not_sampled_from_a_model_that_exceeds_the_limit():
 def test_more_than_two_to_the_31_weights_are_planned_and_read_in_chunks():
     """The file is sparse, and only its last rows are read."""
     file, rows, columns = Path("huge.safetensors"), 2**15 + 3, 2**16
-    start, placed = lay_out(file, [Spec("up_proj.weight", "BF16", (rows, columns))], {})
+    start, placed = build_header(file, [TensorSpec("up_proj.weight", "BF16", (rows, columns))], {})
     last = torch.randn(3, columns).bfloat16()
     with file.open("wb") as stream:
         stream.write(start)

@@ -40,7 +40,7 @@ def card(device, triton_kernels):
 def kernels(device, card):
     from qconvert.kernels.matmul.triton_ops import Kernels
 
-    return lambda form: Kernels(form, device, card, Stack())
+    return lambda qspec: Kernels(qspec, device, card, Stack())
 
 
 def worst_error(y, expected):
@@ -59,27 +59,27 @@ def case(matrix, tokens, dtype):
 
 @pytest.mark.parametrize("scheme", [*IN_REGISTERS, "dynamic8"])
 def test_the_vector_kernel(scheme, kernels, device):
-    form, parts, matrix = quantized(scheme, SHAPE, device)
+    qspec, parts, matrix = quantized(scheme, SHAPE, device)
     x, bias, expected = case(matrix, 2, torch.float32)
-    assert worst_error(kernels(form).vector(x, 2, parts, bias, None), expected) < 1e-5
+    assert worst_error(kernels(qspec).vector(x, 2, parts, bias, None), expected) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("scheme", IN_REGISTERS)
 def test_the_tiled_kernel(scheme, dtype, kernels, device):
-    form, parts, matrix = quantized(scheme, SHAPE, device)
+    qspec, parts, matrix = quantized(scheme, SHAPE, device)
     x, bias, expected = case(matrix, 19, dtype)
-    assert worst_error(kernels(form).tiled(x, 19, parts, bias), expected) < LIMITS[dtype]
+    assert worst_error(kernels(qspec).tiled(x, 19, parts, bias), expected) < LIMITS[dtype]
 
 
 @pytest.mark.parametrize("extras", EXTRAS, ids=str)
 def test_column_scales_rotation_and_the_low_rank_branch(extras, kernels, device):
-    form, parts, matrix = quantized("nf4", SHAPE, device, **extras)
+    qspec, parts, matrix = quantized("nf4", SHAPE, device, **extras)
     x, bias, expected = case(matrix, 1, torch.float32)
-    assert worst_error(kernels(form).vector(x, 1, parts, bias, None), expected) < 1e-5
-    for tokens in (3, 27) if form.rank else (3,):
+    assert worst_error(kernels(qspec).vector(x, 1, parts, bias, None), expected) < 1e-5
+    for tokens in (3, 27) if qspec.rank else (3,):
         x, bias, expected = case(matrix, tokens, torch.float16)
-        assert worst_error(kernels(form).tiled(x, tokens, parts, bias), expected) < 1e-3
+        assert worst_error(kernels(qspec).tiled(x, tokens, parts, bias), expected) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -88,15 +88,15 @@ def test_column_scales_rotation_and_the_low_rank_branch(extras, kernels, device)
     ids=str,
 )
 def test_decoding_in_one_pass(scheme, extras, kernels, device):
-    form, parts, matrix = quantized(scheme, (41, 352), device, **extras)
-    assert worst_error(kernels(form).expand(parts, torch.float32), matrix) < (1e-5 if extras else 1e-12)
+    qspec, parts, matrix = quantized(scheme, (41, 352), device, **extras)
+    assert worst_error(kernels(qspec).expand(parts, torch.float32), matrix) < (1e-5 if extras else 1e-12)
 
 
 @pytest.mark.parametrize("shape", [(3, 32), (9, 8224)])
 def test_the_narrowest_weight_and_one_of_many_steps(shape, kernels, device):
-    form, parts, matrix = quantized("int4", shape, device, hadamard=64, column_scale=True)
+    qspec, parts, matrix = quantized("int4", shape, device, hadamard=64, column_scale=True)
     x, _, _ = case(matrix, 4, torch.float16)
-    for y in (kernels(form).vector(x, 4, parts, None, None), kernels(form).tiled(x, 4, parts, None)):
+    for y in (kernels(qspec).vector(x, 4, parts, None, None), kernels(qspec).tiled(x, 4, parts, None)):
         assert worst_error(y, x.double() @ matrix.T) < 1e-3
 
 
@@ -105,9 +105,9 @@ def test_the_narrowest_weight_and_one_of_many_steps(shape, kernels, device):
 @pytest.mark.parametrize("with_triton", [True, False])
 def test_any_scheme_and_shape_has_a_path(scheme, columns, tokens, with_triton, card, device):
     extras = {"column_scale": True, "hadamard": 64} if GPU or tokens < 9 else {}
-    form, parts, matrix = quantized(scheme, (37, columns), device, rank=3, **extras)
+    qspec, parts, matrix = quantized(scheme, (37, columns), device, rank=3, **extras)
     x, bias, expected = case(matrix, tokens, torch.float32)
-    product = Product(form, device, card if with_triton else None)
+    product = Product(qspec, device, card if with_triton else None)
     product._vector_tokens = 1
     assert worst_error(product.linear(x, parts, bias), expected) < 1e-5
 
@@ -126,9 +126,9 @@ ROUNDED = [
 def test_eight_bit_activations_match_the_twin(scheme, kind, tokens, extras, card, device):
     if kind == "fp8" and not card.has_fp8:
         pytest.skip("this card has no fp8")
-    form, parts, matrix = quantized(scheme, (45, 224), device, activations=kind, **extras)
+    qspec, parts, matrix = quantized(scheme, (45, 224), device, activations=kind, **extras)
     x, bias, exact = case(matrix, tokens, torch.float32)
-    ours, twin = (Product(form, device, some).linear(x, parts, bias) for some in (card, None))
+    ours, twin = (Product(qspec, device, some).linear(x, parts, bias) for some in (card, None))
     rounding = (twin - exact).norm()
     assert 1e-3 < rounding / exact.norm() < (0.02 if kind == "int8" else 0.04)
     if GPU or kind == "int8":
@@ -138,28 +138,28 @@ def test_eight_bit_activations_match_the_twin(scheme, kind, tokens, extras, card
 
 
 def test_a_token_of_zeros_stays_zero_and_a_nan_stays_a_nan(card, device):
-    form, parts, _ = quantized("int8-row", (20, 64), device, activations="int8")
+    qspec, parts, _ = quantized("int8-row", (20, 64), device, activations="int8")
     x = torch.randn(3, 64, device=device)
     x[0], x[1, 5] = 0, torch.nan
     for some in (card, None):
-        y = Product(form, device, some).linear(x, parts, None)
+        y = Product(qspec, device, some).linear(x, parts, None)
         assert not y[0].any() and y[1].isnan().all() and y[2].isfinite().all()
 
 
 def test_few_tokens_and_cards_without_fp8_keep_their_input_whole(card, device):
     for scheme, some in (("nf4", card), ("fp8", Card(card.processors, (8, 0)))):
-        form, parts, matrix = quantized(scheme, (20, 64), device, activations="fp8")
+        qspec, parts, matrix = quantized(scheme, (20, 64), device, activations="fp8")
         x, bias, expected = case(matrix, 3, torch.float32)
-        assert worst_error(Product(form, device, some).linear(x, parts, bias), expected) < 1e-5
+        assert worst_error(Product(qspec, device, some).linear(x, parts, bias), expected) < 1e-5
 
 
 @pytest.mark.parametrize(("scheme", "with_triton"), [("nf4", True), ("int4", True), ("int3", True), ("nf4", False)])
 def test_each_token_meets_its_own_expert(scheme, with_triton, card, device):
     extras = {"column_scale": True, "hadamard": 32, "rank": 2}
-    forms, all_parts, matrices = zip(*(quantized(scheme, (20, 96), device, **extras) for _ in range(3)), strict=True)
+    qspecs, all_parts, matrices = zip(*(quantized(scheme, (20, 96), device, **extras) for _ in range(3)), strict=True)
     expert = torch.tensor([2, 0, 3, 2, -1, 1], device=device)
     weights = torch.stack([*matrices, matrices[0] * 0])[expert]
-    product = Product(forms[0], device, card if with_triton else None)
+    product = Product(qspecs[0], device, card if with_triton else None)
     for backward, formula in ((False, "tk,tnk->tn"), (True, "tn,tnk->tk")):
         x = torch.randn(6, 20 if backward else 96, device=device)
         y = product.routed(x, expert, stacked(all_parts), backward)
@@ -168,17 +168,17 @@ def test_each_token_meets_its_own_expert(scheme, with_triton, card, device):
 
 @pytest.mark.parametrize("scheme", ["nf4", "int3", "nvfp4", "int8-global", "nf4:5x7", "int4:column"])
 def test_rows_are_picked_without_decoding_the_rest(scheme, device):
-    form, parts, matrix = quantized(scheme, (23, 75), device, column_scale=True, hadamard=16, rank=2)
+    qspec, parts, matrix = quantized(scheme, (23, 75), device, column_scale=True, hadamard=16, rank=2)
     index = torch.tensor([[22, 0, 7], [7, 11, 4]], device=device)
-    torch.testing.assert_close(Operators(form).rows(index, parts, torch.float32), matrix[index].float())
-    assert Operators(form).rows(index[:0], parts, torch.float32).shape == (0, 3, 75)
+    torch.testing.assert_close(Operators(qspec).rows(index, parts, torch.float32), matrix[index].float())
+    assert Operators(qspec).rows(index[:0], parts, torch.float32).shape == (0, 3, 75)
 
 
 def test_gradients_and_the_operators_contract(device):
-    form, parts, matrix = quantized("nf4", (24, 96), device, column_scale=True, hadamard=64, rank=2)
+    qspec, parts, matrix = quantized("nf4", (24, 96), device, column_scale=True, hadamard=64, rank=2)
     x, bias = (torch.randn(*size, device=device, requires_grad=True) for size in ((2, 3, 96), (24,)))
     above = torch.randn(2, 3, 24, device=device)
-    operators = Operators(form)
+    operators = Operators(qspec)
     ours, expected = (
         torch.autograd.grad(y, (x, bias), above)
         for y in (operators.linear(x, parts, bias), x @ matrix.float().T + bias)
@@ -189,11 +189,11 @@ def test_gradients_and_the_operators_contract(device):
 
 
 def test_an_input_that_does_not_fit_is_refused(device):
-    form, parts, _ = quantized("nf4", (24, 96), device)
+    qspec, parts, _ = quantized("nf4", (24, 96), device)
     with pytest.raises(RuntimeError, match=r"takes 96 features.*\(4, 48\)"):
-        Operators(form).linear(torch.zeros(4, 48, device=device), parts, None)
+        Operators(qspec).linear(torch.zeros(4, 48, device=device), parts, None)
     with pytest.raises(RuntimeError, match="takes floats"):
-        Operators(form).linear(torch.zeros(4, 96, device=device, dtype=torch.int64), parts, None)
+        Operators(qspec).linear(torch.zeros(4, 96, device=device, dtype=torch.int64), parts, None)
 
 
 @needs_gpu
@@ -203,10 +203,10 @@ def test_an_input_that_does_not_fit_is_refused(device):
     ("scheme", "extras"), [("int4:128", {}), ("nf4", EXTRAS[0]), ("nvfp4", EXTRAS[-1]), ("int8-row", {})], ids=str
 )
 def test_every_tile_at_full_size_and_again_with_equal_results(scheme, extras, shape, dtype, device):
-    form, parts, matrix = quantized(scheme, shape, device, **extras)
+    qspec, parts, matrix = quantized(scheme, shape, device, **extras)
     for tokens in (1, 7, 16, 31, 64, 100, 250, 300, 600):
         x, bias, expected = case(matrix, tokens, dtype)
-        first, *again = (Operators(form).linear(x, parts, bias) for _ in range(5))
+        first, *again = (Operators(qspec).linear(x, parts, bias) for _ in range(5))
         assert worst_error(first, expected) < LIMITS[dtype] * 1.5, tokens
         assert all(torch.equal(first, other) for other in again), tokens
 
@@ -215,19 +215,19 @@ def test_every_tile_at_full_size_and_again_with_equal_results(scheme, extras, sh
 @pytest.mark.parametrize("shape", [(9001, 2075), (4096, 14336)])
 @pytest.mark.parametrize(("scheme", "kind"), [("int8-row", "int8"), ("fp8", "fp8"), ("nf4", "int8"), ("int4", "fp8")])
 def test_eight_bit_tiles_at_full_size(scheme, kind, shape, device):
-    form, parts, matrix = quantized(scheme, shape, device, activations=kind, hadamard=64, rank=32)
+    qspec, parts, matrix = quantized(scheme, shape, device, activations=kind, hadamard=64, rank=32)
     for tokens in (2, 40, 300, 2500):
         x, bias, _ = case(matrix, tokens, torch.float16)
-        twin = Product(form, device, None).linear(x.float(), parts, bias)
-        assert worst_error(Operators(form).linear(x, parts, bias), twin) < 4e-3, tokens
+        twin = Product(qspec, device, None).linear(x.float(), parts, bias)
+        assert worst_error(Operators(qspec).linear(x, parts, bias), twin) < 4e-3, tokens
 
 
 @needs_gpu
 @pytest.mark.parametrize("tokens", [1, 16, 128, 600])
 def test_a_product_that_is_launched_early_waits_for_its_input(tokens, device):
-    form, parts, matrix = quantized("nf4", (4096, 4096), device, column_scale=True)
+    qspec, parts, matrix = quantized("nf4", (4096, 4096), device, column_scale=True)
     parts = parts._replace(column_scale=parts.column_scale / matrix.square().sum(dim=1).mean().sqrt().item())
-    operators = Operators(form)
+    operators = Operators(qspec)
 
     def chain(x, between):
         for _ in range(12):
@@ -247,11 +247,11 @@ def test_a_product_that_is_launched_early_waits_for_its_input(tokens, device):
 
 @needs_gpu
 def test_tensors_that_are_not_aligned_get_a_kernel_of_their_own(device):
-    form, parts, matrix = quantized("nf4", (4096, 4096), device)
+    qspec, parts, matrix = quantized("nf4", (4096, 4096), device)
     for tokens in (1, 16):
         x, bias, expected = case(matrix, tokens, torch.float16)
         shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
-        operators = Operators(form)
+        operators = Operators(qspec)
         for some in (x, shifted, x, shifted):
             assert worst_error(operators.linear(some, parts, bias), expected) < 1e-3
 
@@ -276,8 +276,8 @@ def addresses(value):
 
 
 def test_a_repeat_makes_the_launch_that_the_long_way_makes(launches, card, device):
-    form, parts, _ = quantized("nf4", SHAPE, device, column_scale=True)
-    product, bias = Product(form, device, card), torch.zeros(SHAPE[0], device=device)
+    qspec, parts, _ = quantized("nf4", SHAPE, device, column_scale=True)
+    product, bias = Product(qspec, device, card), torch.zeros(SHAPE[0], device=device)
     first, x = torch.zeros(2, 3, 1, SHAPE[1], device=device)
     repeat = product.repeat(first, parts, bias, product.linear(first, parts, bias))
     long, short = product.linear(x, parts, bias), repeat(x)
@@ -294,16 +294,16 @@ def test_a_repeat_makes_the_launch_that_the_long_way_makes(launches, card, devic
     ],
 )  # fmt: skip
 def test_only_a_lone_launch_on_the_callers_tensors_is_repeated(scheme, options, tokens, step, launches, card, device):
-    form, parts, _ = quantized(scheme, SHAPE, device, **options)
-    product, x = Product(form, device, card), torch.zeros(tokens, step * SHAPE[1], device=device)[:, ::step]
+    qspec, parts, _ = quantized(scheme, SHAPE, device, **options)
+    product, x = Product(qspec, device, card), torch.zeros(tokens, step * SHAPE[1], device=device)[:, ::step]
     product.linear(x[:1].contiguous(), parts, None)
     assert product.repeat(x, parts, None, product.linear(x, parts, None)) is None
 
 
 @needs_gpu
 def test_repeated_calls_follow_their_weight_bias_input_and_stream(device):
-    form, parts, _ = quantized("nf4", SHAPE, device, column_scale=True)
-    operators, side = Operators(form), torch.cuda.Stream()
+    qspec, parts, _ = quantized("nf4", SHAPE, device, column_scale=True)
+    operators, side = Operators(qspec), torch.cuda.Stream()
     others = parts._replace(column_scale=parts.column_scale * 2), parts._replace(codes=parts.codes.flip(0))
     wide = torch.randn(2 * SHAPE[0], device=device)
     for stream in (torch.cuda.current_stream(), side, side):
@@ -313,5 +313,5 @@ def test_repeated_calls_follow_their_weight_bias_input_and_stream(device):
                 for bias in (None, wide[: SHAPE[0]], wide[::2], wide.view(torch.float16)[: SHAPE[0]].fill_(1)):
                     line = torch.randn(2, 2 * SHAPE[1], device=device)
                     for x in (line[0, : SHAPE[1]], line[0, ::2], line.view(2, 2, -1), line[1, : SHAPE[1]].half()):
-                        assert torch.equal(operators.linear(x, weight, bias), Operators(form).linear(x, weight, bias))
+                        assert torch.equal(operators.linear(x, weight, bias), Operators(qspec).linear(x, weight, bias))
     assert operators._repeats

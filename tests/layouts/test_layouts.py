@@ -14,11 +14,11 @@ from qconvert.commands.dequantize import dequantize
 from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.layouts import LAYOUTS
 from qconvert.methods.pipeline import quantize_matrix
-from qconvert.readers.checkpoint import open_converted
+from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.tensors import Reader
 from qconvert.runtime.device import open_device
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 from tests.support.checkpoints import (
     contents,
     flip_in_tensor,
@@ -61,8 +61,8 @@ def config_of(output):
 
 
 def weight_of(output, name):
-    converted = open_converted(output)
-    return Reader(converted, open_device("cpu")).weight(converted.records[name])
+    converted = open_quantized(output)
+    return Reader(converted, open_device("cpu")).weight(converted.entries[name])
 
 
 @pytest.mark.parametrize(
@@ -81,13 +81,13 @@ def test_a_layout_only_rearranges(layout, scheme, device):
     matrix = torch.randn(160, 384, device=device)
     matrix[:4] = matrix[:4].abs()  # zero points of 0, which GPTQ cannot store
     matrix[4] = 0
-    form = Form(layout.adapt(parse_scheme(scheme), [matrix.shape]), (160, 384))
-    weight = quantize_matrix(matrix, form, "search", kernels)
+    qspec = QuantSpec(layout.adapt(parse_scheme(scheme), [matrix.shape]), (160, 384))
+    weight = quantize_matrix(matrix, qspec, "search", kernels)
     parts = layout.write(weight, kernels)
-    for key, spec in layout.parts("a.weight", form).items():
+    for key, spec in layout.parts("a.weight", qspec).items():
         assert (parts[key].shape, parts[key].nbytes) == (spec.shape, spec.nbytes)
     torch.testing.assert_close(
-        layout.read(form, parts, kernels).decode(kernels), weight.decode(kernels), rtol=3e-7, atol=0
+        layout.read(qspec, parts, kernels).decode(kernels), weight.decode(kernels), rtol=3e-7, atol=0
     )
 
 
@@ -262,8 +262,8 @@ def test_activations_are_recorded_for_the_layers_that_multiply(source_folder):
     Path("r.toml").write_text('[[override]]\nmatch = "*.down_proj"\nactivations = "none"')
     options = {"scheme": "int8-row", "recipe": "r.toml", "set": "model.embed_tokens=int8-row"}
     report = qconvert.quantize(source_folder, activations="int8", **options)
-    forms = {name: record.form for name, record in open_converted(report.path).records.items() if record.form}
-    assert {name.split(".")[-2] for name, form in forms.items() if not form.activations} == {
+    qspecs = {name: record.qspec for name, record in open_quantized(report.path).entries.items() if record.qspec}
+    assert {name.split(".")[-2] for name, qspec in qspecs.items() if not qspec.activations} == {
         "down_proj",
         "embed_tokens",
     }

@@ -12,7 +12,7 @@ from qconvert.methods.gptq import Decomposition, round_with_feedback
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.methods.rounding import round_plainly
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 
 
 def activations(tokens, columns):
@@ -67,10 +67,10 @@ def test_the_triton_column_loop_equals_its_twin(scheme, triton_kernels, device):
 @pytest.mark.parametrize("extras", [{}, {"column_scale": True, "hadamard": 64}], ids=str)
 def test_on_new_inputs_feedback_beats_weighing_which_beats_no_data(scheme, extras):
     matrix, seen, new = torch.randn(48, 160) * 0.05, activations(4000, 160), activations(1000, 160)
-    form, inputs = Form(parse_scheme(scheme), (48, 160), **extras), [inputs_of(seen, 48)]
-    blind = lost(quantize_matrix(matrix, form, "search", reference), matrix, new)
+    qspec, inputs = QuantSpec(parse_scheme(scheme), (48, 160), **extras), [inputs_of(seen, 48)]
+    blind = lost(quantize_matrix(matrix, qspec, "search", reference), matrix, new)
     weighed, fed = (
-        lost(quantize_calibrated(matrix, form, inputs, Approach(method), reference), matrix, new)
+        lost(quantize_calibrated(matrix, qspec, inputs, Approach(method), reference), matrix, new)
         for method in ("search", "gptq")
     )
     assert fed < 0.8 * weighed
@@ -79,17 +79,17 @@ def test_on_new_inputs_feedback_beats_weighing_which_beats_no_data(scheme, extra
 
 def test_awq_finds_the_columns_that_matter():
     matrix, seen, new = torch.randn(48, 128) * 0.05, activations(2000, 128), activations(1000, 128)
-    form, inputs = Form(parse_scheme("int4"), (48, 128), column_scale=True), [inputs_of(seen, 48)]
-    weight = quantize_calibrated(matrix, form, inputs, Approach("awq"), reference)
-    assert lost(weight, matrix, new) < 0.7 * lost(quantize_matrix(matrix, form, "search", reference), matrix, new)
+    qspec, inputs = QuantSpec(parse_scheme("int4"), (48, 128), column_scale=True), [inputs_of(seen, 48)]
+    weight = quantize_calibrated(matrix, qspec, inputs, Approach("awq"), reference)
+    assert lost(weight, matrix, new) < 0.7 * lost(quantize_matrix(matrix, qspec, "search", reference), matrix, new)
     assert torch.corrcoef(torch.stack([weight.column_scale.float(), seen.std(dim=0)]).log())[0, 1] < -0.9
     assert output_error(matrix, weight.decode(reference), inputs) == pytest.approx(lost(weight, matrix, seen), rel=1e-3)
 
 
 def test_the_weighted_pair_is_near_the_closed_form():
     matrix, x = torch.randn(48, 128) * 0.05, activations(4000, 128)
-    form, inputs = Form(parse_scheme("int3"), (48, 128), rank=8), [inputs_of(x, 48)]
-    weight = quantize_calibrated(matrix, form, inputs, Approach("search"), reference)
+    qspec, inputs = QuantSpec(parse_scheme("int3"), (48, 128), rank=8), [inputs_of(x, 48)]
+    weight = quantize_calibrated(matrix, qspec, inputs, Approach("search"), reference)
     missed = x @ (replace(weight, up=None, down=None).decode(reference) - matrix).T
     best = torch.linalg.svdvals(missed)[8:].norm() / (x @ matrix.T).norm()
     assert lost(weight, matrix, x) < 1.03 * best
@@ -100,11 +100,11 @@ def test_drift_correction_aims_at_the_originals_output(extras):
     matrix, true = torch.randn(48, 96) * 0.05, activations(4000, 96)
     matrix[5] = 0
     drifted = true * 0.9
-    form = Form(parse_scheme("int8"), (48, 96), **extras)
+    qspec = QuantSpec(parse_scheme("int8"), (48, 96), **extras)
     inputs = [inputs_of(drifted, 48, ((true - drifted) @ matrix.T + (torch.arange(48) == 5)).T @ drifted / 4000)]
 
     def gap(drift):
-        decoded = quantize_calibrated(matrix, form, inputs, Approach("gptq", drift), reference).decode(reference)
+        decoded = quantize_calibrated(matrix, qspec, inputs, Approach("gptq", drift), reference).decode(reference)
         assert not decoded[5].any()
         return (drifted @ decoded.T - true @ matrix.T).norm() / (true @ matrix.T).norm()
 
@@ -117,6 +117,6 @@ def test_drift_correction_aims_at_the_originals_output(extras):
 def test_dead_channels_and_too_few_tokens_do_no_harm(method):
     matrix, x = torch.randn(32, 128), activations(20, 128)
     x[:, 64:100] = 0
-    form = Form(parse_scheme("nf4"), (32, 128), column_scale=True, rank=2)
-    decoded = quantize_calibrated(matrix, form, [inputs_of(x, 32)], Approach(method), reference).decode(reference)
+    qspec = QuantSpec(parse_scheme("nf4"), (32, 128), column_scale=True, rank=2)
+    decoded = quantize_calibrated(matrix, qspec, [inputs_of(x, 32)], Approach(method), reference).decode(reference)
     assert (decoded - matrix).norm() < 0.5 * matrix.norm()

@@ -9,13 +9,13 @@ from qconvert.methods.pipeline import quantize_matrix
 from qconvert.methods.rounding import round_searched
 from qconvert.reports.catalogue import TYPICAL_ERRORS, WIDTH
 from qconvert.schemes.presets import PRESETS, parse_scheme
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 from tests.support.checkpoints import relative_error
 
 
 def decoded(matrix, scheme, method="search", seed=None, **extras):
-    kernels, form = kernels_for(matrix.device), Form(parse_scheme(scheme), tuple(matrix.shape), **extras)
-    return quantize_matrix(matrix, form, method, kernels, seed).decode(kernels)
+    kernels, qspec = kernels_for(matrix.device), QuantSpec(parse_scheme(scheme), tuple(matrix.shape), **extras)
+    return quantize_matrix(matrix, qspec, method, kernels, seed).decode(kernels)
 
 
 def error(matrix, scheme, method="search", **extras):
@@ -31,7 +31,7 @@ def test_search_loses_less_than_plain_rounding_and_as_much_as_is_listed(scheme):
 
 
 def test_search_uses_both_signs_on_a_lopsided_table():
-    weight = quantize_matrix(torch.randn(64, 512), Form(PRESETS["nf4"], (64, 512)), "search", reference)
+    weight = quantize_matrix(torch.randn(64, 512), QuantSpec(PRESETS["nf4"], (64, 512)), "search", reference)
     assert 0.3 < (weight.scales(reference) < 0).float().mean() < 0.7
 
 

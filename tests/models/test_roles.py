@@ -2,7 +2,7 @@
 
 import pytest
 
-from qconvert.containers.safetensors import Spec
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.models.roles import Model, rule_for, view_for
 from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.selection import choose
@@ -12,7 +12,7 @@ LANGUAGE_MODEL = {"model.embed_tokens.weight": (1000, 64)}
 
 
 def model_of(shapes, config=None, dtype="BF16"):
-    return Model({name: Spec(name, dtype, tuple(shape)) for name, shape in shapes.items()}, config)
+    return Model({name: TensorSpec(name, dtype, tuple(shape)) for name, shape in shapes.items()}, config)
 
 
 @pytest.mark.parametrize(
@@ -125,20 +125,20 @@ def chosen(skip=(), assignments=(), extra=None, layout=None, **settings):
     choices, notes = choose(
         model_of(shapes), Recipe().with_flags(Settings(**settings), skip, assignments, layout=layout)
     )
-    return {name.removesuffix(".weight"): choice.form for name, choice in choices.items() if choice.form}, notes
+    return {name.removesuffix(".weight"): choice.qspec for name, choice in choices.items() if choice.qspec}, notes
 
 
 def test_skipping_layer_1_does_not_skip_layer_10():
-    forms, _ = chosen(skip="model.layers.1")
-    assert {name.split(".")[2] for name in forms} == set(map(str, range(11))) - {"1"}
+    qspecs, _ = chosen(skip="model.layers.1")
+    assert {name.split(".")[2] for name in qspecs} == set(map(str, range(11))) - {"1"}
 
 
 def test_a_later_set_wins_and_skip_wins_over_all():
-    forms, _ = chosen("*.2.mlp", ["*.mlp.*=int3", "*.down_proj=int8-row"])
-    assert forms["model.layers.0.mlp.up_proj"].scheme.name == "int3"
-    assert forms["model.layers.0.mlp.down_proj"].scheme.name == "int8-row"
-    assert forms["model.layers.0.self_attn.q_proj"].scheme.name == "nf4"
-    assert "model.layers.2.mlp.down_proj" not in forms
+    qspecs, _ = chosen("*.2.mlp", ["*.mlp.*=int3", "*.down_proj=int8-row"])
+    assert qspecs["model.layers.0.mlp.up_proj"].scheme.name == "int3"
+    assert qspecs["model.layers.0.mlp.down_proj"].scheme.name == "int8-row"
+    assert qspecs["model.layers.0.self_attn.q_proj"].scheme.name == "nf4"
+    assert "model.layers.2.mlp.down_proj" not in qspecs
 
 
 def test_kept_matrices_are_quantized_when_named_but_not_by_a_broad_glob():
@@ -155,7 +155,7 @@ def test_balance_is_the_default_for_searched_short_blocks():
 
 
 def test_a_default_group_gives_way_to_one_that_the_layout_can_hold():
-    forms, notes = chosen(layout="awq", extra={"x.0.fc.weight": (64, 96), "x.0.odd.weight": (129, 131)})
-    assert {form.scheme.block for form in forms.values()} == {(1, 32)}
+    qspecs, notes = chosen(layout="awq", extra={"x.0.fc.weight": (64, 96), "x.0.odd.weight": (129, 131)})
+    assert {qspec.scheme.block for qspec in qspecs.values()} == {(1, 32)}
     assert "64 does not divide the 96 inputs of x.0.fc.weight" in notes[0]
-    assert "x.0.odd" not in forms
+    assert "x.0.odd" not in qspecs

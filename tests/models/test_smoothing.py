@@ -10,7 +10,7 @@ import qconvert
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.kernels.quantize import reference
 from qconvert.planning.smoothing import FAMILIES
-from qconvert.readers.checkpoint import open_converted
+from qconvert.readers.checkpoint import open_quantized
 from qconvert.weights.views import Rescaling
 from tests.support.checkpoints import llama_config, relative_error, resave
 
@@ -48,10 +48,10 @@ def logits(kind, config, weights):
 
 
 def folded_only(output, weights):
-    converted = open_converted(output)
+    converted = open_quantized(output)
     return {
         name: Rescaling.of(r.fold, converted.vectors, "cpu").apply(weights[name]) if r.fold else weights[name]
-        for name, r in converted.records.items()
+        for name, r in converted.entries.items()
     }
 
 
@@ -87,12 +87,12 @@ def test_a_norm_in_bfloat16_takes_its_fold_without_rounding(family):
 def test_the_stored_tensors_run_as_they_are_and_match_the_loaders():
     """What a runtime does: it decodes the stored tensors, and knows nothing of folds."""
     kind, config = saved_model("llama")
-    converted = open_converted(qconvert.quantize("source", layout="awq").path)
+    converted = open_quantized(qconvert.quantize("source", layout="awq").path)
     stored, weights = load_file(converted.path / "model.safetensors"), {}
-    for name, record in converted.records.items():
+    for name, record in converted.entries.items():
         parts = {key: stored[part.name] for key, part in record.parts.items()}
         weights[name] = (
-            converted.layout.read(record.form, parts, reference).decode(reference) if record.form else parts["data"]
+            converted.layout.read(record.qspec, parts, reference).decode(reference) if record.qspec else parts["data"]
         )
     assert (
         relative_error(logits(kind, config, weights), logits(kind, config, qconvert.load_state_dict(converted.path)))
@@ -102,7 +102,7 @@ def test_the_stored_tensors_run_as_they_are_and_match_the_loaders():
 
 def folded_names(source, **options):
     report = qconvert.quantize(source, layout="awq", **options)
-    return {name for name, record in open_converted(report.path).records.items() if record.fold}, " ".join(report.notes)
+    return {name for name, record in open_quantized(report.path).entries.items() if record.fold}, " ".join(report.notes)
 
 
 def test_an_unknown_architecture_is_not_folded(source_folder):

@@ -60,7 +60,7 @@ def in_workers(cluster, monkeypatch):
     def install(after):
         def convert(*arguments):
             outcome = real(*arguments)
-            after(outcome.record.name)
+            after(outcome.entry.name)
             return outcome
 
         monkeypatch.setattr(pipeline, "_convert", convert)

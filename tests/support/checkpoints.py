@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from qconvert.checkpoint.manifest import Description, manifest_beside
+from qconvert.checkpoint.manifest import Manifest, manifest_beside
 from qconvert.containers.files import checksum
 from qconvert.containers.safetensors import read_header
 
@@ -100,13 +100,13 @@ def resave(file, change):
 
 def forge(file, change):
     """Change a lone file's tensors as a faulty converter would: every checksum is right, in the manifest too."""
-    description = Description.from_header(read_header(file))
+    description = Manifest.from_header(read_header(file))
     tensors = resave(file, change)
 
     def resealed(part):
         return replace(part, checksum=checksum(tensors[part.name].view(torch.uint8).numpy().tobytes()))
 
-    records = [replace(r, parts={key: resealed(part) for key, part in r.parts.items()}) for r in description.records]
+    records = [replace(r, parts={key: resealed(part) for key, part in r.parts.items()}) for r in description.entries]
     save_file(tensors, file, description.metadata(records, {}))
     manifest = json.loads(manifest_beside(file).read_text())
     for record in records:

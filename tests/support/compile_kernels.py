@@ -71,8 +71,8 @@ for scheme, dtype, counts, options in [
     ("nvfp4", torch.bfloat16, (512,), {"activations": "fp8"}),
     ("int4", torch.float16, (512,), {"activations": "int8"}),
 ]:
-    form, parts, _ = quantized(scheme, (64, 1024), "cpu", **options)
-    product = Product(form, weight.device, replace(card, processors=132) if scheme == "int4" else card)
+    qspec, parts, _ = quantized(scheme, (64, 1024), "cpu", **options)
+    product = Product(qspec, weight.device, replace(card, processors=132) if scheme == "int4" else card)
     product._vector_tokens = 1
     for tokens in counts:
         product.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))

@@ -9,24 +9,24 @@ from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
 from qconvert.methods.rounding import round_plainly
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 
 
 def quantized(scheme, shape, device, **options):
     """A Form, its parts, and the float64 matrix that they stand for. Rows and groups differ in size."""
-    form, kernels = Form(parse_scheme(scheme), shape, **options), kernels_for(torch.device(device))
+    qspec, kernels = QuantSpec(parse_scheme(scheme), shape, **options), kernels_for(torch.device(device))
     rows, columns = shape
 
     def random(*size):
         return torch.randn(*size, device=device)
 
     matrix = random(rows, columns) * 0.02 * (random(rows, 1) / 2).exp() * (random(columns) / 2).exp()
-    weight = replace(round_plainly(matrix, form.scheme, kernels), hadamard=form.hadamard)
-    if form.column_scale:
+    weight = replace(round_plainly(matrix, qspec.scheme, kernels), hadamard=qspec.hadamard)
+    if qspec.column_scale:
         weight = replace(weight, column_scale=(random(columns) / 2).exp().bfloat16())
-    if rank := form.rank:
+    if rank := qspec.rank:
         weight = replace(weight, up=(random(rows, rank) / 8).bfloat16(), down=(random(rank, columns) / 8).bfloat16())
-    return form, Parts(**LAYOUTS["native"].write(weight, kernels)), weight.decode(kernels).double()
+    return qspec, Parts(**LAYOUTS["native"].write(weight, kernels)), weight.decode(kernels).double()
 
 
 def stacked(all_parts):

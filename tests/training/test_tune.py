@@ -13,7 +13,7 @@ import qconvert
 from qconvert.kernels.quantize import kernels_for
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.schemes.presets import parse_scheme
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 from qconvert.training import tune
 from qconvert.training.tuning import command, student, teacher
 from qconvert.training.tuning.trainable import TrainedWeight
@@ -84,7 +84,7 @@ def test_training_the_weights_changes_codes_and_gains_more():
 def test_what_trains_is_what_is_stored(scheme, codes, device):
     matrix, kernels = torch.randn(24, 75, device=device), kernels_for(device)
     matrix[3] = 0
-    weight = quantize_matrix(matrix, Form(parse_scheme(scheme), (24, 75), 2, True, 16), "search", kernels)
+    weight = quantize_matrix(matrix, QuantSpec(parse_scheme(scheme), (24, 75), 2, True, 16), "search", kernels)
     trained = TrainedWeight(weight, 0.1, matrix if codes else None, kernels)
     torch.testing.assert_close(trained.value(), weight.decode(kernels))
     with torch.no_grad():
@@ -182,12 +182,12 @@ def test_a_result_that_is_no_better_is_not_written():
 
 
 def test_the_written_files_are_what_is_judged(monkeypatch):
-    def spoilt(*arguments, real=command.sound_changes):
+    def spoilt(*arguments, real=command.acceptable_changes):
         changes = real(*arguments)
         changes["model.norm.weight"][0]["data"].mul_(3)
         return changes
 
-    monkeypatch.setattr(command, "sound_changes", spoilt)
+    monkeypatch.setattr(command, "acceptable_changes", spoilt)
     _, folder = source()
     report = tune(convert(folder).path, folder, "new", **SHORT)
     assert report.steps and not report.ok and report.path == Path("rough") and not Path("new").exists()

@@ -8,7 +8,7 @@ from qconvert.checkpoint import folder
 from qconvert.checkpoint.pipeline import Pipeline
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.models.roles import Model, rule_for
-from qconvert.readers.checkpoint import NotConvertedError, open_converted
+from qconvert.readers.checkpoint import NotQuantizedError, open_quantized
 from qconvert.reports.report import Report, TensorReport
 
 NOT_QUANTIZED = "component that is not quantized"
@@ -16,8 +16,8 @@ NOT_QUANTIZED = "component that is not quantized"
 
 def is_quantized(component: Path) -> bool:
     try:
-        open_converted(component)
-    except NotConvertedError:
+        open_quantized(component)
+    except NotQuantizedError:
         return False
     return True
 

@@ -11,7 +11,7 @@ from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination, write_side_output
 from qconvert.checkpoint.journal import stamps
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST
-from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline, require_sound_weights
+from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeline, require_intact_weights
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging
@@ -25,7 +25,7 @@ from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.recipe import Recipe
 from qconvert.planning.selection import NothingQuantizedError, scheme_text
-from qconvert.readers.checkpoint import open_converted
+from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport, Report
 from qconvert.runtime.executor import Workers
@@ -40,7 +40,7 @@ def quantize_pipeline(
     path: Path, output: PathLike | None, recipe: Recipe, *, quantize: Quantize, workers: Workers,
     max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
 ) -> QuantizeReport:  # fmt: skip
-    require_sound_weights(path)
+    require_intact_weights(path)
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()
     plans, reports = _plans(pipeline, recipe, max_memory)
@@ -57,7 +57,7 @@ def quantize_pipeline(
         if write_recipe is not None:
             write_side_output(Path(write_recipe), recipe.to_toml(), overwrite)
     else:
-        shards = [f"{component}/{name}" for component, plan in plans.items() for name in plan.description.shards]
+        shards = [f"{component}/{name}" for component, plan in plans.items() for name in plan.manifest.shards]
         # Under a budget the plans are only a guess at the size. Each component checks its own again.
         planned = 0 if recipe.has_budget else sum(plan.weights_bytes for plan in plans.values())
         nbytes = planned + sum((path / name).stat().st_size for name in copied)
@@ -124,7 +124,7 @@ def _default_name(path: Path, recipe: Recipe) -> str:
 
 def _loading(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> str:
     """Weights named as a variant, such as `model.fp16.safetensors`, are found only on request."""
-    names = [*(name for plan in plans.values() for name in plan.description.shards), *copied]
+    names = [*(name for plan in plans.values() for name in plan.manifest.shards), *copied]
     variants = (re.search(r"model\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)$", name) for name in names)
     variant = next((f", variant={match[1]!r}" for match in variants if match), "")
     return f"qconvert.from_pretrained({str(path)!r}{variant})"
@@ -139,8 +139,8 @@ def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging)
 
     if place.exists():
         if {"component": component, "files": (found := checksums())} in staging.journal.earlier:
-            converted = open_converted(place)
-            tensors = [converted.tensor_report(r, converted.recorded_error(n)) for n, r in converted.records.items()]
+            converted = open_quantized(place)
+            tensors = [converted.tensor_report(r, converted.recorded_error(n)) for n, r in converted.entries.items()]
             return Report(path=place, layout=plan.layout.name, tensors=tensors, notes=["Resumed: it was done."]), found
         shutil.rmtree(place)
     staging.worth_keeping = True

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
-from qconvert.checkpoint.pipeline import PipelineManifest, is_pipeline, open_pipeline, require_sound_weights
+from qconvert.checkpoint.pipeline import PipelineManifest, is_pipeline, open_pipeline, require_intact_weights
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import Checkpoint, PathLike, folder_name, open_checkpoint
 from qconvert.commands.pipelines.components import (
@@ -20,7 +20,7 @@ from qconvert.commands.pipelines.components import (
 )
 from qconvert.containers.files import stream
 from qconvert.errors import IntegrityError, QConvertError
-from qconvert.readers.checkpoint import NotConvertedError
+from qconvert.readers.checkpoint import NotQuantizedError
 from qconvert.reports.report import Problem, Report, VerifyReport
 
 
@@ -85,7 +85,7 @@ def verify_pipeline(
 
     layout = joined_layout(reports.values())
     if not (layout or problems):
-        raise NotConvertedError(f"No component of {path} was quantized by qconvert, nor by another tool.")
+        raise NotQuantizedError(f"No component of {path} was quantized by qconvert, nor by another tool.")
     notes = [] if manifest else ["The pipeline has no manifest, so only its quantized components have checksums."]
     return VerifyReport(
         path=path,
@@ -111,12 +111,12 @@ def _differences(copy: Checkpoint, source: Checkpoint, exact: bool) -> Iterator[
 def dequantize_pipeline(
     path: Path, output: PathLike, overwrite: bool, dequantize: Callable[[Path, Path], Report]
 ) -> Report:
-    require_sound_weights(path)
+    require_intact_weights(path)
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()
     quantized = [component for component in pipeline.models if is_quantized(path / component)]
     if not quantized:
-        raise NotConvertedError(f"No component of {path} was quantized by qconvert, nor by another tool.")
+        raise NotQuantizedError(f"No component of {path} was quantized by qconvert, nor by another tool.")
     reports = {c: as_kept(open_checkpoint(path / c), NOT_QUANTIZED) for c in pipeline.models if c not in quantized}
     copied = [*pipeline.side_files, *(name for component in reports for name in own_files(pipeline, component)[0])]
     written = [f"{c}/{form}" for c in quantized for n in pipeline.models[c] for form in (n, folder.as_safetensors(n))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qconvert.schemes.grids import E4M3, FloatGrid, IntGrid
-from qconvert.schemes.scheme import WHOLE, Form, Scheme, Shape2, packed_width
+from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, Shape2, packed_width
 
 _ALL = 2**30
 """A block side that no matrix exceeds."""
@@ -62,30 +62,30 @@ class Coding:
     stack: Stack
 
     @classmethod
-    def of(cls, form: Form, stack: Stack) -> Coding:
-        scheme, nested = form.scheme, form.scheme.scale
-        scales = Level.of(nested, scheme.scale_shape(form.shape)) if isinstance(nested, Scheme) else None
-        stages = max(min(form.hadamard, form.shape[1]).bit_length() - 1, 0)
-        return cls(form.shape[1], Level.of(scheme, form.shape), scales, stages, form.rank, stack)
+    def of(cls, qspec: QuantSpec, stack: Stack) -> Coding:
+        scheme, nested = qspec.scheme, qspec.scheme.scale
+        scales = Level.of(nested, scheme.scale_shape(qspec.shape)) if isinstance(nested, Scheme) else None
+        stages = max(min(qspec.hadamard, qspec.shape[1]).bit_length() - 1, 0)
+        return cls(qspec.shape[1], Level.of(scheme, qspec.shape), scales, stages, qspec.rank, stack)
 
 
-def decodes_in_registers(form: Form) -> bool:
+def decodes_in_registers(qspec: QuantSpec) -> bool:
     """Whether the programs can read this weight: codes of 4 or 8 bits, whose scale holds for whole runs of 16."""
-    scheme, width = form.scheme, form.scheme.block[1]
+    scheme, width = qspec.scheme, qspec.scheme.block[1]
     return (
         scheme.grid.bits in (4, 8)
-        and form.shape[1] % 32 == 0
+        and qspec.shape[1] % 32 == 0
         and (width == WHOLE or width % 16 == 0)
         and (not scheme.zero or isinstance(scheme.grid, IntGrid))
         and (not isinstance(scheme.scale, Scheme) or scheme.scale.grid.bits == 8)
     )
 
 
-def is_eight_bit_operand(form: Form) -> bool:
+def is_eight_bit_operand(qspec: QuantSpec) -> bool:
     """Whether the codes go into an 8-bit product as they are: of the input's type, under one scale a row at least."""
-    scheme = form.scheme
+    scheme = qspec.scheme
     return (
-        scheme.grid == {"int8": IntGrid(8, signed=True), "fp8": E4M3}.get(form.activations or "")
+        scheme.grid == {"int8": IntGrid(8, signed=True), "fp8": E4M3}.get(qspec.activations or "")
         and scheme.block in ((1, WHOLE), (WHOLE, WHOLE))
         and scheme.scale in ("F32", "F16", "BF16")
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from qconvert.schemes.grids import IntGrid
-from qconvert.schemes.scheme import Form, ceil_div
+from qconvert.schemes.scheme import QuantSpec, ceil_div
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,16 @@ def power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def for_vector(form: Form) -> Tile:
+def for_vector(qspec: QuantSpec) -> Tile:
     """A thread takes 16 bytes of each row. More rows share the cost of the token; fewer fill the card sooner."""
-    (rows, columns), grid = form.shape, form.scheme.grid
+    (rows, columns), grid = qspec.shape, qspec.scheme.grid
     warp = 32 * 128 // grid.bits
     tall = grid.bits == 4 and rows > 2048
     integers = isinstance(grid, IntGrid)
-    height = 8 if tall and (not integers or form.column_scale or form.hadamard) else 4
+    height = 8 if tall and (not integers or qspec.column_scale or qspec.hadamard) else 4
     if tall and rows > 10_000:
         height = 8 if integers else 16
-    width = max(min((2 if tall and integers else 4) * warp, power_of_two(columns)), warp, form.hadamard)
+    width = max(min((2 if tall and integers else 4) * warp, power_of_two(columns)), warp, qspec.hadamard)
     return Tile(min(height, 1 << rows.bit_length() - 1), 1, width, width // warp)
 
 
@@ -78,9 +78,9 @@ def steps_of_a_share(tile: Tile, programs: int, columns: int, card: Card) -> int
     return max(ceil_div(columns, shares * tile.columns), min(2, ceil_div(columns, tile.columns)))
 
 
-def for_expand(form: Form) -> Tile:
+def for_expand(qspec: QuantSpec) -> Tile:
     """For a rotation of up to 128 columns."""
-    rows, columns = (64, 128) if form.rank else (16, 256) if form.hadamard else (8, 512)
+    rows, columns = (64, 128) if qspec.rank else (16, 256) if qspec.hadamard else (8, 512)
     return Tile(rows, 0, columns, 4)
 
 

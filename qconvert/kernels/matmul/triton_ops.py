@@ -17,7 +17,7 @@ from qconvert.kernels.matmul.reference import EIGHT_BITS
 from qconvert.kernels.matmul.tiles import Card, Tile, power_of_two
 from qconvert.kernels.quantize.reference import largest_finite
 from qconvert.kernels.tables import tables
-from qconvert.schemes.scheme import WHOLE, Form, Scheme, ceil_div
+from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
 
 _MOST_LOW_RANK_PROGRAMS = 1024
 """Each transforms its token anew. Beyond so many, a product of its own is the cheaper way to `low`."""
@@ -25,12 +25,12 @@ _SUMMED_TOGETHER = 512
 
 
 class Kernels:
-    """The launches for weights of one Form on one device. Inputs are contiguous, and end in the weight's columns."""
+    """The launches for weights of one QuantSpec on one device. Inputs are contiguous, and end in the weight's columns."""
 
-    def __init__(self, form: Form, device: torch.device, card: Card, stack: Stack) -> None:
-        self._form, self._card, self._coding = form, card, Coding.of(form, stack)
-        self._rows, self._columns = form.shape
-        scheme, nested = form.scheme, form.scheme.scale
+    def __init__(self, qspec: QuantSpec, device: torch.device, card: Card, stack: Stack) -> None:
+        self._qspec, self._card, self._coding = qspec, card, Coding.of(qspec, stack)
+        self._rows, self._columns = qspec.shape
+        scheme, nested = qspec.scheme, qspec.scheme.scale
         grids = scheme.grid, nested.grid if isinstance(nested, Scheme) else scheme.grid
         self._lookups = tuple(tables(grid, device).values for grid in grids)
         self._launcher: Callable[..., Launcher] = partial(Launcher, early=card.launches_early)
@@ -39,7 +39,7 @@ class Kernels:
 
     def _span(self, columns: int) -> int:
         """The most neighbours, up to `columns`, that always share a scale."""
-        width = self._form.scheme.block[1]
+        width = self._qspec.scheme.block[1]
         return columns if width == WHOLE else math.gcd(width, columns)
 
     @cached_property
@@ -49,15 +49,15 @@ class Kernels:
 
     @cached_property
     def _vector(self) -> tuple[int, Launcher]:
-        tile = tiles.for_vector(self._form)
-        run = self._span(128 // self._form.scheme.grid.bits)
+        tile = tiles.for_vector(self._qspec)
+        run = self._span(128 // self._qspec.scheme.grid.bits)
         constants = {"FORM": self._coding, "ROWS": tile.rows, "RUNS": tile.columns // run, "RUN": run}
         return ceil_div(self._rows, tile.rows), self._launcher(triton_kernels.vector, tile.warps, 1, **constants)
 
     def vector(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, experts: Tensor | None) -> Tensor:
         """The whole product in one launch, or two with a low-rank branch. Each token reads the weight anew."""
         low, count = None, 1 if experts is None else len(parts.codes)
-        if rank := self._form.rank:
+        if rank := self._qspec.rank:
             low = x.new_empty((tokens, rank), dtype=torch.float32)
             self._prepare((tokens, rank, 1), x, experts, parts, None, None, low, count)
         y = x.new_empty((*x.shape[:-1], self._rows))
@@ -72,11 +72,11 @@ class Kernels:
 
     def transform(self, x: Tensor, tokens: int, parts: Parts, low: Tensor | None = None) -> Tensor:
         """`x @ T`, in the type of `x`. Fills `low` too."""
-        plain = parts.column_scale is None and not self._form.hadamard
+        plain = parts.column_scale is None and not self._qspec.hadamard
         out = None if plain else torch.empty_like(x)
-        together = low is not None and tokens * self._form.rank <= _MOST_LOW_RANK_PROGRAMS
+        together = low is not None and tokens * self._qspec.rank <= _MOST_LOW_RANK_PROGRAMS
         if together:
-            self._prepare((tokens, self._form.rank, 1), x, None, parts, out, None, low, 1)
+            self._prepare((tokens, self._qspec.rank, 1), x, None, parts, out, None, low, 1)
         elif not plain:
             self._prepare((tokens, 1, 1), x, None, parts, out, None, None, 1)
         line = x if out is None else out
@@ -85,11 +85,11 @@ class Kernels:
         return line
 
     def _low(self, x: Tensor, tokens: int) -> Tensor | None:
-        return x.new_empty((tokens, self._form.rank)) if self._form.rank else None
+        return x.new_empty((tokens, self._qspec.rank)) if self._qspec.rank else None
 
     def _tiled(self, tile: Tile, steps: int, dtype: torch.dtype) -> Launcher:
         if (key := (tile, steps, dtype)) not in self._launchers:
-            grid = self._form.scheme.grid
+            grid = self._qspec.scheme.grid
             self._launchers[key] = self._launcher(
                 triton_kernels.tiled, tile.warps, tile.stages, FORM=replace(self._coding, stages=0),
                 UNPACK=unpacking(grid, dtype) if grid.bits == 4 else None,
@@ -121,21 +121,21 @@ class Kernels:
 
     def expand(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         """The ordinary matrix."""
-        tile = tiles.for_expand(self._form)
+        tile = tiles.for_expand(self._qspec)
         if (key := (dtype,)) not in self._launchers:
-            run = self._span(128 // self._form.scheme.grid.bits)
+            run = self._span(128 // self._qspec.scheme.grid.bits)
             self._launchers[key] = self._launcher(
                 triton_kernels.expand, tile.warps, FORM=self._coding, LIMIT=largest_finite(dtype),
                 ROWS=tile.rows, RUNS=tile.columns // run, RUN=run,
             )  # fmt: skip
-        matrix = parts.codes.new_empty(self._form.shape, dtype=dtype)
+        matrix = parts.codes.new_empty(self._qspec.shape, dtype=dtype)
         grid = ceil_div(self._rows, tile.rows) * ceil_div(self._columns, tile.columns), 1, 1
         self._launchers[key](grid, parts, self._lookups, matrix, self._rows)
         return matrix
 
     @cached_property
     def _requantize(self) -> Launcher:
-        run, warps = self._span(128 // self._form.scheme.grid.bits), min(self._whole_row // 1024, 32)
+        run, warps = self._span(128 // self._qspec.scheme.grid.bits), min(self._whole_row // 1024, 32)
         return self._launcher(triton_kernels.requantize, warps, FORM=self._coding, RUNS=self._whole_row // run, RUN=run)
 
     @cached_property
@@ -147,7 +147,7 @@ class Kernels:
 
     def requantize(self, parts: Parts, kind: str, core: Tensor | None) -> tuple[Tensor, Tensor]:
         """The weight's core as int8 or fp8, and a scale for each row. Given `core`, that is rounded instead."""
-        codes = parts.codes.new_empty(self._form.shape, dtype=EIGHT_BITS[kind])
+        codes = parts.codes.new_empty(self._qspec.shape, dtype=EIGHT_BITS[kind])
         scales = parts.codes.new_empty(self._rows, dtype=torch.float32)
         if core is None:
             self._requantize((self._rows, 1, 1), parts, self._lookups, codes, scales)

@@ -15,7 +15,7 @@ from qconvert.kernels.quantize.blocks import shape_of
 from qconvert.kernels.switchback import triton_kernels
 from qconvert.kernels.switchback.reference import scales_for
 from qconvert.schemes.presets import PRESETS
-from qconvert.schemes.scheme import Form, Shape2, ceil_div
+from qconvert.schemes.scheme import QuantSpec, Shape2, ceil_div
 
 _WIDE, _SQUARE = (32, 256), (64, 128)
 """Tiles for four warps. A transposed one must fill whole sectors of memory in both directions."""
@@ -29,7 +29,7 @@ def _launch(program: Any, tile: Shape2, matrix: Tensor, *others: Tensor, **const
 
 @cache
 def _products(shape: Shape2, device: torch.device, card: Card) -> Kernels:
-    return Kernels(Form(PRESETS["int8-row"], shape), device, card, Stack())
+    return Kernels(QuantSpec(PRESETS["int8-row"], shape), device, card, Stack())
 
 
 class TritonSteps:

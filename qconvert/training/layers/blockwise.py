@@ -12,7 +12,7 @@ from qconvert.errors import QConvertError
 from qconvert.kernels.matmul.constants import is_eight_bit_operand
 from qconvert.planning.recipe import Settings
 from qconvert.schemes.presets import PRESETS
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 from qconvert.training.layers import operators
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.rounding import scheme_of
@@ -98,7 +98,7 @@ class BlockQuantized(Layer):
         if weight is None:
             return None
         kind = _ACTIVATIONS.get(scheme_of(tokens)) if tokens else None
-        kept = is_eight_bit_operand(Form(scheme_of(weight), (1, 1), activations=kind))
+        kept = is_eight_bit_operand(QuantSpec(scheme_of(weight), (1, 1), activations=kind))
         return Settings(weight, activations=kind if kept else None)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

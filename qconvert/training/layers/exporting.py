@@ -25,7 +25,7 @@ from qconvert.nn.packed import Packed, Piece
 from qconvert.planning.recipe import Override, Recipe, Settings
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport
-from qconvert.schemes.scheme import Form
+from qconvert.schemes.scheme import QuantSpec
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.rounding import scheme_of
 from qconvert.training.layers.swapping import become, holders, owner
@@ -85,7 +85,7 @@ def for_evaluation(model: Module) -> Module:
         kernels, scheme = kernels_for(matrix.device), scheme_of(settings.scheme)
         with on_device(matrix.device):
             weight = round_plainly(matrix.float() if matrix.dtype == torch.float64 else matrix, scheme, kernels)
-        piece = Piece("weight", Form(scheme, weight.shape, activations=settings.activations))
+        piece = Piece("weight", QuantSpec(scheme, weight.shape, activations=settings.activations))
         tensors = {f"weight_{key}": part for key, part in LAYOUTS["native"].write(weight, kernels).items()}
         first, *others = dict.fromkeys(owner(twin, name) for name in names)
         pack(first, "weight", Packed(tuple(layer.weight.shape), matrix.dtype, layer.view, (piece,)), tensors)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
-from qconvert.containers.safetensors import Spec
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError, nearest
 from qconvert.models.roles import RULES, Model, rule_for, view_for
 from qconvert.nn.modules import packed_of
@@ -92,7 +92,7 @@ def _view(module: nn.Module) -> str | None:
     return TRANSPOSED if ("transformers.pytorch_utils", "Conv1D") in names else None
 
 
-def _obstacle(module: nn.Module, tensor: Spec, facts: Model) -> str | None:
+def _obstacle(module: nn.Module, tensor: TensorSpec, facts: Model) -> str | None:
     if packed_of(module):
         return "already quantized"
     if any(word.startswith("lora_") for word in tensor.name.split(".")):
@@ -117,11 +117,11 @@ def _facts(model: nn.Module) -> Model:
     tensors = dict(model.named_parameters(remove_duplicate=False))
     if any(map(nn.parameter.is_lazy, tensors.values())):
         raise QConvertError("The model has lazy layers, whose shapes are not known yet. Run it once first.")
-    specs = {name: Spec(name, _DTYPE_NAMES.get(t.dtype, ""), tuple(t.shape)) for name, t in tensors.items()}
+    specs = {name: TensorSpec(name, _DTYPE_NAMES.get(t.dtype, ""), tuple(t.shape)) for name, t in tensors.items()}
     for path, module in model.named_modules(remove_duplicate=False):
         if _view(module) and (name := f"{path}.weight".lstrip(".")) not in specs:  # quantized, or parametrized
             weight: Any = module.weight
-            specs[name] = Spec(name, _DTYPE_NAMES.get(weight.dtype, ""), tuple(weight.shape))
+            specs[name] = TensorSpec(name, _DTYPE_NAMES.get(weight.dtype, ""), tuple(weight.shape))
     config: Any = getattr(model, "config", None)
     return Model(specs, json.loads(config.to_json_string(False)) if hasattr(config, "to_diff_dict") else None)
 

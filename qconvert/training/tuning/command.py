@@ -20,20 +20,20 @@ from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.pipeline import was_pipeline
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate
-from qconvert.checkpoint.staging import LONE_FILE
+from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.commands.verify import verify
 from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors, quiet_and_explained
 from qconvert.integrations.library import some
 from qconvert.planning.recipe import Calibration
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
-from qconvert.readers.checkpoint import Converted, NotConvertedError, open_converted
+from qconvert.readers.checkpoint import NotQuantizedError, QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
 from qconvert.readers.tensors import Reader
 from qconvert.reports.report import TuneReport, VerifyReport
 from qconvert.runtime.device import Device, open_device
 from qconvert.runtime.scheduler import Progress
 from qconvert.training.tuning.loop import descend
-from qconvert.training.tuning.rewriting import rewrite, side_files, sound_changes
+from qconvert.training.tuning.rewriting import acceptable_changes, rewrite, side_files
 from qconvert.training.tuning.student import Student
 from qconvert.training.tuning.teacher import Lesson, Teacher, mean_kl, predictions_in
 
@@ -95,12 +95,12 @@ def tune(
                 student, windows, training, held_back, schedule, opened.torch, lambda n: advance(_LEARNING * n)
             )
             del student
-            changes = sound_changes(reader, source, snapshot)
+            changes = acceptable_changes(reader, source, snapshot)
             notes = list(_notes(windows, len(held_back), snapshot.keys() - changes.keys()))
             if changes:
                 about = vars(schedule) | windows.about() | {"steps_kept": taken}
                 outcomes = rewrite(reader, changes, {t.name: t.error for t in measured.tensors}, about, staging)
-                after = judge(written := open_converted(staging.path(Path() if destination.is_folder else LONE_FILE)))
+                after = judge(written := open_quantized(staging.path(Path() if destination.is_folder else SINGLE_FILE)))
             if not after < before:
                 raise _NoBetter
 
@@ -108,7 +108,7 @@ def tune(
     return TuneReport(
         path=destination.path if better else converted.path,
         layout=converted.layout.name,
-        tensors=[written.tensor_report(o.record, o.error) for o in outcomes] if better else measured.tensors,
+        tensors=[written.tensor_report(o.entry, o.error) for o in outcomes] if better else measured.tensors,
         notes=notes,
         kl_before=before,
         kl_after=after,
@@ -119,20 +119,20 @@ def tune(
     )
 
 
-def _opened(path: PathLike, original: PathLike) -> tuple[Converted, Checkpoint]:
+def _opened(path: PathLike, original: PathLike) -> tuple[QuantizedCheckpoint, Checkpoint]:
     if was_pipeline(path := locate(path)):
         raise QConvertError(f"tune trains language models, and {path} is a pipeline.")
     try:
-        converted = open_converted(path)
-    except NotConvertedError as error:
+        converted = open_quantized(path)
+    except NotQuantizedError as error:
         raise QConvertError(f"{error} The order is: OUT ORIGINAL.") from None
     if converted.foreign:
         raise QConvertError(f"tune takes qconvert's own output, and {converted.layout.name} wrote {path}.")
-    converted.require_sound()
+    converted.require_intact()
     return converted, open_source(original)
 
 
-def _output(converted: Converted, source: Checkpoint, output: PathLike, overwrite: bool) -> Output:
+def _output(converted: QuantizedCheckpoint, source: Checkpoint, output: PathLike, overwrite: bool) -> Output:
     is_folder = converted.path.is_dir()
     destination = Destination.choose(output, f"{converted.path.stem}.tuned", is_folder)
     names = [*converted.shard_names, *converted.own_files, *side_files(converted)]
@@ -142,7 +142,7 @@ def _output(converted: Converted, source: Checkpoint, output: PathLike, overwrit
     return Output(destination, inputs, names, sum(file.stat().st_size for file in files if file.exists()), overwrite)
 
 
-def _measured(converted: Converted, source: Checkpoint, device: Device) -> VerifyReport:
+def _measured(converted: QuantizedCheckpoint, source: Checkpoint, device: Device) -> VerifyReport:
     """Each tensor's error. One that is too large is a reason to tune, but any other problem rules it out."""
     report = verify(converted.path, source.path, device=device.torch)
     for problem in report.problems:
@@ -151,19 +151,24 @@ def _measured(converted: Converted, source: Checkpoint, device: Device) -> Verif
     return report
 
 
-def _original(converted: Converted, source: Checkpoint, device: Device, trust: bool) -> Weights:
+def _original(converted: QuantizedCheckpoint, source: Checkpoint, device: Device, trust: bool) -> Weights:
     if "model_type" not in (source.config or {}):
         raise QConvertError(f"tune runs a model of transformers, and {source.path} has no {CONFIG} that names one.")
-    dtype = running_dtype(converted.records.values(), device.torch)
+    dtype = running_dtype(converted.entries.values(), device.torch)
     model = build(source, torch.bfloat16 if dtype == torch.float16 else dtype, trust)  # gradients vanish in float16
     if getattr(model, "main_input_name", None) != "input_ids":
         raise QConvertError(f"tune trains on text, which {type(model).__name__} does not read.")
     switch_caches_off(model)
-    return Weights(model, source, converted.records.values(), device, 0)
+    return Weights(model, source, converted.entries.values(), device, 0)
 
 
 def _kl_as_loaded(
-    like: Any, windows: Windows, lessons: Sequence[Lesson], size: int, device: torch.device, converted: Converted
+    like: Any,
+    windows: Windows,
+    lessons: Sequence[Lesson],
+    size: int,
+    device: torch.device,
+    converted: QuantizedCheckpoint,
 ) -> float:
     """From the files, through the loader and its kernels."""
     from qconvert.integrations.transformers_load import load_model

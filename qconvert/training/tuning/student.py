@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qconvert.calibration.blockwise_model import Weights, install
-from qconvert.checkpoint.entry import KEPT_PART, Record
+from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.layouts import LAYOUTS
 from qconvert.models.module_names import fused_into
-from qconvert.nn.matching import Entry, Source
+from qconvert.nn.matching import Binding, Source
 from qconvert.readers.tensors import Reader
 from qconvert.reports.report import Report
 from qconvert.runtime.device import total_memory
@@ -37,58 +37,58 @@ class Student:
         self._trained: dict[str, TrainedWeight | Offset] = {}
         errors = {tensor.name: tensor.error.relative for tensor in measured.quantized if tensor.error}
         overall = measured.error.relative if measured.error else 0.0
-        self._entries = []
-        for entry in weights.entries:
-            for record in entry.source.records:
-                if record.name in self._trained:
+        self._bindings = []
+        for binding in weights.bindings:
+            for entry in binding.source.entries:
+                if entry.name in self._trained:
                     continue
-                if record.form:
-                    self._trained[record.name] = self._matrix(record, errors[record.name], train_weights)
-                elif record.role == "norm" and not entry.slot.is_buffer and _is_trainable(kept := self._kept(record)):
-                    self._trained[record.name] = Offset.of_norm(kept, overall)
-            if any(record.name in self._trained for record in entry.source.records):
-                self._entries.append(entry)
-                _vacate(entry, reader.device.torch)
+                if entry.qspec:
+                    self._trained[entry.name] = self._matrix(entry, errors[entry.name], train_weights)
+                elif entry.role == "norm" and not binding.slot.is_buffer and _is_trainable(kept := self._kept(entry)):
+                    self._trained[entry.name] = Offset.of_norm(kept, overall)
+            if any(entry.name in self._trained for entry in binding.source.entries):
+                self._bindings.append(binding)
+                _vacate(binding, reader.device.torch)
             else:
-                install(entry, self._tensor(entry))
+                install(binding, self._tensor(binding))
         self.matrices = [tensor for tensor in self._trained.values() if isinstance(tensor, TrainedWeight)]
         norms = [tensor for tensor in self._trained.values() if isinstance(tensor, Offset)]
         self.offsets = [*norms, *(offset for matrix in self.matrices for offset in matrix.offsets)]
 
-    def _kept(self, record: Record) -> Tensor:
-        return self._reader.sound_parts(record)[KEPT_PART]
+    def _kept(self, entry: ManifestEntry) -> Tensor:
+        return self._reader.verified_parts(entry)[KEPT_PART]
 
-    def _matrix(self, record: Record, error: float, train_weights: bool) -> TrainedWeight:
+    def _matrix(self, entry: ManifestEntry, error: float, train_weights: bool) -> TrainedWeight:
         device, source = self._reader.device, None
         if train_weights:
-            source = to_matrix(device.load(self._weights.source.tensors[record.name])[0], record.view)
-            source = fold.apply(source) if (fold := self._reader.fold(record)) else source
-        weight, layout = self._reader.weight(record), LAYOUTS[self._reader.converted.layout.name]
-        shared = layout.shares_tensor_scale(weight.scheme) and bool(fused_into(record.name))
+            source = to_matrix(device.load(self._weights.source.tensors[entry.name])[0], entry.view)
+            source = fold.apply(source) if (fold := self._reader.fold(entry)) else source
+        weight, layout = self._reader.weight(entry), LAYOUTS[self._reader.converted.layout.name]
+        shared = layout.shares_tensor_scale(weight.scheme) and bool(fused_into(entry.name))
         return TrainedWeight(weight, error, source, device.kernels, shared)
 
-    def _tensor(self, entry: Entry) -> Tensor:
-        def one(record: Record) -> Tensor:
-            if (trained := self._trained.get(record.name)) is None:
-                return self._kept(record).to(entry.slot.dtype)
-            value = trained.value().to(entry.slot.dtype)
-            return from_matrix(value, record) if record.form else value
+    def _tensor(self, binding: Binding) -> Tensor:
+        def one(entry: ManifestEntry) -> Tensor:
+            if (trained := self._trained.get(entry.name)) is None:
+                return self._kept(entry).to(binding.slot.dtype)
+            value = trained.value().to(binding.slot.dtype)
+            return from_matrix(value, entry) if entry.qspec else value
 
-        return entry.source.assemble([[one(record) for record in band] for band in entry.source.bands]).contiguous()
+        return binding.source.assemble([[one(entry) for entry in band] for band in binding.source.bands]).contiguous()
 
     @contextmanager
-    def _decoded(self, entries: Iterable[Entry]) -> Iterator[None]:
+    def _decoded(self, bindings: Iterable[Binding]) -> Iterator[None]:
         try:
-            for entry in entries:
-                install(entry, self._tensor(entry))
+            for binding in bindings:
+                install(binding, self._tensor(binding))
             yield
         finally:
-            for entry in entries:
-                _vacate(entry, self._reader.device.torch)
+            for binding in bindings:
+                _vacate(binding, self._reader.device.torch)
 
-    def _run_block(self, entries: list[Entry], forward: Callable[[], Any]) -> Any:
+    def _run_block(self, bindings: list[Binding], forward: Callable[[], Any]) -> Any:
         def decoding() -> Any:
-            with self._decoded(entries):
+            with self._decoded(bindings):
                 return forward()
 
         return checkpoint(decoding, use_reentrant=False, preserve_rng_state=False)
@@ -98,14 +98,14 @@ class Student:
         """The model under today's parameters, for one backward pass."""
         small = self._weights.nbytes < _SMALL_SHARE * total_memory(self._reader.device.torch)
         homes = {} if small else {inner: block for block in self._weights.blocks for inner in block.modules()}
-        groups: dict[nn.Module | None, list[Entry]] = {}
-        for entry in self._entries:
-            blocks = {homes.get(slot.module) for slot in (entry.slot, *entry.tied)}
-            groups.setdefault(blocks.pop() if len(blocks) == 1 else None, []).append(entry)
+        groups: dict[nn.Module | None, list[Binding]] = {}
+        for binding in self._bindings:
+            blocks = {homes.get(slot.module) for slot in (binding.slot, *binding.tied)}
+            groups.setdefault(blocks.pop() if len(blocks) == 1 else None, []).append(binding)
         with ExitStack() as stack:
-            for block, entries in groups.items():
-                around = partial(self._run_block, entries)
-                stack.enter_context(self._decoded(entries) if block is None else wrapped(block, around))
+            for block, bindings in groups.items():
+                around = partial(self._run_block, bindings)
+                stack.enter_context(self._decoded(bindings) if block is None else wrapped(block, around))
             yield self.model
 
     def snapshot(self) -> Snapshot:
@@ -115,20 +115,20 @@ class Student:
 
     def _copies(self) -> Iterator[tuple[str, str]]:
         """A tied matrix may be stored under both of its names. The model reads one, and they must stay equal."""
-        tied = [record for entry in self._entries if entry.tied for record in entry.source.records if record.form]
-        for other in self._reader.converted.records.values():
+        tied = [entry for binding in self._bindings if binding.tied for entry in binding.source.entries if entry.qspec]
+        for other in self._reader.converted.entries.values():
             if other.name not in self._trained:
-                alike = (record for record in tied if Source.of(record).content == Source.of(other).content)
-                yield from ((record.name, other.name) for record in alike)
+                alike = (entry for entry in tied if Source.of(entry).content == Source.of(other).content)
+                yield from ((entry.name, other.name) for entry in alike)
 
 
 def _is_trainable(norm: Tensor) -> bool:
     return norm.is_floating_point() and norm.element_size() > 1 and bool(norm.isfinite().all())
 
 
-def _vacate(entry: Entry, device: torch.device) -> None:
+def _vacate(binding: Binding, device: torch.device) -> None:
     """Takes no memory. A model that reads the tensor from outside its block gets NaN, and not a wrong result."""
-    install(entry, _nan(entry.slot.dtype, device).expand(entry.slot.shape))
+    install(binding, _nan(binding.slot.dtype, device).expand(binding.slot.shape))
 
 
 @cache

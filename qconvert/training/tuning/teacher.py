@@ -118,7 +118,7 @@ class Teacher:
                 stack.enter_context(weights.lent(weights.model))
             else:
                 inside = {module for block in weights.blocks for module in block.modules()}
-                holders = {slot.module for entry in weights.entries for slot in (entry.slot, *entry.tied)}
+                holders = {slot.module for binding in weights.bindings for slot in (binding.slot, *binding.tied)}
                 leaves = [module for module in holders - inside if next(module.children(), None) is None]
                 for module in (*weights.blocks, *leaves):
                     stack.enter_context(wrapped(module, partial(_within, partial(weights.lent, module))))
