@@ -17,7 +17,7 @@ from benchmarks.calibration_peers import CALIBRATING_PEERS
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.planning.plan import make_plan
-from qconvert.planning.recipe import Calibration, Recipe
+from qconvert.planning.recipe import CalibrationConfig, Recipe
 from qconvert.reports.report import TuneReport
 from qconvert.runtime.device import open_device
 from qconvert.training import tune
@@ -113,7 +113,7 @@ class Bench:
 
     def calibrating_peer(self, name: str, text: Path) -> Scores:
         """With as many windows as qconvert takes, all from the text."""
-        windows = self._evaluator.windows(text.read_text(encoding="utf-8"), Calibration().windows)
+        windows = self._evaluator.windows(text.read_text(encoding="utf-8"), CalibrationConfig().windows)
         model = CALIBRATING_PEERS[name][1](_stock_model(self._source.path, "cpu"), self._source.path, windows)
         return self._score(model.to(self._evaluator.device, torch.float32))
 

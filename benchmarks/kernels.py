@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks.table import print_table, verdict
 from qconvert.kernels.quantize import kernels_for
 from qconvert.methods.low_rank import low_rank_factors
-from qconvert.methods.rounding import round_plainly, round_searched
+from qconvert.methods.rounding import round_to_nearest, round_with_search
 from qconvert.schemes.presets import PRESETS
 
 SHAPE = (14336, 4096)
@@ -56,19 +56,19 @@ def _rounding_rows(weights: list[Tensor]) -> Iterator[Row]:
     four_bit = {kind: partial(bnb.quantize_4bit, blocksize=64, quant_type=kind) for kind in ("nf4", "fp4")}
     theirs = {kind: microseconds(function, weights) for kind, function in four_bit.items()}
     for kind in four_bit:
-        yield _row(f"{kind} quantize, plain", "bitsandbytes", theirs[kind], ours(round_plainly, kind), 5)
-    yield _row("nf4 quantize, scale search", "bitsandbytes", theirs["nf4"], ours(round_searched, "nf4"), 0.5)
+        yield _row(f"{kind} quantize, plain", "bitsandbytes", theirs[kind], ours(round_to_nearest, kind), 5)
+    yield _row("nf4 quantize, scale search", "bitsandbytes", theirs["nf4"], ours(round_with_search, "nf4"), 0.5)
 
     unpacking = microseconds(lambda pair: bnb.dequantize_4bit(*pair), [four_bit["nf4"](weight) for weight in weights])
-    packed = [round_plainly(weight, PRESETS["nf4"], kernels) for weight in weights]
+    packed = [round_to_nearest(weight, PRESETS["nf4"], kernels) for weight in weights]
     decoding = microseconds(lambda weight: weight.decode(kernels, torch.bfloat16), packed)
     yield _row("nf4 dequantize", "bitsandbytes", unpacking, decoding, 1.1)
 
     rowwise = microseconds(bnb.int8_vectorwise_quant, [weight.half() for weight in weights])  # it takes only float16
-    yield _row("int8-row quantize", "bitsandbytes", rowwise, ours(round_plainly, "int8-row"), 2)
+    yield _row("int8-row quantize", "bitsandbytes", rowwise, ours(round_to_nearest, "int8-row"), 2)
     _, state = bnb.quantize_blockwise(weights[0], blocksize=256)
     blockwise = microseconds(partial(bnb.quantize_blockwise, code=state.code, blocksize=256), weights)
-    yield _row("dynamic8 quantize", "bitsandbytes", blockwise, ours(round_plainly, "dynamic8"), 2)
+    yield _row("dynamic8 quantize", "bitsandbytes", blockwise, ours(round_to_nearest, "dynamic8"), 2)
 
 
 def _low_rank_rows(noise: Tensor) -> Iterator[Row]:

@@ -13,7 +13,7 @@ from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.safetensors import DTYPE_NAMES
 from qconvert.layouts import LAYOUTS
-from qconvert.planning.recipe import METHODS, Calibration
+from qconvert.planning.recipe import METHODS, CalibrationConfig
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.schemes.presets import PRESETS
@@ -278,8 +278,8 @@ def tune(
         int, option(CALIBRATION, f"The number of windows of text: {TUNING_WINDOWS} by default.", metavar="N")
     ] = TUNING_WINDOWS,
     calibration_length: Annotated[
-        int, option(CALIBRATION, f"The tokens in a window: {Calibration.length} by default.", metavar="N")
-    ] = Calibration.length,
+        int, option(CALIBRATION, f"The tokens in a window: {CalibrationConfig.length} by default.", metavar="N")
+    ] = CalibrationConfig.length,
     sampled: Annotated[
         float | None, option(CALIBRATION, "Beside a file, the share of sampled windows: 0.5 by default.", metavar="X")
     ] = None,

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from qconvert.calibration.blockwise_model import Weights
-from qconvert.calibration.dataset import Corpus
+from qconvert.calibration.blockwise_model import BlockwiseModel
+from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.forward_threads import Call
 from qconvert.calibration.sampling import last_logits_only
-from qconvert.calibration.sequences import batched, text_windows
+from qconvert.calibration.sequences import batched, text_sequences
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.planning.plan import Plan
-from qconvert.planning.recipe import Calibration
+from qconvert.planning.recipe import CalibrationConfig
 from qconvert.runtime.scheduler import Progress
 
 _TOKENS_AT_ONCE = {"cuda": 8192, "cpu": 2048}
@@ -39,7 +39,7 @@ def own_batches(model: torch.nn.Module, given: Iterable[object], plan: Plan, dev
         return tensor.detach().to(device, dtype if tensor.is_floating_point() and tensor.dim() > 1 else None)
 
     calls: list[Call] = []
-    most, notes = (plan.recipe.calibration or Calibration()).windows, []
+    most, notes = (plan.recipe.calibration or CalibrationConfig()).windows, []
     for batch in given:
         if len(calls) == most:
             notes.append(f"Only the first {most} of the batches were used. `calibration_windows` sets that.")
@@ -61,10 +61,15 @@ def own_batches(model: torch.nn.Module, given: Iterable[object], plan: Plan, dev
 
 
 def text_batches(
-    weights: Weights, plan: Plan, corpus: Corpus | None, device: torch.device, trust: bool, progress: Progress | None
+    weights: BlockwiseModel,
+    plan: Plan,
+    dataset: TextDataset | None,
+    device: torch.device,
+    trust: bool,
+    progress: Progress | None,
 ) -> Batches:
-    model, options = weights.model, plan.recipe.calibration or Calibration()
-    windows = text_windows(weights, corpus, options, plan.recipe.seed, plan.max_memory, device, trust, progress)
+    model, options = weights.model, plan.recipe.calibration or CalibrationConfig()
+    windows = text_sequences(weights, dataset, options, plan.recipe.seed, plan.max_memory, device, trust, progress)
     extra = {} if any(job.calibrated and job.entry.role == "head" for job in plan.jobs) else last_logits_only(model)
     calls = [
         Call(model, (), windows.inputs(ids) | extra)

@@ -20,7 +20,7 @@ from qconvert.weights.views import from_matrix
 _LISTS = nn.ModuleList | nn.Sequential
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """Rows of the matrix that a source tensor is quantized as."""
 
     name: str
@@ -47,7 +47,7 @@ def _repeats(module: nn.Module) -> bool:
     return False
 
 
-class Weights:
+class BlockwiseModel:
     """What lies outside the blocks stays on the device, since the model's own code may read it at any time.
 
     So does everything, in a model of up to `whole_up_to` bytes.
@@ -87,7 +87,7 @@ class Weights:
         return binding.source.assemble(bands).to(binding.slot.dtype).contiguous()
 
     @contextmanager
-    def lent(self, module: nn.Module) -> Iterator["Loan"]:
+    def materialized(self, module: nn.Module) -> Iterator["MaterializedBlock"]:
         bindings = {
             binding.slot.name: binding for inner in module.modules() for binding in self._by_module.get(inner, ())
         }
@@ -95,9 +95,9 @@ class Weights:
         try:
             for binding in borrowed:
                 install(binding, self._read(binding))
-            loan = Loan(bindings.values())
-            yield loan
-            loan.use(rounded=False)
+            block = MaterializedBlock(bindings.values())
+            yield block
+            block.use(rounded=False)
         finally:
             for binding in borrowed:
                 install(binding, torch.empty(binding.slot.shape, dtype=binding.slot.dtype, device="meta"))
@@ -113,7 +113,7 @@ def install(binding: Binding, tensor: Tensor) -> None:
             slot.module._parameters[slot.attribute] = parameter
 
 
-class Loan:
+class MaterializedBlock:
     """A block's tensors in two versions: as the source has them, and with what has been rounded so far."""
 
     def __init__(self, bindings: Iterable[Binding]) -> None:
@@ -145,7 +145,7 @@ class Loan:
                         self._rounded[name].copy_(source.assemble([[tensor]]))
                 first += band[0].source.shape[0] if source.kind == "stacked" else 0
 
-    def spans(self, weight: Tensor) -> tuple[Span, ...]:
+    def spans(self, weight: Tensor) -> tuple[RowRange, ...]:
         """What a view [out, in] of a lent tensor, or a convolution's whole weight, is in the source, if anything."""
         binding = self._by_address.get(_address(weight))
         if binding is None or binding.source.kind == "other" or len(shape := binding.slot.shape) < 2:
@@ -153,7 +153,7 @@ class Loan:
         source, entry = binding.source, binding.source.entries[0]
         if weight.dim() > 2:
             whole = source.kind == "same" and entry.view == ROWS_FIRST and weight.shape == shape
-            return (Span(entry.name, 0, shape[0]),) if whole and weight.is_contiguous() else ()
+            return (RowRange(entry.name, 0, shape[0]),) if whole and weight.is_contiguous() else ()
         if len(shape) > 2 and entry.view == ROWS_FIRST and source.kind != "stacked":
             return ()
         expert, place = divmod(int(weight.storage_offset()), shape[-2] * shape[-1])
@@ -166,12 +166,12 @@ class Loan:
         start, stop = int(first), int(first) + len(weight)
         if source.kind != "stacked":
             before = (expert + source.chunk) * height
-            return (Span(entry.name, before + start, before + stop),)
+            return (RowRange(entry.name, before + start, before + stop),)
         spans = []
         for band in source.bands:
             rows = band[expert].source.shape[0]
             if max(start, 0) < min(stop, rows):
-                spans.append(Span(band[expert].name, max(start, 0), min(stop, rows)))
+                spans.append(RowRange(band[expert].name, max(start, 0), min(stop, rows)))
             start, stop = start - rows, stop - rows
         return tuple(spans)
 

@@ -17,12 +17,12 @@ _PIECE = 2**14
 
 
 @dataclass(frozen=True)
-class Corpus:
+class TextDataset:
     file: Path
     documents: list[str | Chat]
 
     @classmethod
-    def read(cls, file: Path) -> "Corpus":
+    def read(cls, file: Path) -> "TextDataset":
         text = read_text(file)
         lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
         if not lines:

@@ -46,7 +46,7 @@ class _Abandoned(BaseException):
     """Unwinds a forward pass whose result is not needed."""
 
 
-class Run(threading.Thread):
+class ForwardThread(threading.Thread):
     """One batch on its way through the model."""
 
     def __init__(self, batch: Call, device: torch.device) -> None:
@@ -93,11 +93,11 @@ class Run(threading.Thread):
 
 
 @dataclass
-class Pair:
+class BatchPair:
     """A batch in the model as rounded so far, and perhaps also in the original."""
 
-    rounded: Run
-    original: Run | None
+    rounded: ForwardThread
+    original: ForwardThread | None
     unpadded: Tensor | None
     """Which of its tokens are real, if some are padding."""
 
@@ -108,7 +108,7 @@ def _unpadded(batch: Call) -> Tensor | None:
 
 
 def _forward(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    if isinstance(thread := threading.current_thread(), Run):
+    if isinstance(thread := threading.current_thread(), ForwardThread):
         return thread.ask(Call(forward, arguments, keywords, module))
     return forward(*arguments, **keywords)
 
@@ -116,14 +116,17 @@ def _forward(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any,
 @contextmanager
 def walk(
     model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Call], device: torch.device, both: bool
-) -> Iterator[Iterator[tuple[nn.Module, list[Pair]]]]:
+) -> Iterator[Iterator[tuple[nn.Module, list[BatchPair]]]]:
     """Yields the stops: a block or a module without any, and the batches that wait there, to be advanced."""
     inside = {module for block in blocks for module in block.modules()}
     stops = [module for module in model.modules() if module in inside or inside.isdisjoint(module.modules())]
     own = {module: vars(module).get("forward") for module in stops}
     for module in stops:
         vars(module)["forward"] = partial(_forward, module, module.forward)
-    pairs = [Pair(Run(batch, device), Run(batch, device) if both else None, _unpadded(batch)) for batch in batches]
+    pairs = [
+        BatchPair(ForwardThread(batch, device), ForwardThread(batch, device) if both else None, _unpadded(batch))
+        for batch in batches
+    ]
     runs = [run for pair in pairs for run in (pair.rounded, pair.original) if run]
     try:
         for run in runs:
@@ -138,13 +141,13 @@ def walk(
                 vars(module)["forward"] = forward
 
 
-def _stops(pairs: list[Pair], order: Mapping[nn.Module, int]) -> Iterator[tuple[nn.Module, list[Pair]]]:
+def _stops(pairs: list[BatchPair], order: Mapping[nn.Module, int]) -> Iterator[tuple[nn.Module, list[BatchPair]]]:
     """A block is rounded for the batches that reach it first, so those that lag, as in a vision tower, go first.
 
     The order in which modules were made says who lags, as a rule. In case it does not, a small group never leads.
     """
     while True:
-        groups: dict[nn.Module, list[Pair]] = defaultdict(list)
+        groups: dict[nn.Module, list[BatchPair]] = defaultdict(list)
         for pair in pairs:
             if (place := _place(pair.rounded)) is not None:
                 groups[place].append(pair)
@@ -159,5 +162,5 @@ def _stops(pairs: list[Pair], order: Mapping[nn.Module, int]) -> Iterator[tuple[
         yield module, groups[module]
 
 
-def _place(run: Run) -> nn.Module | None:
+def _place(run: ForwardThread) -> nn.Module | None:
     return run.call.module if run.call else None

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.calibration.blockwise_model import Loan, Span
-from qconvert.calibration.forward_threads import Pair
-from qconvert.calibration.observer import Sighting, Watch
-from qconvert.methods.activation_stats import Inputs
-from qconvert.planning.plan import Job
+from qconvert.calibration.blockwise_model import MaterializedBlock, RowRange
+from qconvert.calibration.forward_threads import BatchPair
+from qconvert.calibration.observer import Activation, Observer
+from qconvert.methods.activation_stats import ActivationStats
+from qconvert.planning.plan import TensorJob
 
 _MOST_BYTES = 2**31
 """Of Hessians at a time. The experts beyond that wait for another pass over the batches."""
 _FEWEST_TOKENS = 16
 
-Site = tuple[Span, ...]
+Site = tuple[RowRange, ...]
 
 
 @dataclass
@@ -34,8 +34,8 @@ def _gram(a: Tensor, b: Tensor) -> Tensor:
     return a.float().T @ b.float()
 
 
-class _Gathering:
-    def __init__(self, pending: Mapping[str, Job]) -> None:
+class _HessianAccumulator:
+    def __init__(self, pending: Mapping[str, TensorJob]) -> None:
         self._pending = pending
         self._sums: dict[Site, _Sums] = {}
         self._drifts: dict[Site, Tensor] = {}
@@ -46,14 +46,14 @@ class _Gathering:
         """Whether its tokens depend on a router, and so differ between batches and between the two models."""
         return any(span.name in self._pending and self._pending[span.name].entry.role == "expert" for span in site)
 
-    def add(self, rounded: Sequence[Sighting], original: Sequence[Sighting]) -> None:
+    def add(self, rounded: Sequence[Activation], original: Sequence[Activation]) -> None:
         by_input: dict[int, _Sums] = {}
         counted: set[tuple[int, int]] = set()
         earlier: dict[Site, list[Tensor | None]] = defaultdict(list)
-        for sighting in original:
-            earlier[sighting.spans].append(sighting.y)
-        for sighting in rounded:
-            site, x = sighting.spans, sighting.x
+        for activation in original:
+            earlier[activation.spans].append(activation.y)
+        for activation in rounded:
+            site, x = activation.spans, activation.x
             before = earlier[site].pop(0) if earlier[site] else None
             if site not in self._sums and not self._admit(site, x, by_input.get(id(x))):
                 continue
@@ -63,7 +63,7 @@ class _Gathering:
                 sums.hessian += _gram(x, x)
                 sums.magnitude += x.abs().sum(dim=0, dtype=torch.float32)
                 sums.tokens += len(x)
-            after = sighting.y
+            after = activation.y
             if before is not None and after is not None and before.shape == after.shape and not self.routed(site):
                 drift = _gram(before - after, x)
                 self._drifts[site] = self._drifts[site].add_(drift) if site in self._drifts else drift
@@ -79,13 +79,13 @@ class _Gathering:
         self._admitted |= names
         return True
 
-    def result(self) -> dict[str, list[Inputs]]:
+    def result(self) -> dict[str, list[ActivationStats]]:
         usable = {}
         for sums in {id(sums): sums for sums in self._sums.values()}.values():
             sums.hessian /= max(sums.tokens, 1)
             sums.magnitude /= max(sums.tokens, 1)
             usable[id(sums)] = sums.tokens >= _FEWEST_TOKENS and 1e-30 < float(sums.hessian.trace()) < 1e30
-        found: dict[str, list[Inputs]] = {name: [] for name in self._pending if name in self._admitted}
+        found: dict[str, list[ActivationStats]] = {name: [] for name in self._pending if name in self._admitted}
         for site, sums in self._sums.items():
             drift, first = self._drifts.get(site), 0
             drift = drift.div_(sums.tokens) if drift is not None and drift.isfinite().all() else None
@@ -94,36 +94,40 @@ class _Gathering:
                 first += stop - start
                 apart = all(stop <= one.rows.start or one.rows.stop <= start for one in found.get(name, ()))
                 if name in found and usable[id(sums)] and apart:
-                    found[name].append(Inputs(slice(start, stop), sums.tokens, sums.hessian, sums.magnitude, own))
+                    found[name].append(
+                        ActivationStats(slice(start, stop), sums.tokens, sums.hessian, sums.magnitude, own)
+                    )
         return found
 
 
-def _without_padding(sightings: list[Sighting], real: Tensor | None) -> list[Sighting]:
+def _without_padding(activations: list[Activation], real: Tensor | None) -> list[Activation]:
     if real is None:
-        return sightings
-    inputs = {id(one.x): one.x[real] for one in sightings if len(one.x) == len(real)}
+        return activations
+    inputs = {id(one.x): one.x[real] for one in activations if len(one.x) == len(real)}
     return [
-        Sighting(one.spans, inputs[id(one.x)], None if one.y is None else one.y[real]) if id(one.x) in inputs else one
-        for one in sightings
+        Activation(one.spans, inputs[id(one.x)], None if one.y is None else one.y[real]) if id(one.x) in inputs else one
+        for one in activations
     ]
 
 
-def gather(loan: Loan, pairs: Sequence[Pair], pending: Mapping[str, Job], staged: bool) -> dict[str, list[Inputs]]:
+def collect_hessians(
+    block: MaterializedBlock, pairs: Sequence[BatchPair], pending: Mapping[str, TensorJob], staged: bool
+) -> dict[str, list[ActivationStats]]:
     """The inputs of the pending tensors that were used. The list is empty for one whose inputs tell nothing.
 
     With `staged`, it is only the first of them in the block's order, each with its drift from the original.
     """
-    gathering, enough = _Gathering(pending), None
+    gathering, enough = _HessianAccumulator(pending), None
     names: Collection[str] = pending.keys()
     for pair in pairs:
         original = []
         if staged and pair.original and pair.original.call:
-            loan.use(rounded=False)
-            original = Watch(loan, names, staged, enough).sightings(pair.original.call)
+            block.use(rounded=False)
+            original = Observer(block, names, staged, enough).activations(pair.original.call)
         assert pair.rounded.call
-        loan.use(rounded=True)
-        rounded = Watch(loan, names, staged, enough).sightings(pair.rounded.call)
+        block.use(rounded=True)
+        rounded = Observer(block, names, staged, enough).activations(pair.rounded.call)
         gathering.add(*(_without_padding(each, pair.unpadded) for each in (rounded, original)))
-        if pair is pairs[0] and rounded and not any(gathering.routed(sighting.spans) for sighting in rounded):
+        if pair is pairs[0] and rounded and not any(gathering.routed(activation.spans) for activation in rounded):
             enough = len(rounded)
     return gathering.result()

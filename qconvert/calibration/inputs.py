@@ -4,26 +4,26 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from qconvert.calibration.dataset import Corpus
+from qconvert.calibration.dataset import TextDataset
 from qconvert.checkpoint.source import local_path
 from qconvert.errors import QConvertError
 
 SELF = "self"
 
 
-class Request(NamedTuple):
-    data: Corpus | Iterable[object] | None
+class CalibrationInputs(NamedTuple):
+    data: TextDataset | Iterable[object] | None
     """None has the model sample its own text."""
     model: object
     trust_remote_code: bool
 
     @classmethod
-    def of(cls, calibration: object, model: object, trust_remote_code: bool) -> "Request":
-        data: Corpus | Iterable[object] | None
+    def of(cls, calibration: object, model: object, trust_remote_code: bool) -> "CalibrationInputs":
+        data: TextDataset | Iterable[object] | None
         if calibration is None or (isinstance(calibration, str) and calibration == SELF):
             data = None
         elif isinstance(calibration, str | os.PathLike):
-            data = Corpus.read(local_path(calibration))
+            data = TextDataset.read(local_path(calibration))
         elif isinstance(calibration, Mapping | bytes) or hasattr(calibration, "shape"):
             raise QConvertError("`calibration` takes several batches. Put a single one in a list.")
         elif isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__"):

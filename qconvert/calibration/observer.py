@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from qconvert.calibration.blockwise_model import Loan, Span
+from qconvert.calibration.blockwise_model import MaterializedBlock, RowRange
 from qconvert.calibration.forward_threads import Call
 
 aten = torch.ops.aten
@@ -24,8 +24,8 @@ _ADDITIONS = aten.add.Tensor, aten.add_.Tensor
 
 
 @dataclass
-class Sighting:
-    spans: tuple[Span, ...]
+class Activation:
+    spans: tuple[RowRange, ...]
     """In the order of the output's columns."""
     x: Tensor
     """[tokens, in]. Weights that read the same tensor have the same object."""
@@ -37,25 +37,25 @@ class _Enough(BaseException):
     """Leaves a block early."""
 
 
-class Watch(TorchDispatchMode):
+class Observer(TorchDispatchMode):
     """Sights the `pending` weights. With `staged`, only those whose input no other of them has had a part in."""
 
-    def __init__(self, loan: Loan, pending: Collection[str], staged: bool, enough: int | None) -> None:
+    def __init__(self, block: MaterializedBlock, pending: Collection[str], staged: bool, enough: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._loan, self._pending, self._staged, self._enough = loan, pending, staged, enough
-        self._sightings: list[Sighting] = []
+        self._block, self._pending, self._staged, self._enough = block, pending, staged, enough
+        self._activations: list[Activation] = []
         self._inputs: dict[object, tuple[Tensor, Tensor]] = {}
         self._downstream: set[int] = set()
-        self._fresh: dict[int, tuple[Tensor, Sighting]] = {}
+        self._fresh: dict[int, tuple[Tensor, Activation]] = {}
         """Products that nothing has read yet."""
 
-    def sightings(self, call: Call) -> list[Sighting]:
+    def activations(self, call: Call) -> list[Activation]:
         """The block is left once there are `enough`."""
         with suppress(_Enough):
             copied = call.copied()
             with self:
                 copied()
-        return self._sightings
+        return self._activations
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.is_view or func is aten._unsafe_view.default:
@@ -67,35 +67,35 @@ class Watch(TorchDispatchMode):
             _add_residual(*finished[0], args, result)
         downstream = not read.isdisjoint(self._downstream)
         for weight, x, flat_x, flat_y in _products(func, args, result):
-            spans = self._loan.spans(weight)
+            spans = self._block.spans(weight)
             if any(span.name in self._pending for span in spans):
                 if not (self._staged and _address(x) in self._downstream):
-                    self._sight(spans, x, flat_x, flat_y, args[3:] if weight.dim() > 2 else (), result)
+                    self._record(spans, x, flat_x, flat_y, args[3:] if weight.dim() > 2 else (), result)
                 downstream = True
         for leaf in tree_leaves(result):
             if isinstance(leaf, Tensor):
                 (self._downstream.add if downstream else self._downstream.discard)(_address(leaf))
-        if self._enough is not None and len(self._sightings) >= self._enough and not self._fresh:
+        if self._enough is not None and len(self._activations) >= self._enough and not self._fresh:
             raise _Enough
         return result
 
-    def _sight(
-        self, spans: tuple[Span, ...], x: Tensor, flat_x: Callable[[], Tensor], flat_y: Callable[[], Tensor],
+    def _record(
+        self, spans: tuple[RowRange, ...], x: Tensor, flat_x: Callable[[], Tensor], flat_y: Callable[[], Tensor],
         window: Sequence[Any], result: Tensor,
     ) -> None:  # fmt: skip
         # `x` is kept, so that no other tensor gets its address.
         key = x.data_ptr(), x.shape, x.stride(), x._version, (str(window), spans) if window else None
         if key not in self._inputs:
             self._inputs[key] = x, flat_x().clone()
-        self._sightings.append(Sighting(spans, self._inputs[key][1], flat_y().clone() if self._staged else None))
+        self._activations.append(Activation(spans, self._inputs[key][1], flat_y().clone() if self._staged else None))
         if self._staged and result.dim() == 2:
-            self._fresh[_address(result)] = result, self._sightings[-1]
+            self._fresh[_address(result)] = result, self._activations[-1]
 
 
-def _add_residual(product: Tensor, sighting: Sighting, terms: Sequence[Any], total: Tensor) -> None:
-    alike = (isinstance(term, Tensor) and term.shape == total.shape and term.is_contiguous() for term in terms)
+def _add_residual(product: Tensor, activation: Activation, requirements: Sequence[Any], total: Tensor) -> None:
+    alike = (isinstance(term, Tensor) and term.shape == total.shape and term.is_contiguous() for term in requirements)
     if all(alike) and total.numel() == product.numel():
-        sighting.y = total.reshape(product.shape).clone()
+        activation.y = total.reshape(product.shape).clone()
 
 
 Product = tuple[Tensor, Tensor, Callable[[], Tensor], Callable[[], Tensor]]

@@ -6,18 +6,18 @@ from contextlib import contextmanager
 import torch
 
 from qconvert.calibration.batches import own_batches, text_batches
-from qconvert.calibration.blockwise_model import Loan, Weights
-from qconvert.calibration.dataset import Corpus
+from qconvert.calibration.blockwise_model import BlockwiseModel, MaterializedBlock
+from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.empty_model import build, switch_caches_off, weightless_copy
-from qconvert.calibration.forward_threads import Pair, walk
-from qconvert.calibration.inputs import Request
+from qconvert.calibration.forward_threads import BatchPair, walk
+from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import OutOfMemory, QConvertError
-from qconvert.planning.plan import Job, Plan
+from qconvert.planning.plan import Plan, TensorJob
 from qconvert.runtime.device import Device, total_memory
 from qconvert.runtime.scheduler import Progress
 
-Visit = Callable[[Loan, list[Pair], dict[str, Job]], None]
+Visit = Callable[[MaterializedBlock, list[BatchPair], dict[str, TensorJob]], None]
 """Is given the jobs that a block holds, and takes out those that it has done."""
 
 _SMALL_MODEL = 2 * 10**8
@@ -31,8 +31,8 @@ def running_dtype(entries: Iterable[ManifestEntry], device: torch.device) -> tor
     return torch.float16 if quantized[0].dtype == "F16" else torch.bfloat16
 
 
-class Tour:
-    def __init__(self, plan: Plan, device: Device, request: Request, progress: Progress | None) -> None:
+class SequentialRunner:
+    def __init__(self, plan: Plan, device: Device, request: CalibrationInputs, progress: Progress | None) -> None:
         self.device, (data, model, trust) = device, request
         with self._running():
             entries = [job.entry for job in plan.jobs]
@@ -41,13 +41,13 @@ class Tour:
             switch_caches_off(blank)
             # A user's own code may reach into its blocks from outside, so it gets all its weights if that is cheap.
             cheap = min(filter(None, [total_memory(device.torch), plan.max_memory])) // 8
-            self._weights = Weights(blank, plan.source, entries, device, 0 if model is None else cheap)
-            if data is None or isinstance(data, Corpus):
+            self._weights = BlockwiseModel(blank, plan.source, entries, device, 0 if model is None else cheap)
+            if data is None or isinstance(data, TextDataset):
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
             else:
                 self.batches = own_batches(blank, data, plan, device.torch)
             if any(job.choice.method == "awq" for job in plan.jobs) and not (
-                plan.layout.holds_extras or plan.folding.links
+                plan.layout.holds_extras or plan.smoothing.groups
             ):
                 self.batches.notes.append("WARNING: with no fold for its scales, awq could only clip. gptq needs none.")
             if hasattr(blank, "set_experts_implementation"):  # its other ways hide which tokens an expert gets
@@ -67,24 +67,24 @@ class Tour:
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
 
-    def walk(self, jobs: Mapping[str, Job], visit: Visit, beside_original: bool) -> list[Job]:
+    def walk(self, jobs: Mapping[str, TensorJob], visit: Visit, beside_original: bool) -> list[TensorJob]:
         """Visit each block that holds some of `jobs`, and return those that are left."""
         weights, left = self._weights, dict(jobs)
         calls, device = self.batches.calls, self.device.torch
         with self._running(), walk(weights.model, weights.blocks, calls, device, beside_original) as stops:
             for module, pairs in stops:
-                with weights.lent(module) as loan:
-                    held = [name for name in left if name in loan.names]
+                with weights.materialized(module) as block:
+                    held = [name for name in left if name in block.names]
                     if pending := {name: left[name] for name in held}:
-                        visit(loan, pairs, pending)
-                        left = {name: job for name, job in left.items() if name in pending or name not in loan.names}
+                        visit(block, pairs, pending)
+                        left = {name: job for name, job in left.items() if name in pending or name not in block.names}
                     if not left:
                         break
                     for rounded in (False, True):
-                        loan.use(rounded)
+                        block.use(rounded)
                         for run in filter(None, (pair.rounded if rounded else pair.original for pair in pairs)):
                             run.advance()
-                del loan
+                del block
         if jobs and len(left) == len(jobs):
             raise QConvertError("The calibration input reached none of the weights that are to be quantized.")
         return list(left.values())

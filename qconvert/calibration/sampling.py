@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.calibration.blockwise_model import Weights
+from qconvert.calibration.blockwise_model import BlockwiseModel
 from qconvert.runtime.device import total_memory
 from qconvert.runtime.scheduler import Progress
 
@@ -14,7 +14,7 @@ _USABLE = 0.8
 _MOST_AT_ONCE = 256
 
 
-def windows_at_once(weights: Weights, device: torch.device, length: int, limit: int | None) -> int:
+def sampling_batch_size(weights: BlockwiseModel, device: torch.device, length: int, limit: int | None) -> int:
     """How many fit beside the whole model, which every token needs. It follows from the device, not from its load."""
     model: Any = weights.model
     config = model.config.get_text_config()
@@ -28,13 +28,15 @@ def windows_at_once(weights: Weights, device: torch.device, length: int, limit: 
     return min(int((memory * _USABLE - weights.nbytes) // cache), _MOST_AT_ONCE)
 
 
-def sample(weights: Weights, starts: Tensor, length: int, at_once: int, seed: int, progress: Progress | None) -> Tensor:
+def sample(
+    weights: BlockwiseModel, starts: Tensor, length: int, at_once: int, seed: int, progress: Progress | None
+) -> Tensor:
     """Windows that go on from the rows of `starts`, at temperature 1, and through the ends of documents."""
     model: Any = weights.model
     generator = torch.Generator(starts.device).manual_seed(seed)
     options = last_logits_only(model)
     windows: list[Tensor] = []
-    with weights.lent(model):
+    with weights.materialized(model):
         for tokens in torch.split(starts, at_once):
             kept: dict[str, Any] = {}
             while tokens.shape[1] < length:

@@ -20,7 +20,7 @@ from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.detection import unquantized
 from qconvert.reports.report import Report, TensorReport
-from qconvert.runtime.scheduler import Crew, Progress
+from qconvert.runtime.scheduler import Progress, Scheduler
 from qconvert.runtime.startup import start_device
 
 
@@ -102,10 +102,10 @@ def _write_tensors(
     progress: Progress | None,
 ) -> None:
     opened = start_device(device)
-    from qconvert.readers.tensors import Reader
+    from qconvert.readers.tensors import TensorReader
     from qconvert.weights.quantized import TORCH_DTYPES
 
-    reader = Reader(converted, opened)
+    reader = TensorReader(converted, opened)
 
     def write(entry: ManifestEntry) -> None:
         target = targets[entry.name]
@@ -117,5 +117,5 @@ def _write_tensors(
             with staging.writing(target.file, target.offset) as sink:
                 opened.store(reader.tensor(entry, TORCH_DTYPES[target.dtype]), sink)
 
-    with Crew(sum(target.nbytes for target in targets.values()), progress) as crew:
-        crew.start(write, converted.entries.values(), lambda entry: targets[entry.name].nbytes, opened.threads)()
+    with Scheduler(sum(target.nbytes for target in targets.values()), progress) as scheduler:
+        scheduler.start(write, converted.entries.values(), lambda entry: targets[entry.name].nbytes, opened.threads)()

@@ -4,7 +4,7 @@ from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.source import PathLike, locate, open_checkpoint
 from qconvert.commands.pipelines.reading import inspect_pipeline
 from qconvert.errors import explained_os_errors
-from qconvert.models.roles import Model, rule_for
+from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.checkpoint import NotQuantizedError, open_quantized
 from qconvert.readers.detection import UnreadableError
 from qconvert.reports.report import Report, TensorReport
@@ -30,7 +30,7 @@ def inspect_checkpoint(path: PathLike) -> Report:
 
 def _as_stored(path: PathLike, notes: list[str]) -> Report:
     source = open_checkpoint(path)
-    model = Model(source.tensors, source.config)
+    model = ModelInfo(source.tensors, source.config)
     rules = {name: rule_for(tensor, model) for name, tensor in source.tensors.items()}
     tensors = [TensorReport(t, rules[name].role, t.nbytes, kept=rules[name].kept) for name, t in source.tensors.items()]
     return Report(path=source.path, layout=None, tensors=tensors, notes=[*notes, *source.notes])

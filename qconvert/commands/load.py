@@ -11,7 +11,7 @@ from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate, rea
 from qconvert.containers.safetensors import DTYPE_NAMES
 from qconvert.errors import QConvertError, explained_os_errors, first_line, require_extra
 from qconvert.readers.checkpoint import open_quantized
-from qconvert.runtime.scheduler import Crew
+from qconvert.runtime.scheduler import Scheduler
 from qconvert.runtime.startup import start_device
 
 if TYPE_CHECKING:
@@ -36,11 +36,11 @@ def load_state_dict(
         converted = open_quantized(path)
         converted.require_intact()
         opened = start_device(device)
-        from qconvert.readers.tensors import Reader
+        from qconvert.readers.tensors import TensorReader
 
-        reader, entries = Reader(converted, opened), converted.entries
-        with Crew(0, None) as crew:
-            tensors = crew.start(
+        reader, entries = TensorReader(converted, opened), converted.entries
+        with Scheduler(0, None) as scheduler:
+            tensors = scheduler.start(
                 lambda r: reader.tensor(r, dtype), entries.values(), lambda r: r.source.nbytes, opened.threads
             )()
         opened.wait()

@@ -10,8 +10,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert.calibration.dataset import Corpus
-from qconvert.calibration.inputs import Request
+from qconvert.calibration.dataset import TextDataset
+from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.destination import Destination, check_side_output, write_side_output
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.pipeline import is_pipeline
@@ -19,26 +19,26 @@ from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate
 from qconvert.commands.pipelines.quantize import quantize_pipeline
 from qconvert.convert.pipeline import write_output
-from qconvert.convert.resume import Ledger
+from qconvert.convert.resume import ResumeState
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.formatting import counted
 from qconvert.layouts import LAYOUTS
 from qconvert.planning.memory import check_memory
-from qconvert.planning.plan import Outcome, Plan, make_plan
+from qconvert.planning.plan import Plan, TensorResult, make_plan
 from qconvert.planning.recipe import Recipe, Settings, parse_size
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import scheme_text
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport, TensorReport
-from qconvert.runtime.cluster import workers_for
-from qconvert.runtime.executor import Workers
+from qconvert.runtime.cluster import executor_for
+from qconvert.runtime.executor import Executor
 from qconvert.runtime.scheduler import Progress
 from qconvert.schemes.error_bounds import ceiling
 
 if TYPE_CHECKING:
     import torch
 
-    from qconvert.calibration.runner import Tour
+    from qconvert.calibration.runner import SequentialRunner
 
 
 def quantize(
@@ -95,11 +95,11 @@ def quantize(
         options = options.with_calibration(calibration is not None, calibration_windows, calibration_length)
         if model is not None and not options.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
-        request = Request.of(calibration, model, trust_remote_code)
+        request = CalibrationInputs.of(calibration, model, trust_remote_code)
         limit = None if max_memory is None else parse_size(max_memory)
-        with workers_for(device, ray) as workers:
-            each = partial(_quantize_model, request=request, limit=limit, workers=workers, progress=progress)
-            whole = partial(quantize_pipeline, quantize=each, workers=workers, max_memory=limit)
+        with executor_for(device, ray) as executor:
+            each = partial(_quantize_model, request=request, limit=limit, executor=executor, progress=progress)
+            whole = partial(quantize_pipeline, quantize=each, executor=executor, max_memory=limit)
             report = (whole if is_pipeline(src := locate(src)) else each)(
                 src, output, options, dry_run=dry_run, write_recipe=write_recipe, resume=resume, overwrite=overwrite
             )
@@ -108,70 +108,74 @@ def quantize(
 
 def _quantize_model(
     src: Path, output: PathLike | None, options: Recipe,
-    *, request: Request, limit: int | None, workers: Workers, progress: Progress | None,
+    *, request: CalibrationInputs, limit: int | None, executor: Executor, progress: Progress | None,
     dry_run: bool = False, write_recipe: PathLike | None = None, resume: bool = False, overwrite: bool = False,
 ) -> QuantizeReport:  # fmt: skip
     plan = make_plan(open_source(src), options, limit)
-    on_text = request.data is None or isinstance(request.data, Corpus)
+    on_text = request.data is None or isinstance(request.data, TextDataset)
     check_memory(plan, on_text)
     destination = Destination.choose(output, _default_name(plan), plan.is_folder)
     inputs = InputFiles.of([plan.source.path], plan.source.shards, plan.source.side_paths)
     if not dry_run:
         _output(destination, inputs, plan, overwrite).check()  # before a budget takes its time
-    tour = cache(partial(_tour, plan, request, workers, progress))
+    runner = cache(partial(_runner, plan, request, executor, progress))
     if options.has_budget:
-        workers.require(plan.source.files)
+        executor.require(plan.source.files)
         with inputs.unchanged():
-            plan = _fitted(plan, tour, workers, progress)
+            plan = _fitted(plan, runner, executor, progress)
         check_memory(plan, on_text)
 
     if write_recipe is not None:
         write_side_output(Path(write_recipe), plan.resolved_recipe().to_toml(), overwrite)
 
-    outcomes, ran_on, remarks = [Outcome(job.entry) for job in plan.jobs], None, []
+    results, ran_on, remarks = [TensorResult(job.entry) for job in plan.jobs], None, []
     if not dry_run:
         with _output(destination, inputs, plan, overwrite).staged(resume) as staging:
-            workers.require([*plan.source.files, staging.path(Path())])
-            ledger = Ledger(plan, options, staging)
-            ledger.take_up(workers, progress)
-            touring = tour() if any(job.calibrated for job in plan.jobs) else None
-            outcomes = write_output(plan, staging, ledger, touring, workers, progress)
-            if touring:
-                remarks = [*touring.batches.notes, *_fallbacks(outcomes), *workers.unspread("Calibration")]
-            crowded = workers.crowded & plan.source.tensors.keys()
-            ran_on, remarks = workers.described, [*remarks, *ledger.remarks(), *_crowding(crowded)]
+            executor.require([*plan.source.files, staging.path(Path())])
+            resume_state = ResumeState(plan, options, staging)
+            resume_state.restore(executor, progress)
+            calibrating = runner() if any(job.calibrated for job in plan.jobs) else None
+            results = write_output(plan, staging, resume_state, calibrating, executor, progress)
+            if calibrating:
+                remarks = [
+                    *calibrating.batches.notes,
+                    *_fallbacks(results),
+                    *executor.single_device_note("Calibration"),
+                ]
+            out_of_memory = executor.out_of_memory & plan.source.tensors.keys()
+            ran_on, remarks = executor.described, [*remarks, *resume_state.remarks(), *_crowding(out_of_memory)]
 
     tensors = [
-        TensorReport.of(outcome.entry, list(job.targets.values()), outcome.error, output_error=outcome.output_error)
-        for job, outcome in zip(plan.jobs, outcomes, strict=True)
+        TensorReport.of(result.entry, list(job.targets.values()), result.error, output_error=result.output_error)
+        for job, result in zip(plan.jobs, results, strict=True)
     ]
     return QuantizeReport(
         path=destination.path,
         layout=plan.layout.name,
         loading=_loading(plan, destination.path),
         tensors=tensors,
-        notes=[*plan.source.notes, *plan.notes, *remarks, *_repacking(plan, outcomes), *_ruined(outcomes)],
+        notes=[*plan.source.notes, *plan.notes, *remarks, *_repacking(plan, results), *_ruined(results)],
         dry_run=dry_run,
         device=ran_on,
     )
 
 
-def _tour(plan: Plan, request: Request, workers: Workers, progress: Progress | None) -> Tour:
-    opened = workers.device
-    from qconvert.calibration.runner import Tour
+def _runner(plan: Plan, request: CalibrationInputs, executor: Executor, progress: Progress | None) -> SequentialRunner:
+    opened = executor.device
+    from qconvert.calibration.runner import SequentialRunner
 
-    return Tour(plan, opened, request, progress)
+    return SequentialRunner(plan, opened, request, progress)
 
 
-def _fitted(plan: Plan, tour: Callable[[], Tour], workers: Workers, progress: Progress | None) -> Plan:
-    workers.open()
+def _fitted(plan: Plan, runner: Callable[[], SequentialRunner], executor: Executor, progress: Progress | None) -> Plan:
+    executor.open()
     from qconvert.convert.budget import fit_budget, weight_losses
 
     if not plan.recipe.calibration:
-        return fit_budget(plan, partial(weight_losses, workers, progress, plan.in_flight))
+        return fit_budget(plan, partial(weight_losses, executor, progress, plan.in_flight))
     from qconvert.convert.budget_calibrated import output_losses
 
-    return fit_budget(plan, lambda jobs: output_losses(tour(), jobs))
+    return fit_budget(plan, lambda jobs: output_losses(runner(), jobs))
 
 
 def _default_name(plan: Plan) -> str:
@@ -195,11 +199,11 @@ def _output(destination: Destination, inputs: InputFiles, plan: Plan, overwrite:
     return Output(destination, inputs, names, plan.weights_bytes + side_bytes, overwrite)
 
 
-def _repacking(plan: Plan, outcomes: Sequence[Outcome]) -> list[str]:
-    repacked = [outcome for job, outcome in zip(plan.jobs, outcomes, strict=True) if job.choice.method == REPACK]
+def _repacking(plan: Plan, results: Sequence[TensorResult]) -> list[str]:
+    repacked = [result for job, result in zip(plan.jobs, results, strict=True) if job.choice.method == REPACK]
     if not repacked:
         return []
-    worst = max(outcome.error.relative if outcome.error else 0 for outcome in repacked)
+    worst = max(result.error.relative if result.error else 0 for result in repacked)
     loss = f" Rounding their scales to the layout's type cost a relative error of up to {worst:.1e}." if worst else ""
     return [f"{counted(len(repacked), 'tensor')} repacked, with the source's own codes.{loss}"]
 
@@ -212,24 +216,24 @@ def _crowding(names: Collection[str]) -> Iterator[str]:
         )
 
 
-def _fallbacks(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _fallbacks(results: Sequence[TensorResult]) -> Iterator[str]:
     names = defaultdict(list)
-    for outcome in outcomes:
-        names[outcome.fallback].append(outcome.entry.name)
+    for result in results:
+        names[result.fallback].append(result.entry.name)
     for why, those in names.items():
         if why:
             others = f" and {len(those) - 1} more like it" if those[1:] else ""
             yield f"{those[0]}{others}: {why}."
 
 
-def _ruined(outcomes: Sequence[Outcome]) -> list[str]:
+def _ruined(results: Sequence[TensorResult]) -> list[str]:
     """A warning about tensors that were rounded correctly, but to a scheme that is too coarse for them."""
     ruined = [
-        (outcome.error.relative, outcome.entry.name)
-        for outcome in outcomes
-        if (qspec := outcome.entry.qspec)
-        and outcome.error
-        and outcome.error.relative > ceiling(qspec.scheme, outcome.entry.rounding)
+        (result.error.relative, result.entry.name)
+        for result in results
+        if (qspec := result.entry.qspec)
+        and result.error
+        and result.error.relative > ceiling(qspec.scheme, result.entry.rounding)
     ]
     if not ruined:
         return []

@@ -22,11 +22,11 @@ from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports import page
 from qconvert.reports.report import Divergence, Problem, VerifyReport
-from qconvert.runtime.cluster import workers_for
-from qconvert.runtime.executor import Order, Workers
-from qconvert.runtime.scheduler import Crew, Progress
+from qconvert.runtime.cluster import executor_for
+from qconvert.runtime.executor import Executor, TaskBatch
+from qconvert.runtime.scheduler import Progress, Scheduler
 from qconvert.verification.pairing import pair_up
-from qconvert.verification.result import Finding
+from qconvert.verification.result import TensorCheck
 
 if TYPE_CHECKING:
     import torch
@@ -54,12 +54,12 @@ def verify(
     on bad input.
     """
     _check_options(original, max_error, text, max_kl)
-    with explained_os_errors(), workers_for(device, ray) as workers:
+    with explained_os_errors(), executor_for(device, ray) as executor:
         if report is not None:
             page.check_file(Path(report))
         each = partial(
             _verify_model, max_error=max_error, text=text, max_kl=max_kl, histograms=report is not None,
-            workers=workers, progress=progress,
+            executor=executor, progress=progress,
         )  # fmt: skip
         if not was_pipeline(path := locate(path)):
             result = each(path, original)
@@ -74,22 +74,22 @@ def verify(
 
 def _verify_model(
     path: Path, original: PathLike | None, *, max_error: float | None, text: PathLike | None, max_kl: float | None,
-    histograms: bool, workers: Workers, progress: Progress | None,
+    histograms: bool, executor: Executor, progress: Progress | None,
 ) -> VerifyReport:  # fmt: skip
     converted = open_quantized(path)
     source = None if original is None else open_source(original)
     if source and source.path.resolve() == converted.path.resolve():
         raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
-    run_both = _text_run(converted, source, Path(text), workers) if source and text is not None else None
+    run_both = _text_run(converted, source, Path(text), executor) if source and text is not None else None
 
     stored = {part.file for parts in converted.parts.values() for part in parts.values()}
-    workers.require(stored | (source.files if source else set()))
+    executor.require(stored | (source.files if source else set()))
     pairs, unpaired = pair_up(converted, source) if source else ({}, [])
     problems = [*converted.problems, *converted.side_file_problems(), *unpaired]
     if converted.foreign:
-        converted, findings = _audit(converted, pairs, max_error, histograms, workers, progress)
+        converted, findings = _audit(converted, pairs, max_error, histograms, executor, progress)
     else:
-        findings = _examine(converted, pairs, max_error, histograms, workers, progress)
+        findings = _examine(converted, pairs, max_error, histograms, executor, progress)
     problems += [problem for name in converted.entries for problem in findings[name].problems]
 
     notes = list(_notes(converted, source is not None, problems))
@@ -99,7 +99,7 @@ def _verify_model(
         notes.append("The models were not run on the text, since the files are not sound.")
     elif run_both:
         divergence = run_both()
-        notes += workers.unspread("Running the models on the text")
+        notes += executor.single_device_note("Running the models on the text")
         if max_kl is not None and not divergence.kl <= max_kl:
             problems.append(Problem("kl", f"The KL divergence is {divergence.kl:.4g}; --max-kl is {max_kl:.4g}."))
 
@@ -144,10 +144,10 @@ def _check_options(original: object, max_error: float | None, text: object, max_
 
 
 def _text_run(
-    converted: QuantizedCheckpoint, source: Checkpoint, text: Path, workers: Workers
+    converted: QuantizedCheckpoint, source: Checkpoint, text: Path, executor: Executor
 ) -> Callable[[], Divergence]:
     """Get ready to run both models, so that a bad text or architecture is refused before any work."""
-    words, opened = read_text(text), workers.device
+    words, opened = read_text(text), executor.device
     from qconvert.verification.divergence import Evaluator, compare_models
 
     evaluator = Evaluator(source, opened.torch)
@@ -165,11 +165,11 @@ def _text_run(
 
 def _audit(
     converted: QuantizedCheckpoint, pairs: dict[str, TensorLocation], max_error: float | None, histograms: bool,
-    workers: Workers, progress: Progress | None,
-) -> tuple[QuantizedCheckpoint, dict[str, Finding]]:  # fmt: skip
+    executor: Executor, progress: Progress | None,
+) -> tuple[QuantizedCheckpoint, dict[str, TensorCheck]]:  # fmt: skip
     """`_examine` for another tool's checkpoint, which comes back with the folds that were found in it."""
-    workers.open()
-    from qconvert.readers.tensors import Reader
+    executor.open()
+    from qconvert.readers.tensors import TensorReader
     from qconvert.verification.fold_recovery import with_recovered_folds
     from qconvert.verification.third_party import Auditor
 
@@ -177,20 +177,22 @@ def _audit(
         found = with_recovered_folds(converted, pairs, device)
         return found.entries, found.vectors
 
-    def audit(device: Device, entry: ManifestEntry) -> Finding:
-        return Auditor(Reader(folded, device), pairs, max_error, histograms)(entry)
+    def audit(device: Device, entry: ManifestEntry) -> TensorCheck:
+        return Auditor(TensorReader(folded, device), pairs, max_error, histograms)(entry)
 
-    with Crew(sum(entry.source.nbytes for entry in converted.entries.values()), progress) as crew:
-        [(entries, vectors)] = workers.compute(crew, recover, Order([None], lambda _: 0))()
+    with Scheduler(sum(entry.source.nbytes for entry in converted.entries.values()), progress) as scheduler:
+        [(entries, vectors)] = executor.compute(scheduler, recover, TaskBatch([None], lambda _: 0))()
         folded = replace(converted, entries=entries, vectors=vectors)
-        findings = workers.compute(crew, audit, Order(list(entries.values()), lambda entry: entry.source.nbytes))()
+        findings = executor.compute(
+            scheduler, audit, TaskBatch(list(entries.values()), lambda entry: entry.source.nbytes)
+        )()
     return folded, dict(zip(entries, findings, strict=True))
 
 
 def _examine(
     converted: QuantizedCheckpoint, pairs: dict[str, TensorLocation], max_error: float | None, histograms: bool,
-    workers: Workers, progress: Progress | None,
-) -> dict[str, Finding]:  # fmt: skip
+    executor: Executor, progress: Progress | None,
+) -> dict[str, TensorCheck]:  # fmt: skip
     entries = converted.entries.values()
     by_value = {
         n for n, source in pairs.items() if not converted.entries[n].copied or isinstance(source, QuantizedTensor)
@@ -203,10 +205,10 @@ def _examine(
         stored = sum(part.nbytes for part in converted.parts[entry.name].values())
         return stored + (entry.source.nbytes if entry.name in pairs else 0)
 
-    def by_checksums(entry: ManifestEntry) -> Finding:
+    def by_checksums(entry: ManifestEntry) -> TensorCheck:
         checksums = {key: stream(part) for key, part in converted.parts[entry.name].items()}
         found = (converted.checksum_problem(entry, key, checksum) for key, checksum in checksums.items())
-        finding = Finding([problem for problem in found if problem])
+        finding = TensorCheck([problem for problem in found if problem])
         if source := pairs.get(entry.name):
             finding.check_original(entry, source, checksum := stream(source))
             finding.check_kept(entry, checksums[KEPT_PART] == checksum)
@@ -214,15 +216,15 @@ def _examine(
 
     decoded = [entry for entry in entries if entry.name in by_value]
     hashed = [entry for entry in entries if entry.name not in by_value]
-    with Crew(sum(map(size, entries)), progress) as crew:
-        hashing, findings = workers.stream(crew, by_checksums, Order(hashed, size)), []
+    with Scheduler(sum(map(size, entries)), progress) as scheduler:
+        hashing, findings = executor.stream(scheduler, by_checksums, TaskBatch(hashed, size)), []
         if decoded:
-            workers.open()
-            from qconvert.readers.tensors import Reader
+            executor.open()
+            from qconvert.readers.tensors import TensorReader
             from qconvert.verification.tensors import Examiner
 
-            def examine(device: Device, entry: ManifestEntry) -> Finding:
-                return Examiner(Reader(converted, device), pairs, max_error, histograms)(entry)
+            def examine(device: Device, entry: ManifestEntry) -> TensorCheck:
+                return Examiner(TensorReader(converted, device), pairs, max_error, histograms)(entry)
 
-            findings = workers.compute(crew, examine, Order(decoded, size))()
+            findings = executor.compute(scheduler, examine, TaskBatch(decoded, size))()
         return dict(zip((entry.name for entry in (*decoded, *hashed)), (*findings, *hashing()), strict=True))

@@ -13,14 +13,14 @@ from qconvert.convert.matrices import numbered, survey
 from qconvert.errors import QConvertError
 from qconvert.formatting import size
 from qconvert.kernels.quantize import Kernels
-from qconvert.methods.activation_stats import Inputs, output_error
+from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.balance import column_scales_of
 from qconvert.methods.pipeline import rounder
-from qconvert.planning.plan import Job, Plan, make_plan
+from qconvert.planning.plan import Plan, TensorJob, make_plan
 from qconvert.planning.recipe import Override, Recipe, Settings
 from qconvert.runtime.device import Device
-from qconvert.runtime.executor import Order, Workers
-from qconvert.runtime.scheduler import Crew, Progress
+from qconvert.runtime.executor import Executor, TaskBatch
+from qconvert.runtime.scheduler import Progress, Scheduler
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, ceil_div
 from qconvert.weights.measure import error_between
@@ -45,7 +45,7 @@ class Option:
     scheme: str
 
 
-def fit_budget(plan: Plan, losses: Callable[[list[Job]], list[Losses]]) -> Plan:
+def fit_budget(plan: Plan, losses: Callable[[list[TensorJob]], list[Losses]]) -> Plan:
     """The plan with a scheme for each tensor that no override pinned, spelled out in its recipe."""
     free = [job for job in plan.jobs if job.entry.qspec and not job.choice.pinned]
     sizes = {job.entry.name: {name: _bytes(plan, job, name) for name in LADDER} for job in free}
@@ -77,12 +77,12 @@ def fit_budget(plan: Plan, losses: Callable[[list[Job]], list[Losses]]) -> Plan:
     return fitted
 
 
-def _qspec(job: Job, scheme: str) -> QuantSpec:
+def _qspec(job: TensorJob, scheme: str) -> QuantSpec:
     assert job.entry.qspec is not None
     return replace(job.entry.qspec, scheme=parse_scheme(scheme))
 
 
-def _bytes(plan: Plan, job: Job, scheme: str) -> int:
+def _bytes(plan: Plan, job: TensorJob, scheme: str) -> int:
     return sum(spec.nbytes for spec in plan.layout.parts(job.entry.name, _qspec(job, scheme)).values())
 
 
@@ -113,13 +113,15 @@ def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:
     return make_plan(plan.source, recipe, plan.max_memory)
 
 
-def weight_losses(workers: Workers, progress: Progress | None, in_flight: int | None, jobs: list[Job]) -> list[Losses]:
-    order: Order[Job, Losses] = Order(jobs, lambda job: job.source.nbytes)
-    with Crew(sum(map(order.size, jobs)), progress, in_flight) as crew:
-        return workers.compute(crew, lambda device, job: losses_of(job, device), order)()
+def weight_losses(
+    executor: Executor, progress: Progress | None, in_flight: int | None, jobs: list[TensorJob]
+) -> list[Losses]:
+    tasks: TaskBatch[TensorJob, Losses] = TaskBatch(jobs, lambda job: job.source.nbytes)
+    with Scheduler(sum(map(tasks.size, jobs)), progress, in_flight) as scheduler:
+        return executor.compute(scheduler, lambda device, job: losses_of(job, device), tasks)()
 
 
-def losses_of(job: Job, device: Device, inputs: Sequence[Inputs] = ()) -> Losses:
+def losses_of(job: TensorJob, device: Device, inputs: Sequence[ActivationStats] = ()) -> Losses:
     """From rounding a sample of the tensor's rows. With `inputs`, the error is that of their outputs."""
     height, width = job.qspec.shape
     count = min(height, max(16, _SAMPLED_WEIGHTS // width))
@@ -145,7 +147,7 @@ def losses_of(job: Job, device: Device, inputs: Sequence[Inputs] = ()) -> Losses
     return survey(job, device, sampled)
 
 
-def _sensitivity(job: Job, row_energies: Tensor) -> float:
+def _sensitivity(job: TensorJob, row_energies: Tensor) -> float:
     """How much a tensor's squared relative error is taken to matter. With no data, this is a rule of thumb.
 
     In a large layer each weight matters a little less. A layer with a few outsized rows makes the model's

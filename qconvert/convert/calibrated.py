@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
 
-from qconvert.calibration.blockwise_model import Loan
-from qconvert.calibration.forward_threads import Call, Pair
-from qconvert.calibration.hessians import gather
-from qconvert.calibration.runner import Tour
+from qconvert.calibration.blockwise_model import MaterializedBlock
+from qconvert.calibration.forward_threads import BatchPair, Call
+from qconvert.calibration.hessians import collect_hessians
+from qconvert.calibration.runner import SequentialRunner
 from qconvert.containers.files import new_checksum
 from qconvert.convert.converter import Converter
 from qconvert.convert.matrices import finite_matrix
 from qconvert.convert.prepass import vectors_of
-from qconvert.convert.resume import Ledger, Step
+from qconvert.convert.resume import JournalStep, ResumeState
 from qconvert.convert.shared_scales import shared_scale
-from qconvert.methods.activation_stats import Inputs, output_error
-from qconvert.methods.awq import Reader, Sharing
+from qconvert.methods.activation_stats import ActivationStats, output_error
+from qconvert.methods.awq import Consumer, HeadSharing
 from qconvert.methods.calibrated import Approach, quantize_calibrated, scales_for
 from qconvert.methods.gptq import Unsolvable
 from qconvert.methods.pipeline import quantize_matrix
-from qconvert.models.smoothing import Link
-from qconvert.planning.plan import Job, Outcome, Plan
+from qconvert.models.smoothing import SmoothingGroup
+from qconvert.planning.plan import Plan, TensorJob, TensorResult
 from qconvert.schemes.error_bounds import ceiling
 from qconvert.weights.measure import decoded_matrix, measure
-from qconvert.weights.views import Rescaling
+from qconvert.weights.views import FoldScales
 
 _UNSEEN = "no usable calibration input reached it, so it was rounded without"
 _PARTLY_SEEN = "no usable calibration input reached some of its rows, which were rounded without"
@@ -37,15 +37,15 @@ Value = TypeVar("Value")
 
 
 def calibrate(
-    plan: Plan, tour: Tour, converter: Converter, ledger: Ledger, done: Callable[[int], None]
-) -> list[Outcome]:
+    plan: Plan, runner: SequentialRunner, converter: Converter, resume_state: ResumeState, done: Callable[[int], None]
+) -> list[TensorResult]:
     """Do the calibrated jobs. That changes the converter's fold vectors and shared scales, so others come after."""
-    ledger.journal.agree({"the calibration": _fingerprint(tour.batches.calls)})
-    calibrator = _Calibrator(plan, converter, ledger, done)
+    resume_state.journal.agree({"the calibration": _fingerprint(runner.batches.calls)})
+    calibrator = _Calibrator(plan, converter, resume_state, done)
     jobs = {job.entry.name: job for job in plan.jobs if job.calibrated}
-    for job in tour.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
-        calibrator.finish(ledger.once(lambda job: calibrator.convert(job, []))(job))
-    return calibrator.outcomes
+    for job in runner.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
+        calibrator.finish(resume_state.once(lambda job: calibrator.convert(job, []))(job))
+    return calibrator.results
 
 
 def _fingerprint(calls: Sequence[Call]) -> dict[str, str]:
@@ -68,86 +68,89 @@ def _changes(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[st
 
 
 class _Calibrator:
-    def __init__(self, plan: Plan, converter: Converter, ledger: Ledger, done: Callable[[int], None]) -> None:
+    def __init__(
+        self, plan: Plan, converter: Converter, resume_state: ResumeState, done: Callable[[int], None]
+    ) -> None:
         assert plan.recipe.calibration
         self._plan, self._converter, self._device, self._done = plan, converter, converter.device, done
         self._jobs = {job.entry.name: job for job in plan.jobs}
         self.drift = plan.recipe.calibration.drift if any(job.choice.method == "gptq" for job in plan.jobs) else 0
-        self._ledger, self._visits = ledger, 0
-        self.outcomes: list[Outcome] = []
+        self._resume_state, self._visits = resume_state, 0
+        self.results: list[TensorResult] = []
         self._written: set[str] = set()
         self._used: set[str] = set()
         """The vectors that have been folded into a written tensor."""
 
-    def visit(self, loan: Loan, pairs: list[Pair], pending: dict[str, Job]) -> None:
+    def visit(self, block: MaterializedBlock, pairs: list[BatchPair], pending: dict[str, TensorJob]) -> None:
         """A block that a stopped run finished is read back, which leaves the walk just where solving it would."""
         converter, self._visits = self._converter, self._visits + 1
-        if step := self._ledger.finished.get(key := f"block {self._visits}"):
+        if step := self._resume_state.finished.get(key := f"block {self._visits}"):
             converter.vectors.update(step.vectors)
             converter.outer_scales.update(step.outer_scales)
-            for outcome in step.outcomes:
-                loan.replace({outcome.entry.name: self._as_stored(pending.pop(outcome.entry.name))})
-                self.finish(outcome)
+            for result in step.results:
+                block.replace({result.entry.name: self._as_stored(pending.pop(result.entry.name))})
+                self.finish(result)
             return
-        first, vectors, scales = len(self.outcomes), dict(converter.vectors), dict(converter.outer_scales)
-        self._solve(loan, pairs, pending)
+        first, vectors, scales = len(self.results), dict(converter.vectors), dict(converter.outer_scales)
+        self._solve(block, pairs, pending)
         changed = _changes(vectors, converter.vectors), _changes(scales, converter.outer_scales)
-        self._ledger.note(key, Step(self.outcomes[first:], *changed))
+        self._resume_state.note(key, JournalStep(self.results[first:], *changed))
 
-    def _solve(self, loan: Loan, pairs: list[Pair], pending: dict[str, Job]) -> None:
+    def _solve(self, block: MaterializedBlock, pairs: list[BatchPair], pending: dict[str, TensorJob]) -> None:
         """With drift a block goes in stages, so that each layer sees those before it as they were rounded."""
         found = None
-        if not self.drift or self._links(pending):
+        if not self.drift or self._groups(pending):
             surveyed = pairs[:: max(1, len(pairs) // _SURVEYED_BATCHES)] if self.drift else pairs
-            found = gather(loan, surveyed, pending, staged=False)
+            found = collect_hessians(block, surveyed, pending, staged=False)
             self._fold(found, pending)
             found = None if self.drift else found
-        while pending and (found := found or gather(loan, pairs, pending, staged=bool(self.drift))):
+        while pending and (found := found or collect_hessians(block, pairs, pending, staged=bool(self.drift))):
             while found:
                 name = next(iter(found))
                 self.finish(self.convert(pending[name], found.pop(name)))
-                loan.replace({name: self._as_stored(pending.pop(name))})
+                block.replace({name: self._as_stored(pending.pop(name))})
 
-    def _as_stored(self, job: Job) -> Tensor:
+    def _as_stored(self, job: TensorJob) -> Tensor:
         """A written tensor, decoded. Solved and resumed blocks both go on from this, and so agree to the bit."""
         device, converter, fold = self._device, self._converter, job.entry.fold
         parts = {key: device.load(converter.staging.placed(target))[0] for key, target in job.targets.items()}
         with device.computing(job.entry.name) as kernels:
             weight = converter.layout.read_corrected(job.qspec, parts, kernels)
-            rescaling = Rescaling.of(fold, converter.vectors, device.torch) if fold else None
+            rescaling = FoldScales.of(fold, converter.vectors, device.torch) if fold else None
             return decoded_matrix(weight, rescaling, kernels)
 
-    def finish(self, outcome: Outcome) -> None:
-        entry = outcome.entry
-        self.outcomes.append(outcome)
+    def finish(self, result: TensorResult) -> None:
+        entry = result.entry
+        self.results.append(result)
         self._written.add(entry.name)
         self._used.update(entry.fold.vectors if entry.fold else ())
         self._done(entry.source.nbytes)
 
-    def _links(self, pending: dict[str, Job]) -> list[Link]:
+    def _groups(self, pending: dict[str, TensorJob]) -> list[SmoothingGroup]:
         return [
-            link
-            for link in self._plan.folding.links
-            if pending.keys() >= set(link.readers) and self._used.isdisjoint((link.rows_vector, link.columns_vector))
+            group
+            for group in self._plan.smoothing.groups
+            if pending.keys() >= set(group.consumers)
+            and self._used.isdisjoint((group.rows_vector, group.columns_vector))
         ]
 
-    def _matrix(self, job: Job) -> tuple[Tensor, str]:
+    def _matrix(self, job: TensorJob) -> tuple[Tensor, str]:
         tensor, checksum = self._device.load(job.source)
         return finite_matrix(tensor, job.source, job.entry.view), checksum
 
-    def _fold(self, found: dict[str, list[Inputs]], pending: dict[str, Job]) -> None:
+    def _fold(self, found: dict[str, list[ActivationStats]], pending: dict[str, TensorJob]) -> None:
         """Choose again, now with data, the column scales that are folded within this block."""
         device, vectors = self._device, self._converter.vectors
-        links = [link for link in self._links(pending) if any(map(found.get, link.readers))]
-        for link in links:
-            jobs = [pending[name] for name in link.readers if found.get(name)]
-            readers = [Reader(self._matrix(job)[0], job.qspec, found[job.entry.name]) for job in jobs]
-            balance = torch.frombuffer(bytearray(vectors[link.columns_vector]), dtype=torch.float32).to(device.torch)
-            sharing = Sharing(link.repeats, link.head_size)
-            scales = scales_for(readers, jobs[0].choice.method, balance, sharing, device.kernels)
-            own = scales.view(-1, link.repeats, link.head_size)[:, 0].reshape(-1).cpu()
-            vectors.update(vectors_of(link, own, self._plan, device))
-        for names in self._plan.scale_sharers if links else ():
+        groups = [group for group in self._groups(pending) if any(map(found.get, group.consumers))]
+        for group in groups:
+            jobs = [pending[name] for name in group.consumers if found.get(name)]
+            consumers = [Consumer(self._matrix(job)[0], job.qspec, found[job.entry.name]) for job in jobs]
+            balance = torch.frombuffer(bytearray(vectors[group.columns_vector]), dtype=torch.float32).to(device.torch)
+            sharing = HeadSharing(group.repeats, group.head_size)
+            scales = scales_for(consumers, jobs[0].choice.method, balance, sharing, device.kernels)
+            own = scales.view(-1, group.repeats, group.head_size)[:, 0].reshape(-1).cpu()
+            vectors.update(vectors_of(group, own, self._plan, device))
+        for names in self._plan.scale_sharers if groups else ():
             if not pending.keys().isdisjoint(names) and self._written.isdisjoint(names):
                 scale = shared_scale([self._jobs[name] for name in names], vectors, device)
                 self._converter.outer_scales.update(dict.fromkeys(names, scale))
@@ -161,12 +164,12 @@ class _Calibrator:
         if method != "search":
             yield Approach("search"), f"{method} took it too far from the original, so its scales were only searched"
 
-    def convert(self, job: Job, inputs: list[Inputs]) -> Outcome:
+    def convert(self, job: TensorJob, inputs: list[ActivationStats]) -> TensorResult:
         """Write a tensor, within the limits that `verify` will hold it to."""
         entry, qspec, converter = job.entry, job.qspec, self._converter
         source, checksum = self._matrix(job)
         with self._device.computing(entry.name) as kernels:
-            fold = Rescaling.of(entry.fold, converter.vectors, source.device) if entry.fold else None
+            fold = FoldScales.of(entry.fold, converter.vectors, source.device) if entry.fold else None
             matrix, outer = fold.apply(source) if fold else source, converter.outer_scale(entry.name)
             folded = [one.through(fold.rows, fold.columns) for one in inputs] if fold else inputs
             for approach, fallback in self._approaches(job.choice.method) if inputs else ():  # noqa: B007

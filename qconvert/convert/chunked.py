@@ -17,11 +17,11 @@ from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
 from qconvert.weights.measure import RowFigures, row_figures
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import transformed
-from qconvert.weights.views import Rescaling
+from qconvert.weights.views import FoldScales
 
 
 def quantize_chunks(
-    chunks: Chunks, fold: Rescaling | None, method: str, kernels: Kernels, seed: int | None, outer: Tensor | None
+    chunks: Chunks, fold: FoldScales | None, method: str, kernels: Kernels, seed: int | None, outer: Tensor | None
 ) -> Iterator[tuple[QuantizedWeight, RowFigures]]:
     """Each chunk as a weight of its own, measured. What all rows share is found first, and is the same in each."""
     qspec, scheme = chunks.job.qspec, chunks.job.qspec.scheme
@@ -81,7 +81,7 @@ def _under(
     return replace(shared, shape=shape_of(matrix), codes=kernels.encode(matrix, qspec.scheme, scales, zero, seed))
 
 
-class Joiner:
+class ChunkJoiner:
     """Joins a part of each chunk into the whole matrix's part, along the axis on which it is shorter.
 
     That is the first axis, or the second in layouts that transpose. A part that all rows share is not shorter.

@@ -10,7 +10,7 @@ from torch import Tensor
 from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST
 from qconvert.checkpoint.staging import StagedFiles
 from qconvert.containers.files import checksum, stream
-from qconvert.convert.chunked import Joiner, quantize_chunks
+from qconvert.convert.chunked import ChunkJoiner, quantize_chunks
 from qconvert.convert.matrices import Chunks, finite_matrix, within_memory
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels
@@ -18,20 +18,20 @@ from qconvert.layouts import Layout
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.methods.repack import repack
-from qconvert.planning.plan import Job, Outcome
+from qconvert.planning.plan import TensorJob, TensorResult
 from qconvert.planning.repacking import REPACK
 from qconvert.runtime.device import Device
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.measure import error_between, judged, row_figures
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
-from qconvert.weights.views import Rescaling
+from qconvert.weights.views import FoldScales
 
 _SCALE_ROUNDING = 2.0**-8
 """The most that repacking may lose, where a layout stores scales in a narrower float."""
 
 
-def _rounding(job: Job) -> tuple[str, int | None]:
+def _rounding(job: TensorJob) -> tuple[str, int | None]:
     """The method, and the seed if rounding is stochastic."""
     return "rtn" if job.choice.method == "rtn" else "search", job.seed if job.entry.rounding == "stochastic" else None
 
@@ -44,10 +44,10 @@ class Converter:
     outer_scales: dict[str, float]
     staging: StagedFiles
 
-    def __call__(self, job: Job) -> Outcome:
+    def __call__(self, job: TensorJob) -> TensorResult:
         return within_memory(job, self.device, partial(self._whole, job), self._chunked)
 
-    def _whole(self, job: Job) -> Outcome:
+    def _whole(self, job: TensorJob) -> TensorResult:
         return self.write(job, *(self._repacked(job) if job.choice.method == REPACK else self._converted(job)))
 
     def outer_scale(self, name: str) -> Tensor | None:
@@ -55,7 +55,9 @@ class Converter:
             return None
         return torch.full((1, 1), self.outer_scales[name], dtype=torch.float32, device=self.device.torch)
 
-    def write(self, job: Job, parts: dict[str, Tensor], source_checksum: str, error: ErrorMetrics | None) -> Outcome:
+    def write(
+        self, job: TensorJob, parts: dict[str, Tensor], source_checksum: str, error: ErrorMetrics | None
+    ) -> TensorResult:
         constants = self.layout.constants(job.entry, job.entry.qspec) if job.entry.qspec else {}
         checksums = {}
         for key, target in job.targets.items():
@@ -69,10 +71,10 @@ class Converter:
                 checksums[key] = self.device.store(part, sink)
         return job.finished(source_checksum, checksums, error)
 
-    def _converted(self, job: Job) -> tuple[dict[str, Tensor], str, ErrorMetrics | None]:
+    def _converted(self, job: TensorJob) -> tuple[dict[str, Tensor], str, ErrorMetrics | None]:
         entry, (tensor, source_checksum) = job.entry, self.device.load(job.source)
         with self.device.computing(entry.name) as kernels:
-            fold = Rescaling.of(entry.fold, self.vectors, tensor.device) if entry.fold else None
+            fold = FoldScales.of(entry.fold, self.vectors, tensor.device) if entry.fold else None
             if entry.qspec is None:
                 stored = (fold.apply(tensor) if fold else tensor).to(TORCH_DTYPES[entry.source.dtype])
                 if not torch.equal(stored.isfinite(), tensor.isfinite()):
@@ -90,12 +92,12 @@ class Converter:
             self.require_within(found.bound, found.error, [source], weight.scheme, entry.name)
             return self.parts(weight, entry.name, kernels), source_checksum, found.error
 
-    def _chunked(self, chunks: Chunks, kernels: Kernels) -> Outcome:
+    def _chunked(self, chunks: Chunks, kernels: Kernels) -> TensorResult:
         job, entry, staging = chunks.job, chunks.job.entry, self.staging
-        fold = Rescaling.of(entry.fold, self.vectors, self.device.torch) if entry.fold else None
+        fold = FoldScales.of(entry.fold, self.vectors, self.device.torch) if entry.fold else None
         method, seed = _rounding(job)
         constants = self.layout.constants(entry, job.qspec)
-        joiners = {key: Joiner(target) for key, target in job.targets.items() if key not in constants}
+        joiners = {key: ChunkJoiner(target) for key, target in job.targets.items() if key not in constants}
         figures = []
         for weight, measured in quantize_chunks(chunks, fold, method, kernels, seed, self.outer_scale(entry.name)):
             figures.append(measured)
@@ -114,7 +116,7 @@ class Converter:
         checksums = {key: stream(staging.placed(target)) for key, target in job.targets.items()}
         return job.finished(stream(job.source), checksums, found.error)
 
-    def _repacked(self, job: Job) -> tuple[dict[str, Tensor], str, ErrorMetrics]:
+    def _repacked(self, job: TensorJob) -> tuple[dict[str, Tensor], str, ErrorMetrics]:
         assert isinstance(job.source, QuantizedTensor) and job.entry.qspec is not None
         parts, source_checksum = self.device.load_parts(job.source)
         with self.device.computing(job.entry.name) as kernels:

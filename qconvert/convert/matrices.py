@@ -14,7 +14,7 @@ from qconvert.checkpoint.entry import TRANSPOSED
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.kernels.quantize import Kernels
-from qconvert.planning.plan import Job
+from qconvert.planning.plan import TensorJob
 from qconvert.runtime.device import Device
 from qconvert.weights.quantized import TORCH_DTYPES
 from qconvert.weights.views import to_matrix
@@ -62,7 +62,7 @@ def _not_finite(chunks: Iterable[Tensor], source: TensorLocation) -> QConvertErr
 class Chunks:
     """A finite matrix, which is read from its file again each time that it is iterated."""
 
-    job: Job
+    job: TensorJob
     device: Device
     rows: int
 
@@ -112,7 +112,7 @@ def numbered(chunks: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
 
 
 def within_memory(
-    job: Job, device: Device, whole: Callable[[], Result], chunked: Callable[[Chunks, Kernels], Result]
+    job: TensorJob, device: Device, whole: Callable[[], Result], chunked: Callable[[Chunks, Kernels], Result]
 ) -> Result:
     """Do a job as it was planned. If memory runs out, try alone on the device, and then in ever smaller chunks."""
     chunking, alone = job.chunking, False
@@ -129,7 +129,7 @@ def within_memory(
                 if (smaller := chunking.halved(job.entry.qspec)) is None:
                     raise
                 chunking = smaller
-                device.crowded.add(job.entry.name)
+                device.out_of_memory.add(job.entry.name)
         alone = True
 
 
@@ -140,7 +140,7 @@ def _let_go(error: BaseException | None) -> None:
         error = error.__context__
 
 
-def survey(job: Job, device: Device, work: Callable[[Iterable[Tensor], Kernels], Result]) -> Result:
+def survey(job: TensorJob, device: Device, work: Callable[[Iterable[Tensor], Kernels], Result]) -> Result:
     """Give `work` a turn at the device, and the matrix as chunks that it may go through any number of times."""
 
     def whole() -> Result:

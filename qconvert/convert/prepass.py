@@ -11,50 +11,54 @@ from torch import Tensor
 
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.convert.matrices import survey
-from qconvert.methods.balance import column_scales_of, link_vectors, pooled
-from qconvert.models.smoothing import Link
-from qconvert.planning.plan import Job, Plan
+from qconvert.methods.balance import column_scales_of, group_vectors, pooled
+from qconvert.models.smoothing import SmoothingGroup
+from qconvert.planning.plan import Plan, TensorJob
 from qconvert.runtime.device import Device
-from qconvert.runtime.executor import Order, Workers
-from qconvert.runtime.scheduler import Crew
-from qconvert.weights.views import Rescaling
+from qconvert.runtime.executor import Executor, TaskBatch
+from qconvert.runtime.scheduler import Scheduler
+from qconvert.weights.views import FoldScales
 
 
-def fold_vectors(plan: Plan, workers: Workers, crew: Crew) -> dict[str, bytes]:
-    jobs, links = {job.entry.name: job for job in plan.jobs}, plan.folding.links
-    names = [name for link in links for name in link.readers]
-    order: Order[Job, Tensor] = Order([jobs[name] for name in names], lambda job: job.source.nbytes)
-    found = dict(zip(names, workers.compute(crew, _column_scales, order)(), strict=True))
+def fold_vectors(plan: Plan, executor: Executor, scheduler: Scheduler) -> dict[str, bytes]:
+    jobs, groups = {job.entry.name: job for job in plan.jobs}, plan.smoothing.groups
+    names = [name for group in groups for name in group.consumers]
+    tasks: TaskBatch[TensorJob, Tensor] = TaskBatch([jobs[name] for name in names], lambda job: job.source.nbytes)
+    found = dict(zip(names, executor.compute(scheduler, _column_scales, tasks)(), strict=True))
 
-    def agreed(link: Link) -> tuple[Link, Tensor, TensorLocation]:
+    def agreed(group: SmoothingGroup) -> tuple[SmoothingGroup, Tensor, TensorLocation]:
         # Each reader's scales as [repeats, length]: heads that share a head of v vote on one vector.
-        votes = [found[name].view(-1, link.repeats, link.head_size).transpose(0, 1).flatten(1) for name in link.readers]
-        sizes = [jobs[name].source.size for name in link.readers for _ in range(link.repeats)]
-        return link, pooled(torch.cat(votes), sizes), plan.source.tensors[link.feeder.name]
+        votes = [
+            found[name].view(-1, group.repeats, group.head_size).transpose(0, 1).flatten(1) for name in group.consumers
+        ]
+        sizes = [jobs[name].source.size for name in group.consumers for _ in range(group.repeats)]
+        return group, pooled(torch.cat(votes), sizes), plan.source.tensors[group.producer.name]
 
-    each: Sequence[dict[str, bytes]] = workers.compute(crew, _vectors, Order(list(map(agreed, links)), lambda _: 0))()
+    each: Sequence[dict[str, bytes]] = executor.compute(
+        scheduler, _vectors, TaskBatch(list(map(agreed, groups)), lambda _: 0)
+    )()
     return {name: vector for vectors in each for name, vector in vectors.items()}
 
 
-def _column_scales(device: Device, job: Job) -> Tensor:
+def _column_scales(device: Device, job: TensorJob) -> Tensor:
     return survey(job, device, lambda chunks, kernels: column_scales_of(chunks, kernels).cpu())
 
 
-def vectors_of(link: Link, scales: Tensor, plan: Plan, device: Device) -> dict[str, bytes]:
-    return _vectors(device, (link, scales, plan.source.tensors[link.feeder.name]))
+def vectors_of(group: SmoothingGroup, scales: Tensor, plan: Plan, device: Device) -> dict[str, bytes]:
+    return _vectors(device, (group, scales, plan.source.tensors[group.producer.name]))
 
 
-def _vectors(device: Device, fold: tuple[Link, Tensor, TensorLocation]) -> dict[str, bytes]:
-    link, scales, feeder = fold
-    if link.norm_offset is not None:
-        scales = _exact_for(device.load(feeder)[0].cpu(), scales, link)
-    return {name: vector.numpy().tobytes() for name, vector in link_vectors(link, scales).items()}
+def _vectors(device: Device, fold: tuple[SmoothingGroup, Tensor, TensorLocation]) -> dict[str, bytes]:
+    group, scales, producer = fold
+    if group.norm_offset is not None:
+        scales = _exact_for(device.load(producer)[0].cpu(), scales, group)
+    return {name: vector.numpy().tobytes() for name, vector in group_vectors(group, scales).items()}
 
 
-def _exact_for(norm: Tensor, scales: Tensor, link: Link) -> Tensor:
+def _exact_for(norm: Tensor, scales: Tensor, group: SmoothingGroup) -> Tensor:
     """The nearest scales that the norm's dtype can take without rounding, so that the fold changes nothing."""
-    offset = link.norm_offset or 0
-    folded = Rescaling(rows=scales, offset=offset).apply(norm).to(norm.dtype)
+    offset = group.norm_offset or 0
+    folded = FoldScales(rows=scales, offset=offset).apply(norm).to(norm.dtype)
     exact = ((folded.double() + offset) / (norm.double() + offset)).float()
     usable = (exact > scales / 2) & (exact < scales * 2)
     return torch.where(usable, exact, torch.where(norm.double() + offset == 0, scales, 1.0))

@@ -12,34 +12,34 @@ from qconvert.containers.files import checksum, json_bytes, stream
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.fields import Json
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.planning.plan import Job, Outcome, Plan
+from qconvert.planning.plan import Plan, TensorJob, TensorResult
 from qconvert.planning.recipe import Recipe
-from qconvert.runtime.executor import Order, Workers
-from qconvert.runtime.scheduler import Crew, Progress
+from qconvert.runtime.executor import Executor, TaskBatch
+from qconvert.runtime.scheduler import Progress, Scheduler
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.version import __version__
 
-SURVEY = "survey"
+PREPASS = "survey"
 """The step that finds what tensors share, before any is rounded."""
 
 
 @dataclass(frozen=True)
-class Step:
+class JournalStep:
     """Work that is taken up whole or not at all: a job, the survey, or a block of a calibrated model."""
 
-    outcomes: list[Outcome] = field(default_factory=list)
+    results: list[TensorResult] = field(default_factory=list)
     vectors: Mapping[str, bytes] = field(default_factory=dict)
     outer_scales: Mapping[str, float] = field(default_factory=dict)
 
 
-class Ledger:
+class ResumeState:
     """The steps of one conversion, in this run and in those that it continues."""
 
     def __init__(self, plan: Plan, asked: Recipe, staging: Staging) -> None:
         """Refuses a journal that was begun for anything but this plan."""
         self._plan, self._staging, self.journal = plan, staging, staging.journal
         self._jobs = {job.entry.name: job for job in plan.jobs}
-        self.finished: dict[str, Step] = {}
+        self.finished: dict[str, JournalStep] = {}
         self.journal.agree(
             {
                 "qconvert's version": __version__,
@@ -49,7 +49,7 @@ class Ledger:
             }
         )
 
-    def take_up(self, workers: Workers, progress: Progress | None) -> None:
+    def restore(self, executor: Executor, progress: Progress | None) -> None:
         """Fill `finished` with the steps of earlier runs whose staged bytes are whole."""
         lines = {line["step"]: line for line in self.journal.earlier if "step" in line}
         if not lines:
@@ -57,76 +57,80 @@ class Ledger:
         self._staging.keep_only({target.file for job in self._plan.jobs for target in job.targets.values()})
 
         noted = {name: said for line in lines.values() for name, said in line["tensors"].items()}
-        order: Order[tuple[Job, Json], bool] = Order(
+        tasks: TaskBatch[tuple[TensorJob, Json], bool] = TaskBatch(
             [(self._jobs[name], said) for name, said in noted.items()],
             lambda item: item[0].source.nbytes,
             writes=lambda item: self._files(item[0]),
         )
-        with Crew(sum(map(order.size, order.items)), progress) as crew:
-            whole = dict(zip(noted, workers.stream(crew, partial(_is_whole, self._staging), order)(), strict=True))
+        with Scheduler(sum(map(tasks.size, tasks.items)), progress) as scheduler:
+            whole = dict(
+                zip(noted, executor.stream(scheduler, partial(_is_whole, self._staging), tasks)(), strict=True)
+            )
         sound = (key for key, line in lines.items() if all(map(whole.get, line["tensors"])))
         self.finished = {key: self._step(lines[key]) for key in sound}
 
-    def _files(self, job: Job) -> list[Path]:
+    def _files(self, job: TensorJob) -> list[Path]:
         return [self._staging.path(target.file) for target in job.targets.values()]
 
-    def _step(self, line: Json) -> Step:
-        outcomes = []
+    def _step(self, line: Json) -> JournalStep:
+        results = []
         for name, noted in line["tensors"].items():
             job = self._jobs[name]
-            outcome = job.finished(noted["source"], noted["parts"], noted["error"] and ErrorMetrics(**noted["error"]))
-            outcomes.append(replace(outcome, output_error=noted["output_error"], fallback=noted["fallback"]))
+            result = job.finished(noted["source"], noted["parts"], noted["error"] and ErrorMetrics(**noted["error"]))
+            results.append(replace(result, output_error=noted["output_error"], fallback=noted["fallback"]))
         vectors = {name: base64.b64decode(text) for name, text in line["vectors"].items()}
-        return Step(outcomes, vectors, line["outer_scales"])
+        return JournalStep(results, vectors, line["outer_scales"])
 
-    def note(self, key: str, step: Step) -> None:
+    def note(self, key: str, step: JournalStep) -> None:
         tensors = {
-            outcome.entry.name: {
-                "source": outcome.entry.source_checksum,
-                "parts": {part: stored.checksum for part, stored in outcome.entry.parts.items()},
-                "error": outcome.error and vars(outcome.error),
-                "output_error": outcome.output_error,
-                "fallback": outcome.fallback,
+            result.entry.name: {
+                "source": result.entry.source_checksum,
+                "parts": {part: stored.checksum for part, stored in result.entry.parts.items()},
+                "error": result.error and vars(result.error),
+                "output_error": result.output_error,
+                "fallback": result.fallback,
             }
-            for outcome in step.outcomes
+            for result in step.results
         }
         vectors = {name: base64.b64encode(data).decode() for name, data in step.vectors.items()}
         self.journal.append({"step": key, "tensors": tensors, "vectors": vectors, "outer_scales": step.outer_scales})
         self._staging.worth_keeping |= bool(tensors)
 
-    def once(self, work: Callable[[Job], Outcome]) -> Callable[[Job], Outcome]:
+    def once(self, work: Callable[[TensorJob], TensorResult]) -> Callable[[TensorJob], TensorResult]:
         """`work` as a step of its own, which is passed over if it is finished."""
 
-        def step(job: Job) -> Outcome:
+        def step(job: TensorJob) -> TensorResult:
             if (key := _key(job)) in self.finished:
-                return self.finished[key].outcomes[0]
-            self.note(key, Step([outcome := work(job)]))
-            return outcome
+                return self.finished[key].results[0]
+            self.note(key, JournalStep([result := work(job)]))
+            return result
 
         return step
 
-    def order(self, jobs: Sequence[Job], crew: Crew) -> tuple[Order[Job, Outcome], list[Outcome]]:
+    def tasks(
+        self, jobs: Sequence[TensorJob], scheduler: Scheduler
+    ) -> tuple[TaskBatch[TensorJob, TensorResult], list[TensorResult]]:
         """The jobs that are left, each as a step of its own, and the outcomes of the others."""
         left = [job for job in jobs if _key(job) not in self.finished]
-        earlier = [self.finished[_key(job)].outcomes[0] for job in jobs if _key(job) in self.finished]
+        earlier = [self.finished[_key(job)].results[0] for job in jobs if _key(job) in self.finished]
         if earlier:
-            crew.advance(sum(outcome.entry.source.nbytes for outcome in earlier))
+            scheduler.advance(sum(result.entry.source.nbytes for result in earlier))
 
-        def done(job: Job, outcome: Outcome) -> None:
-            self.note(_key(job), Step([outcome]))
+        def done(job: TensorJob, result: TensorResult) -> None:
+            self.note(_key(job), JournalStep([result]))
 
-        return Order(left, lambda job: job.source.nbytes, done, self._files), earlier
+        return TaskBatch(left, lambda job: job.source.nbytes, done, self._files), earlier
 
     def remarks(self) -> Iterable[str]:
-        if count := sum(len(step.outcomes) for step in self.finished.values()):
+        if count := sum(len(step.results) for step in self.finished.values()):
             yield f"Resumed: {count} of {len(self._jobs)} tensors were already done."
 
 
-def _key(job: Job) -> str:
+def _key(job: TensorJob) -> str:
     return f"job {job.entry.name}"
 
 
-def _is_whole(staging: StagedFiles, item: tuple[Job, Json]) -> bool:
+def _is_whole(staging: StagedFiles, item: tuple[TensorJob, Json]) -> bool:
     """Whether a job's staged bytes are as was noted."""
     job, noted = item
     if _source_checksum(job.source) != noted["source"]:

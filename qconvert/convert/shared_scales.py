@@ -7,29 +7,33 @@ from torch import Tensor
 
 from qconvert.convert.matrices import numbered, survey
 from qconvert.kernels.quantize import Kernels
-from qconvert.planning.plan import Job, Plan
+from qconvert.planning.plan import Plan, TensorJob
 from qconvert.runtime.device import Device
-from qconvert.runtime.executor import Order, Workers
-from qconvert.runtime.scheduler import Crew
+from qconvert.runtime.executor import Executor, TaskBatch
+from qconvert.runtime.scheduler import Scheduler
 from qconvert.schemes.scheme import Scheme
-from qconvert.weights.views import Rescaling
+from qconvert.weights.views import FoldScales
 
 _HEADROOM = 2.0
 """For the largest scale that a search tries."""
 
 
-def shared_scales(plan: Plan, vectors: Mapping[str, bytes], workers: Workers, crew: Crew) -> dict[str, float]:
+def shared_scales(
+    plan: Plan, vectors: Mapping[str, bytes], executor: Executor, scheduler: Scheduler
+) -> dict[str, float]:
     jobs = {job.entry.name: job for job in plan.jobs}
     groups = [[jobs[name] for name in names] for names in plan.scale_sharers]
 
-    def size(group: Sequence[Job]) -> int:
+    def size(group: Sequence[TensorJob]) -> int:
         return sum(job.source.nbytes for job in group)
 
-    scales = workers.compute(crew, lambda device, group: shared_scale(group, vectors, device), Order(groups, size))()
+    scales = executor.compute(
+        scheduler, lambda device, group: shared_scale(group, vectors, device), TaskBatch(groups, size)
+    )()
     return {name: scale for names, scale in zip(plan.scale_sharers, scales, strict=True) for name in names}
 
 
-def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Device) -> float:
+def shared_scale(jobs: Sequence[TensorJob], vectors: Mapping[str, bytes], device: Device) -> float:
     """A power of two, so that its inverse, which the layout stores, is exact."""
     largest = 2.0**-100
     for job in jobs:
@@ -39,10 +43,10 @@ def shared_scale(jobs: Sequence[Job], vectors: Mapping[str, bytes], device: Devi
     return float(2.0 ** math.ceil(math.log2(largest)))
 
 
-def _peak(job: Job, vectors: Mapping[str, bytes], device: Device) -> float:
+def _peak(job: TensorJob, vectors: Mapping[str, bytes], device: Device) -> float:
     def peak(chunks: Iterable[Tensor], _: Kernels) -> float:
         if job.entry.fold:
-            fold = Rescaling.of(job.entry.fold, vectors, device.torch)
+            fold = FoldScales.of(job.entry.fold, vectors, device.torch)
             chunks = (fold.of_rows(rows).apply(chunk) for rows, chunk in numbered(chunks))
         return max(abs(float(end)) for chunk in chunks for end in chunk.aminmax())
 

@@ -13,7 +13,7 @@ from qconvert.nn.matching import Binding, Match
 from qconvert.nn.modules import pack, packed_of, share, unpack, unpack_all
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.runtime.device import open_device
-from qconvert.runtime.scheduler import Crew
+from qconvert.runtime.scheduler import Scheduler
 
 _CPU = torch.device("cpu")
 
@@ -50,8 +50,8 @@ def fill(model: nn.Module, converted: QuantizedCheckpoint, device: str | torch.d
         return sum(part.nbytes for entry in binding.source.entries for part in converted.parts[entry.name].values())
 
     supply = Supply(converted)
-    with Crew(0, None) as crew:
-        tensors = crew.start(read, found.bindings, size, 8 if target and target.type == "cuda" else 2)()
+    with Scheduler(0, None) as scheduler:
+        tensors = scheduler.start(read, found.bindings, size, 8 if target and target.type == "cuda" else 2)()
     supply.wait()
 
     for binding, held in zip(found.bindings, tensors, strict=True):

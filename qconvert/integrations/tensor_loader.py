@@ -15,7 +15,7 @@ from qconvert.layouts import LAYOUTS
 from qconvert.nn.matching import Binding
 from qconvert.nn.packed import StackedExperts, cut, pick
 from qconvert.readers.checkpoint import QuantizedCheckpoint
-from qconvert.readers.tensors import Reader
+from qconvert.readers.tensors import TensorReader
 from qconvert.runtime.device import open_device
 
 
@@ -24,13 +24,13 @@ class Supply:
 
     def __init__(self, converted: QuantizedCheckpoint) -> None:
         self._converted = converted
-        self._readers: dict[torch.device, Reader] = {}
+        self._readers: dict[torch.device, TensorReader] = {}
 
     def read(self, binding: Binding, device: torch.device) -> dict[str, Tensor]:
         """What the entry's module is to hold, by attribute."""
         through = device if device.type == "cuda" else torch.device("cpu")
         if through not in self._readers:
-            self._readers.setdefault(through, Reader(self._converted, open_device(through)))
+            self._readers.setdefault(through, TensorReader(self._converted, open_device(through)))
         reader = self._readers[through]
         with explained_os_errors():
             tensors = (
@@ -43,20 +43,20 @@ class Supply:
             reader.device.wait()
 
 
-def _ordinary(reader: Reader, binding: Binding) -> Tensor:
+def _ordinary(reader: TensorReader, binding: Binding) -> Tensor:
     dtype = binding.slot.dtype
     wanted = dtype if dtype.is_floating_point else None
     bands = [[reader.tensor(replace(entry, fold=None), wanted) for entry in band] for band in binding.source.bands]
     return binding.source.assemble(bands).to(dtype).contiguous()
 
 
-def _parts(reader: Reader, entry: ManifestEntry) -> Parts:
+def _parts(reader: TensorReader, entry: ManifestEntry) -> Parts:
     weight = reader.weight(entry)
     with reader.device.computing(entry.name) as kernels:
         return Parts(**{key: part.contiguous() for key, part in LAYOUTS["native"].write(weight, kernels).items()})
 
 
-def _quantized(reader: Reader, binding: Binding) -> dict[str, Tensor]:
+def _quantized(reader: TensorReader, binding: Binding) -> dict[str, Tensor]:
     packed, source = binding.packed, binding.source
     assert packed is not None
     if isinstance(packed, StackedExperts):

@@ -11,7 +11,7 @@ from qconvert.kernels.hadamard import rotate
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ActivationStats:
     """Float32 means over the tokens X that some rows of a matrix met. Each expert of a fused tensor has its own."""
 
     rows: slice
@@ -23,7 +23,7 @@ class Inputs:
     drift: Tensor | None = None
     """Of DᵀX, where D is what the rounding of earlier layers has taken from these rows' outputs."""
 
-    def through(self, row_scale: Tensor | None, column_scale: Tensor | None, hadamard: int = 0) -> Inputs:
+    def through(self, row_scale: Tensor | None, column_scale: Tensor | None, hadamard: int = 0) -> ActivationStats:
         """For the matrix with its rows multiplied, its columns divided, and then rotated."""
         hessian, magnitude, drift = self.hessian, self.magnitude, self.drift
         if column_scale is not None:
@@ -47,7 +47,7 @@ class Inputs:
         return (matrix @ self.hessian).mul_(matrix).sum(dtype=torch.float64).clamp_(min=0)
 
 
-def output_error(source: Tensor, decoded: Tensor, inputs: list[Inputs]) -> float:
+def output_error(source: Tensor, decoded: Tensor, inputs: list[ActivationStats]) -> float:
     """`‖X (decoded - source)ᵀ‖ / ‖X sourceᵀ‖` over all tokens."""
     whole = sum(one.tokens * float(one.energy(source[one.rows].float())) for one in inputs)
     lost = sum(one.tokens * float(one.energy(decoded[one.rows] - source[one.rows])) for one in inputs)

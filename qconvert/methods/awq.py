@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
-from qconvert.methods.activation_stats import Inputs
-from qconvert.methods.rounding import round_plainly
+from qconvert.methods.activation_stats import ActivationStats
+from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.transform import transformed
 
@@ -23,14 +23,14 @@ _LIMIT = 16.0
 
 
 @dataclass(frozen=True)
-class Reader:
+class Consumer:
     matrix: Tensor
     qspec: QuantSpec
-    inputs: Sequence[Inputs]
+    inputs: Sequence[ActivationStats]
 
 
 @dataclass(frozen=True)
-class Sharing:
+class HeadSharing:
     repeats: int = 1
     head_size: int = 1
 
@@ -39,9 +39,9 @@ class Sharing:
         return heads.mean(dim=1, keepdim=True).expand_as(heads).reshape(-1)
 
 
-def _mean(readers: Sequence[Reader], sharing: Sharing, squared: bool) -> Tensor:
+def _mean(consumers: Sequence[Consumer], sharing: HeadSharing, squared: bool) -> Tensor:
     """Each column's typical input, over the mean of all. A dead one counts as small."""
-    inputs = [one for reader in readers for one in reader.inputs]
+    inputs = [one for consumer in consumers for one in consumer.inputs]
     sizes = sharing.pooled(
         torch.stack([(one.hessian.diagonal() if squared else one.magnitude) * one.tokens for one in inputs]).sum(dim=0)
     )
@@ -52,22 +52,24 @@ def _centred(scales: Tensor) -> Tensor:
     return (scales / scales.log().mean().exp()).clamp_(1 / _LIMIT, _LIMIT)
 
 
-def blended_scales(readers: Sequence[Reader], balance: Tensor, sharing: Sharing) -> Tensor:
+def blended_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing) -> Tensor:
     """Halfway between the data-free `balance` and the inputs' sizes, for methods that weigh columns themselves."""
-    return _centred((balance / _mean(readers, sharing, squared=True) ** 0.25).sqrt())
+    return _centred((balance / _mean(consumers, sharing, squared=True) ** 0.25).sqrt())
 
 
-def searched_scales(readers: Sequence[Reader], balance: Tensor, sharing: Sharing, kernels: Kernels) -> Tensor:
+def searched_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, kernels: Kernels) -> Tensor:
     """The powers of `balance` and of the inputs' sizes that lose least output (AWQ, arXiv 2306.00978)."""
-    sizes = _mean(readers, sharing, squared=False)
+    sizes = _mean(consumers, sharing, squared=False)
     candidates = [_centred(balance**first / sizes**second) for first, second in _POWERS]
-    trials = sorted(((r, one) for r in readers for one in r.inputs), key=lambda pair: -pair[1].tokens)[:_MOST_TRIALS]
+    trials = sorted(((r, one) for r in consumers for one in r.inputs), key=lambda pair: -pair[1].tokens)[:_MOST_TRIALS]
     losses = sizes.new_zeros(len(candidates), dtype=torch.float64)
-    for reader, inputs in trials:
-        rows = reader.matrix[inputs.rows]
-        sample, qspec = rows[:: max(1, len(rows) // _SAMPLED_ROWS)].float().contiguous(), reader.qspec
+    for consumer, inputs in trials:
+        rows = consumer.matrix[inputs.rows]
+        sample, qspec = rows[:: max(1, len(rows) // _SAMPLED_ROWS)].float().contiguous(), consumer.qspec
         for index, scales in enumerate(candidates):
-            rounded = round_plainly(transformed(sample, scales, qspec.hadamard), qspec.scheme, kernels).decode(kernels)
+            rounded = round_to_nearest(transformed(sample, scales, qspec.hadamard), qspec.scheme, kernels).decode(
+                kernels
+            )
             lost = transformed(rounded, None, qspec.hadamard) * scales - sample
             losses[index] += inputs.energy(lost) * (inputs.tokens * len(rows) / len(sample))
     return candidates[int(losses.nan_to_num(torch.inf).argmin())]

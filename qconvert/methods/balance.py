@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
-from qconvert.models.smoothing import Link
+from qconvert.models.smoothing import SmoothingGroup
 
 _ROUNDS = 2
 _CAP = 16.0
@@ -51,8 +51,8 @@ def pooled(scales: Tensor, weights: Sequence[int]) -> Tensor:
     return (scales.square() * shares[:, None]).sum(dim=0).sqrt()
 
 
-def link_vectors(link: Link, scales: Tensor) -> dict[str, Tensor]:
+def group_vectors(group: SmoothingGroup, scales: Tensor) -> dict[str, Tensor]:
     """The vectors for the feeder's rows and the readers' columns, by name."""
-    rows = torch.cat([scales.new_ones(link.feeder.shape[0] - link.length), scales])
-    columns = scales.view(-1, 1, link.head_size).expand(-1, link.repeats, -1).reshape(-1)
-    return {link.rows_vector: rows, link.columns_vector: columns}
+    rows = torch.cat([scales.new_ones(group.producer.shape[0] - group.length), scales])
+    columns = scales.view(-1, 1, group.head_size).expand(-1, group.repeats, -1).reshape(-1)
+    return {group.rows_vector: rows, group.columns_vector: columns}

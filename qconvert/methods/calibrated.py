@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
-from qconvert.methods.activation_stats import Inputs
-from qconvert.methods.awq import Reader, Sharing, blended_scales, searched_scales
+from qconvert.methods.activation_stats import ActivationStats
+from qconvert.methods.awq import Consumer, HeadSharing, blended_scales, searched_scales
 from qconvert.methods.balance import column_scales
 from qconvert.methods.gptq import Decomposition, Unsolvable, cholesky, round_with_feedback
 from qconvert.methods.low_rank import low_rank_factors
-from qconvert.methods.rounding import round_searched
+from qconvert.methods.rounding import round_with_search
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import transformed
@@ -25,16 +25,18 @@ class Approach:
     damping: float = 0.01
 
 
-def scales_for(readers: list[Reader], method: str, balance: Tensor, sharing: Sharing, kernels: Kernels) -> Tensor:
+def scales_for(
+    consumers: list[Consumer], method: str, balance: Tensor, sharing: HeadSharing, kernels: Kernels
+) -> Tensor:
     if method == "awq":
-        return searched_scales(readers, balance, sharing, kernels)
-    return blended_scales(readers, balance, sharing)
+        return searched_scales(consumers, balance, sharing, kernels)
+    return blended_scales(consumers, balance, sharing)
 
 
 def quantize_calibrated(
     matrix: Tensor,
     qspec: QuantSpec,
-    inputs: list[Inputs],
+    inputs: list[ActivationStats],
     approach: Approach,
     kernels: Kernels,
     outer: Tensor | None = None,
@@ -42,8 +44,8 @@ def quantize_calibrated(
     """Rows that `inputs` leaves out are rounded as if all columns mattered alike."""
     column_scale = None
     if qspec.column_scale:
-        readers, balance = [Reader(matrix, qspec, inputs)], column_scales(matrix, kernels)
-        column_scale = scales_for(readers, approach.method, balance, Sharing(), kernels).bfloat16()
+        consumers, balance = [Consumer(matrix, qspec, inputs)], column_scales(matrix, kernels)
+        column_scale = scales_for(consumers, approach.method, balance, HeadSharing(), kernels).bfloat16()
     target = transformed(matrix, column_scale, qspec.hadamard).to(torch.float32, copy=True)
     inputs = [one.through(None, column_scale, qspec.hadamard) for one in inputs]
 
@@ -58,7 +60,7 @@ def quantize_calibrated(
                 target[one.rows] += decomposition.solve(one.drift).mul_(alive * approach.drift)
     if not target.isfinite().all():
         raise Unsolvable("the correction is not finite")
-    weight = round_searched(target, qspec.scheme, kernels, outer=outer, emphasis=0.0, importance=importance)
+    weight = round_with_search(target, qspec.scheme, kernels, outer=outer, emphasis=0.0, importance=importance)
     del importance
     if parts:
         weight = replace(weight, codes=round_with_feedback(target, weight, parts, kernels))
@@ -69,7 +71,7 @@ def quantize_calibrated(
     return replace(weight, column_scale=column_scale, hadamard=qspec.hadamard)
 
 
-def _weighted_factors(lost: Tensor, inputs: list[Inputs], rank: int, damping: float) -> tuple[Tensor, Tensor]:
+def _weighted_factors(lost: Tensor, inputs: list[ActivationStats], rank: int, damping: float) -> tuple[Tensor, Tensor]:
     """The pair that restores most output (QERA, arXiv 2410.06040).
 
     With the Hessian as C Cᵀ that is SVD(lost C) C⁻¹, which is `lost` projected onto the leading left singular vectors.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels, reference
 from qconvert.kernels.quantize.blocks import FEEDBACK_COLUMNS
-from qconvert.methods.activation_stats import Inputs
+from qconvert.methods.activation_stats import ActivationStats
 from qconvert.weights.quantized import QuantizedWeight
 
 
@@ -39,7 +39,7 @@ class Decomposition:
     roots: Tensor
 
     @classmethod
-    def of(cls, inputs: Inputs, damping: float) -> Decomposition:
+    def of(cls, inputs: ActivationStats, damping: float) -> Decomposition:
         rising = inputs.hessian.diagonal().argsort(stable=True)
         hessian = inputs.hessian[rising[:, None], rising]
         hessian.diagonal().add_(inputs.ridge(damping))

@@ -10,7 +10,7 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods.balance import column_scales
 from qconvert.methods.low_rank import low_rank_factors
-from qconvert.methods.rounding import round_plainly, round_searched
+from qconvert.methods.rounding import round_to_nearest, round_with_search
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import transformed
@@ -48,8 +48,8 @@ def rounder(
     qspec: QuantSpec, method: str, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None
 ) -> Rounder:
     if method == "rtn":
-        return partial(round_plainly, scheme=qspec.scheme, kernels=kernels, seed=seed, outer=outer)
-    search = partial(round_searched, scheme=qspec.scheme, kernels=kernels, seed=seed, outer=outer)
+        return partial(round_to_nearest, scheme=qspec.scheme, kernels=kernels, seed=seed, outer=outer)
+    search = partial(round_with_search, scheme=qspec.scheme, kernels=kernels, seed=seed, outer=outer)
     return partial(search, emphasis=0.0) if qspec.hadamard else search  # after a rotation, no weight is special
 
 

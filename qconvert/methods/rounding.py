@@ -14,7 +14,7 @@ from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
 
 
-def round_plainly(
+def round_to_nearest(
     matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None
 ) -> QuantizedWeight:
     """Map each block's range onto the grid. With a seed, rounding is stochastic.
@@ -29,14 +29,16 @@ def round_plainly(
     nested = scheme.scale if isinstance(scheme.scale, Scheme) else None
     stored: Tensor | QuantizedWeight = scale
     if nested:
-        stored = round_plainly(scale, nested, kernels) if outer is None else scales_under(outer, scale, nested, kernels)
+        stored = (
+            round_to_nearest(scale, nested, kernels) if outer is None else scales_under(outer, scale, nested, kernels)
+        )
     weight = _assemble(matrix, scheme, codes, stored, zero, kernels)
     if seed is not None or (nested and isinstance(nested.grid, FloatGrid)):
         return replace(weight, codes=kernels.encode(matrix, scheme, weight.scales(kernels), zero, seed))
     return weight
 
 
-def round_searched(
+def round_with_search(
     matrix: Tensor,
     scheme: Scheme,
     kernels: Kernels,
@@ -52,7 +54,7 @@ def round_searched(
     `importance`, of the matrix's shape, weighs the errors further.
     """
     if outer is not None and not isinstance(scheme.scale, Scheme):  # nothing is left to search for
-        return round_plainly(matrix, scheme, kernels, seed, outer)
+        return round_to_nearest(matrix, scheme, kernels, seed, outer)
     shape = scheme.scale_shape(shape_of(matrix))
     blocks = to_blocks(matrix, scheme)
     low, high = kernels.ranges(blocks)

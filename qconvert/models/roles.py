@@ -17,7 +17,7 @@ CONV1D_NAMES = r"c_attn|q_attn|c_fc|c_proj"
 _SMALL_CONVOLUTION, _SMALL_SHARE = 2**17, 0.03
 
 
-class Model:
+class ModelInfo:
     """Facts about the whole checkpoint that a rule may need."""
 
     def __init__(self, tensors: Mapping[str, TensorSpec], config: Json | None) -> None:
@@ -82,7 +82,7 @@ class Model:
         return any(name.endswith("weight") for name in self.tensors)
 
 
-Test = Callable[[TensorSpec, Model], object]
+Test = Callable[[TensorSpec, ModelInfo], object]
 
 
 def _named(pattern: str) -> Test:
@@ -99,18 +99,18 @@ def _axes(*counts: int) -> Test:
     return lambda tensor, _: len(tensor.shape) in counts
 
 
-def _outside_blocks(tensor: TensorSpec, _: Model) -> bool:
+def _outside_blocks(tensor: TensorSpec, _: ModelInfo) -> bool:
     return len(tensor.shape) == 2 and not re.search(r"(^|\.)\d+\.", tensor.name)
 
 
-def _row_for_each_token(tensor: TensorSpec, model: Model) -> bool:
+def _row_for_each_token(tensor: TensorSpec, model: ModelInfo) -> bool:
     rows, columns = tensor.shape
     if isinstance(tokens := model.setting("vocab_size"), int):
         return tokens <= rows <= tokens * 1.02 and rows != columns
     return rows >= 20_000 and rows >= 6 * columns
 
 
-def _experts_inputs_first(tensor: TensorSpec, model: Model) -> bool:
+def _experts_inputs_first(tensor: TensorSpec, model: ModelInfo) -> bool:
     """Fused experts are [experts, out, in] in most models, and [experts, in, out] in a few.
 
     One stack may be square, so the two of a layer are read together: one leads from the model's width to the experts'
@@ -194,11 +194,11 @@ RULES = (
 )  # fmt: skip
 
 
-def rule_for(tensor: TensorSpec, model: Model) -> Rule:
+def rule_for(tensor: TensorSpec, model: ModelInfo) -> Rule:
     return next(rule for rule in RULES if rule.test(tensor, model))
 
 
-def view_for(tensor: TensorSpec, model: Model) -> str:
+def view_for(tensor: TensorSpec, model: ModelInfo) -> str:
     """How a tensor becomes an [out, in] matrix, so that blocks run along the layer's inputs."""
     if _FUSED_EXPERTS(tensor, model):
         return TRANSPOSED if _experts_inputs_first(tensor, model) else COLUMNS_LAST

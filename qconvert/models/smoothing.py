@@ -6,11 +6,11 @@ from qconvert.containers.safetensors import TensorSpec
 
 
 @dataclass(frozen=True)
-class Link:
-    """One vector of column scales, shared by `readers` and folded into `feeder`."""
+class SmoothingGroup:
+    """One vector of column scales, shared by `consumers` and folded into `producer`."""
 
-    feeder: TensorSpec
-    readers: tuple[str, ...]
+    producer: TensorSpec
+    consumers: tuple[str, ...]
     """Those that are to be balanced. Kept readers, such as routers, follow them."""
     length: int
     norm_offset: int | None = None
@@ -21,9 +21,9 @@ class Link:
 
     @property
     def rows_vector(self) -> str:
-        return self.feeder.name
+        return self.producer.name
 
     @property
     def columns_vector(self) -> str:
-        same = self.repeats == 1 and self.length == self.feeder.shape[0]
-        return self.feeder.name if same else f"{self.feeder.name}:readers"
+        same = self.repeats == 1 and self.length == self.producer.shape[0]
+        return self.producer.name if same else f"{self.producer.name}:readers"

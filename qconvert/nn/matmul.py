@@ -23,7 +23,7 @@ from qconvert.weights.quantized import QuantizedWeight
 
 if TYPE_CHECKING:
     from qconvert.kernels.matmul.launcher import Repeat
-    from qconvert.kernels.matmul.triton_ops import Kernels
+    from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
 REQUANTIZE_ABOVE = 256
 """With fewer tokens, rounding a weight again to 8 bits takes longer than the faster product saves."""
@@ -51,7 +51,7 @@ class Product:
     def __init__(self, qspec: QuantSpec, device: torch.device, card: Card | None) -> None:
         self._qspec, self._device = qspec, device
         self._card = card if qspec.shape[1] <= WIDEST else None
-        self._stacked: dict[Stack, Kernels] = {}
+        self._stacked: dict[Stack, TritonMatmul] = {}
         self._kernels = self._kernels_of(Stack()) if self._card else None
         self._in_registers = decodes_in_registers(qspec)
         self._expands = self._kernels is not None and self._in_registers and qspec.hadamard <= 128
@@ -62,12 +62,12 @@ class Product:
         large_table = isinstance(qspec.scheme.grid, TableGrid) and qspec.scheme.grid.bits > 4
         self._tiled_tokens = 0 if large_table else _TILED_TOKENS
 
-    def _kernels_of(self, stack: Stack) -> Kernels:
-        from qconvert.kernels.matmul.triton_ops import Kernels
+    def _kernels_of(self, stack: Stack) -> TritonMatmul:
+        from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
         assert self._card
         if stack not in self._stacked:
-            self._stacked[stack] = Kernels(self._qspec, self._device, self._card, stack)
+            self._stacked[stack] = TritonMatmul(self._qspec, self._device, self._card, stack)
         return self._stacked[stack]
 
     def _weight(self, parts: Parts) -> QuantizedWeight:
@@ -132,7 +132,7 @@ class Product:
             return self._kernels.repeat_vector(x, tokens, parts, bias, y)
         return None
 
-    def _eight_bit_weight(self, kernels: Kernels, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
+    def _eight_bit_weight(self, kernels: TritonMatmul, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
         if self._as_stored:
             return parts.codes, parts.scale
         return kernels.requantize(parts, kind, None if self._in_registers else self._core(parts, torch.float32))

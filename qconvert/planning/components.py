@@ -16,7 +16,7 @@ _BY_DEFAULT = re.compile(r"(^|_)(unet|transformer|prior|controlnet|text_encoder)
 LEFT_ALONE = "component that is no denoiser or text encoder"
 
 
-def share_out(recipe: Recipe, models: Mapping[str, Checkpoint]) -> dict[str, Recipe | str]:
+def component_recipes(recipe: Recipe, models: Mapping[str, Checkpoint]) -> dict[str, Recipe | str]:
     """For each component its recipe, or why it is copied.
 
     A glob that starts with a component's name applies to that one. Any other applies to all that are quantized.

@@ -8,7 +8,7 @@ from qconvert.errors import QConvertError
 from qconvert.formatting import size
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.chunking import WAITING_SHARE, bytes_per_weight
-from qconvert.planning.plan import Job, Plan
+from qconvert.planning.plan import Plan, TensorJob
 from qconvert.schemes.scheme import ceil_div
 
 
@@ -30,7 +30,7 @@ def check_memory(plan: Plan, on_text: bool) -> None:
         )
 
 
-def _least(job: Job) -> tuple[int, str, str]:
+def _least(job: TensorJob) -> tuple[int, str, str]:
     """The lowest limit that a job can meet, what takes that much, and another way out."""
     name, qspec, weights, way_out = job.entry.name, job.entry.qspec, job.source.size, ""
     if qspec and job.chunking.step:
@@ -48,7 +48,7 @@ def _least(job: Job) -> tuple[int, str, str]:
 
 def _calibration_bytes(plan: Plan, tokens: int) -> int:
     """The largest block, beside what stays in memory throughout, all in float32."""
-    blocks: dict[str, list[Job]] = defaultdict(list)
+    blocks: dict[str, list[TensorJob]] = defaultdict(list)
     outside = 0
     for job in plan.jobs:
         if numbered := re.match(r"(.*?\.)??\d+\.", job.entry.name):
@@ -60,7 +60,7 @@ def _calibration_bytes(plan: Plan, tokens: int) -> int:
     return outside + max((_block_bytes(jobs, tokens) for jobs in blocks.values()), default=0)
 
 
-def _block_bytes(jobs: list[Job], tokens: int) -> int:
+def _block_bytes(jobs: list[TensorJob], tokens: int) -> int:
     shapes = [job.qspec.shape for job in jobs if job.calibrated]
     if not shapes:
         return 4 * sum(job.source.size for job in jobs)

@@ -17,18 +17,18 @@ from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.module_names import fused_into
-from qconvert.models.roles import Model
+from qconvert.models.roles import ModelInfo
 from qconvert.planning.chunking import WAITING_SHARE, Chunking, chunking_for
 from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import Choice, choose, scheme_text
-from qconvert.planning.smoothing import Folding, plan_folds
+from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, json_number
 from qconvert.schemes.scheme import QuantSpec, Scheme
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TensorResult:
     entry: ManifestEntry
     error: ErrorMetrics | None = None
     output_error: float | None = None
@@ -43,7 +43,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Job:
+class TensorJob:
     """One source tensor, and where its parts go. Jobs are independent of each other, and can be pickled."""
 
     source: TensorLocation
@@ -70,9 +70,9 @@ class Job:
 
     def finished(
         self, source_checksum: str, checksums: Mapping[str, str], error: ErrorMetrics | None = None
-    ) -> Outcome:
+    ) -> TensorResult:
         parts = {key: Part(part.name, checksums[key]) for key, part in self.entry.parts.items()}
-        return Outcome(replace(self.entry, parts=parts, source_checksum=source_checksum), error)
+        return TensorResult(replace(self.entry, parts=parts, source_checksum=source_checksum), error)
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,11 @@ class Shard:
 class Plan:
     source: Checkpoint
     recipe: Recipe
-    jobs: Sequence[Job]
+    jobs: Sequence[TensorJob]
     shards: Sequence[Shard]
     manifest: Manifest
     """With blank checksums and fold vectors."""
-    folding: Folding
+    smoothing: SmoothingPlan
     scale_sharers: Sequence[Sequence[str]]
     """Sets of tensors that share their outermost scale: that of all weights, or of all scales."""
     adapter: Shard | None
@@ -153,17 +153,17 @@ def adapter_specs(entry: ManifestEntry, layout: Layout) -> dict[str, TensorSpec]
 
 
 def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None) -> Plan:
-    layout, model = LAYOUTS[recipe.layout], Model(source.tensors, source.config)
+    layout, model = LAYOUTS[recipe.layout], ModelInfo(source.tensors, source.config)
     choices, notes = choose(model, recipe)
-    folding = Folding() if layout.holds_extras else plan_folds(model, choices, source.is_folder)
+    smoothing = SmoothingPlan() if layout.holds_extras else plan_smoothing(model, choices, source.is_folder)
     headers, names = source.shards, source.shard_names()
     if layout.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
-    entries, specs = _records(headers, choices, folding, layout)
+    entries, specs = _records(headers, choices, smoothing, layout)
 
     in_adapter = [spec for entry in entries for spec in adapter_specs(entry, layout).values()]
     adapter_file = adapter.place(layout, adapter.WEIGHTS) if in_adapter else ""
-    blank_folds = {name: bytes(4 * length) for name, length in folding.lengths.items()}
+    blank_folds = {name: bytes(4 * length) for name, length in smoothing.lengths.items()}
     manifest = Manifest(layout.name, names, PLACEHOLDER_CHECKSUM, entries, blank_folds, adapter_file)
     placed: dict[str, TensorLocation] = {}
 
@@ -186,19 +186,19 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
         seed = int(checksum(f"{recipe.seed} {entry.name}".encode()), 16) % 2**31
         tensor = source.tensors[entry.name]
         chunking = chunking_for(tensor, entry, layout, max_memory)
-        jobs.append(Job(tensor, entry, targets, choices[entry.name], seed, chunking))
+        jobs.append(TensorJob(tensor, entry, targets, choices[entry.name], seed, chunking))
 
     written = _written_files(source, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
     require_listable(source.path, copied)
-    notes += [*_notes_on_files(source, layout, written), *folding.notes]
+    notes += [*_notes_on_files(source, layout, written), *smoothing.notes]
     notes += filter(None, [layout.misreading(entries)])
     sharers = _scale_sharers(jobs, layout)
-    return Plan(source, recipe, jobs, shards, manifest, folding, sharers, lora, written, copied, notes, max_memory)
+    return Plan(source, recipe, jobs, shards, manifest, smoothing, sharers, lora, written, copied, notes, max_memory)
 
 
 def _records(
-    headers: Sequence[Header], choices: Mapping[str, Choice], folding: Folding, layout: Layout
+    headers: Sequence[Header], choices: Mapping[str, Choice], smoothing: SmoothingPlan, layout: Layout
 ) -> tuple[list[ManifestEntry], dict[str, dict[str, TensorSpec]]]:
     entries: list[ManifestEntry] = []
     specs: dict[str, dict[str, TensorSpec]] = {}
@@ -208,7 +208,7 @@ def _records(
         for name, tensor in header.tensors.items():
             c = choices[name]
             spec, qspec = TensorSpec(name, tensor.dtype, tensor.shape), c.qspec and _labelled(c.qspec, namesakes)
-            entry = ManifestEntry(spec, index, c.role, {}, qspec, c.kept, c.view, c.rounding, folding.folds.get(name))
+            entry = ManifestEntry(spec, index, c.role, {}, qspec, c.kept, c.view, c.rounding, smoothing.folds.get(name))
             specs[name] = stored_specs(entry, layout)
             entries.append(replace(entry, parts={key: Part(part.name) for key, part in specs[name].items()}))
             for part in specs[name].values():
@@ -228,7 +228,7 @@ def _labelled(qspec: QuantSpec, namesakes: dict[str, list[Scheme]]) -> QuantSpec
     return qspec
 
 
-def _scale_sharers(jobs: Sequence[Job], layout: Layout) -> list[list[str]]:
+def _scale_sharers(jobs: Sequence[TensorJob], layout: Layout) -> list[list[str]]:
     sharers = defaultdict(list)
     for job in jobs:
         if (qspec := job.entry.qspec) and job.choice.method != REPACK and layout.shares_tensor_scale(qspec.scheme):

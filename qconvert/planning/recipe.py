@@ -86,7 +86,7 @@ class Override:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class CalibrationConfig:
     """How much text the model is run on, and what is done with it. The text itself is no part of a recipe."""
 
     windows: int = 128
@@ -119,7 +119,7 @@ class Recipe:
     target_size: int | None = None
     tables: Mapping[str, Json] = field(default_factory=dict)
     """The user's own schemes, by name."""
-    calibration: Calibration | None = None
+    calibration: CalibrationConfig | None = None
 
     def __post_init__(self) -> None:
         check_option("layout", self.layout, str, among=LAYOUTS)
@@ -152,7 +152,7 @@ class Recipe:
         methods = {settings.method for settings in (self.settings, *(o.settings for o in self.overrides))}
         sizes: Json = {key: value for key, value in (("windows", windows), ("length", length)) if value is not None}
         if given or self.calibration or methods & {*NEED_CALIBRATION}:
-            return replace(self, calibration=replace(self.calibration or Calibration(), **sizes))
+            return replace(self, calibration=replace(self.calibration or CalibrationConfig(), **sizes))
         if sizes:
             raise QConvertError(f"--calibration-{next(iter(sizes))} needs --calibration, or --method awq or gptq.")
         return self
@@ -248,9 +248,9 @@ def _require_known(document: Json, *known: str) -> None:
             raise QConvertError(f"There is no option '{key}' here. {nearest(key, known)}")
 
 
-def _calibration(document: Json) -> Calibration:
-    _require_known(document, *(option.name for option in fields(Calibration)))
-    return Calibration(**document)
+def _calibration(document: Json) -> CalibrationConfig:
+    _require_known(document, *(option.name for option in fields(CalibrationConfig)))
+    return CalibrationConfig(**document)
 
 
 def _settings(document: Json, *others: str) -> Settings:

@@ -7,7 +7,7 @@ from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.layouts import LAYOUTS, Layout
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.module_names import fused_into
-from qconvert.models.roles import Model, rule_for
+from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.planning.recipe import Recipe
 from qconvert.schemes.grids import E2M1, IntGrid
 from qconvert.schemes.presets import GROUP, ROW, TENSOR, named, parse_scheme
@@ -17,7 +17,7 @@ REPACK = "repack"
 """The method of a tensor that keeps its codes."""
 
 
-def repacked_qspecs(model: Model, recipe: Recipe) -> tuple[dict[str, QuantSpec | str], list[str]]:
+def repacked_qspecs(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, QuantSpec | str], list[str]]:
     """For each quantized tensor its new form, or why the layout needs it decoded; and notes for the user.
 
     There are none if the source must be rounded again.

@@ -12,7 +12,7 @@ from qconvert.errors import QConvertError, nearest
 from qconvert.formatting import counted
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.models.roles import Model, rule_for, view_for
+from qconvert.models.roles import ModelInfo, rule_for, view_for
 from qconvert.planning.constraints import check_alike, fused_sets, settle_group
 from qconvert.planning.recipe import NEED_CALIBRATION, Recipe, Settings
 from qconvert.planning.repacking import REPACK, repacked_qspecs, rounded_again
@@ -75,7 +75,7 @@ class Names:
         return found
 
 
-def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
+def choose(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
     """A choice for each tensor, and notes for the user."""
     layout, custom = LAYOUTS[recipe.layout], recipe.custom_schemes()
     fates, notes = repacked_qspecs(model, recipe)
@@ -101,7 +101,7 @@ def choose(model: Model, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
     return {name: c if c.qspec else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
 
 
-def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model: Model, layout: Layout) -> None:
+def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model: ModelInfo, layout: Layout) -> None:
     """Keep what the layout's runtimes need in floats, and what they fuse with that."""
     for name, scheme in schemes.items():
         choice = choices[name]
@@ -133,7 +133,7 @@ def _assign_qspecs(
     return notes
 
 
-def _ties(model: Model) -> Callable[[set[str]], set[str]]:
+def _ties(model: ModelInfo) -> Callable[[set[str]], set[str]]:
     """Adds to some names the others of the same bytes, as a file of torch.save may have them."""
     homes: dict[str, object] = {}
     sharing = defaultdict(set)
@@ -145,7 +145,7 @@ def _ties(model: Model) -> Callable[[set[str]], set[str]]:
 
 
 def _by_name(
-    model: Model, recipe: Recipe, repacked: Mapping[str, QuantSpec | str]
+    model: ModelInfo, recipe: Recipe, repacked: Mapping[str, QuantSpec | str]
 ) -> tuple[dict[str, Choice], dict[str, Settings]]:
     """What is kept, by the rules and the recipe's globs; and the settings of the tensors that an override names."""
     names, tied = Names(model.tensors), _ties(model)
@@ -202,7 +202,7 @@ def _scheme(settings: Settings, layout: Layout, custom: Mapping[str, Scheme]) ->
     return scheme
 
 
-def _check(choices: Mapping[str, Choice], model: Model, layout: Layout) -> None:
+def _check(choices: Mapping[str, Choice], model: ModelInfo, layout: Layout) -> None:
     if not any(choice.qspec for choice in choices.values()):
         largest = sorted(model.tensors.values(), key=lambda tensor: -tensor.nbytes)[:3]
         reasons = "; ".join(f"{t.name}: {choices[t.name].kept}" for t in largest) or "there are no tensors"

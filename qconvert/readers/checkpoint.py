@@ -31,7 +31,7 @@ from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import Tool
-from qconvert.models.roles import Model, rule_for
+from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.planning.plan import adapter_specs, stored_specs
 from qconvert.readers.detection import TOOLS_FILES, adopted
 from qconvert.reports.report import Problem, TensorReport
@@ -204,7 +204,7 @@ def _foreign(stored: Checkpoint) -> QuantizedCheckpoint:
         raise NotQuantizedError(f"{stored.path} was not quantized by qconvert, nor by another tool.")
     tool, ordinary = found
     converted = QuantizedCheckpoint(stored.path, tool, ordinary, headers=list(stored.shards))
-    model = Model(ordinary.tensors, ordinary.config)
+    model = ModelInfo(ordinary.tensors, ordinary.config)
     for index, header in enumerate(ordinary.shards):
         for name, tensor in header.tensors.items():
             parts = dict(tensor.parts) if isinstance(tensor, QuantizedTensor) else {KEPT_PART: tensor}

@@ -12,11 +12,11 @@ from qconvert.reports.report import Problem
 from qconvert.runtime.device import Device
 from qconvert.weights.measure import decoded_matrix
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight, saturating_cast
-from qconvert.weights.views import Rescaling, from_matrix
+from qconvert.weights.views import FoldScales, from_matrix
 
 
 @dataclass(frozen=True)
-class Reader:
+class TensorReader:
     converted: QuantizedCheckpoint
     device: Device
 
@@ -40,8 +40,8 @@ class Reader:
         with self.device.computing(entry.name) as kernels:
             return self.converted.weight(entry, parts, kernels)
 
-    def fold(self, entry: ManifestEntry) -> Rescaling | None:
-        return Rescaling.of(entry.fold, self.converted.vectors, self.device.torch) if entry.fold else None
+    def fold(self, entry: ManifestEntry) -> FoldScales | None:
+        return FoldScales.of(entry.fold, self.converted.vectors, self.device.torch) if entry.fold else None
 
     def tensor(self, entry: ManifestEntry, dtype: torch.dtype | None) -> Tensor:
         """The ordinary tensor, in the source's shape and with any fold undone. `dtype` applies to floats."""

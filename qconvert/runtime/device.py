@@ -38,7 +38,7 @@ class Device:
         self.torch, self.model = device, "cpu"
         self.kernels: Kernels = kernels_for(device)
         self.threads = 2  # one computes, on all of torch's threads, while the other reads or writes
-        self.crowded: set[str] = set()
+        self.out_of_memory: set[str] = set()
         """The tensors that ran out of memory, and were done again in smaller chunks."""
         self._computing, self._entrance = threading.Lock(), threading.Lock()
         self._occupants, self._left = 0, threading.Condition()
@@ -122,7 +122,7 @@ class Device:
         return (memory[start : start + CHUNK_BYTES] for start in range(0, len(memory), CHUNK_BYTES))
 
 
-class _Lane:
+class _CopyStream:
     """One thread's way to the GPU: a stream, and a pinned buffer. While it waits for a copy, the others go on."""
 
     def __init__(self, device: torch.device) -> None:
@@ -151,11 +151,11 @@ class Gpu(Device):
         torch.cuda.default_stream(self.torch).synchronize()
 
     @contextmanager
-    def _lane(self) -> Iterator[_Lane]:
+    def _lane(self) -> Iterator[_CopyStream]:
         with self.current():  # a new thread starts on the first card, and would open a context there
             if not hasattr(self._local, "lane"):
-                self._local.lane = _Lane(self.torch)
-            lane: _Lane = self._local.lane
+                self._local.lane = _CopyStream(self.torch)
+            lane: _CopyStream = self._local.lane
             # Queued kernels may still be writing the tensor, or using the memory that it was just given.
             lane.stream.wait_stream(torch.cuda.default_stream(self.torch))
             with torch.cuda.stream(lane.stream):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Generic
 
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.runtime.scheduler import Crew, Item, Result
+from qconvert.runtime.scheduler import Item, Result, Scheduler
 from qconvert.runtime.startup import start_devices
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Order(Generic[Item, Result]):
+class TaskBatch(Generic[Item, Result]):
     """Items that may be done in any order, anywhere, and more than once. The functions run in this process."""
 
     items: Sequence[Item]
@@ -30,23 +30,23 @@ class Order(Generic[Item, Result]):
     """The staged files that an item writes, the main one first."""
 
 
-class Workers(ABC):
+class Executor(ABC):
     """Work and items may be pickled, so they should hold no more than they need.
 
-    `stream` and `compute` start the work, within `crew`'s limits and progress, and return a function that waits for it.
+    `stream` and `compute` start the work, within `scheduler`'s limits and progress, and return a function that waits for it.
     """
 
     remote = False
 
     @abstractmethod
     def stream(
-        self, crew: Crew, work: Callable[[Item], Result], order: Order[Item, Result]
+        self, scheduler: Scheduler, work: Callable[[Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
         """Work that only reads and writes."""
 
     @abstractmethod
     def compute(
-        self, crew: Crew, work: Callable[[Device, Item], Result], order: Order[Item, Result]
+        self, scheduler: Scheduler, work: Callable[[Device, Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
         """Work that holds its item on a device."""
 
@@ -55,7 +55,7 @@ class Workers(ABC):
         """Get ready now, and not at the first use. Call it before importing torch, which a GPU's start can overlap."""
 
     @abstractmethod
-    def unspread(self, what: str) -> list[str]:
+    def single_device_note(self, what: str) -> list[str]:
         """A note that something ran on `device` alone, if there are other workers."""
 
     @abstractmethod
@@ -78,11 +78,11 @@ class Workers(ABC):
 
     @property
     @abstractmethod
-    def crowded(self) -> set[str]:
+    def out_of_memory(self) -> set[str]:
         """The tensors that ran out of memory, and were done again in smaller chunks."""
 
 
-class Machine(Workers):
+class LocalExecutor(Executor):
     """Threads of this process, on one device or on several."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -100,20 +100,20 @@ class Machine(Workers):
         return devices
 
     def stream(
-        self, crew: Crew, work: Callable[[Item], Result], order: Order[Item, Result]
+        self, scheduler: Scheduler, work: Callable[[Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
-        return crew.start(partial(_do, work, order), order.items, order.size)
+        return scheduler.start(partial(_do, work, tasks), tasks.items, tasks.size)
 
     def compute(
-        self, crew: Crew, work: Callable[[Device, Item], Result], order: Order[Item, Result]
+        self, scheduler: Scheduler, work: Callable[[Device, Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
-        works = [partial(_do, partial(work, device), order) for device in self._devices]
-        return crew.spread(works, order.items, order.size, self.device.threads)
+        works = [partial(_do, partial(work, device), tasks) for device in self._devices]
+        return scheduler.spread(works, tasks.items, tasks.size, self.device.threads)
 
     def open(self) -> None:
         _ = self._devices
 
-    def unspread(self, what: str) -> list[str]:
+    def single_device_note(self, what: str) -> list[str]:
         return [f"{what} cannot be spread, and ran on {self.device} alone."] if self._names[1:] else []
 
     def require(self, files: Iterable[Path]) -> None:
@@ -134,12 +134,12 @@ class Machine(Workers):
         return f"{','.join(str(device.torch) for device in self._devices)}: {self.device.kind}"
 
     @property
-    def crowded(self) -> set[str]:
-        return {name for device in self._devices for name in device.crowded}
+    def out_of_memory(self) -> set[str]:
+        return {name for device in self._devices for name in device.out_of_memory}
 
 
-def _do(work: Callable[[Item], Result], order: Order[Item, Result], item: Item) -> Result:
+def _do(work: Callable[[Item], Result], tasks: TaskBatch[Item, Result], item: Item) -> Result:
     result = work(item)
-    if order.done:
-        order.done(item, result)
+    if tasks.done:
+        tasks.done(item, result)
     return result

@@ -21,7 +21,7 @@ IN_FLIGHT_BYTES = 768 * 2**20
 """Tensors held at once on a device add up to no more than this. A larger one is handled alone."""
 
 
-class Crew:
+class Scheduler:
     """Leaving the `with` block drops the jobs that have not started, and waits for the others."""
 
     def __init__(self, total_bytes: int, progress: Progress | None, in_flight: int | None = None) -> None:

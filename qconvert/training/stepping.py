@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qconvert.errors import QConvertError, nearest
 from qconvert.kernels.optim import reference as twin
-from qconvert.kernels.optim.rules import RULES, Moments, Numbers, Step
+from qconvert.kernels.optim.rules import RULES, Moments, Numbers, UpdateStep
 from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.training.moments import Group, Kinds, State, moments_of, restored
 
@@ -43,7 +43,7 @@ _DEFAULTS: Options = {"state_bits": 8, "min_8bit_size": 4096, "skip_zeros": Fals
 
 
 class _Job(NamedTuple):
-    step: Step
+    step: UpdateStep
     parameter: Tensor
     gradient: Tensor
     moments: Moments
@@ -68,7 +68,7 @@ def _check_parameter(parameter: Tensor, gradient: Tensor) -> None:
 
 
 @cache
-def update_for(device: torch.device) -> Callable[[Step, Tensor, Tensor, Moments], None]:
+def update_for(device: torch.device) -> Callable[[UpdateStep, Tensor, Tensor, Moments], None]:
     if kernels_for(device) is reference:
         return twin.update
     from qconvert.kernels.optim import triton_ops
@@ -133,16 +133,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._check({**self.defaults, **param_group})
         super().add_param_group(param_group)
 
-    def _step(self, group: Group, count: int, gain: float, factor: Tensor | None) -> Step:
+    def _step(self, group: Group, count: int, gain: float, factor: Tensor | None) -> UpdateStep:
         numbers = self._numbers(group, count)
         numbers = numbers._replace(gain=-gain if group["maximize"] else gain, eps=max(numbers.eps, _SMALLEST_EPS))
         seed = random.Random(count).getrandbits(31)
         options = bool(group["skip_zeros"]), float(group["max_unorm"])
-        return Step(self._rule(group)[0], Numbers(*map(float, numbers)), seed, *options, factor)
+        return UpdateStep(self._rule(group)[0], Numbers(*map(float, numbers)), seed, *options, factor)
 
     def _jobs(self, group: Group, gain: float, factor: Tensor | None) -> Iterator[_Job]:
         kinds = self._kinds(group)
-        steps: dict[tuple[int, torch.device], Step] = {}
+        steps: dict[tuple[int, torch.device], UpdateStep] = {}
         for parameter in group["params"]:
             if (gradient := parameter.grad) is None or not parameter.numel():
                 continue

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
-from qconvert.methods.balance import link_vectors
-from qconvert.models.roles import Model
-from qconvert.models.smoothing import Link
+from qconvert.methods.balance import group_vectors
+from qconvert.models.roles import ModelInfo
+from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.selection import Choice
-from qconvert.planning.smoothing import Folding, plan_folds
+from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.runtime.device import Device
 from qconvert.weights.measure import nearly_equal
@@ -32,28 +32,28 @@ def with_recovered_folds(
     assert converted.foreign is not None
     theirs, entries = converted.foreign.tensors, converted.entries
     choices = {name: Choice(r.source, r.role, r.kept, balance=not r.kept) for name, r in entries.items()}
-    folding = plan_folds(Model(theirs, converted.foreign.config), choices, converted.foreign.is_folder)
+    smoothing = plan_smoothing(ModelInfo(theirs, converted.foreign.config), choices, converted.foreign.is_folder)
     found: dict[str, Tensor] = {}
 
     def both(name: str) -> tuple[Tensor, Tensor]:
         return device.load(theirs[name])[0].float(), device.load(sources[name])[0].float()
 
-    def recover(link: Link) -> None:
-        if (scales := _scales(link, *both(link.feeder.name), _columns(folding, link, found))) is None:
+    def recover(group: SmoothingGroup) -> None:
+        if (scales := _scales(group, *both(group.producer.name), _columns(smoothing, group, found))) is None:
             return
-        vectors, (stored, original) = link_vectors(link, scales), both(link.readers[0])
-        before, after = (_off_course(t, original) for t in (stored, stored * vectors[link.columns_vector]))
-        if after < before * (_CLEARLY_CLOSER if link.norm_offset is None else 1):
+        vectors, (stored, original) = group_vectors(group, scales), both(group.consumers[0])
+        before, after = (_off_course(t, original) for t in (stored, stored * vectors[group.columns_vector]))
+        if after < before * (_CLEARLY_CLOSER if group.norm_offset is None else 1):
             found.update(vectors)
 
     # Norms come first: a layer's rows are compared once its own columns are put right.
-    for link in sorted(folding.links, key=lambda link: link.norm_offset is None):
-        if all(name in sources for name in (link.feeder.name, *link.readers)):
+    for group in sorted(smoothing.groups, key=lambda group: group.norm_offset is None):
+        if all(name in sources for name in (group.producer.name, *group.consumers)):
             with suppress(QConvertError):  # a tensor that cannot be read is met again, and reported, later
-                recover(link)
+                recover(group)
 
     folded = {}
-    for name, fold in folding.folds.items():
+    for name, fold in smoothing.folds.items():
         rows, columns = (vector if vector in found else None for vector in (fold.rows, fold.columns))
         if rows or columns:
             folded[name] = replace(entries[name], fold=replace(fold, rows=rows, columns=columns))
@@ -61,19 +61,19 @@ def with_recovered_folds(
     return replace(converted, entries=entries | folded, vectors=as_bytes)
 
 
-def _columns(folding: Folding, link: Link, found: Mapping[str, Tensor]) -> Tensor | float:
-    return found.get(folding.folds[link.feeder.name].columns or "", 1.0)
+def _columns(smoothing: SmoothingPlan, group: SmoothingGroup, found: Mapping[str, Tensor]) -> Tensor | float:
+    return found.get(smoothing.folds[group.producer.name].columns or "", 1.0)
 
 
-def _scales(link: Link, stored: Tensor, original: Tensor, columns: Tensor | float) -> Tensor | None:
+def _scales(group: SmoothingGroup, stored: Tensor, original: Tensor, columns: Tensor | float) -> Tensor | None:
     """What the feeder's outputs were multiplied by; None for a norm that is unchanged."""
-    if link.norm_offset is None:
-        stored, original = (stored * columns)[-link.length :], original[-link.length :]
+    if group.norm_offset is None:
+        stored, original = (stored * columns)[-group.length :], original[-group.length :]
         scales = (stored * original).sum(dim=1) / original.square().sum(dim=1)
     elif nearly_equal(stored, original):
         return None
     else:
-        scales = (stored + link.norm_offset) / (original + link.norm_offset)
+        scales = (stored + group.norm_offset) / (original + group.norm_offset)
     return torch.where(scales.isfinite() & (scales > 0), scales, 1.0)
 
 

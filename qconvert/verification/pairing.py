@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.files import read_bytes
 from qconvert.containers.safetensors import FLOAT_DTYPES, TensorLocation, TensorSpec
-from qconvert.models.roles import Model, rule_for
+from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 
@@ -49,13 +49,13 @@ def _kind(tensor: TensorSpec, converted: QuantizedCheckpoint) -> tuple[str, tupl
 
 
 def _tied_heads(tensors: Iterable[TensorSpec], source: Checkpoint) -> list[str]:
-    tied = Model(source.tensors, source.config).setting("tie_word_embeddings") is not False
+    tied = ModelInfo(source.tensors, source.config).setting("tie_word_embeddings") is not False
     return [tensor.name for tensor in tensors if tied and re.search(r"(^|\.)lm_head\.weight$", tensor.name)]
 
 
 def _counterparts(converted: QuantizedCheckpoint, source: Checkpoint) -> dict[str, str]:
     """The original's names for the tensors that it does not have under their own."""
-    model, strangers = Model(source.tensors, source.config), converted.entries.keys() - source.tensors.keys()
+    model, strangers = ModelInfo(source.tensors, source.config), converted.entries.keys() - source.tensors.keys()
     others = {name: name.partition(".")[2] for name in strangers}
     for head in _tied_heads((converted.entries[name].source for name in strangers), source):
         fitting = (t for t in source.tensors.values() if t.shape == converted.entries[head].source.shape)

@@ -9,7 +9,7 @@ from qconvert.schemes.error_bounds import ErrorMetrics, Histogram
 
 
 @dataclass
-class Finding:
+class TensorCheck:
     problems: list[Problem] = field(default_factory=list)
     error: ErrorMetrics | None = None
     limit: float | None = None

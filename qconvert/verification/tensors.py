@@ -9,25 +9,25 @@ from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.kernels.quantize import reference
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.readers.tensors import Reader
+from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Problem
 from qconvert.schemes.error_bounds import TUNED_CEILING, ceiling
-from qconvert.verification.result import Finding
+from qconvert.verification.result import TensorCheck
 from qconvert.weights.measure import decoded_matrix, histogram, measure, nearly_equal
 from qconvert.weights.views import to_matrix
 
 
 @dataclass(frozen=True)
 class Examiner:
-    reader: Reader
+    reader: TensorReader
     sources: Mapping[str, TensorLocation]
     max_error: float | None
     histograms: bool
 
-    def __call__(self, entry: ManifestEntry) -> Finding:
+    def __call__(self, entry: ManifestEntry) -> TensorCheck:
         device, source = self.reader.device, self.sources[entry.name]
         parts, problems = self.reader.parts(entry)
-        finding = Finding(problems)
+        finding = TensorCheck(problems)
         tensor, checksum = device.load(source)
         finding.check_original(entry, source, checksum)
 

@@ -13,10 +13,10 @@ from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import reference
-from qconvert.readers.tensors import Reader
+from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Problem
 from qconvert.schemes.error_bounds import ceiling_at
-from qconvert.verification.result import Finding
+from qconvert.verification.result import TensorCheck
 from qconvert.weights.measure import error_between, histogram, nearly_equal
 from qconvert.weights.views import to_matrix
 
@@ -26,13 +26,13 @@ _ESTIMATED_FOLD = 0.1
 
 @dataclass(frozen=True)
 class Auditor:
-    reader: Reader
+    reader: TensorReader
     sources: Mapping[str, TensorLocation]
     max_error: float | None
     histograms: bool
 
-    def __call__(self, entry: ManifestEntry) -> Finding:
-        device, name, finding = self.reader.device, entry.name, Finding()
+    def __call__(self, entry: ManifestEntry) -> TensorCheck:
+        device, name, finding = self.reader.device, entry.name, TensorCheck()
         parts = self.reader.verified_parts(entry)
         source = device.load(self.sources[name])[0] if name in self.sources else None
         with device.computing(name) as kernels:
@@ -45,9 +45,9 @@ class Auditor:
             try:
                 decoded = encoded.matrix(parts, reference)
             except QConvertError as error:
-                return Finding([Problem("damaged", str(error), name)])
+                return TensorCheck([Problem("damaged", str(error), name)])
             if not (decoded.abs().max() < torch.finfo(torch.float32).max):  # decoding holds Inf to that
-                return Finding([Problem("damaged", f"{name} decodes to NaN or Inf.", name)])
+                return TensorCheck([Problem("damaged", f"{name} decodes to NaN or Inf.", name)])
             if source is None:
                 return finding
             matrix, limit = to_matrix(source, entry.view), ceiling_at(encoded.bits)

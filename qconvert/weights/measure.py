@@ -17,7 +17,7 @@ from qconvert.schemes.error_bounds import HISTOGRAM_BINS, HISTOGRAM_REACH, Error
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import transformed
-from qconvert.weights.views import Rescaling
+from qconvert.weights.views import FoldScales
 
 _ROW_MARGIN = 3.0
 
@@ -34,22 +34,22 @@ class Measurement:
     """A row whose error is far beyond its share of that bound. A few such rows vanish in the whole."""
 
 
-def decoded_matrix(weight: QuantizedWeight, fold: Rescaling | None, kernels: Kernels) -> Tensor:
+def decoded_matrix(weight: QuantizedWeight, fold: FoldScales | None, kernels: Kernels) -> Tensor:
     matrix = weight.decode(kernels)
     return fold.undo(matrix) if fold else matrix
 
 
 def measure(
-    source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: Rescaling | None, rounding: str, kernels: Kernels
+    source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: FoldScales | None, rounding: str, kernels: Kernels
 ) -> Measurement:
-    energies = _scale_energies(source, weight, fold or Rescaling(), kernels, None)
+    energies = _scale_energies(source, weight, fold or FoldScales(), kernels, None)
     return judged([(kernels.compare(source, decoded).cpu().numpy(), energies)], weight.scheme, rounding)
 
 
 def row_figures(
     source: Tensor,
     weight: QuantizedWeight,
-    fold: Rescaling | None,
+    fold: FoldScales | None,
     kernels: Kernels,
     ranges: tuple[Tensor, Tensor] | None = None,
 ) -> RowFigures:
@@ -57,7 +57,7 @@ def row_figures(
 
     `ranges` are those of the blocks, where these reach beyond the rows at hand.
     """
-    energies = _scale_energies(source, weight, fold or Rescaling(), kernels, ranges)
+    energies = _scale_energies(source, weight, fold or FoldScales(), kernels, ranges)
     return kernels.compare(source, decoded_matrix(weight, fold, kernels)).cpu().numpy(), energies
 
 
@@ -107,7 +107,7 @@ def histogram(source: Tensor, decoded: Tensor, error: ErrorMetrics) -> Histogram
 
 
 def _scale_energies(
-    source: Tensor, weight: QuantizedWeight, fold: Rescaling, kernels: Kernels, ranges: tuple[Tensor, Tensor] | None
+    source: Tensor, weight: QuantizedWeight, fold: FoldScales, kernels: Kernels, ranges: tuple[Tensor, Tensor] | None
 ) -> NDArray[np.float64]:
     """Each row's sum of its weights' squared plain scales: found as they were rounded, weighed as in the source."""
     scheme, (rows, columns) = weight.scheme, weight.shape

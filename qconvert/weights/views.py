@@ -27,7 +27,7 @@ def shaped(matrix: Tensor, shape: tuple[int, ...], view: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Rescaling:
+class FoldScales:
     """A fold, with its vectors at hand. Results are float32, or float64 for a float64 tensor."""
 
     rows: Tensor | None = None
@@ -35,15 +35,15 @@ class Rescaling:
     offset: int = 0
 
     @classmethod
-    def of(cls, fold: Fold, vectors: Mapping[str, bytes], device: torch.device) -> "Rescaling":
+    def of(cls, fold: Fold, vectors: Mapping[str, bytes], device: torch.device) -> "FoldScales":
         rows, columns = (
             None if name is None else torch.frombuffer(bytearray(vectors[name]), dtype=torch.float32).to(device)
             for name in (fold.rows, fold.columns)
         )
         return cls(rows, columns, fold.offset)
 
-    def of_rows(self, rows: slice) -> "Rescaling":
-        return self if self.rows is None else Rescaling(self.rows[rows], self.columns, self.offset)
+    def of_rows(self, rows: slice) -> "FoldScales":
+        return self if self.rows is None else FoldScales(self.rows[rows], self.columns, self.offset)
 
     def apply(self, tensor: Tensor) -> Tensor:
         return self._scaled(tensor, undo=False)

@@ -13,7 +13,7 @@ from torch import nn
 import qconvert
 from qconvert.calibration import blockwise_model, observer, sampling
 from qconvert.calibration import hessians as accumulation
-from qconvert.calibration.dataset import Corpus
+from qconvert.calibration.dataset import TextDataset
 from tests.support.text_models import HELD_OUT, WORDS, source, text
 from tests.support.tiny_models import Mixed
 
@@ -110,12 +110,12 @@ def test_a_block_goes_in_the_order_of_its_data_and_shares_its_inputs(monkeypatch
     stages = []
 
     def recorded(*arguments, **keywords):
-        found = accumulation.gather(*arguments, **keywords)
+        found = accumulation.collect_hessians(*arguments, **keywords)
         hessians = {inputs[0].hessian.data_ptr() for inputs in found.values()}
         stages.append((sorted(name.split(".")[-2] for name in found), len(hessians)))
         return found
 
-    monkeypatch.setattr("qconvert.convert.calibrated.gather", recorded)
+    monkeypatch.setattr("qconvert.convert.calibrated.collect_hessians", recorded)
     qconvert.quantize(source(num_hidden_layers=1)[1], "out", method="gptq", **SMALL)
     order = ["k_proj", "q_proj", "v_proj"], ["o_proj"], ["gate_proj", "up_proj"], ["down_proj"]
     assert stages == [(names, 1) for names in order]
@@ -146,7 +146,7 @@ def test_json_lines_of_texts_and_chats():
     tokenizer = transformers.AutoTokenizer.from_pretrained(source()[1])
     chat = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
     Path("data.jsonl").write_text(f'{{"text": "w0 w0"}}\r\n\n{json.dumps({"messages": chat})}\n', encoding="utf-8-sig")
-    tokens = Corpus.read(Path("data.jsonl")).tokens(tokenizer, 100)
+    tokens = TextDataset.read(Path("data.jsonl")).tokens(tokenizer, 100)
     assert [WORDS[token] for token in tokens] == ["w0", "w0", "</s>", "user", "w1", "</s>", "assistant", "w2", "</s>"]
 
 
@@ -189,7 +189,7 @@ def test_a_written_recipe_keeps_the_calibration():
 
 
 def test_only_one_block_is_in_memory_however_many_there_are(monkeypatch):
-    read, alive, peaks = blockwise_model.Weights._read, [], []
+    read, alive, peaks = blockwise_model.BlockwiseModel._read, [], []
 
     def counted(self, entry):
         tensor = read(self, entry)
@@ -197,7 +197,7 @@ def test_only_one_block_is_in_memory_however_many_there_are(monkeypatch):
         peaks[-1] = max(peaks[-1], sum(storage().nbytes() for storage in alive if storage() is not None))
         return tensor
 
-    monkeypatch.setattr(blockwise_model.Weights, "_read", counted)
+    monkeypatch.setattr(blockwise_model.BlockwiseModel, "_read", counted)
     for layers in (2, 6):
         peaks.append(0)
         alive.clear()
@@ -339,11 +339,11 @@ def tokens_seen(monkeypatch):
     seen = {}
 
     def recorded(*arguments, **keywords):
-        found = accumulation.gather(*arguments, **keywords)
+        found = accumulation.collect_hessians(*arguments, **keywords)
         seen.update({name.removesuffix(".weight"): inputs[0].tokens for name, inputs in found.items()})
         return found
 
-    monkeypatch.setattr("qconvert.convert.calibrated.gather", recorded)
+    monkeypatch.setattr("qconvert.convert.calibrated.collect_hessians", recorded)
     return seen
 
 
@@ -387,7 +387,7 @@ def test_a_quantized_head_sees_every_token(tokens_seen):
 
 def test_little_of_a_huge_text_is_tokenized_and_that_from_all_over():
     tokenizer = transformers.AutoTokenizer.from_pretrained(source()[1])
-    tokens = Corpus(Path("huge.txt"), ["w1 " * 10**6 + "w2 " * 10**6]).tokens(tokenizer, 2000)
+    tokens = TextDataset(Path("huge.txt"), ["w1 " * 10**6 + "w2 " * 10**6]).tokens(tokenizer, 2000)
     assert 2000 < len(tokens) < 50_000
     assert 0.3 < tokens.count(WORDS.index("w2")) / len(tokens) < 0.7
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qconvert.kernels.optim import reference
-from qconvert.kernels.optim.rules import BLOCK, MEAN, RULES, SQUARE, Numbers, Step
+from qconvert.kernels.optim.rules import BLOCK, MEAN, RULES, SQUARE, Numbers, UpdateStep
 
 NUMBERS = Numbers(0.1, 0.5, 0.02, 0.99, 1e-3, 0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.4, 1.1, 1.2, 1.3)
 STILL = Numbers(0.0, eps=1.0, take_a=1.0)
@@ -57,18 +57,18 @@ def run_both(kernel, device, step, size, bits, dtype=torch.float32):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_each_rule_equals_the_twin(rule, kernel, device):
-    run_both(kernel, device, Step(rule, NUMBERS, 2**31 - 5), 2600, 8)
+    run_both(kernel, device, UpdateStep(rule, NUMBERS, 2**31 - 5), 2600, 8)
 
 
 @pytest.mark.parametrize(
     ("size", "bits", "dtype"), [(2600, 8, torch.bfloat16), (2305, 8, torch.float16), (1, 32, torch.float32)]
 )
 def test_other_sizes_and_types_equal_the_twin(size, bits, dtype, kernel, device):
-    run_both(kernel, device, Step("adam", NUMBERS, 1), size, bits, dtype)
+    run_both(kernel, device, UpdateStep("adam", NUMBERS, 1), size, bits, dtype)
 
 
 def test_every_option_at_once_equals_the_twin(kernel, device):
-    step = Step("ademamix", NUMBERS, 1, skip_zeros=True, max_unorm=0.1, gain=torch.tensor(3.0))
+    step = UpdateStep("ademamix", NUMBERS, 1, skip_zeros=True, max_unorm=0.1, gain=torch.tensor(3.0))
     run_both(kernel, device, step, 2600, 32)
 
 
@@ -86,7 +86,7 @@ def test_rounding_is_unbiased_between_every_two_codes(rule, kind, either, device
     gradient = table[:-1].lerp(table[1:], 0.3)[:, None].repeat(1, BLOCK)
     gradient[:, 0] = 1
     codes, scales = torch.zeros_like(gradient, dtype=torch.uint8), torch.zeros(255, device=device)
-    either(Step(rule, STILL, 12345), torch.zeros_like(gradient), -3 * gradient, [(codes, scales)])
+    either(UpdateStep(rule, STILL, 12345), torch.zeros_like(gradient), -3 * gradient, [(codes, scales)])
 
     torch.testing.assert_close(scales, torch.full_like(scales, 3 if kind == SQUARE else -3))
     assert (codes[:, 0] == 255).all()
@@ -108,8 +108,8 @@ def test_more_elements_than_32_bits_count(kernel, device):
         return [(parameter.new_zeros(size, dtype=torch.uint8), torch.zeros(size // BLOCK, device=device)) for _ in "ab"]
 
     whole, alone, expected = moments(size), moments(tail), parameter[:tail].clone()
-    kernel(Step("adam", NUMBERS, 0), parameter, gradient, whole)
-    kernel(Step("adam", NUMBERS, size - tail), expected, gradient[-tail:], alone)
+    kernel(UpdateStep("adam", NUMBERS, 0), parameter, gradient, whole)
+    kernel(UpdateStep("adam", NUMBERS, size - tail), expected, gradient[-tail:], alone)
     assert expected.any()
     assert not parameter[:-tail].any()
     assert torch.equal(parameter[-tail:], expected)

@@ -5,7 +5,7 @@ import torch
 
 from qconvert.kernels.quantize import reference
 from qconvert.kernels.quantize.blocks import to_blocks
-from qconvert.methods.rounding import round_plainly, round_searched
+from qconvert.methods.rounding import round_to_nearest, round_with_search
 from qconvert.schemes.grids import levels
 from qconvert.schemes.presets import parse_scheme
 from tests.support.checkpoints import relative_error
@@ -36,8 +36,8 @@ def assert_same_weight(ours, twin):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_plain_rounding_and_decoding_equal_the_twin_bit_for_bit(scheme, triton_kernels, device):
     weight = awkward(13, 331, torch.bfloat16, device)
-    ours = round_plainly(weight, parse_scheme(scheme), triton_kernels)
-    twin = round_plainly(weight.cpu(), parse_scheme(scheme), reference)
+    ours = round_to_nearest(weight, parse_scheme(scheme), triton_kernels)
+    twin = round_to_nearest(weight.cpu(), parse_scheme(scheme), reference)
     assert_same_weight(ours, twin)
     assert torch.equal(ours.decode(triton_kernels).cpu(), twin.decode(reference))
 
@@ -46,8 +46,8 @@ def test_plain_rounding_and_decoding_equal_the_twin_bit_for_bit(scheme, triton_k
 @pytest.mark.parametrize(("shape", "dtype"), [((5, 4160), torch.float16), ((131, 64), torch.float32)])
 def test_matrices_of_several_tiles(scheme, shape, dtype, triton_kernels, device):
     weight = awkward(*shape, dtype, device)
-    ours = round_plainly(weight, parse_scheme(scheme), triton_kernels)
-    twin = round_plainly(weight, parse_scheme(scheme), reference)
+    ours = round_to_nearest(weight, parse_scheme(scheme), triton_kernels)
+    twin = round_to_nearest(weight, parse_scheme(scheme), reference)
     assert_same_weight(ours, twin)
     # The interpreter rounds to bfloat16 in its own way.
     for target in (torch.float16, torch.bfloat16) if device.type == "cuda" else (torch.float16,):
@@ -56,7 +56,7 @@ def test_matrices_of_several_tiles(scheme, shape, dtype, triton_kernels, device)
 
 def test_a_row_too_wide_for_registers(triton_kernels, device):
     weight, scheme = awkward(4, 17000, torch.float32, device), parse_scheme("int8-row")
-    assert_same_weight(round_plainly(weight, scheme, triton_kernels), round_plainly(weight, scheme, reference))
+    assert_same_weight(round_to_nearest(weight, scheme, triton_kernels), round_to_nearest(weight, scheme, reference))
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "fp4", "dynamic8", "fp8", "fp8-e5m2", "fp3-e2m0", "int4-sym"])
@@ -72,7 +72,9 @@ def test_rounding_is_exact_on_both_sides_of_every_threshold(scheme, triton_kerne
 @pytest.mark.parametrize("scheme", ["nf4", "int4", "fp8"])
 def test_stochastic_rounding_draws_the_same_numbers(scheme, triton_kernels, device):
     weight, scheme = awkward(13, 331, torch.bfloat16, device), parse_scheme(scheme)
-    assert_same_weight(*(round_plainly(weight, scheme, kernels, 2**31 - 5) for kernels in (triton_kernels, reference)))
+    assert_same_weight(
+        *(round_to_nearest(weight, scheme, kernels, 2**31 - 5) for kernels in (triton_kernels, reference))
+    )
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "int4", "int3-sym", "int8-row", "int4:tensor", "nvfp4", "mxfp4", "fp5-e2m3"])
@@ -80,7 +82,9 @@ def test_search_finds_scales_as_good_as_the_twins(scheme, triton_kernels, device
     # Sums are added in another order, so a near tie between two candidates may fall the other way.
     weight, scheme = torch.randn(13, 331, device=device).bfloat16(), parse_scheme(scheme)
     weight[1] = 0
-    ours, twin = (round_searched(weight, scheme, kernels).decode(reference) for kernels in (triton_kernels, reference))
+    ours, twin = (
+        round_with_search(weight, scheme, kernels).decode(reference) for kernels in (triton_kernels, reference)
+    )
     assert relative_error(ours, weight) == pytest.approx(relative_error(twin, weight), rel=3e-3)
     assert torch.isclose(ours, twin, rtol=1e-4).float().mean() > 0.8
 
@@ -124,12 +128,12 @@ def test_evening_out(dead, triton_kernels, device):
 
 def test_decoding_saturates(triton_kernels, device):
     weight = torch.tensor([[65504.0, -65504.0] * 32], device=device)
-    decoded = round_plainly(weight, parse_scheme("int4"), triton_kernels).decode(triton_kernels, torch.float16)
+    decoded = round_to_nearest(weight, parse_scheme("int4"), triton_kernels).decode(triton_kernels, torch.float16)
     assert decoded.abs().max() == 65504
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("method", [round_plainly, round_searched])
+@pytest.mark.parametrize("method", [round_to_nearest, round_with_search])
 def test_offsets_past_two_to_the_31(method, triton_kernels, device):
     if torch.cuda.mem_get_info()[0] < 20e9:
         pytest.skip("needs 20 GB of free GPU memory")

@@ -15,7 +15,7 @@ from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.layouts import LAYOUTS
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.readers.checkpoint import open_quantized
-from qconvert.readers.tensors import Reader
+from qconvert.readers.tensors import TensorReader
 from qconvert.runtime.device import open_device
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
@@ -62,7 +62,7 @@ def config_of(output):
 
 def weight_of(output, name):
     converted = open_quantized(output)
-    return Reader(converted, open_device("cpu")).weight(converted.entries[name])
+    return TensorReader(converted, open_device("cpu")).weight(converted.entries[name])
 
 
 @pytest.mark.parametrize(

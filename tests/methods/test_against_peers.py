@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import qconvert
 from qconvert.kernels.quantize import kernels_for, reference
-from qconvert.methods.rounding import round_plainly
+from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.grids import DYNAMIC
 from qconvert.schemes.presets import PRESETS
 from tests.support.peers import autoawq
@@ -25,7 +25,7 @@ def test_plain_codes_are_bitsandbytes_codes(kind, dtype, bnb, device):
     weight = (torch.randn(256, 576, device=device) * 0.02).to(dtype)
     packed, state = bnb.quantize_4bit(weight, blocksize=64, quant_type=kind)
     theirs = torch.stack([packed >> 4, packed & 15], dim=-1).view(256, 576)
-    ours = reference.unpack(round_plainly(weight, PRESETS[kind], kernels_for(device)).codes, 576, 4)
+    ours = reference.unpack(round_to_nearest(weight, PRESETS[kind], kernels_for(device)).codes, 576, 4)
     table = torch.tensor(PRESETS[kind].grid.values, device=device)
     torch.testing.assert_close(table, state.code, rtol=1e-6, atol=0)
 
@@ -43,7 +43,7 @@ def test_the_dynamic_table_is_bitsandbytes_table(bnb):
 def test_int8_rows_are_bitsandbytes_rows(bnb, device):
     weight = torch.randn(64, 576, device=device).half()
     theirs, peaks, _ = bnb.int8_vectorwise_quant(weight if device.type == "cuda" else weight.float())
-    ours = round_plainly(weight, PRESETS["int8-row"], kernels_for(device))
+    ours = round_to_nearest(weight, PRESETS["int8-row"], kernels_for(device))
     torch.testing.assert_close(ours.scale[:, 0] * 127, peaks)
     assert (ours.codes.int() - 128 != theirs).float().mean() < 0.002
 
@@ -71,7 +71,7 @@ def test_nvfp4_is_compressed_tensors_nvfp4():
     global_scale = generate_gparam(weight.min(), weight.max())
     scale, _ = calculate_qparams(groups.amin(dim=2), groups.amax(dim=2), arguments, global_scale=global_scale)
     theirs = compressed_tensors_rounding(weight, "NVFP4A16", scale, global_scale)
-    ours = round_plainly(weight, PRESETS["nvfp4"], reference)
+    ours = round_to_nearest(weight, PRESETS["nvfp4"], reference)
     assert torch.equal(ours.scale.codes, scale.to(torch.float8_e4m3fn).view(torch.uint8))
     torch.testing.assert_close(ours.decode(reference), theirs, rtol=1e-5, atol=0)
 
@@ -80,7 +80,7 @@ def test_mxfp4_has_the_standards_scales_and_compressed_tensors_rounding():
     pytest.importorskip("compressed_tensors.quantization")
     weight = torch.randn(64, 256) * torch.logspace(-6, 3, 64)[:, None]
     scale = 2 ** (weight.view(64, -1, 32).abs().amax(dim=2).log2().floor() - 2)
-    ours = round_plainly(weight, PRESETS["mxfp4"], reference)
+    ours = round_to_nearest(weight, PRESETS["mxfp4"], reference)
     assert torch.equal(ours.scale, scale.to(torch.float8_e8m0fnu).view(torch.uint8))
     assert torch.equal(ours.decode(reference), compressed_tensors_rounding(weight, "MXFP4A16", scale))
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from qconvert.kernels.quantize import reference
-from qconvert.methods.activation_stats import Inputs, output_error
+from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.calibrated import Approach, quantize_calibrated
 from qconvert.methods.gptq import Decomposition, round_with_feedback
 from qconvert.methods.pipeline import quantize_matrix
-from qconvert.methods.rounding import round_plainly
+from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
 
@@ -23,7 +23,7 @@ def activations(tokens, columns):
 
 
 def inputs_of(x, rows, drift=None):
-    return Inputs(slice(0, rows), len(x), x.T @ x / len(x), x.abs().mean(dim=0), drift)
+    return ActivationStats(slice(0, rows), len(x), x.T @ x / len(x), x.abs().mean(dim=0), drift)
 
 
 def lost(weight, matrix, x):
@@ -32,7 +32,7 @@ def lost(weight, matrix, x):
 
 def test_feedback_is_the_algorithm_of_the_gptq_paper():
     matrix, inputs = torch.randn(24, 200), inputs_of(activations(4000, 200), 24)
-    plain = round_plainly(matrix, parse_scheme("int4-sym:row"), reference)
+    plain = round_to_nearest(matrix, parse_scheme("int4-sym:row"), reference)
     decomposition = Decomposition.of(inputs, 0.01)
     codes = round_with_feedback(matrix, plain, [(slice(0, 24), decomposition)], reference)
 
@@ -53,7 +53,7 @@ def test_feedback_is_the_algorithm_of_the_gptq_paper():
 @pytest.mark.parametrize("scheme", ["nf4", "int3", "nvfp4"])
 def test_the_triton_column_loop_equals_its_twin(scheme, triton_kernels, device):
     matrix, x = torch.randn(11, 150, device=device), activations(600, 150).to(device)
-    plain = round_plainly(matrix, parse_scheme(scheme), reference)
+    plain = round_to_nearest(matrix, parse_scheme(scheme), reference)
     parts = [(slice(2, 11), Decomposition.of(inputs_of(x, 9), 0.01))]
     ours, twin = (round_with_feedback(matrix, plain, parts, kernels) for kernels in (triton_kernels, reference))
     assert torch.equal(ours[:2], plain.codes[:2])

@@ -6,7 +6,7 @@ from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.methods.balance import column_scales
 from qconvert.methods.low_rank import low_rank_factors
 from qconvert.methods.pipeline import quantize_matrix
-from qconvert.methods.rounding import round_searched
+from qconvert.methods.rounding import round_with_search
 from qconvert.reports.catalogue import TYPICAL_ERRORS, WIDTH
 from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import QuantSpec
@@ -123,6 +123,6 @@ def test_the_balance_of_a_very_wide_matrix_does_not_depend_on_the_number_of_thre
 def test_a_search_over_a_whole_tensor_does_not_depend_on_the_number_of_threads():
     matrices, scheme = torch.randn(12, 200, 999), parse_scheme("fp8:tensor")
     scales = set(
-        on_one_thread_and_three(lambda: tuple(round_searched(m, scheme, reference).scale.item() for m in matrices))
+        on_one_thread_and_three(lambda: tuple(round_with_search(m, scheme, reference).scale.item() for m in matrices))
     )
     assert len(scales) == 1

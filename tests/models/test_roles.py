@@ -3,7 +3,7 @@
 import pytest
 
 from qconvert.containers.safetensors import TensorSpec
-from qconvert.models.roles import Model, rule_for, view_for
+from qconvert.models.roles import ModelInfo, rule_for, view_for
 from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.selection import choose
 from tests.support.checkpoints import llama_config, llama_tensors
@@ -12,7 +12,7 @@ LANGUAGE_MODEL = {"model.embed_tokens.weight": (1000, 64)}
 
 
 def model_of(shapes, config=None, dtype="BF16"):
-    return Model({name: TensorSpec(name, dtype, tuple(shape)) for name, shape in shapes.items()}, config)
+    return ModelInfo({name: TensorSpec(name, dtype, tuple(shape)) for name, shape in shapes.items()}, config)
 
 
 @pytest.mark.parametrize(

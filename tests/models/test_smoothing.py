@@ -11,7 +11,7 @@ from qconvert.checkpoint.source import open_checkpoint
 from qconvert.kernels.quantize import reference
 from qconvert.planning.smoothing import FAMILIES
 from qconvert.readers.checkpoint import open_quantized
-from qconvert.weights.views import Rescaling
+from qconvert.weights.views import FoldScales
 from tests.support.checkpoints import llama_config, relative_error, resave
 
 transformers = pytest.importorskip("transformers")
@@ -50,7 +50,7 @@ def logits(kind, config, weights):
 def folded_only(output, weights):
     converted = open_quantized(output)
     return {
-        name: Rescaling.of(r.fold, converted.vectors, "cpu").apply(weights[name]) if r.fold else weights[name]
+        name: FoldScales.of(r.fold, converted.vectors, "cpu").apply(weights[name]) if r.fold else weights[name]
         for name, r in converted.entries.items()
     }
 

@@ -108,7 +108,7 @@ def test_each_device_has_room_of_its_own():
 
         return work
 
-    with scheduler.Crew(0, None, in_flight=10) as threads:
+    with scheduler.Scheduler(0, None, in_flight=10) as threads:
         assert threads.spread([on(0), on(1)], range(4), lambda _: 6, threads=2)() == [0, 1, 2, 3]
 
 

@@ -18,7 +18,7 @@ import torch
 import qconvert
 from qconvert.convert import pipeline
 from qconvert.runtime.device import Device
-from qconvert.runtime.executor import Order
+from qconvert.runtime.executor import TaskBatch
 from tests.support import make_third_party
 from tests.support.checkpoints import contents, flip_in_tensor, llama_config, llama_tensors, resave, write_folder
 from tests.support.paths import child_environment
@@ -203,7 +203,9 @@ def test_a_workers_refusal_arrives_as_it_is(source_folder, cluster):
 )
 def test_a_worker_that_is_unlike_the_driver_does_nothing(change, message):
     with pytest.raises(qconvert.QConvertError, match=message):
-        task.run(replace(task.Terms("cpu"), **change), Path.touch, task.Batch([Path("x")], [1], [], False, 1))
+        task.run(
+            replace(task.WorkerRequirements("cpu"), **change), Path.touch, task.Batch([Path("x")], [1], [], False, 1)
+        )
     assert not Path("x").exists()
 
 
@@ -216,7 +218,7 @@ def test_workers_must_see_the_source_and_the_output(source_folder, cluster, monk
 
 
 def test_batches_hold_whole_files_and_are_about_even():
-    order = Order(range(120), lambda _: 10**8, writes=lambda item: [Path(str(item % 12))])
+    order = TaskBatch(range(120), lambda _: 10**8, writes=lambda item: [Path(str(item % 12))])
     assert [len(batch) for batch in driver.batches(order, 4, 2**40)] == [30] * 4
     assert [{item % 12 for item in batch} for batch in driver.batches(order, 4, 1)] == [{n} for n in range(12)]
 

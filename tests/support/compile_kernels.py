@@ -14,11 +14,11 @@ from triton.runtime import driver
 from qconvert.kernels.matmul import launcher
 from qconvert.kernels.matmul.tiles import Card
 from qconvert.kernels.optim import triton_ops as updates
-from qconvert.kernels.optim.rules import Numbers, Step
+from qconvert.kernels.optim.rules import Numbers, UpdateStep
 from qconvert.kernels.quantize import triton_ops
 from qconvert.kernels.switchback.triton_ops import TritonSteps
 from qconvert.methods.balance import column_scales
-from qconvert.methods.rounding import round_plainly, round_searched
+from qconvert.methods.rounding import round_to_nearest, round_with_search
 from qconvert.nn.matmul import Product
 from qconvert.schemes.presets import parse_scheme
 from tests.support.weights import quantized
@@ -57,8 +57,8 @@ card = Card(1, divmod(int(sys.argv[1]), 10))
 weight = torch.zeros(16, 1024, dtype=torch.bfloat16)
 schemes = [parse_scheme(name) for name in ("nf4", "int8-row", "int8-global", "mxfp4", "fp5-e2m3:5x7")]
 for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
-    round_plainly(weight, scheme, triton_ops).decode(triton_ops, torch.bfloat16)
-    round_searched(weight, scheme, triton_ops, seed=1)
+    round_to_nearest(weight, scheme, triton_ops).decode(triton_ops, torch.bfloat16)
+    round_with_search(weight, scheme, triton_ops, seed=1)
 column_scales(weight, triton_ops)
 triton_ops.compare(weight, weight.float())
 lines = weight.float()
@@ -83,5 +83,7 @@ for rowwise in (False, True):
 steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)
 
 coded = torch.zeros_like(weight, dtype=torch.uint8), torch.zeros(64)
-updates.update(Step("adam", Numbers(0.1), 1), weight, weight, [coded] * 2)
-updates.update(Step("lion", Numbers(0.1), 1, True, 1.0, torch.ones(())), lines[0, :5], lines[0, :5], [(lines, None)])
+updates.update(UpdateStep("adam", Numbers(0.1), 1), weight, weight, [coded] * 2)
+updates.update(
+    UpdateStep("lion", Numbers(0.1), 1, True, 1.0, torch.ones(())), lines[0, :5], lines[0, :5], [(lines, None)]
+)

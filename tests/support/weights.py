@@ -7,7 +7,7 @@ import torch
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
-from qconvert.methods.rounding import round_plainly
+from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
 
@@ -21,7 +21,7 @@ def quantized(scheme, shape, device, **options):
         return torch.randn(*size, device=device)
 
     matrix = random(rows, columns) * 0.02 * (random(rows, 1) / 2).exp() * (random(columns) / 2).exp()
-    weight = replace(round_plainly(matrix, qspec.scheme, kernels), hadamard=qspec.hadamard)
+    weight = replace(round_to_nearest(matrix, qspec.scheme, kernels), hadamard=qspec.hadamard)
     if qspec.column_scale:
         weight = replace(weight, column_scale=(random(columns) / 2).exp().bfloat16())
     if rank := qspec.rank:

@@ -7,7 +7,7 @@ from pathlib import Path
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.pipeline import Pipeline
 from qconvert.checkpoint.source import Checkpoint
-from qconvert.models.roles import Model, rule_for
+from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.checkpoint import NotQuantizedError, open_quantized
 from qconvert.reports.report import Report, TensorReport
 
@@ -33,7 +33,7 @@ def own_files(pipeline: Pipeline, component: str) -> tuple[list[str], list[str]]
 
 
 def as_kept(source: Checkpoint, why: str) -> Report:
-    model = Model(source.tensors, source.config)
+    model = ModelInfo(source.tensors, source.config)
     tensors = [TensorReport(t, rule_for(t, model).role, t.nbytes, kept=why) for t in source.tensors.values()]
     return Report(path=source.path, layout=None, tensors=tensors)
 

@@ -20,7 +20,7 @@ from qconvert.containers.files import require_listable, stream, whole_file
 from qconvert.convert.pipeline import copy_files
 from qconvert.errors import QConvertError
 from qconvert.layouts import LAYOUTS
-from qconvert.planning.components import share_out
+from qconvert.planning.components import component_recipes
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.recipe import Recipe
@@ -28,8 +28,8 @@ from qconvert.planning.selection import NothingQuantizedError, scheme_text
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport, Report
-from qconvert.runtime.executor import Workers
-from qconvert.runtime.scheduler import Crew
+from qconvert.runtime.executor import Executor
+from qconvert.runtime.scheduler import Scheduler
 from qconvert.version import __version__
 
 Quantize = Callable[..., QuantizeReport]
@@ -37,7 +37,7 @@ Quantize = Callable[..., QuantizeReport]
 
 
 def quantize_pipeline(
-    path: Path, output: PathLike | None, recipe: Recipe, *, quantize: Quantize, workers: Workers,
+    path: Path, output: PathLike | None, recipe: Recipe, *, quantize: Quantize, executor: Executor,
     max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
 ) -> QuantizeReport:  # fmt: skip
     require_intact_weights(path)
@@ -62,20 +62,20 @@ def quantize_pipeline(
         planned = 0 if recipe.has_budget else sum(plan.weights_bytes for plan in plans.values())
         nbytes = planned + sum((path / name).stat().st_size for name in copied)
         with Output(destination, inputs, [*shards, *copied], nbytes, overwrite).staged(resume) as staging:
-            ran_on = workers.described
+            ran_on = executor.described
             facts = {
                 "qconvert's version": __version__,
                 "the source": stamps(path, pipeline.files),
                 "the options": recipe.to_json() | {"max_memory": max_memory},
             }
-            staging.journal.agree(facts | workers.facts)
+            staging.journal.agree(facts | executor.facts)
             checksums: dict[str, str] = {}
             for component, plan in plans.items():
                 reports[component], written = _component(component, plan, quantize, staging)
                 checksums |= written
-            workers.require([path, staging.path(Path())])
-            with Crew(0, None) as crew:
-                checksums |= dict(zip(copied, copy_files(path, copied, staging, workers, crew)(), strict=True))
+            executor.require([path, staging.path(Path())])
+            with Scheduler(0, None) as scheduler:
+                checksums |= dict(zip(copied, copy_files(path, copied, staging, executor, scheduler)(), strict=True))
             side_files = {name: checksum for name, checksum in checksums.items() if name not in shards}
             staging.write(Path(FOLDER_MANIFEST), PipelineManifest(list(plans), shards, side_files).to_bytes())
 
@@ -96,7 +96,7 @@ def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[
     """A plan for each component that is quantized, and a report for each that is copied."""
     sources = {component: open_source(pipeline.path / component) for component in pipeline.models}
     plans, kept = {}, {}
-    for component, fate in share_out(recipe, sources).items():
+    for component, fate in component_recipes(recipe, sources).items():
         try:
             if isinstance(fate, str):
                 kept[component] = as_kept(sources[component], fate)

@@ -24,7 +24,7 @@ _MOST_LOW_RANK_PROGRAMS = 1024
 _SUMMED_TOGETHER = 512
 
 
-class Kernels:
+class TritonMatmul:
     """The launches for weights of one QuantSpec on one device. Inputs are contiguous, and end in the weight's columns."""
 
     def __init__(self, qspec: QuantSpec, device: torch.device, card: Card, stack: Stack) -> None:

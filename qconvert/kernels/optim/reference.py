@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.kernels.optim.rules import BLOCK, NOISE_BITS, NOISE_STRIDES, RULES, SQUARE, Moments, Numbers, Step
+from qconvert.kernels.optim.rules import BLOCK, NOISE_BITS, NOISE_STRIDES, RULES, SQUARE, Moments, Numbers, UpdateStep
 from qconvert.kernels.tables import lasting
 from qconvert.schemes.grids import DYNAMIC, UNSIGNED_DYNAMIC
 
@@ -113,7 +113,7 @@ def _pieces(parameter: Tensor) -> Iterator[tuple[slice, slice]]:
         yield slice(start, start + length), slice(start // BLOCK, (start + length) // BLOCK)
 
 
-def _advance(step: Step, p: Tensor, gradient: Tensor, moments: Moments, run: slice, blocks: slice) -> Result:
+def _advance(step: UpdateStep, p: Tensor, gradient: Tensor, moments: Moments, run: slice, blocks: slice) -> Result:
     n, gradient = step.numbers, gradient[run].float()
     old = [
         values[run] if scales is None else decode(values[run], scales[blocks], kind)
@@ -127,7 +127,7 @@ def _advance(step: Step, p: Tensor, gradient: Tensor, moments: Moments, run: sli
     return result
 
 
-def update(step: Step, parameter: Tensor, gradient: Tensor, moments: Moments) -> None:
+def update(step: UpdateStep, parameter: Tensor, gradient: Tensor, moments: Moments) -> None:
     """Change a contiguous parameter and its moments in place. The arithmetic is in float32."""
     parameter, gradient = parameter.view(-1), gradient.view(-1)
     moments = [(values.view(-1), scales) for values, scales in moments]

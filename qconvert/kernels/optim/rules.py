@@ -55,7 +55,7 @@ class Numbers(NamedTuple):
     weight_c: float = 0.0
 
 
-class Step(NamedTuple):
+class UpdateStep(NamedTuple):
     """What the parameters of a group share, if they have taken equally many steps."""
 
     rule: str

@@ -8,7 +8,7 @@ from torch import Tensor
 from qconvert.kernels.matmul.launcher import Launcher
 from qconvert.kernels.optim import triton_kernels
 from qconvert.kernels.optim.reference import clipping, levels
-from qconvert.kernels.optim.rules import BLOCK, RULES, Moments, Step
+from qconvert.kernels.optim.rules import BLOCK, RULES, Moments, UpdateStep
 
 _ROWS = 8
 """Blocks for one program of four warps."""
@@ -26,7 +26,7 @@ def _launcher(rule: str, skip_zeros: bool, grain: int, run: int, device: torch.d
     )  # fmt: skip
 
 
-def update(step: Step, parameter: Tensor, gradient: Tensor, moments: Moments) -> None:
+def update(step: UpdateStep, parameter: Tensor, gradient: Tensor, moments: Moments) -> None:
     """As `reference.update`."""
     size, device = parameter.numel(), parameter.device
     widest = max(parameter.itemsize, gradient.itemsize)

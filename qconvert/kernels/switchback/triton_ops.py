@@ -9,7 +9,7 @@ from torch import Tensor
 from qconvert.kernels.matmul.constants import Stack
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import Card
-from qconvert.kernels.matmul.triton_ops import Kernels
+from qconvert.kernels.matmul.triton_ops import TritonMatmul
 from qconvert.kernels.quantize import triton_ops
 from qconvert.kernels.quantize.blocks import shape_of
 from qconvert.kernels.switchback import triton_kernels
@@ -28,8 +28,8 @@ def _launch(program: Any, tile: Shape2, matrix: Tensor, *others: Tensor, **const
 
 
 @cache
-def _products(shape: Shape2, device: torch.device, card: Card) -> Kernels:
-    return Kernels(QuantSpec(PRESETS["int8-row"], shape), device, card, Stack())
+def _products(shape: Shape2, device: torch.device, card: Card) -> TritonMatmul:
+    return TritonMatmul(QuantSpec(PRESETS["int8-row"], shape), device, card, Stack())
 
 
 class TritonSteps:

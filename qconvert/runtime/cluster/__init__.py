@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING
 
 from qconvert.errors import QConvertError, require_extra
 from qconvert.runtime.device_names import device_names
-from qconvert.runtime.executor import Machine, Workers
+from qconvert.runtime.executor import Executor, LocalExecutor
 
 if TYPE_CHECKING:
     import torch
 
 
 @contextmanager
-def workers_for(device: str | torch.device, ray: str | None) -> Iterator[Workers]:
+def executor_for(device: str | torch.device, ray: str | None) -> Iterator[Executor]:
     """Those that `--device` and `--ray` name. Nothing is started before it is needed."""
     if ray is None:
-        yield Machine(device_names(device))
+        yield LocalExecutor(device_names(device))
         return
     require_extra("ray", "--ray")
     if str(device) not in ("auto", "cpu", "cuda"):
         raise QConvertError(f"Ray deals out the cards, so with --ray, --device is auto, cpu or cuda, not '{device}'.")
     from qconvert.runtime.cluster.connection import checked_address
-    from qconvert.runtime.cluster.driver import Cluster
+    from qconvert.runtime.cluster.driver import RayExecutor
 
     with ExitStack() as ending:
-        yield Cluster(checked_address(ray), str(device), ending)
+        yield RayExecutor(checked_address(ray), str(device), ending)

@@ -20,8 +20,8 @@ from qconvert.fields import Json
 from qconvert.formatting import counted
 from qconvert.runtime.cluster import task
 from qconvert.runtime.cluster.connection import connected
-from qconvert.runtime.executor import Order, Workers
-from qconvert.runtime.scheduler import Crew, Item, Result
+from qconvert.runtime.executor import Executor, TaskBatch
+from qconvert.runtime.scheduler import Item, Result, Scheduler
 from qconvert.runtime.startup import start_device
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class _Task(NamedTuple):
     take: Callable[[list[Any]], None]
 
 
-class Cluster(Workers):
+class RayExecutor(Executor):
     remote = True
 
     def __init__(self, address: str, device: str, ending: ExitStack) -> None:
@@ -49,7 +49,7 @@ class Cluster(Workers):
         self._stamps: dict[Path, task.Stamp] = {}
         self._waiting: list[_Task] = []
         self._running: dict[Any, _Task] = {}
-        self._crowded: set[str] = set()
+        self._out_of_memory: set[str] = set()
 
     @cached_property
     def _resources(self) -> dict[str, float]:
@@ -65,8 +65,8 @@ class Cluster(Workers):
         """The resource that a computing task takes one of."""
         return "GPU" if self._resources.get("GPU") and self._asked != "cpu" else "CPU"
 
-    def _terms(self) -> task.Terms:
-        return task.Terms("cuda" if self._computer == "GPU" else "cpu", stamps=dict(self._stamps))
+    def _requirements(self) -> task.WorkerRequirements:
+        return task.WorkerRequirements("cuda" if self._computer == "GPU" else "cpu", stamps=dict(self._stamps))
 
     def _remote(self, function: Callable[..., Any], resource: str) -> Callable[..., Any]:
         needs = {"num_gpus": 1, "num_cpus": 0} if resource == "GPU" else {"num_cpus": 1}
@@ -74,45 +74,45 @@ class Cluster(Workers):
         return submit
 
     def stream(
-        self, crew: Crew, work: Callable[[Item], Result], order: Order[Item, Result]
+        self, scheduler: Scheduler, work: Callable[[Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
-        return self._start(crew, work, order, computes=False)
+        return self._start(scheduler, work, tasks, computes=False)
 
     def compute(
-        self, crew: Crew, work: Callable[[Device, Item], Result], order: Order[Item, Result]
+        self, scheduler: Scheduler, work: Callable[[Device, Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
-        return self._start(crew, work, order, computes=True)
+        return self._start(scheduler, work, tasks, computes=True)
 
     def _start(
-        self, crew: Crew, work: Callable[..., Result], order: Order[Item, Result], computes: bool
+        self, scheduler: Scheduler, work: Callable[..., Result], tasks: TaskBatch[Item, Result], computes: bool
     ) -> Callable[[], list[Result]]:
-        if not order.items:
+        if not tasks.items:
             return list
         results: dict[int, Result] = {}
 
         def take(indices: list[int], found: list[Result]) -> None:
             for index, result in zip(indices, found, strict=True):
                 results[index] = result
-                if order.done:
-                    order.done(order.items[index], result)
-            crew.advance(sum(order.size(order.items[index]) for index in indices))
+                if tasks.done:
+                    tasks.done(tasks.items[index], result)
+            scheduler.advance(sum(tasks.size(tasks.items[index]) for index in indices))
 
         def wait() -> list[Result]:
-            while len(results) < len(order.items):
+            while len(results) < len(tasks.items):
                 self._take_next()
             return [results[index] for index in range(len(results))]
 
         resource = self._computer if computes else "CPU"
-        terms = replace(self._terms(), facts=self.facts if computes else {})
-        submit = partial(self._remote(task.run, resource), ray.put(terms), ray.put(work))
-        crew.at_exit(self._stop)
-        for indices in batches(order, int(self._resources[resource]), _BATCH_BYTES[resource]):
-            items = [order.items[index] for index in indices]
-            files = sorted({file for item in items for file in order.writes(item)})
+        requirements = replace(self._requirements(), facts=self.facts if computes else {})
+        submit = partial(self._remote(task.run, resource), ray.put(requirements), ray.put(work))
+        scheduler.at_exit(self._stop)
+        for indices in batches(tasks, int(self._resources[resource]), _BATCH_BYTES[resource]):
+            items = [tasks.items[index] for index in indices]
+            files = sorted({file for item in items for file in tasks.writes(item)})
             for file in files:  # made here, to be the user's own and to follow the user's umask
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.touch()
-            batch = task.Batch(items, list(map(order.size, items)), files, computes, crew.room)
+            batch = task.Batch(items, list(map(tasks.size, items)), files, computes, scheduler.room)
             self._waiting.append(_Task(batch, submit, partial(take, indices)))
         self._submit()
         return wait
@@ -129,8 +129,8 @@ class Cluster(Workers):
                 self._waiting.append(one)
 
     def _take_next(self) -> None:
-        handle, (results, crowded) = self._first(list(self._running))
-        self._crowded |= crowded
+        handle, (results, out_of_memory) = self._first(list(self._running))
+        self._out_of_memory |= out_of_memory
         self._running.pop(handle).take(results)
         self._submit()
 
@@ -155,7 +155,7 @@ class Cluster(Workers):
     def open(self) -> None:
         _ = self._resources
 
-    def unspread(self, what: str) -> list[str]:
+    def single_device_note(self, what: str) -> list[str]:
         return [f"{what} cannot be spread, and ran in this process, on {self.device}."]
 
     def require(self, files: Iterable[Path]) -> None:
@@ -168,7 +168,7 @@ class Cluster(Workers):
     @cached_property
     def facts(self) -> Json:
         describe = self._remote(task.describe, self._computer)
-        facts: Json = self._first([describe(task.Terms(self._terms().device))])[1]
+        facts: Json = self._first([describe(task.WorkerRequirements(self._requirements().device))])[1]
         return facts
 
     @property
@@ -176,17 +176,17 @@ class Cluster(Workers):
         return f"Ray, {counted(int(self._resources[self._computer]), self._computer)}: {self.facts['the device']}"
 
     @property
-    def crowded(self) -> set[str]:
-        return self._crowded | (self.device.crowded if "device" in vars(self) else set())
+    def out_of_memory(self) -> set[str]:
+        return self._out_of_memory | (self.device.out_of_memory if "device" in vars(self) else set())
 
 
-def batches(order: Order[Item, Result], workers: int, most: int) -> Iterator[list[int]]:
+def batches(tasks: TaskBatch[Item, Result], executor: int, most: int) -> Iterator[list[int]]:
     """The items' indices, in about even shares. Those that write the same file first stay together."""
     groups: dict[object, list[int]] = {}
-    for index, item in enumerate(order.items):
-        groups.setdefault(next(iter(order.writes(item)), index), []).append(index)
-    costs = [order.size(item) + _ITEM_BYTES for item in order.items]
-    share = min(most, sum(costs) / max(1, workers))
+    for index, item in enumerate(tasks.items):
+        groups.setdefault(next(iter(tasks.writes(item)), index), []).append(index)
+    costs = [tasks.size(item) + _ITEM_BYTES for item in tasks.items]
+    share = min(most, sum(costs) / max(1, executor))
     batch: list[int] = []
     held = 0
     for group in groups.values():

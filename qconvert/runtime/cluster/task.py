@@ -11,8 +11,8 @@ from typing import Any
 from qconvert import _os
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.runtime.executor import Machine, Order
-from qconvert.runtime.scheduler import Crew
+from qconvert.runtime.executor import LocalExecutor, TaskBatch
+from qconvert.runtime.scheduler import Scheduler
 from qconvert.version import __version__
 
 Stamp = tuple[int, ...] | None
@@ -26,7 +26,7 @@ def stamp(path: Path) -> Stamp:
 
 
 @dataclass(frozen=True)
-class Terms:
+class WorkerRequirements:
     """What a worker must have in common with the driver, or with the other workers. Each task checks that first."""
 
     device: str
@@ -35,7 +35,7 @@ class Terms:
     stamps: Mapping[Path, Stamp] = field(default_factory=dict)
     facts: Json = field(default_factory=dict)
 
-    def check(self, machine: Machine) -> None:
+    def check(self, executor: LocalExecutor) -> None:
         worker = f"The Ray worker on {socket.gethostname()}"
         if self.version != __version__:
             raise QConvertError(f"{worker} has qconvert {__version__}, and this is {self.version}.")
@@ -44,7 +44,7 @@ class Terms:
                 seen = f"does not see {path}" if found is None else f"sees another {path}"
                 raise QConvertError(f"{worker} {seen}. Every node needs the same storage, at the same path.")
         for what, agreed in self.facts.items():
-            if (fact := machine.facts[what]) != agreed:
+            if (fact := executor.facts[what]) != agreed:
                 raise QConvertError(
                     f"{worker} differs from another in {what}: {fact}, and {agreed}. The output would depend "
                     "on which of them got a tensor."
@@ -61,22 +61,22 @@ class Batch:
     room: int
 
 
-def describe(terms: Terms) -> Json:
-    terms.check(machine := Machine([terms.device]))
-    return machine.facts
+def describe(requirements: WorkerRequirements) -> Json:
+    requirements.check(executor := LocalExecutor([requirements.device]))
+    return executor.facts
 
 
-def run(terms: Terms, work: Callable[..., Any], batch: Batch) -> tuple[list[Any], set[str]]:
+def run(requirements: WorkerRequirements, work: Callable[..., Any], batch: Batch) -> tuple[list[Any], set[str]]:
     """The results, and the tensors that ran out of memory."""
-    machine = Machine([terms.device])
-    order: Order[int, Any] = Order(range(len(batch.items)), batch.sizes.__getitem__)
-    with chdir(terms.folder) if os.access(terms.folder, os.X_OK) else nullcontext():
-        terms.check(machine)
-        with Crew(0, None, batch.room) as crew:
+    executor = LocalExecutor([requirements.device])
+    tasks: TaskBatch[int, Any] = TaskBatch(range(len(batch.items)), batch.sizes.__getitem__)
+    with chdir(requirements.folder) if os.access(requirements.folder, os.X_OK) else nullcontext():
+        requirements.check(executor)
+        with Scheduler(0, None, batch.room) as scheduler:
             if batch.computes:
-                results = machine.compute(crew, lambda device, index: work(device, batch.items[index]), order)()
+                results = executor.compute(scheduler, lambda device, index: work(device, batch.items[index]), tasks)()
             else:
-                results = machine.stream(crew, lambda index: work(batch.items[index]), order)()
+                results = executor.stream(scheduler, lambda index: work(batch.items[index]), tasks)()
         for file in batch.files:
             _os.fsync(file)
-    return results, machine.crowded if batch.computes else set()
+    return results, executor.out_of_memory if batch.computes else set()

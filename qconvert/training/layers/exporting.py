@@ -17,8 +17,8 @@ from qconvert.integrations.library import Library, some
 from qconvert.integrations.load_into import library_of, mark
 from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts import LAYOUTS
-from qconvert.methods.rounding import round_plainly
-from qconvert.models.roles import Model, rule_for, view_for
+from qconvert.methods.rounding import round_to_nearest
+from qconvert.models.roles import ModelInfo, rule_for, view_for
 from qconvert.nn.modules import pack, packed_of, share
 from qconvert.nn.operators import on_device
 from qconvert.nn.packed import Packed, Piece
@@ -84,7 +84,7 @@ def for_evaluation(model: Module) -> Module:
         matrix = layer.matrix().detach().contiguous()
         kernels, scheme = kernels_for(matrix.device), scheme_of(settings.scheme)
         with on_device(matrix.device):
-            weight = round_plainly(matrix.float() if matrix.dtype == torch.float64 else matrix, scheme, kernels)
+            weight = round_to_nearest(matrix.float() if matrix.dtype == torch.float64 else matrix, scheme, kernels)
         piece = Piece("weight", QuantSpec(scheme, weight.shape, activations=settings.activations))
         tensors = {f"weight_{key}": part for key, part in LAYOUTS["native"].write(weight, kernels).items()}
         first, *others = dict.fromkeys(owner(twin, name) for name in names)
@@ -150,7 +150,7 @@ def _save_floats(model: Any, place: Path, is_folder: bool) -> Path:
 
 def _recipe(source: Path, rounded: Rounded) -> Recipe:
     checkpoint = open_source(source)
-    facts = Model(checkpoint.tensors, checkpoint.config)
+    facts = ModelInfo(checkpoint.tensors, checkpoint.config)
     groups: dict[Settings, list[str]] = {}
     for names, (layer, settings) in rounded.items():
         if not (saved := [name for name in names if name in facts.tensors]):

@@ -9,7 +9,7 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels, kernels_for
 from qconvert.kernels.quantize.blocks import shape_of, spread, to_blocks
 from qconvert.kernels.quantize.reference import MANTISSA_BITS, SMALLEST_SCALE, inverse, nearest
-from qconvert.methods.rounding import round_plainly
+from qconvert.methods.rounding import round_to_nearest
 from qconvert.nn.operators import on_device
 from qconvert.schemes.grids import Grid, levels
 from qconvert.schemes.presets import parse_scheme
@@ -30,7 +30,7 @@ def simulate(matrix: Tensor, text: str, seed: Tensor | None) -> Tensor:
     clean = clean.float() if clean.dtype == torch.float64 else clean
     with on_device(matrix.device):
         if seed is None:
-            rounded = round_plainly(clean, scheme, kernels).decode(kernels, clean.dtype)
+            rounded = round_to_nearest(clean, scheme, kernels).decode(kernels, clean.dtype)
         else:
             scale, zero = _covering(clean, scheme, kernels)
             codes = kernels.encode(clean, scheme, scale, zero, int(seed))

@@ -12,7 +12,7 @@ from torch import nn
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError, nearest
-from qconvert.models.roles import RULES, Model, rule_for, view_for
+from qconvert.models.roles import RULES, ModelInfo, rule_for, view_for
 from qconvert.nn.modules import packed_of
 from qconvert.planning.selection import SKIPPED, Names
 from qconvert.training.layers.base import Layer
@@ -92,7 +92,7 @@ def _view(module: nn.Module) -> str | None:
     return TRANSPOSED if ("transformers.pytorch_utils", "Conv1D") in names else None
 
 
-def _obstacle(module: nn.Module, tensor: TensorSpec, facts: Model) -> str | None:
+def _obstacle(module: nn.Module, tensor: TensorSpec, facts: ModelInfo) -> str | None:
     if packed_of(module):
         return "already quantized"
     if any(word.startswith("lora_") for word in tensor.name.split(".")):
@@ -112,7 +112,7 @@ def _is_conv1d(module: nn.Module) -> bool:
     return type(module) in (conv1d.SwitchBackConv1D.float_class, *conv1d.CLASSES.values())
 
 
-def _facts(model: nn.Module) -> Model:
+def _facts(model: nn.Module) -> ModelInfo:
     """The model as the converter would see its checkpoint."""
     tensors = dict(model.named_parameters(remove_duplicate=False))
     if any(map(nn.parameter.is_lazy, tensors.values())):
@@ -123,7 +123,7 @@ def _facts(model: nn.Module) -> Model:
             weight: Any = module.weight
             specs[name] = TensorSpec(name, _DTYPE_NAMES.get(weight.dtype, ""), tuple(weight.shape))
     config: Any = getattr(model, "config", None)
-    return Model(specs, json.loads(config.to_json_string(False)) if hasattr(config, "to_diff_dict") else None)
+    return ModelInfo(specs, json.loads(config.to_json_string(False)) if hasattr(config, "to_diff_dict") else None)
 
 
 def _choose(

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from qconvert.calibration.blockwise_model import Weights
-from qconvert.calibration.dataset import Corpus
+from qconvert.calibration.blockwise_model import BlockwiseModel
+from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.empty_model import build, switch_caches_off
-from qconvert.calibration.inputs import Request
+from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.calibration.runner import running_dtype
-from qconvert.calibration.sequences import Windows, text_windows
+from qconvert.calibration.sequences import TokenSequences, text_sequences
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.pipeline import was_pipeline
@@ -24,18 +24,18 @@ from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.commands.verify import verify
 from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors, quiet_and_explained
 from qconvert.integrations.library import some
-from qconvert.planning.recipe import Calibration
+from qconvert.planning.recipe import CalibrationConfig
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.readers.checkpoint import NotQuantizedError, QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
-from qconvert.readers.tensors import Reader
+from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import TuneReport, VerifyReport
 from qconvert.runtime.device import Device, open_device
 from qconvert.runtime.scheduler import Progress
-from qconvert.training.tuning.loop import descend
+from qconvert.training.tuning.loop import train
 from qconvert.training.tuning.rewriting import acceptable_changes, rewrite, side_files
 from qconvert.training.tuning.student import Student
-from qconvert.training.tuning.teacher import Lesson, Teacher, mean_kl, predictions_in
+from qconvert.training.tuning.teacher import Teacher, TeacherLogits, mean_kl, predictions_in
 
 _LEARNING = 3
 """A window's forward and backward pass, over the forward pass alone."""
@@ -52,7 +52,7 @@ def tune(
     *,
     calibration: PathLike | None = None,
     calibration_windows: int = TUNING_WINDOWS,
-    calibration_length: int = Calibration.length,
+    calibration_length: int = CalibrationConfig.length,
     sampled: float | None = None,
     steps: int = Schedule.steps,
     batch_size: int = Schedule.batch_size,
@@ -72,26 +72,28 @@ def tune(
     """
     started = time.perf_counter()
     schedule = Schedule(steps, batch_size, learning_rate, train_weights, seed)
-    options = Calibration(calibration_windows, calibration_length, sampled)
+    options = CalibrationConfig(calibration_windows, calibration_length, sampled)
     with explained_os_errors():
-        if not isinstance(corpus := Request.of(calibration, None, trust_remote_code).data, Corpus | None):
+        if not isinstance(
+            dataset := CalibrationInputs.of(calibration, None, trust_remote_code).data, TextDataset | None
+        ):
             raise QConvertError("tune takes a file of text as `calibration`, or 'self', but no batches.")
         converted, source = _opened(path, original)
         planned = _output(converted, source, output, overwrite)
         destination, opened = planned.destination, open_device(device)
-        reader = Reader(converted, opened)
+        reader = TensorReader(converted, opened)
 
         with suppress(_NoBetter), _running(opened), planned.staged() as staging:
             measured = _measured(converted, source, opened)
             weights = _original(converted, source, opened, trust_remote_code)
-            windows = text_windows(weights, corpus, options, seed, None, opened.torch, trust_remote_code, progress)
+            windows = text_sequences(weights, dataset, options, seed, None, opened.torch, trust_remote_code, progress)
             advance = _counter(progress, len(windows.given) + len(windows.sampled) + _LEARNING * steps * batch_size)
             training, held_back = Teacher(weights, windows, opened.torch, seed).lessons(advance)
             judge = partial(_kl_as_loaded, weights.model, windows, held_back, batch_size, opened.torch)
             before = after = judge(converted)
 
             student = Student(weights, reader, measured, train_weights)
-            taken, snapshot = descend(
+            taken, snapshot = train(
                 student, windows, training, held_back, schedule, opened.torch, lambda n: advance(_LEARNING * n)
             )
             del student
@@ -99,7 +101,7 @@ def tune(
             notes = list(_notes(windows, len(held_back), snapshot.keys() - changes.keys()))
             if changes:
                 about = vars(schedule) | windows.about() | {"steps_kept": taken}
-                outcomes = rewrite(reader, changes, {t.name: t.error for t in measured.tensors}, about, staging)
+                results = rewrite(reader, changes, {t.name: t.error for t in measured.tensors}, about, staging)
                 after = judge(written := open_quantized(staging.path(Path() if destination.is_folder else SINGLE_FILE)))
             if not after < before:
                 raise _NoBetter
@@ -108,7 +110,7 @@ def tune(
     return TuneReport(
         path=destination.path if better else converted.path,
         layout=converted.layout.name,
-        tensors=[written.tensor_report(o.entry, o.error) for o in outcomes] if better else measured.tensors,
+        tensors=[written.tensor_report(o.entry, o.error) for o in results] if better else measured.tensors,
         notes=notes,
         kl_before=before,
         kl_after=after,
@@ -151,7 +153,7 @@ def _measured(converted: QuantizedCheckpoint, source: Checkpoint, device: Device
     return report
 
 
-def _original(converted: QuantizedCheckpoint, source: Checkpoint, device: Device, trust: bool) -> Weights:
+def _original(converted: QuantizedCheckpoint, source: Checkpoint, device: Device, trust: bool) -> BlockwiseModel:
     if "model_type" not in (source.config or {}):
         raise QConvertError(f"tune runs a model of transformers, and {source.path} has no {CONFIG} that names one.")
     dtype = running_dtype(converted.entries.values(), device.torch)
@@ -159,13 +161,13 @@ def _original(converted: QuantizedCheckpoint, source: Checkpoint, device: Device
     if getattr(model, "main_input_name", None) != "input_ids":
         raise QConvertError(f"tune trains on text, which {type(model).__name__} does not read.")
     switch_caches_off(model)
-    return Weights(model, source, converted.entries.values(), device, 0)
+    return BlockwiseModel(model, source, converted.entries.values(), device, 0)
 
 
 def _kl_as_loaded(
     like: Any,
-    windows: Windows,
-    lessons: Sequence[Lesson],
+    windows: TokenSequences,
+    lessons: Sequence[TeacherLogits],
     size: int,
     device: torch.device,
     converted: QuantizedCheckpoint,
@@ -191,7 +193,7 @@ def _counter(progress: Progress | None, total: int) -> Callable[[int], None]:
     return advance
 
 
-def _notes(windows: Windows, held_back: int, unchanged: Collection[str]) -> Iterator[str]:
+def _notes(windows: TokenSequences, held_back: int, unchanged: Collection[str]) -> Iterator[str]:
     yield f"Of {windows.described()}, tune held {held_back} back."
     yield from windows.notes
     if unchanged:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from qconvert.calibration.sequences import Windows
+from qconvert.calibration.sequences import TokenSequences
 from qconvert.planning.tuning import Schedule
 from qconvert.training.optimizers import Adam
 from qconvert.training.tuning.student import Snapshot, Student
-from qconvert.training.tuning.teacher import Lesson, in_batches, mean_kl, predictions_in, total_kl
+from qconvert.training.tuning.teacher import TeacherLogits, in_batches, mean_kl, predictions_in, total_kl
 from qconvert.training.tuning.trainable import REACH
 
 _JUDGEMENTS = 8
@@ -21,8 +21,8 @@ _LATENT_RATE = 0.1
 """The weights' learning rate, over that of the scales. At 0.5 so many codes flip that it does harm."""
 
 
-def descend(
-    student: Student, windows: Windows, training: Sequence[Lesson], held_back: Sequence[Lesson], schedule: Schedule,
+def train(
+    student: Student, windows: TokenSequences, training: Sequence[TeacherLogits], held_back: Sequence[TeacherLogits], schedule: Schedule,
     device: torch.device, advance: Callable[[int], None],
 ) -> tuple[int, Snapshot]:  # fmt: skip
     """The best state, and the steps behind it. Those are 0 if none was better than the start."""
@@ -69,7 +69,7 @@ def _optimizers(student: Student, rate: float) -> list[torch.optim.Optimizer]:
     return optimizers
 
 
-def _epochs(lessons: Sequence[Lesson], schedule: Schedule) -> Iterator[list[Lesson]]:
+def _epochs(lessons: Sequence[TeacherLogits], schedule: Schedule) -> Iterator[list[TeacherLogits]]:
     chance = random.Random(schedule.seed)
     while True:
         batches = list(in_batches(chance.sample(lessons, len(lessons)), schedule.batch_size))

@@ -16,9 +16,9 @@ from qconvert.containers.safetensors import Header, TensorLocation, build_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
-from qconvert.planning.plan import Outcome
+from qconvert.planning.plan import TensorResult
 from qconvert.readers.checkpoint import QuantizedCheckpoint
-from qconvert.readers.tensors import Reader
+from qconvert.readers.tensors import TensorReader
 from qconvert.schemes.error_bounds import CALIBRATED, TUNED_CEILING, ErrorMetrics, ceiling
 from qconvert.training.tuning.student import Snapshot
 from qconvert.weights.measure import decoded_matrix, measure, nearly_equal
@@ -40,7 +40,7 @@ def side_files(converted: QuantizedCheckpoint) -> list[str]:
     return list(dict.fromkeys([*listed, *found, *configs]))
 
 
-def acceptable_changes(reader: Reader, source: Checkpoint, snapshot: Snapshot) -> dict[str, Change]:
+def acceptable_changes(reader: TensorReader, source: Checkpoint, snapshot: Snapshot) -> dict[str, Change]:
     """Leaves out what `verify` would fail, or the layout cannot hold. Such a tensor stays as it was."""
     converted, device = reader.converted, reader.device
     changes: dict[str, Change] = {}
@@ -63,12 +63,12 @@ def acceptable_changes(reader: Reader, source: Checkpoint, snapshot: Snapshot) -
 
 
 def rewrite(
-    reader: Reader,
+    reader: TensorReader,
     changes: Mapping[str, Change],
     errors: Mapping[str, ErrorMetrics | None],
     about: Json,
     staging: Staging,
-) -> list[Outcome]:
+) -> list[TensorResult]:
     """`errors` are those of the tensors as they were, and `about` says how the others were tuned."""
     converted = reader.converted
     old = [Manifest.from_header(header) for header in converted.headers]
@@ -76,7 +76,7 @@ def rewrite(
     manifest = replace(old[0], entries=entries, folds=converted.vectors)
     targets = {name: place for _, _, places in _files(converted, manifest) for name, place in places.items()}
 
-    outcomes = []
+    results = []
     for entry in entries:
         (parts, error), stored = changes.get(entry.name, ({}, errors[entry.name])), {}
         for key, part in converted.parts[entry.name].items():
@@ -87,9 +87,9 @@ def rewrite(
             elif problem := converted.checksum_problem(entry, key, checksum := staging.copy(part, target)):
                 raise IntegrityError(problem.message)
             stored[key] = Part(part.name, checksum)
-        outcomes.append(Outcome(replace(entry, parts={key: stored[key] for key in entry.parts}), error))
+        results.append(TensorResult(replace(entry, parts={key: stored[key] for key in entry.parts}), error))
 
-    entries = [outcome.entry for outcome in outcomes]
+    entries = [result.entry for result in results]
     manifest = replace(manifest, id=conversion_id(entries), entries=entries)
     for file, header, _ in _files(converted, manifest):
         staging.write(file, header)
@@ -102,9 +102,9 @@ def rewrite(
         "quantization_config": LAYOUTS[manifest.layout].config(entries),
     }
     copied = {name: staging.copy_file(converted.path / name, Path(name)) for name in side_files(converted)}
-    measurements = {outcome.entry.name: outcome.measurements() for outcome in outcomes}
+    measurements = {result.entry.name: result.measurements() for result in results}
     staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(facts, copied, measurements))
-    return outcomes
+    return results
 
 
 def _marked(entry: ManifestEntry) -> ManifestEntry:

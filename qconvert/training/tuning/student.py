@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from qconvert.calibration.blockwise_model import Weights, install
+from qconvert.calibration.blockwise_model import BlockwiseModel, install
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.layouts import LAYOUTS
 from qconvert.models.module_names import fused_into
 from qconvert.nn.matching import Binding, Source
-from qconvert.readers.tensors import Reader
+from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Report
 from qconvert.runtime.device import total_memory
 from qconvert.training.tuning.teacher import wrapped
@@ -32,7 +32,7 @@ _SMALL_SHARE = 1 / 64
 class Student:
     """Takes over the model that `weights` filled with the original's."""
 
-    def __init__(self, weights: Weights, reader: Reader, measured: Report, train_weights: bool) -> None:
+    def __init__(self, weights: BlockwiseModel, reader: TensorReader, measured: Report, train_weights: bool) -> None:
         self.model, self._reader, self._weights = weights.model, reader, weights
         self._trained: dict[str, TrainedWeight | Offset] = {}
         errors = {tensor.name: tensor.error.relative for tensor in measured.quantized if tensor.error}

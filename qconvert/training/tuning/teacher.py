@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qconvert.calibration.blockwise_model import Weights
+from qconvert.calibration.blockwise_model import BlockwiseModel
 from qconvert.calibration.forward_threads import Call
-from qconvert.calibration.sequences import Windows, batched
+from qconvert.calibration.sequences import TokenSequences, batched
 from qconvert.errors import QConvertError
 from qconvert.runtime.device import total_memory
 from qconvert.schemes.scheme import ceil_div
@@ -24,7 +24,7 @@ _MASKED_SHARE = 0.15
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TeacherLogits:
     """One window. It waits in the CPU's memory."""
 
     ids: Tensor
@@ -35,14 +35,16 @@ class Lesson:
     """Summed over the predictions, and estimated from the same tokens."""
 
 
-def logits_of(model: nn.Module, windows: Windows, ids: Tensor) -> Tensor:
+def logits_of(model: nn.Module, windows: TokenSequences, ids: Tensor) -> Tensor:
     logits = getattr(Call(model, (), windows.inputs(ids))(), "logits", None)
     if not isinstance(logits, Tensor):
         raise QConvertError(f"tune compares logits, and {type(model).__name__} gives none.")
     return logits
 
 
-def total_kl(model: nn.Module, windows: Windows, lessons: Sequence[Lesson], device: torch.device) -> Tensor:
+def total_kl(
+    model: nn.Module, windows: TokenSequences, lessons: Sequence[TeacherLogits], device: torch.device
+) -> Tensor:
     """KL(original ‖ model), summed over the predictions."""
     ids, tokens, shares = (
         torch.stack([getattr(lesson, key) for lesson in lessons]).to(device, non_blocking=True)
@@ -52,17 +54,19 @@ def total_kl(model: nn.Module, windows: Windows, lessons: Sequence[Lesson], devi
     return -(shares * scores.where(shares > 0, 0)).sum() - sum(lesson.entropy for lesson in lessons)
 
 
-def predictions_in(lessons: Sequence[Lesson]) -> int:
+def predictions_in(lessons: Sequence[TeacherLogits]) -> int:
     return sum(lesson.tokens[..., 0].numel() for lesson in lessons)
 
 
-def mean_kl(model: nn.Module, windows: Windows, lessons: Sequence[Lesson], size: int, device: torch.device) -> float:
+def mean_kl(
+    model: nn.Module, windows: TokenSequences, lessons: Sequence[TeacherLogits], size: int, device: torch.device
+) -> float:
     with torch.no_grad():
         sums = [total_kl(model, windows, batch, device) for batch in in_batches(lessons, size)]
     return torch.stack(sums).double().sum().item() / predictions_in(lessons)
 
 
-def in_batches(lessons: Sequence[Lesson], size: int) -> Iterator[list[Lesson]]:
+def in_batches(lessons: Sequence[TeacherLogits], size: int) -> Iterator[list[TeacherLogits]]:
     """A short text gives shorter windows than sampling does, and a batch has one length."""
     for length in sorted({len(lesson.ids) for lesson in lessons}):
         alike = [lesson for lesson in lessons if len(lesson.ids) == length]
@@ -87,14 +91,14 @@ def sketch(scores: Tensor, size: int, generator: torch.Generator) -> tuple[Tenso
 
 
 class Teacher:
-    def __init__(self, weights: Weights, windows: Windows, device: torch.device, seed: int) -> None:
+    def __init__(self, weights: BlockwiseModel, windows: TokenSequences, device: torch.device, seed: int) -> None:
         self._weights, self._windows, self._device = weights, windows, device
         self._generator = torch.Generator(device).manual_seed(seed)
 
-    def lessons(self, advance: Callable[[int], None]) -> tuple[list[Lesson], list[Lesson]]:
+    def lessons(self, advance: Callable[[int], None]) -> tuple[list[TeacherLogits], list[TeacherLogits]]:
         """Those to train on, and those to hold back: some of each kind of text, spread over it."""
-        training: list[Lesson] = []
-        held_back: list[Lesson] = []
+        training: list[TeacherLogits] = []
+        held_back: list[TeacherLogits] = []
         with self._present():
             for kind in (self._windows.given, self._windows.sampled):
                 count = min(ceil_div(len(kind) - 1, _HELD_BACK_EVERY), _MOST_HELD_BACK)
@@ -115,16 +119,16 @@ class Teacher:
         weights = self._weights
         with ExitStack() as stack:
             if weights.nbytes < 0.6 * total_memory(self._device):
-                stack.enter_context(weights.lent(weights.model))
+                stack.enter_context(weights.materialized(weights.model))
             else:
                 inside = {module for block in weights.blocks for module in block.modules()}
                 holders = {slot.module for binding in weights.bindings for slot in (binding.slot, *binding.tied)}
                 leaves = [module for module in holders - inside if next(module.children(), None) is None]
                 for module in (*weights.blocks, *leaves):
-                    stack.enter_context(wrapped(module, partial(_within, partial(weights.lent, module))))
+                    stack.enter_context(wrapped(module, partial(_within, partial(weights.materialized, module))))
             yield
 
-    def _taught(self, windows: Tensor, size: int, advance: Callable[[int], None]) -> Iterator[Lesson]:
+    def _taught(self, windows: Tensor, size: int, advance: Callable[[int], None]) -> Iterator[TeacherLogits]:
         for ids in batched(windows.to(self._device), _AT_ONCE):
             if (mask := self._windows.mask) is not None:
                 hidden = torch.rand(ids.shape, device=self._device, generator=self._generator) < _MASKED_SHARE
@@ -137,7 +141,7 @@ class Teacher:
                     raise QConvertError("The original's own predictions are NaN, so there is nothing to learn from.")
                 tokens, shares = sketch(scores, size, self._generator)
                 entropy = -(shares * scores.gather(-1, tokens).where(shares > 0, 0)).sum().item()
-                yield Lesson(window.cpu(), tokens.int().cpu(), shares.cpu(), entropy)
+                yield TeacherLogits(window.cpu(), tokens.int().cpu(), shares.cpu(), entropy)
             advance(len(ids))
 
 
