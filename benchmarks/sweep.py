@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import qconvert
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import locate
-from qconvert.formatting import size
+from qconvert.formatting import format_bytes
 from qconvert.nn.modules import packed_of
 
 SENTENCES = [
@@ -146,7 +146,7 @@ def measure(name: str, scratch: Path) -> tuple[list[str], bool]:
         before, after = (logits - logits.mean(dim=1, keepdim=True) for logits in (before, after))
     error = float((after - before).norm() / before.norm())
     met = verified and any(map(packed_of, quantized.modules())) and error < MOST_ERROR
-    sizes = f"{size(report.source_bytes)} -> {size(report.stored_bytes)}"
+    sizes = f"{format_bytes(report.source_bytes)} -> {format_bytes(report.stored_bytes)}"
     assert report.error
     return [name, sizes, f"{report.quantized_share:.0%}", f"{report.error.relative:.3f}", f"{error:.3f}", same], met
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.{2 if scale >= 1e9 else 1}f} {unit}"
     return f"{count:.0f} B"
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "s")
 
 
-def listed(names: Sequence[str], most: int) -> str:
+def short_list(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from qconvert.formatting import counted, size
+from qconvert.formatting import format_bytes, plural
 from qconvert.reports.catalogue import SchemeInfo
 from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport, VerifyReport
 from qconvert_cli.terminal import console, plain
@@ -52,7 +52,7 @@ def _tensor_table(report: Report) -> None:
     for (pattern, *facts, fate), group in groups.items():
         bits = f"{group[0].bits_per_weight:.2f}" if group[0].scheme else ""
         errors = [f"{tensor.error.relative:.4f}" for tensor in group if tensor.error]
-        stored = size(sum(tensor.stored_bytes for tensor in group))
+        stored = format_bytes(sum(tensor.stored_bytes for tensor in group))
         name = pattern if len(group) > 1 else group[0].name
         rows.append((name, len(group), *facts, stored, fate, bits, max(errors, default="")))
     headings = ("Tensor", "Count", "Shape", "Dtype", "Role", "Size", "Scheme" if report.layout else "By default")
@@ -63,14 +63,14 @@ def _tensor_table(report: Report) -> None:
 def _sizes(report: Report) -> None:
     ratio = report.source_bytes / max(1, report.stored_bytes)
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else "larger than before"
-    _line("Size", f"{size(report.source_bytes)} -> {size(report.stored_bytes)}, {change}")
+    _line("Size", f"{format_bytes(report.source_bytes)} -> {format_bytes(report.stored_bytes)}, {change}")
     schemes = ", ".join(f"{n} as {name}" for name, n in Counter(t.scheme for t in report.quantized).most_common())
     _line(
         "Quantized",
         f"{report.quantized_share:.1%} of the bytes, at {report.bits_per_weight:.3f} bits a weight: {schemes}",
     )
     kept = [
-        f"{reason}: {counted(len(group), 'tensor')}, {size(sum(tensor.stored_bytes for tensor in group))}"
+        f"{reason}: {plural(len(group), 'tensor')}, {format_bytes(sum(tensor.stored_bytes for tensor in group))}"
         for reason, group in report.kept().items()
     ]
     _lines("Kept", kept)
@@ -116,7 +116,7 @@ def quantized(report: QuantizeReport, source: str) -> None:
 def tuned(report: TuneReport, original: str) -> None:
     if report.ok:
         _title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
-        change = f"{report.kl_before:.4f} -> {report.kl_after:.4f}, after {counted(report.steps, 'step')}"
+        change = f"{report.kl_before:.4f} -> {report.kl_after:.4f}, after {plural(report.steps, 'step')}"
         _line("Held back", f"KL {change}, over {report.held_back_tokens:,} tokens")
         _sizes(report)
         _errors(report)
@@ -134,7 +134,7 @@ def verified(report: VerifyReport) -> None:
         what = "are sound, and within their limits of the original" if report.compared else "are sound"
         _title(f"OK: all {len(report.tensors)} tensors of {report.path} {what}", "bold green")
     else:
-        _title(f"FAILED: {report.path} has {counted(len(report.problems), 'problem')}", "bold red")
+        _title(f"FAILED: {report.path} has {plural(len(report.problems), 'problem')}", "bold red")
         if any(problem.kind == "original" for problem in report.problems):
             _line("Cause", "This is not the original that was converted, or it has changed since.", "red")
         for problem in report.problems[:_PROBLEMS_SHOWN]:
@@ -152,17 +152,20 @@ def inspected(report: Report) -> None:
     _tensor_table(report)
     kind = f"the {report.layout} layout" if report.layout else "as stored"
     values = sum(tensor.source.size for tensor in report.tensors)
-    _title(f"{report.path}: {counted(len(report.tensors), 'tensor')}, {values:,} values, {kind}")
+    _title(f"{report.path}: {plural(len(report.tensors), 'tensor')}, {values:,} values, {kind}")
     if report.layout:
         _sizes(report)
         _errors(report)
     else:
-        _line("Size", size(report.stored_bytes))
+        _line("Size", format_bytes(report.stored_bytes))
     _notes(report)
 
 
 def dequantized(report: Report) -> None:
-    _title(f"Wrote {report.path}: {counted(len(report.tensors), 'tensor')}, {size(report.stored_bytes)}", "bold green")
+    _title(
+        f"Wrote {report.path}: {plural(len(report.tensors), 'tensor')}, {format_bytes(report.stored_bytes)}",
+        "bold green",
+    )
     _notes(report)
 
 

@@ -98,11 +98,11 @@ def _add_residual(product: Tensor, activation: Activation, requirements: Sequenc
         activation.y = total.reshape(product.shape).clone()
 
 
-Product = tuple[Tensor, Tensor, Callable[[], Tensor], Callable[[], Tensor]]
+Matmul = tuple[Tensor, Tensor, Callable[[], Tensor], Callable[[], Tensor]]
 """A weight, its input, and the ways to that input and to the output as matrices of tokens."""
 
 
-def _products(func: Any, args: Sequence[Any], result: Any) -> Iterator[Product]:
+def _products(func: Any, args: Sequence[Any], result: Any) -> Iterator[Matmul]:
     if func is aten.convolution.default and not args[6] and args[8] == 1:
         x, weight = args[:2]
         yield weight, x, lambda: _patches(x, weight.shape[2:], *args[3:6]), lambda: result.movedim(1, -1).flatten(0, -2)
@@ -114,7 +114,7 @@ def _products(func: Any, args: Sequence[Any], result: Any) -> Iterator[Product]:
             yield from (_product(weight[index].T, x[index], result[index]) for index in range(len(weight)))
 
 
-def _product(weight: Tensor, x: Tensor, y: Tensor) -> Product:
+def _product(weight: Tensor, x: Tensor, y: Tensor) -> Matmul:
     return weight, x, lambda: x.flatten(0, -2), lambda: y.flatten(0, -2)
 
 

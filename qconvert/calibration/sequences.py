@@ -14,7 +14,7 @@ from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.files import checksum
 from qconvert.errors import QConvertError, quiet_and_explained
 from qconvert.fields import Json
-from qconvert.formatting import counted
+from qconvert.formatting import plural
 from qconvert.planning.recipe import CalibrationConfig
 from qconvert.runtime.scheduler import Progress
 
@@ -37,7 +37,7 @@ class TokenSequences:
         return {key: part.contiguous() for key, part in zip(("input_ids", "decoder_input_ids"), parts, strict=False)}
 
     def described(self) -> str:
-        return f"{counted(len(self.given), 'window')} of the given text and {len(self.sampled)} sampled"
+        return f"{plural(len(self.given), 'window')} of the given text and {len(self.sampled)} sampled"
 
     def about(self) -> Json:
         """For the manifest."""

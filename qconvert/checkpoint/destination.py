@@ -13,7 +13,7 @@ from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, manifest_beside, 
 from qconvert.checkpoint.source import PathLike, local_path
 from qconvert.containers.files import read_json
 from qconvert.errors import QConvertError
-from qconvert.formatting import size
+from qconvert.formatting import format_bytes
 
 
 class OutputExistsError(QConvertError):
@@ -80,7 +80,7 @@ class Destination:
         with suppress(OSError):  # what a stopped run staged is either taken up or cleared
             free += sum(_os.disk_usage(file) for file in self.work.rglob("*") if file.is_file())
         if needed > free:
-            raise QConvertError(f"The output needs {size(needed)}, and {disk} has {size(free)} free.")
+            raise QConvertError(f"The output needs {format_bytes(needed)}, and {disk} has {format_bytes(free)} free.")
 
     def unknown_file(self, names: Collection[str]) -> Path | None:
         """Something in the way that is no part of an earlier output."""

@@ -9,7 +9,7 @@ from qconvert.containers.files import contained, json_bytes, read_json
 from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError
-from qconvert.formatting import listed
+from qconvert.formatting import short_list
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -155,7 +155,7 @@ def split_others(names: Collection[str], weights: Collection[str]) -> tuple[list
 
 
 def left_behind(old: Sequence[str]) -> list[str]:
-    return [f"Not carried over, as other copies of the weights: {listed(old, 5)}."] if old else []
+    return [f"Not carried over, as other copies of the weights: {short_list(old, 5)}."] if old else []
 
 
 def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from qconvert.checkpoint.folder import holds_tensors
 from qconvert.containers.safetensors import FileStamp, Header, file_stamp
 from qconvert.errors import QConvertError
-from qconvert.formatting import listed
+from qconvert.formatting import short_list
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,6 @@ class InputFiles:
     def _check(self) -> None:
         if changed := [str(file) for file, stamp in self.stamps.items() if file_stamp(file) != stamp]:
             raise QConvertError(
-                f"{listed(changed, 3)} changed while qconvert was running, so no output was written. "
+                f"{short_list(changed, 3)} changed while qconvert was running, so no output was written. "
                 "Wait until the checkpoint is completely saved, or work on a copy, and run the command again."
             ) from None

@@ -12,7 +12,7 @@ from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.containers.safetensors import Header, TensorLocation, is_pickle, read_header
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.formatting import listed
+from qconvert.formatting import short_list
 
 PathLike = str | os.PathLike[str]
 CONFIG = "config.json"
@@ -60,14 +60,14 @@ class Checkpoint:
         if self.index and (lone := self.index.removesuffix(".index.json")) in self.old_weights:
             notes.append(f"WARNING: the index's shards were read, but transformers would load {lone} beside them.")
         if names := list(dict.fromkeys(name for shard in self.shards for name in shard.left_out)):
-            notes.append(f"Left out, as no part of the state dict: {listed(names, 8)}.")
+            notes.append(f"Left out, as no part of the state dict: {short_list(names, 8)}.")
         return notes
 
 
 def pointer_warnings(root: Path, side_files: Iterable[str]) -> list[str]:
     """Such a file may be a tokenizer, or only a picture for the model's card, so it stops nothing."""
     pointers = [name for name in side_files if (root / name).is_file() and is_lfs_pointer(root / name)]
-    warning = f"WARNING: Git LFS pointers stand in for {listed(pointers, 5)}. Fetch the files with `git lfs pull`."
+    warning = f"WARNING: Git LFS pointers stand in for {short_list(pointers, 5)}. Fetch the files with `git lfs pull`."
     return [warning] if pointers else []
 
 

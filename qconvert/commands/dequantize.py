@@ -53,7 +53,7 @@ def dequantize(
         written = _rewritten_files(converted, specs, dtype) if is_folder else {}
         targets: dict[str, TensorLocation] = {}
         for file, header in zip(
-            files, converted.foreign.shards if converted.foreign else converted.headers, strict=True
+            files, converted.third_party.shards if converted.third_party else converted.headers, strict=True
         ):
             metadata = carried_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
             written[file], placed = build_header(file, specs[file], metadata)
@@ -82,8 +82,8 @@ def _rewritten_files(
     written = {}
     names = converted.manifest_json["side_files"] if converted.manifest_json else folder.list_files(converted.path)
     indexes = [name for name in names if folder.is_index(name) and "/" not in name]
-    if converted.foreign:
-        indexes = [converted.foreign.index] if converted.foreign.index else []
+    if converted.third_party:
+        indexes = [converted.third_party.index] if converted.third_party.index else []
     if indexes or len(specs) > 1:
         written[Path(indexes[0] if indexes else folder.USUAL_ENTRIES[0])] = folder.index_bytes(specs)
     if (config := read_config(converted.path)) is not None:

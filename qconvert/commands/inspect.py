@@ -23,7 +23,7 @@ def inspect_checkpoint(path: PathLike) -> Report:
     converted.require_intact()
     tensors = [converted.tensor_report(r, converted.recorded_error(name)) for name, r in converted.entries.items()]
     notes = [] if converted.manifest_json else ["There is no manifest, so the measured errors are not known."]
-    if converted.foreign:
+    if converted.third_party:
         notes = ["Another tool wrote it. `qconvert verify` measures its errors against the original."]
     return Report(path=converted.path, layout=converted.layout.name, tensors=tensors, notes=notes)
 

@@ -21,7 +21,7 @@ from qconvert.commands.pipelines.quantize import quantize_pipeline
 from qconvert.convert.pipeline import write_output
 from qconvert.convert.resume import ResumeState
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.formatting import counted
+from qconvert.formatting import plural
 from qconvert.layouts import LAYOUTS
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, TensorResult, make_plan
@@ -205,13 +205,13 @@ def _repacking(plan: Plan, results: Sequence[TensorResult]) -> list[str]:
         return []
     worst = max(result.error.relative if result.error else 0 for result in repacked)
     loss = f" Rounding their scales to the layout's type cost a relative error of up to {worst:.1e}." if worst else ""
-    return [f"{counted(len(repacked), 'tensor')} repacked, with the source's own codes.{loss}"]
+    return [f"{plural(len(repacked), 'tensor')} repacked, with the source's own codes.{loss}"]
 
 
 def _crowding(names: Collection[str]) -> Iterator[str]:
     if names:
         yield (
-            f"Memory ran out at {counted(len(names), 'tensor')}, which then went in smaller chunks. "
+            f"Memory ran out at {plural(len(names), 'tensor')}, which then went in smaller chunks. "
             "For the same bytes in every run, set a --max-memory that fits."
         )
 

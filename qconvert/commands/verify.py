@@ -16,7 +16,7 @@ from qconvert.commands.pipelines.reading import verify_pipeline
 from qconvert.containers.files import read_text, stream
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.formatting import counted
+from qconvert.formatting import plural
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
@@ -86,7 +86,7 @@ def _verify_model(
     executor.require(stored | (source.files if source else set()))
     pairs, unpaired = pair_up(converted, source) if source else ({}, [])
     problems = [*converted.problems, *converted.side_file_problems(), *unpaired]
-    if converted.foreign:
+    if converted.third_party:
         converted, findings = _audit(converted, pairs, max_error, histograms, executor, progress)
     else:
         findings = _examine(converted, pairs, max_error, histograms, executor, progress)
@@ -94,7 +94,7 @@ def _verify_model(
 
     notes = list(_notes(converted, source is not None, problems))
     divergence = None
-    harmless = ("error", "kept") if converted.foreign else ("error",)
+    harmless = ("error", "kept") if converted.third_party else ("error",)
     if run_both and any(problem.kind not in harmless for problem in problems):
         notes.append("The models were not run on the text, since the files are not sound.")
     elif run_both:
@@ -121,13 +121,13 @@ def _verify_model(
 def _notes(converted: QuantizedCheckpoint, compared: bool, problems: Sequence[Problem]) -> Iterator[str]:
     if not compared:
         yield "Only integrity was checked. Give the original too, to measure accuracy."
-    if not converted.foreign:
+    if not converted.third_party:
         if converted.manifest_json is None and not converted.problems:
             yield "There is no manifest: the weights were checked by their headers, and other files not at all."
         return
     yield "Another tool wrote it: there are no checksums, and a tensor fails only if ruined or above --max-error."
     if folded := sum(entry.fold is not None for entry in converted.entries.values()):
-        yield f"Column scales were found folded into {counted(folded, 'tensor')}, and taken out for the comparison."
+        yield f"Column scales were found folded into {plural(folded, 'tensor')}, and taken out for the comparison."
     if any(problem.kind == "kept" and converted.entries[problem.tensor or ""].role == "norm" for problem in problems):
         yield "Norms differ. If the tool folded or rotated in a way unknown here, only --text can compare the models."
 

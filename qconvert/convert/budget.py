@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qconvert.convert.matrices import numbered, survey
 from qconvert.errors import QConvertError
-from qconvert.formatting import size
+from qconvert.formatting import format_bytes
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.balance import column_scales_of
@@ -98,12 +98,14 @@ def _use(plan: Plan, asked: Recipe) -> int:
 
 
 def _shown(nbytes: int, plan: Plan) -> str:
-    return size(nbytes) if plan.recipe.target_size else f"{8 * nbytes / _weights(plan):.3f} bits a weight"
+    return format_bytes(nbytes) if plan.recipe.target_size else f"{8 * nbytes / _weights(plan):.3f} bits a weight"
 
 
 def _hint(plan: Plan) -> str:
     kept = sum(job.source.nbytes for job in plan.jobs if job.entry.kept)
-    return f" Kept tensors take {size(kept)} of that; --set can quantize them." if plan.recipe.target_size else ""
+    return (
+        f" Kept tensors take {format_bytes(kept)} of that; --set can quantize them." if plan.recipe.target_size else ""
+    )
 
 
 def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:

@@ -20,7 +20,7 @@ from qconvert.integrations.diffusers_quantizer import Config, Quantizer
 from qconvert.integrations.library import Library, require_whole
 from qconvert.integrations.load_into import install
 from qconvert.integrations.quantizers import loading_from
-from qconvert.integrations.tensor_loader import Supply
+from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.nn.matching import Source
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 
@@ -48,7 +48,7 @@ class Diffusers(Library):
             self.model._internal_dict = type(self.model.config)(config)
 
 
-class Feed:
+class DiffusersLoaderAdapter:
     """Swaps quantized layers into a blank model, and then stands in for each shard that diffusers has opened."""
 
     def __init__(self, model: Any, converted: QuantizedCheckpoint, keep_in_float32: Collection[str]) -> None:
@@ -59,7 +59,11 @@ class Feed:
         for binding in found.bindings:
             if binding.packed:
                 install(binding, binding.packed.blanks())
-        self._bindings, self._supply, self._sharded = found.bindings, Supply(converted), len(converted.headers) > 1
+        self._bindings, self._loader, self._sharded = (
+            found.bindings,
+            TensorLoader(converted),
+            len(converted.headers) > 1,
+        )
         absent = {slot.name for slot in found.missing}
         self.keys = [name for name in model.state_dict() if name not in absent] + found.extra
 
@@ -68,7 +72,7 @@ class Feed:
         for binding in self._bindings:
             if self._sharded and not any(part.name in stored for part in binding.source.entries[0].parts.values()):
                 continue
-            for attribute, tensor in self._supply.read(binding, torch.device("cpu")).items():
+            for attribute, tensor in self._loader.read(binding, torch.device("cpu")).items():
                 for slot in (binding.slot, *binding.tied):
                     own = slot.attribute + attribute.removeprefix(binding.slot.attribute)
                     if binding.packed and own in slot.module._buffers:  # diffusers would cast the scales

@@ -45,9 +45,9 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         return self._keys
 
     def _process_model_before_weight_loading(self, model: Any, keep_in_fp32_modules: Any = (), **kwargs: Any) -> None:
-        from qconvert.integrations.diffusers_models import Feed
+        from qconvert.integrations.diffusers_models import DiffusersLoaderAdapter
 
-        self._feed = Feed(model, checkpoint_of(self._files), keep_in_fp32_modules)
+        self._feed = DiffusersLoaderAdapter(model, checkpoint_of(self._files), keep_in_fp32_modules)
         self._keys[:] = self._feed.keys
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> Any:

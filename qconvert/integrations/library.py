@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import QConvertError
-from qconvert.formatting import listed
+from qconvert.formatting import short_list
 from qconvert.nn.matching import Match, Source, match
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 
@@ -59,4 +59,4 @@ def require_whole(converted: QuantizedCheckpoint, model: nn.Module, missing: Col
 
 
 def some(names: Collection[str]) -> str:
-    return listed(sorted(names), 3)
+    return short_list(sorted(names), 3)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import Library, some
-from qconvert.integrations.tensor_loader import Supply
+from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.nn.matching import Binding, Match
 from qconvert.nn.modules import pack, packed_of, share, unpack, unpack_all
 from qconvert.readers.checkpoint import QuantizedCheckpoint
@@ -44,15 +44,15 @@ def fill(model: nn.Module, converted: QuantizedCheckpoint, device: str | torch.d
     buffers = list(unsaved_buffers(model, found))
 
     def read(binding: Binding) -> dict[str, Tensor]:
-        return supply.read(binding, target or (_CPU if binding.slot.device.type == "meta" else binding.slot.device))
+        return loader.read(binding, target or (_CPU if binding.slot.device.type == "meta" else binding.slot.device))
 
     def size(binding: Binding) -> int:
         return sum(part.nbytes for entry in binding.source.entries for part in converted.parts[entry.name].values())
 
-    supply = Supply(converted)
+    loader = TensorLoader(converted)
     with Scheduler(0, None) as scheduler:
         tensors = scheduler.start(read, found.bindings, size, 8 if target and target.type == "cuda" else 2)()
-    supply.wait()
+    loader.wait()
 
     for binding, held in zip(found.bindings, tensors, strict=True):
         install(binding, held)

@@ -19,7 +19,7 @@ from qconvert.readers.tensors import TensorReader
 from qconvert.runtime.device import open_device
 
 
-class Supply:
+class TensorLoader:
     """A checkpoint's tensors, on whichever devices they are wanted. Many threads may read at once."""
 
     def __init__(self, converted: QuantizedCheckpoint) -> None:

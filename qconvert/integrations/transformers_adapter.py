@@ -14,7 +14,7 @@ from transformers.integrations.accelerate import get_device
 
 from qconvert.errors import QConvertError
 from qconvert.integrations.load_into import mark
-from qconvert.integrations.tensor_loader import Supply
+from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.integrations.transformers_models import Transformers
 from qconvert.nn.matching import Binding
 from qconvert.nn.modules import pack
@@ -28,12 +28,12 @@ class _Unused(ConversionOps):  # type: ignore[misc]
         return input_dict
 
 
-class Feed(WeightConverter):  # type: ignore[misc]
+class TransformersLoaderAdapter(WeightConverter):  # type: ignore[misc]
     def __init__(self, model: Any, converted: QuantizedCheckpoint, device_map: Any) -> None:
         if getattr(model.config, "distributed_config", None):
             raise QConvertError("Quantized layers cannot be cut for tensor parallelism. Spread them with device_map.")
         super().__init__(_PATTERN, _PATTERN, [_Unused()])
-        self.device_map, self._supply, self._library = device_map, Supply(converted), Transformers(model)
+        self.device_map, self._loader, self._library = device_map, TensorLoader(converted), Transformers(model)
         _keep_in_float32(model)
         self._targets: dict[str, str] = {}
         self._bindings: dict[str, list[Binding]] = {}
@@ -61,7 +61,7 @@ class Feed(WeightConverter):  # type: ignore[misc]
         for binding in self._bindings[layer_name]:
             first = binding.slot
             on_disk = any(get_device(self.device_map, slot.name) == "disk" for slot in (first, *binding.tied))
-            for attribute, tensor in self._supply.read(binding, self._device(first.name)).items():
+            for attribute, tensor in self._loader.read(binding, self._device(first.name)).items():
                 named[first.beside(attribute)] = tensor
                 for slot in binding.tied:
                     name = slot.name + attribute.removeprefix(first.attribute)
@@ -75,7 +75,7 @@ class Feed(WeightConverter):  # type: ignore[misc]
         return torch.device(get_device(self.device_map, name, valid_torch_device=True))
 
     def finish(self) -> None:
-        self._supply.wait()
+        self._loader.wait()
         self._library.model._weight_conversions = list(self._library.conversions)
         mark(self._library.model)
 

@@ -35,9 +35,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, device_map: Any = None, **kwargs: Any
     ) -> None:
-        from qconvert.integrations.transformers_adapter import Feed
+        from qconvert.integrations.transformers_adapter import TransformersLoaderAdapter
 
-        self._feed = Feed(model, checkpoint_of(checkpoint_files), device_map)
+        self._feed = TransformersLoaderAdapter(model, checkpoint_of(checkpoint_files), device_map)
         # For a checkpoint that is "pre-quantized", transformers would read every tensor ahead, beside our own copy.
         self.pre_quantized = False
 

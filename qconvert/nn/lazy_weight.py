@@ -20,7 +20,7 @@ _FACTS = {
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "data_ptr"}
 
 
-class Deferred(Tensor):
+class LazyWeight(Tensor):
     """A read-only float parameter without storage. Its shape, dtype and device are free; any other use decodes it."""
 
     module: nn.Module
@@ -29,7 +29,7 @@ class Deferred(Tensor):
     _is_hf_initialized = True  # or transformers would fill it with random numbers
 
     @staticmethod
-    def __new__(cls: type[Deferred], module: nn.Module, attribute: str, packed: Packed) -> Deferred:
+    def __new__(cls: type[LazyWeight], module: nn.Module, attribute: str, packed: Packed) -> LazyWeight:
         device = packed.codes(module).device
         self = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=packed.dtype, device=device)
         vars(self).update(module=module, attribute=attribute, packed=packed, _is_param=True)
@@ -51,7 +51,7 @@ class Deferred(Tensor):
         writes = sets or name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         changed = [args[0] if args else kwargs.get("tensor")] if writes else []
         for tensor in tree_leaves([changed, kwargs.get("out")]) if writes or kwargs else ():
-            if isinstance(tensor, Deferred):
+            if isinstance(tensor, LazyWeight):
                 raise QConvertError(
                     f"The {tensor.attribute} of a {type(tensor.module).__name__} is quantized: it cannot be changed, "
                     "trained or addressed. qconvert.dequantize_model(model) makes it an ordinary parameter."
@@ -61,14 +61,14 @@ class Deferred(Tensor):
                 return func(*args, **kwargs)
         if name in ("data", "detach"):  # a write through these must not go to a copy, and be lost
             return args[0]
-        if func is nn.functional.linear and len(args) > 1 and not isinstance(args[0], Deferred):
+        if func is nn.functional.linear and len(args) > 1 and not isinstance(args[0], LazyWeight):
             weight, bias = args[1], args[2] if len(args) > 2 else kwargs.get("bias")
-            if isinstance(weight, Deferred) and weight.packed.is_matrix():
+            if isinstance(weight, LazyWeight) and weight.packed.is_matrix():
                 piece = weight.packed.pieces[0]
                 return piece.operators.linear(args[0], piece.parts(weight.module), bias)
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Deferred, Deferred._decoded, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyWeight, LazyWeight._decoded, (args, kwargs or {}))
         return func(*args, **kwargs)

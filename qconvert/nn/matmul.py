@@ -13,7 +13,7 @@ from qconvert.kernels.hadamard import rotate
 from qconvert.kernels.matmul import reference
 from qconvert.kernels.matmul.constants import Stack, decodes_in_registers, is_eight_bit_operand
 from qconvert.kernels.matmul.parts import Parts
-from qconvert.kernels.matmul.tiles import Card
+from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.quantize import kernels_for
 from qconvert.kernels.quantize import reference as torch_kernels
 from qconvert.layouts import LAYOUTS
@@ -40,22 +40,22 @@ _FLOATS = (*_HALVES, torch.float32)
 _kernels_for = cache(kernels_for)
 
 
-def card_of(device: torch.device) -> Card | None:
+def gpu_info(device: torch.device) -> GpuInfo | None:
     """None where Triton does not run."""
-    return None if _kernels_for(device) is torch_kernels else Card.of(device)
+    return None if _kernels_for(device) is torch_kernels else GpuInfo.of(device)
 
 
-class Product:
+class Matmul:
     """Computes with weights of one QuantSpec on one device, which must be the current one. It holds no weight."""
 
-    def __init__(self, qspec: QuantSpec, device: torch.device, card: Card | None) -> None:
+    def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo | None) -> None:
         self._qspec, self._device = qspec, device
-        self._card = card if qspec.shape[1] <= WIDEST else None
+        self._gpu = gpu if qspec.shape[1] <= WIDEST else None
         self._stacked: dict[Stack, TritonMatmul] = {}
-        self._kernels = self._kernels_of(Stack()) if self._card else None
+        self._kernels = self._kernels_of(Stack()) if self._gpu else None
         self._in_registers = decodes_in_registers(qspec)
         self._expands = self._kernels is not None and self._in_registers and qspec.hadamard <= 128
-        self._kind = None if qspec.activations == "fp8" and card and not card.has_fp8 else qspec.activations
+        self._kind = None if qspec.activations == "fp8" and gpu and not gpu.has_fp8 else qspec.activations
         self._as_stored = is_eight_bit_operand(qspec)
         self._rounds_above = 1 if self._as_stored else REQUANTIZE_ABOVE
         self._vector_tokens = min(max(_VECTOR_WORK // (qspec.shape[0] * qspec.shape[1]), 1), _MOST_PROGRAMS)
@@ -65,9 +65,9 @@ class Product:
     def _kernels_of(self, stack: Stack) -> TritonMatmul:
         from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
-        assert self._card
+        assert self._gpu
         if stack not in self._stacked:
-            self._stacked[stack] = TritonMatmul(self._qspec, self._device, self._card, stack)
+            self._stacked[stack] = TritonMatmul(self._qspec, self._device, self._gpu, stack)
         return self._stacked[stack]
 
     def _weight(self, parts: Parts) -> QuantizedWeight:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from qconvert.errors import QConvertError
 from qconvert.nn.layers import layer_for
-from qconvert.nn.lazy_weight import Deferred
+from qconvert.nn.lazy_weight import LazyWeight
 from qconvert.nn.packed import Packed
 
 
@@ -68,7 +68,7 @@ class Quantized(nn.Module):
         """Assigning another quantized weight ties the two. Assigning a parameter makes the layer a float one."""
         if name not in vars(self).get("_packed", ()):
             super().__setattr__(name, value)
-        elif isinstance(value, Deferred):
+        elif isinstance(value, LazyWeight):
             share(self, name, value.module, value.attribute)
         elif isinstance(value, nn.Parameter) or value is None:
             unpack(self, name, value)
@@ -91,7 +91,7 @@ def _weight(name: str) -> property:
         packed = self._packed[name]
         if torch.compiler.is_compiling():  # the compiler drops a decode of which only the dtype or shape is used
             return packed.decode(self, packed.dtype)
-        return Deferred(self, name, packed)
+        return LazyWeight(self, name, packed)
 
     return property(get)
 

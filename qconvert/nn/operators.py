@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from qconvert.kernels.matmul.parts import Parts
-from qconvert.nn.matmul import Product, card_of
+from qconvert.nn.matmul import Matmul, gpu_info
 from qconvert.schemes.scheme import QuantSpec
 
 _WEIGHT = "str form, Tensor codes, Tensor scale, " + ", ".join(f"Tensor? {name}" for name in Parts._fields[2:])
@@ -99,8 +99,8 @@ def _call(x: Tensor, parts: Parts, bias: Tensor | None) -> tuple[object, ...]:
 
 
 @cache
-def _product(text: str, device: torch.device) -> Product:
-    return Product(_qspec(text), device, card_of(device))
+def _product(text: str, device: torch.device) -> Matmul:
+    return Matmul(_qspec(text), device, gpu_info(device))
 
 
 @cache

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 
 from qconvert.errors import QConvertError
-from qconvert.formatting import size
+from qconvert.formatting import format_bytes
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.chunking import WAITING_SHARE, bytes_per_weight
 from qconvert.planning.plan import Plan, TensorJob
@@ -25,8 +25,8 @@ def check_memory(plan: Plan, on_text: bool) -> None:
     if needed > plan.max_memory:
         unit = 10 ** max(0, len(str(needed)) - 2)  # rounded up, so that the size shown is enough
         raise QConvertError(
-            f"{what} takes about {size(ceil_div(needed + 1, unit) * unit)}, and --max-memory is "
-            f"{size(plan.max_memory)}. Raise it{way_out}."
+            f"{what} takes about {format_bytes(ceil_div(needed + 1, unit) * unit)}, and --max-memory is "
+            f"{format_bytes(plan.max_memory)}. Raise it{way_out}."
         )
 
 

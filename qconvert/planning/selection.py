@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from qconvert.checkpoint.entry import ROWS_FIRST, matrix_shape
 from qconvert.containers.safetensors import TensorLocation, TensorSpec
 from qconvert.errors import QConvertError, nearest
-from qconvert.formatting import counted
+from qconvert.formatting import plural
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.roles import ModelInfo, rule_for, view_for
@@ -94,7 +94,7 @@ def choose(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, Choice], list[st
         if not choices[name].kept:
             choices[name] = replace(choices[name], qspec=qspec, method=REPACK)
     if again := len(wanted.keys() & fates.keys()):
-        notes.append(rounded_again(f"a budget or an override chose for {counted(again, 'tensor')}"))
+        notes.append(rounded_again(f"a budget or an override chose for {plural(again, 'tensor')}"))
     _check(choices, model, layout)
     if recipe.calibration and not recipe.has_budget and all(c.rounding != CALIBRATED for c in choices.values()):
         raise QConvertError("No tensor would use the calibration. Drop it, or use --method search, awq or gptq.")

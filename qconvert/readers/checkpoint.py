@@ -30,10 +30,10 @@ from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.layouts.third_party import Tool
+from qconvert.layouts.third_party import Importer
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.planning.plan import adapter_specs, stored_specs
-from qconvert.readers.detection import TOOLS_FILES, adopted
+from qconvert.readers.detection import THIRD_PARTY_CONFIG_FILES, detect_third_party
 from qconvert.reports.report import Problem, TensorReport
 from qconvert.schemes.error_bounds import ErrorMetrics
 
@@ -54,11 +54,11 @@ class NotQuantizedError(QConvertError):
 @dataclass
 class QuantizedCheckpoint:
     path: Path
-    layout: Layout | Tool = LAYOUTS["native"]
-    foreign: Checkpoint | None = None
+    layout: Layout | Importer = LAYOUTS["native"]
+    third_party: Checkpoint | None = None
     """If another tool wrote it: the ordinary checkpoint that it stands for."""
     encoded: dict[str, QuantizedTensor] = field(default_factory=dict)
-    """The quantized tensors of `foreign`."""
+    """The quantized tensors of `third_party`."""
     manifest_json: Json | None = None
     headers: list[Header] = field(default_factory=list)
     adapter: Header | None = None
@@ -73,15 +73,15 @@ class QuantizedCheckpoint:
     @property
     def shard_names(self) -> list[str]:
         """Within the folder; nothing for a lone file."""
-        if self.foreign:
-            return list(self.foreign.shard_names())
+        if self.third_party:
+            return list(self.third_party.shard_names())
         return [header.file.relative_to(self.path).as_posix() for header in self.headers if self.path.is_dir()]
 
     @property
     def own_files(self) -> list[str]:
         """The folder's other files that make sense only beside the quantized weights."""
-        if isinstance(self.layout, Tool):
-            return list(TOOLS_FILES)
+        if isinstance(self.layout, Importer):
+            return list(THIRD_PARTY_CONFIG_FILES)
         return [adapter.place(self.layout, name) for name in (adapter.WEIGHTS, adapter.CONFIG) if self.adapter]
 
     def input_files(self, side_files: Iterable[str]) -> InputFiles:
@@ -90,7 +90,7 @@ class QuantizedCheckpoint:
         return InputFiles.of([self.path], filter(None, [*self.headers, self.adapter]), (self.path / n for n in names))
 
     def weight(self, entry: ManifestEntry, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-        if isinstance(self.layout, Tool):
+        if isinstance(self.layout, Importer):
             return self.encoded[entry.name].weight(parts, kernels)
         assert entry.qspec is not None
         return self.layout.read_corrected(entry.qspec, parts, kernels)
@@ -117,7 +117,7 @@ class QuantizedCheckpoint:
             raise IntegrityError(self.problems[0].message + more)
 
     def checksum_problem(self, entry: ManifestEntry, key: str, found: str) -> Problem | None:
-        if self.foreign or found == entry.parts[key].checksum:
+        if self.third_party or found == entry.parts[key].checksum:
             return None
         part = self.parts[entry.name][key]
         return Problem("checksum", f"{part.name} in {part.file} fails its checksum: the file is damaged.", entry.name)
@@ -158,12 +158,12 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
     if not files:
         files = [_first_weights_file(path) if path.is_dir() else path]
         if not known_to_be_ours and is_pickle(files[0]):
-            return _foreign(open_checkpoint(path))
+            return _third_party(open_checkpoint(path))
         if not known_to_be_ours and manifest_beside(files[0]).exists():
             manifest_json = _read_manifest(manifest_beside(files[0]), converted)
             known_to_be_ours = True
         if not known_to_be_ours and {KEY, CHECKSUM_KEY}.isdisjoint(read_header(files[0]).metadata):
-            return _foreign(open_checkpoint(path))
+            return _third_party(open_checkpoint(path))
         with suppress(QConvertError):  # met again, and reported, below
             shards = (manifest := Manifest.from_header(read_header(files[0]))).shards
             if len(shards) > 1 or manifest.adapter:
@@ -199,11 +199,11 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
     return converted
 
 
-def _foreign(stored: Checkpoint) -> QuantizedCheckpoint:
-    if (found := adopted(stored)) is None:
+def _third_party(stored: Checkpoint) -> QuantizedCheckpoint:
+    if (found := detect_third_party(stored)) is None:
         raise NotQuantizedError(f"{stored.path} was not quantized by qconvert, nor by another tool.")
-    tool, ordinary = found
-    converted = QuantizedCheckpoint(stored.path, tool, ordinary, headers=list(stored.shards))
+    importer, ordinary = found
+    converted = QuantizedCheckpoint(stored.path, importer, ordinary, headers=list(stored.shards))
     model = ModelInfo(ordinary.tensors, ordinary.config)
     for index, header in enumerate(ordinary.shards):
         for name, tensor in header.tensors.items():

@@ -13,13 +13,13 @@ from qconvert.containers.safetensors import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPE
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.layouts.third_party import TOOLS, Shelf, Tool
+from qconvert.layouts.third_party import IMPORTERS, Importer, TensorStore
 from qconvert.models.roles import CONV1D_MODELS, CONV1D_NAMES
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _CONFIG_FILES = {"quantization_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where tools put their config if it is not in config.json, and the method that the file implies."""
-TOOLS_FILES = (*_CONFIG_FILES, "quanto_qmap.json", "quantization_map.json")
+THIRD_PARTY_CONFIG_FILES = (*_CONFIG_FILES, "quanto_qmap.json", "quantization_map.json")
 _SCALES = ("weight_scale", "weight_scale_inv", "scale", "scales", "scale_weight")
 
 
@@ -27,38 +27,39 @@ class UnreadableError(QConvertError):
     """The checkpoint is quantized in a way that qconvert does not know."""
 
 
-def adopted(checkpoint: Checkpoint) -> tuple[Tool, Checkpoint] | None:
+def detect_third_party(checkpoint: Checkpoint) -> tuple[Importer, Checkpoint] | None:
     """The tool that quantized a checkpoint, and the checkpoint with QuantizedTensor tensors. None if it is an ordinary one."""
     settings = _settings(checkpoint)
-    if (tool := _tool(checkpoint, settings)) is None:
+    if (importer := _importer(checkpoint, settings)) is None:
         return None
-    shelf = Shelf(checkpoint, settings)
+    store = TensorStore(checkpoint, settings)
     try:
-        found = list(tool.find(shelf))
-        if stray := _looks_quantized(shelf.tensors):
+        found = list(importer.find(store))
+        if stray := _looks_quantized(store.tensors):
             raise ValueError(f"{stray} is part of no weight that is known here")
-        plain = FLOAT_DTYPES + ("F8_E4M3", "F8_E5M2") * tool.has_plain_fp8
-        if bare := next((n for n, t in shelf.tensors.items() if n.endswith("weight") and t.dtype not in plain), None):
-            raise ValueError(f"{bare} is {shelf.tensors[bare].dtype}, and has no scales")
+        plain = FLOAT_DTYPES + ("F8_E4M3", "F8_E5M2") * importer.has_plain_fp8
+        if bare := next((n for n, t in store.tensors.items() if n.endswith("weight") and t.dtype not in plain), None):
+            raise ValueError(f"{bare} is {store.tensors[bare].dtype}, and has no scales")
         if not found:
             raise ValueError("none of its tensors is quantized as its config says")
-        if twice := next((tensor.name for tensor in found if tensor.name in shelf.tensors), None):
+        if twice := next((tensor.name for tensor in found if tensor.name in store.tensors), None):
             raise ValueError(f"it holds {twice} both quantized and not")
     # A config of someone else's may hold a value of any type, anywhere.
     except (ValueError, TypeError, AttributeError, KeyError, re.error) as error:
         why = error if isinstance(error, ValueError) else f"its config is malformed ({error!r})"
-        message = f"{checkpoint.path} is a {tool.name} checkpoint that qconvert cannot read: {why}."
+        message = f"{checkpoint.path} is a {importer.name} checkpoint that qconvert cannot read: {why}."
         raise UnreadableError(message) from None
 
     config = checkpoint.config or {}
-    dtype = _model_dtype(shelf.tensors, config)
-    conv1d = tool.transposes_conv1d and config.get("model_type") in CONV1D_MODELS
-    tensors = {**shelf.tensors, **{tensor.name: _settled(tensor, dtype, conv1d) for tensor in found}}
-    ordinary = with_tensors(checkpoint, tensors, TOOLS_FILES)
+    dtype = _model_dtype(store.tensors, config)
+    conv1d = importer.transposes_conv1d and config.get("model_type") in CONV1D_MODELS
+    tensors = {**store.tensors, **{tensor.name: _settled(tensor, dtype, conv1d) for tensor in found}}
+    ordinary = with_tensors(checkpoint, tensors, THIRD_PARTY_CONFIG_FILES)
     shards = (
-        replace(h, metadata={k: v for k, v in h.metadata.items() if k != tool.metadata_key}) for h in ordinary.shards
+        replace(h, metadata={k: v for k, v in h.metadata.items() if k != importer.metadata_key})
+        for h in ordinary.shards
     )
-    return tool, replace(ordinary, shards=tuple(shards))
+    return importer, replace(ordinary, shards=tuple(shards))
 
 
 def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, TensorLocation], dropped: Collection[str]) -> Checkpoint:
@@ -97,23 +98,23 @@ def _settings(checkpoint: Checkpoint) -> Json:
     return {}
 
 
-def _tool(checkpoint: Checkpoint, settings: Json) -> Tool | None:
+def _importer(checkpoint: Checkpoint, settings: Json) -> Importer | None:
     stray, method = _looks_quantized(checkpoint.tensors), settings.get("quant_method")
     names, metadata = "\n".join(checkpoint.tensors), checkpoint.shards[0].metadata
-    for tool in TOOLS:
-        marked = tool.metadata_key in metadata or re.search(rf"(^|\.)({tool.mark})$", names, re.MULTILINE)
-        if method in tool.methods if method else marked:
-            return tool
+    for importer in IMPORTERS:
+        marked = importer.metadata_key in metadata or re.search(rf"(^|\.)({importer.mark})$", names, re.MULTILINE)
+        if method in importer.methods if method else marked:
+            return importer
     if settings or stray:
         what = f"its quant_method is '{method}'" if method else f"{stray or 'its config'} is of no known format"
-        known = ", ".join(tool.name for tool in TOOLS)
+        known = ", ".join(importer.name for importer in IMPORTERS)
         raise UnreadableError(f"{checkpoint.path} is quantized, but {what}. qconvert reads: {known}.")
     return None
 
 
 def _looks_quantized(tensors: Mapping[str, TensorLocation]) -> str | None:
     """A tensor that would be taken for an ordinary one, and is not."""
-    marks = "|".join(tool.mark for tool in TOOLS)
+    marks = "|".join(importer.mark for importer in IMPORTERS)
     marked = re.compile(rf"(^|\.)({marks}|\w+_scale_inv|qzeros|weight\._\w+)$|\.quant_state\.")
     for name, tensor in tensors.items():
         stem = name.removesuffix("weight")

@@ -8,14 +8,14 @@ from qconvert.containers.safetensors import TensorLocation
 from qconvert.layouts import Layout
 from qconvert.layouts.quantized_tensor import KnownFormat, QuantizedTensor
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
-from qconvert.readers.detection import adopted, with_tensors
+from qconvert.readers.detection import detect_third_party, with_tensors
 
 
 def open_source(where: PathLike) -> Checkpoint:
     """Its quantized tensors are QuantizedTensor. Folds stay in, since the stored tensors together are the same model."""
     checkpoint = open_checkpoint(where)
     if KEY not in checkpoint.shards[0].metadata:
-        found = adopted(checkpoint)
+        found = detect_third_party(checkpoint)
         return found[1] if found else checkpoint
     converted = open_quantized(checkpoint.path)
     converted.require_intact()

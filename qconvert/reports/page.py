@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qconvert.checkpoint.destination import check_side_output, write_side_output
 from qconvert.errors import QConvertError
-from qconvert.formatting import counted, size
+from qconvert.formatting import format_bytes, plural
 from qconvert.reports.report import TensorReport, VerifyReport
 from qconvert.schemes.error_bounds import HISTOGRAM_REACH, ErrorMetrics, Histogram
 
@@ -89,7 +89,7 @@ def _module(tensor: TensorReport) -> str:
 
 
 def _figures(report: VerifyReport) -> Html:
-    figures = {"Size": f"{size(report.source_bytes)} → {size(report.stored_bytes)}"}
+    figures = {"Size": f"{format_bytes(report.source_bytes)} → {format_bytes(report.stored_bytes)}"}
     if bits := report.bits_per_weight:
         figures |= {"Bits a quantized weight": f"{bits:.3f}", "Bytes quantized": f"{report.quantized_share:.1%}"}
     if error := report.error:
@@ -149,7 +149,7 @@ def _bits_spent(report: VerifyReport) -> Html:
     groups = _grouped(report.tensors, lambda tensor: tensor.scheme or f"kept: {tensor.kept}")
     stored = {name: sum(tensor.stored_bytes for tensor in group) for name, group in groups.items()}
     rows = [
-        (name, len(groups[name]), _bits(groups[name]), size(stored[name]), f"{share:.1%}", bar(share))
+        (name, len(groups[name]), _bits(groups[name]), format_bytes(stored[name]), f"{share:.1%}", bar(share))
         for name in sorted(groups, key=lambda name: -stored[name])
         for share in [stored[name] / max(1, report.stored_bytes)]
     ]
@@ -201,7 +201,7 @@ def render(report: VerifyReport) -> str:
     if report.problems:
         items = (tag("li", problem.message) for problem in report.problems[:_PROBLEMS_SHOWN])
         shown = f"The first {_PROBLEMS_SHOWN}." if report.problems[_PROBLEMS_SHOWN:] else ""
-        body.append(section(counted(len(report.problems), "problem"), shown, tag("ul", *items)))
+        body.append(section(plural(len(report.problems), "problem"), shown, tag("ul", *items)))
     if measured := [tensor for tensor in report.quantized if tensor.error]:
         body += [_by_role(measured), _by_layer(measured), _worst(report), _histograms(report)]
     return document(name, [*body, _bits_spent(report)])

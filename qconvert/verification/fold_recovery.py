@@ -29,10 +29,12 @@ _CLEARLY_CLOSER = 0.95
 def with_recovered_folds(
     converted: QuantizedCheckpoint, sources: Mapping[str, TensorLocation], device: Device
 ) -> QuantizedCheckpoint:
-    assert converted.foreign is not None
-    theirs, entries = converted.foreign.tensors, converted.entries
+    assert converted.third_party is not None
+    theirs, entries = converted.third_party.tensors, converted.entries
     choices = {name: Choice(r.source, r.role, r.kept, balance=not r.kept) for name, r in entries.items()}
-    smoothing = plan_smoothing(ModelInfo(theirs, converted.foreign.config), choices, converted.foreign.is_folder)
+    smoothing = plan_smoothing(
+        ModelInfo(theirs, converted.third_party.config), choices, converted.third_party.is_folder
+    )
     found: dict[str, Tensor] = {}
 
     def both(name: str) -> tuple[Tensor, Tensor]:

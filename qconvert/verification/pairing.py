@@ -17,10 +17,10 @@ _BUFFERS = re.compile(r"(^|\.)(inv_freq|position_ids|attn\.bias|attention\.bias|
 def pair_up(converted: QuantizedCheckpoint, source: Checkpoint) -> tuple[dict[str, TensorLocation], list[Problem]]:
     """Another tool saves a model that it has loaded. So names may gain a prefix, and floats change their type."""
     pairs, problems = {}, []
-    others = _counterparts(converted, source) if converted.foreign else {}
+    others = _counterparts(converted, source) if converted.third_party else {}
     for name, entry in converted.entries.items():
         if (tensor := source.tensors.get(others.get(name, name))) is None:
-            if not (converted.foreign and _idle(converted.foreign.tensors[name])):
+            if not (converted.third_party and _idle(converted.third_party.tensors[name])):
                 problems.append(Problem("extra", f"{name} is in the output, but not in the original.", name))
         elif _kind(tensor, converted) != _kind(entry.source, converted):
             have, want = (f"{spec.dtype} {list(spec.shape)}" for spec in (tensor, entry.source))
@@ -30,7 +30,7 @@ def pair_up(converted: QuantizedCheckpoint, source: Checkpoint) -> tuple[dict[st
         else:
             pairs[name] = tensor
     absent = [name for name in source.tensors if name not in converted.entries]
-    if converted.foreign:
+    if converted.third_party:
         excused = {*others.values(), *_tied_heads(source.tensors.values(), source)}
         absent = [name for name in absent if name not in excused and not _BUFFERS.search(name)]
     if not converted.problems:  # else what is absent has been named already
@@ -45,7 +45,7 @@ def _idle(tensor: TensorLocation) -> bool:
 
 def _kind(tensor: TensorSpec, converted: QuantizedCheckpoint) -> tuple[str, tuple[int, ...]]:
     is_float = tensor.dtype in FLOAT_DTYPES or tensor.dtype.startswith("F8")
-    return "float" if converted.foreign and is_float else tensor.dtype, tensor.shape
+    return "float" if converted.third_party and is_float else tensor.dtype, tensor.shape
 
 
 def _tied_heads(tensors: Iterable[TensorSpec], source: Checkpoint) -> list[str]:

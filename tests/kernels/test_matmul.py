@@ -7,8 +7,8 @@ import torch
 
 from qconvert.kernels.matmul.constants import Stack
 from qconvert.kernels.matmul.parts import Parts
-from qconvert.kernels.matmul.tiles import Card
-from qconvert.nn.matmul import REQUANTIZE_ABOVE, Product
+from qconvert.kernels.matmul.tiles import GpuInfo
+from qconvert.nn.matmul import REQUANTIZE_ABOVE, Matmul
 from qconvert.nn.operators import Operators
 from tests.support.weights import quantized, stacked
 
@@ -32,15 +32,15 @@ SHAPE = 45, 608
 
 
 @pytest.fixture
-def card(device, triton_kernels):
-    return Card.of(device) if GPU else Card(2, (9, 0))
+def gpu(device, triton_kernels):
+    return GpuInfo.of(device) if GPU else GpuInfo(2, (9, 0))
 
 
 @pytest.fixture
-def kernels(device, card):
+def kernels(device, gpu):
     from qconvert.kernels.matmul.triton_ops import Kernels
 
-    return lambda qspec: Kernels(qspec, device, card, Stack())
+    return lambda qspec: Kernels(qspec, device, gpu, Stack())
 
 
 def worst_error(y, expected):
@@ -103,11 +103,11 @@ def test_the_narrowest_weight_and_one_of_many_steps(shape, kernels, device):
 @pytest.mark.parametrize("scheme", ["nf4", "int3", "fp5-e2m3", "int4:24", "int8:column", "dynamic8"])
 @pytest.mark.parametrize(("columns", "tokens"), [(96, 1), (96, 520), (75, 5)])
 @pytest.mark.parametrize("with_triton", [True, False])
-def test_any_scheme_and_shape_has_a_path(scheme, columns, tokens, with_triton, card, device):
+def test_any_scheme_and_shape_has_a_path(scheme, columns, tokens, with_triton, gpu, device):
     extras = {"column_scale": True, "hadamard": 64} if GPU or tokens < 9 else {}
     qspec, parts, matrix = quantized(scheme, (37, columns), device, rank=3, **extras)
     x, bias, expected = case(matrix, tokens, torch.float32)
-    product = Product(qspec, device, card if with_triton else None)
+    product = Matmul(qspec, device, gpu if with_triton else None)
     product._vector_tokens = 1
     assert worst_error(product.linear(x, parts, bias), expected) < 1e-5
 
@@ -123,12 +123,12 @@ ROUNDED = [
 
 
 @pytest.mark.parametrize(("scheme", "kind", "tokens", "extras"), ROUNDED, ids=str)
-def test_eight_bit_activations_match_the_twin(scheme, kind, tokens, extras, card, device):
-    if kind == "fp8" and not card.has_fp8:
+def test_eight_bit_activations_match_the_twin(scheme, kind, tokens, extras, gpu, device):
+    if kind == "fp8" and not gpu.has_fp8:
         pytest.skip("this card has no fp8")
     qspec, parts, matrix = quantized(scheme, (45, 224), device, activations=kind, **extras)
     x, bias, exact = case(matrix, tokens, torch.float32)
-    ours, twin = (Product(qspec, device, some).linear(x, parts, bias) for some in (card, None))
+    ours, twin = (Matmul(qspec, device, some).linear(x, parts, bias) for some in (gpu, None))
     rounding = (twin - exact).norm()
     assert 1e-3 < rounding / exact.norm() < (0.02 if kind == "int8" else 0.04)
     if GPU or kind == "int8":
@@ -137,29 +137,29 @@ def test_eight_bit_activations_match_the_twin(scheme, kind, tokens, extras, card
         assert (ours - exact).norm() < 5 * rounding
 
 
-def test_a_token_of_zeros_stays_zero_and_a_nan_stays_a_nan(card, device):
+def test_a_token_of_zeros_stays_zero_and_a_nan_stays_a_nan(gpu, device):
     qspec, parts, _ = quantized("int8-row", (20, 64), device, activations="int8")
     x = torch.randn(3, 64, device=device)
     x[0], x[1, 5] = 0, torch.nan
-    for some in (card, None):
-        y = Product(qspec, device, some).linear(x, parts, None)
+    for some in (gpu, None):
+        y = Matmul(qspec, device, some).linear(x, parts, None)
         assert not y[0].any() and y[1].isnan().all() and y[2].isfinite().all()
 
 
-def test_few_tokens_and_cards_without_fp8_keep_their_input_whole(card, device):
-    for scheme, some in (("nf4", card), ("fp8", Card(card.processors, (8, 0)))):
+def test_few_tokens_and_cards_without_fp8_keep_their_input_whole(gpu, device):
+    for scheme, some in (("nf4", gpu), ("fp8", GpuInfo(gpu.processors, (8, 0)))):
         qspec, parts, matrix = quantized(scheme, (20, 64), device, activations="fp8")
         x, bias, expected = case(matrix, 3, torch.float32)
-        assert worst_error(Product(qspec, device, some).linear(x, parts, bias), expected) < 1e-5
+        assert worst_error(Matmul(qspec, device, some).linear(x, parts, bias), expected) < 1e-5
 
 
 @pytest.mark.parametrize(("scheme", "with_triton"), [("nf4", True), ("int4", True), ("int3", True), ("nf4", False)])
-def test_each_token_meets_its_own_expert(scheme, with_triton, card, device):
+def test_each_token_meets_its_own_expert(scheme, with_triton, gpu, device):
     extras = {"column_scale": True, "hadamard": 32, "rank": 2}
     qspecs, all_parts, matrices = zip(*(quantized(scheme, (20, 96), device, **extras) for _ in range(3)), strict=True)
     expert = torch.tensor([2, 0, 3, 2, -1, 1], device=device)
     weights = torch.stack([*matrices, matrices[0] * 0])[expert]
-    product = Product(qspecs[0], device, card if with_triton else None)
+    product = Matmul(qspecs[0], device, gpu if with_triton else None)
     for backward, formula in ((False, "tk,tnk->tn"), (True, "tn,tnk->tk")):
         x = torch.randn(6, 20 if backward else 96, device=device)
         y = product.routed(x, expert, stacked(all_parts), backward)
@@ -218,7 +218,7 @@ def test_eight_bit_tiles_at_full_size(scheme, kind, shape, device):
     qspec, parts, matrix = quantized(scheme, shape, device, activations=kind, hadamard=64, rank=32)
     for tokens in (2, 40, 300, 2500):
         x, bias, _ = case(matrix, tokens, torch.float16)
-        twin = Product(qspec, device, None).linear(x.float(), parts, bias)
+        twin = Matmul(qspec, device, None).linear(x.float(), parts, bias)
         assert worst_error(Operators(qspec).linear(x, parts, bias), twin) < 4e-3, tokens
 
 
@@ -275,9 +275,9 @@ def addresses(value):
     return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
 
-def test_a_repeat_makes_the_launch_that_the_long_way_makes(launches, card, device):
+def test_a_repeat_makes_the_launch_that_the_long_way_makes(launches, gpu, device):
     qspec, parts, _ = quantized("nf4", SHAPE, device, column_scale=True)
-    product, bias = Product(qspec, device, card), torch.zeros(SHAPE[0], device=device)
+    product, bias = Matmul(qspec, device, gpu), torch.zeros(SHAPE[0], device=device)
     first, x = torch.zeros(2, 3, 1, SHAPE[1], device=device)
     repeat = product.repeat(first, parts, bias, product.linear(first, parts, bias))
     long, short = product.linear(x, parts, bias), repeat(x)
@@ -293,9 +293,9 @@ def test_a_repeat_makes_the_launch_that_the_long_way_makes(launches, card, devic
         ("int8-row", {"activations": "int8"}, 2, 1),
     ],
 )  # fmt: skip
-def test_only_a_lone_launch_on_the_callers_tensors_is_repeated(scheme, options, tokens, step, launches, card, device):
+def test_only_a_lone_launch_on_the_callers_tensors_is_repeated(scheme, options, tokens, step, launches, gpu, device):
     qspec, parts, _ = quantized(scheme, SHAPE, device, **options)
-    product, x = Product(qspec, device, card), torch.zeros(tokens, step * SHAPE[1], device=device)[:, ::step]
+    product, x = Matmul(qspec, device, gpu), torch.zeros(tokens, step * SHAPE[1], device=device)[:, ::step]
     product.linear(x[:1].contiguous(), parts, None)
     assert product.repeat(x, parts, None, product.linear(x, parts, None)) is None
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from qconvert.errors import QConvertError
-from qconvert.kernels.matmul.tiles import Card
+from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.quantize import reference as converter
 from qconvert.kernels.switchback import reference
 from qconvert.schemes.presets import PRESETS
@@ -22,7 +22,7 @@ HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter misrounds bfl
 def steps(device, triton_kernels):
     from qconvert.kernels.switchback.triton_ops import TritonSteps
 
-    return TritonSteps(Card.of(device) if GPU else Card(2, (9, 0)))
+    return TritonSteps(GpuInfo.of(device) if GPU else GpuInfo(2, (9, 0)))
 
 
 def uneven(rows, columns, device, dtype=torch.float32):

@@ -12,14 +12,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from qconvert.kernels.matmul import launcher
-from qconvert.kernels.matmul.tiles import Card
+from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.optim import triton_ops as updates
 from qconvert.kernels.optim.rules import Numbers, UpdateStep
 from qconvert.kernels.quantize import triton_ops
 from qconvert.kernels.switchback.triton_ops import TritonSteps
 from qconvert.methods.balance import column_scales
 from qconvert.methods.rounding import round_to_nearest, round_with_search
-from qconvert.nn.matmul import Product
+from qconvert.nn.matmul import Matmul
 from qconvert.schemes.presets import parse_scheme
 from tests.support.weights import quantized
 
@@ -39,7 +39,7 @@ def compile_only(program, grid, *arguments, **constants):
     kernel = program.warmup(*arguments, grid=(1,), **constants)
     assert kernel.asm["cubin"]
     assert f".target sm_{sys.argv[1]}" in kernel.asm["ptx"]
-    assert kernel.metadata.shared <= (227 if card.hopper else 99) * 1024
+    assert kernel.metadata.shared <= (227 if gpu.hopper else 99) * 1024
     if re.search(r"warp_group_dot %[^:]*(: i32[^:]*)*: tensor<", kernel.asm["ttgir"]):  # an operand in registers
         assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d+)", kernel.asm["ptx"])) == {"0"}
         print("waits")
@@ -53,7 +53,7 @@ def compile_only(program, grid, *arguments, **constants):
 
 driver.set_active(AbsentGpu())
 triton_ops.launch = launcher.dispatch = compile_only
-card = Card(1, divmod(int(sys.argv[1]), 10))
+gpu = GpuInfo(1, divmod(int(sys.argv[1]), 10))
 weight = torch.zeros(16, 1024, dtype=torch.bfloat16)
 schemes = [parse_scheme(name) for name in ("nf4", "int8-row", "int8-global", "mxfp4", "fp5-e2m3:5x7")]
 for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
@@ -72,12 +72,12 @@ for scheme, dtype, counts, options in [
     ("int4", torch.float16, (512,), {"activations": "int8"}),
 ]:
     qspec, parts, _ = quantized(scheme, (64, 1024), "cpu", **options)
-    product = Product(qspec, weight.device, replace(card, processors=132) if scheme == "int4" else card)
+    product = Matmul(qspec, weight.device, replace(gpu, processors=132) if scheme == "int4" else gpu)
     product._vector_tokens = 1
     for tokens in counts:
         product.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
 
-steps = TritonSteps(card)
+steps = TritonSteps(gpu)
 for rowwise in (False, True):
     steps.round_weight(weight, steps.weight_scales(weight, rowwise), transposed=rowwise)
 steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)

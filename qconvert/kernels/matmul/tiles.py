@@ -9,12 +9,12 @@ from qconvert.schemes.scheme import QuantSpec, ceil_div
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     processors: int
     capability: tuple[int, int]
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "GpuInfo":
         found = torch.cuda.get_device_properties(device)
         return cls(found.multi_processor_count, (found.major, found.minor))
 
@@ -59,22 +59,22 @@ def for_vector(qspec: QuantSpec) -> Tile:
     return Tile(min(height, 1 << rows.bit_length() - 1), 1, width, width // warp)
 
 
-def for_tiled(rows: int, tokens: int, card: Card) -> Tile:
+def for_tiled(rows: int, tokens: int, gpu: GpuInfo) -> Tile:
     """Two warps make Triton choose the older matrix instruction, which is the faster one for few tokens."""
     if tokens <= 16:
         return Tile(32, 8 if tokens <= 8 else 16, 256, 2, 3)
     if tokens <= 32:
         return Tile(64, 32, 128, 2, 3)
     if tokens <= 64:
-        return Tile(64, 64, 128, 4, 4 if card.hopper else 3)
-    if card.hopper and tokens > 128 and ceil_div(rows, 64) >= card.processors:
+        return Tile(64, 64, 128, 4, 4 if gpu.hopper else 3)
+    if gpu.hopper and tokens > 128 and ceil_div(rows, 64) >= gpu.processors:
         return Tile(64, 256, 64, 4, 3)
     return Tile(64, 128, 128, 4, 3)
 
 
-def steps_of_a_share(tile: Tile, programs: int, columns: int, card: Card) -> int:
+def steps_of_a_share(tile: Tile, programs: int, columns: int, gpu: GpuInfo) -> int:
     """The columns are shared out until each processor has eight warps."""
-    shares = min(max(8 * card.processors // (programs * tile.warps), 1), 8)
+    shares = min(max(8 * gpu.processors // (programs * tile.warps), 1), 8)
     return max(ceil_div(columns, shares * tile.columns), min(2, ceil_div(columns, tile.columns)))
 
 
@@ -84,12 +84,12 @@ def for_expand(qspec: QuantSpec) -> Tile:
     return Tile(rows, 0, columns, 4)
 
 
-def for_eight(rows: int, tokens: int, fp8: bool, card: Card) -> Tile:
+def for_eight(rows: int, tokens: int, fp8: bool, gpu: GpuInfo) -> Tile:
     if tokens <= 64:
-        return Tile(64, 16 if tokens <= 16 else 64, 256, 4, 4 if card.hopper else 3)
+        return Tile(64, 16 if tokens <= 16 else 64, 256, 4, 4 if gpu.hopper else 3)
     programs = ceil_div(rows, 128) * ceil_div(tokens, 128)
-    if programs < card.processors:
+    if programs < gpu.processors:
         return Tile(64, 128, 128, 4, 4)
-    if fp8 and card.hopper and programs >= 4 * card.processors:
+    if fp8 and gpu.hopper and programs >= 4 * gpu.processors:
         return Tile(128, 256, 128, 8, 4)
     return Tile(128, 128, 128, 4, 3)

@@ -14,7 +14,7 @@ from qconvert.kernels.matmul.launcher import Launcher, Repeat
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.ptx import unpacking
 from qconvert.kernels.matmul.reference import EIGHT_BITS
-from qconvert.kernels.matmul.tiles import Card, Tile, power_of_two
+from qconvert.kernels.matmul.tiles import GpuInfo, Tile, power_of_two
 from qconvert.kernels.quantize.reference import largest_finite
 from qconvert.kernels.tables import tables
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
@@ -27,13 +27,13 @@ _SUMMED_TOGETHER = 512
 class TritonMatmul:
     """The launches for weights of one QuantSpec on one device. Inputs are contiguous, and end in the weight's columns."""
 
-    def __init__(self, qspec: QuantSpec, device: torch.device, card: Card, stack: Stack) -> None:
-        self._qspec, self._card, self._coding = qspec, card, Coding.of(qspec, stack)
+    def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo, stack: Stack) -> None:
+        self._qspec, self._gpu, self._coding = qspec, gpu, Coding.of(qspec, stack)
         self._rows, self._columns = qspec.shape
         scheme, nested = qspec.scheme, qspec.scheme.scale
         grids = scheme.grid, nested.grid if isinstance(nested, Scheme) else scheme.grid
         self._lookups = tuple(tables(grid, device).values for grid in grids)
-        self._launcher: Callable[..., Launcher] = partial(Launcher, early=card.launches_early)
+        self._launcher: Callable[..., Launcher] = partial(Launcher, early=gpu.launches_early)
         self._launchers: dict[tuple[object, ...], Launcher] = {}
         self._whole_row = max(power_of_two(self._columns), 1024)
 
@@ -106,9 +106,9 @@ class TritonMatmul:
         """For 16-bit inputs, on the tensor cores."""
         rows, low = self._rows, self._low(x, tokens)
         line = self.transform(x, tokens, parts, low)
-        tile = tiles.for_tiled(rows, tokens, self._card)
+        tile = tiles.for_tiled(rows, tokens, self._gpu)
         down, across = ceil_div(rows, tile.rows), ceil_div(tokens, tile.tokens)
-        steps = tiles.steps_of_a_share(tile, down * across, self._columns, self._card)
+        steps = tiles.steps_of_a_share(tile, down * across, self._columns, self._gpu)
         shares = ceil_div(self._columns, steps * tile.columns)
         words = x.new_empty((rows, shares * steps * tile.columns // self._span(tile.columns)), dtype=torch.int32)
         y = x.new_empty((*x.shape[:-1], rows))
@@ -178,7 +178,7 @@ class TritonMatmul:
     ) -> None:  # fmt: skip
         """The second half of `eight`, which fills `y`."""
         rows, tokens, rowwise, fp8 = self._rows, line_scales.numel(), scales.numel() > 1, line.dtype != torch.int8
-        tile = tiles.for_eight(rows, tokens, fp8, self._card)
+        tile = tiles.for_eight(rows, tokens, fp8, self._gpu)
         if (key := (tile, rowwise)) not in self._launchers:
             self._launchers[key] = self._launcher(
                 triton_kernels.eight, tile.warps, tile.stages, FORM=self._coding, ROWWISE=int(rowwise),

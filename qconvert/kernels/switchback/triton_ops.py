@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qconvert.kernels.matmul.constants import Stack
 from qconvert.kernels.matmul.parts import Parts
-from qconvert.kernels.matmul.tiles import Card
+from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.matmul.triton_ops import TritonMatmul
 from qconvert.kernels.quantize import triton_ops
 from qconvert.kernels.quantize.blocks import shape_of
@@ -28,15 +28,15 @@ def _launch(program: Any, tile: Shape2, matrix: Tensor, *others: Tensor, **const
 
 
 @cache
-def _products(shape: Shape2, device: torch.device, card: Card) -> TritonMatmul:
-    return TritonMatmul(QuantSpec(PRESETS["int8-row"], shape), device, card, Stack())
+def _products(shape: Shape2, device: torch.device, gpu: GpuInfo) -> TritonMatmul:
+    return TritonMatmul(QuantSpec(PRESETS["int8-row"], shape), device, gpu, Stack())
 
 
 class TritonSteps:
     """For one device, which must be the current one. The `Steps` protocol documents each method."""
 
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, gpu: GpuInfo) -> None:
+        self._gpu = gpu
 
     def weight_scales(self, weight: Tensor, rowwise: bool) -> Tensor:
         peaks = weight.new_zeros(sum(weight.shape) if rowwise else 1, dtype=torch.int32)
@@ -51,7 +51,7 @@ class TritonSteps:
 
     def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Of a weight's parts, the programs read only the optional ones, and training has none.
-        return _products((1, x.shape[1]), x.device, self._card).round_tokens(x, len(x), Parts(x, x), "int8")
+        return _products((1, x.shape[1]), x.device, self._gpu).round_tokens(x, len(x), Parts(x, x), "int8")
 
     def restore_tokens(self, line: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         x = torch.empty_like(line, dtype=dtype)
@@ -62,7 +62,7 @@ class TritonSteps:
         self, line: Tensor, line_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         y = line.new_empty((len(line), len(codes)), dtype=dtype)
-        kernels = _products(shape_of(codes), line.device, self._card)
+        kernels = _products(shape_of(codes), line.device, self._gpu)
         scales = scales.expand(len(codes)).contiguous()  # all forms then share one compiled program
         kernels.multiply_rounded(line, line_scales, codes, scales, Parts(codes, scales), None, bias, y)
         return y

@@ -17,7 +17,7 @@ import ray
 
 from qconvert.errors import QConvertError, first_line
 from qconvert.fields import Json
-from qconvert.formatting import counted
+from qconvert.formatting import plural
 from qconvert.runtime.cluster import task
 from qconvert.runtime.cluster.connection import connected
 from qconvert.runtime.executor import Executor, TaskBatch
@@ -173,7 +173,7 @@ class RayExecutor(Executor):
 
     @property
     def described(self) -> str:
-        return f"Ray, {counted(int(self._resources[self._computer]), self._computer)}: {self.facts['the device']}"
+        return f"Ray, {plural(int(self._resources[self._computer]), self._computer)}: {self.facts['the device']}"
 
     @property
     def out_of_memory(self) -> set[str]:

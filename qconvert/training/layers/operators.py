@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.switchback import Steps, reference
-from qconvert.nn.matmul import WIDEST, card_of
+from qconvert.nn.matmul import WIDEST, gpu_info
 from qconvert.nn.operators import on_device
 from qconvert.training.layers.rounding import simulate
 
@@ -16,10 +16,10 @@ _library = torch.library.Library("qconvert_layers", "DEF")  # type: ignore[no-un
 
 @cache
 def steps_for(device: torch.device) -> Steps:
-    if card := card_of(device):
+    if gpu := gpu_info(device):
         from qconvert.kernels.switchback.triton_ops import TritonSteps
 
-        return TritonSteps(card)
+        return TritonSteps(gpu)
     return reference
 
 

@@ -128,7 +128,7 @@ def _opened(path: PathLike, original: PathLike) -> tuple[QuantizedCheckpoint, Ch
         converted = open_quantized(path)
     except NotQuantizedError as error:
         raise QConvertError(f"{error} The order is: OUT ORIGINAL.") from None
-    if converted.foreign:
+    if converted.third_party:
         raise QConvertError(f"tune takes qconvert's own output, and {converted.layout.name} wrote {path}.")
     converted.require_intact()
     return converted, open_source(original)
