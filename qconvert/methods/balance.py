@@ -42,7 +42,7 @@ def _evened(chunks: Iterable[Tensor], factors: Tensor | None, kernels: Kernels) 
         energies = kernels.column_energies(chunk, factors, _CAP)
         total = energies if total is None else total.add_(energies)
     assert factors is not None and total is not None
-    return kernels.evened(factors, total, _LIMIT)
+    return kernels.balance_factors(factors, total, _LIMIT)
 
 
 def pooled(scales: Tensor, weights: Sequence[int]) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels, reference
-from qconvert.kernels.quantize.blocks import FEEDBACK_COLUMNS
+from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS
 from qconvert.methods.activation_stats import ActivationStats
 from qconvert.weights.quantized import QuantizedWeight
 
@@ -76,10 +76,10 @@ def round_with_feedback(
         scale, offset = (None if each is None else each[down[some]].T.contiguous() for each in (scales, offsets))
         assert scale is not None
         running, codes, across = wanted.clone(), torch.empty_like(wanted, dtype=torch.uint8), order // width
-        for start in range(0, columns, FEEDBACK_COLUMNS):
-            now = slice(start, stop := start + FEEDBACK_COLUMNS)
+        for start in range(0, columns, GPTQ_BLOCK_COLUMNS):
+            now = slice(start, stop := start + GPTQ_BLOCK_COLUMNS)
             own = scale[across[now]], None if offset is None else offset[across[now]]
-            codes[now], lost = kernels.feed_back(wanted[now], running[now], upper[now, now].contiguous(), *own, grid)
+            codes[now], lost = kernels.gptq_block(wanted[now], running[now], upper[now, now].contiguous(), *own, grid)
             running[stop:].addmm_(upper[now, stop:].T, lost)
         packed[some] = kernels.pack(codes[order.argsort()].T.contiguous(), grid.bits)
     return packed

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
-from qconvert.kernels.quantize.blocks import Trials, shape_of, spread, to_blocks
+from qconvert.kernels.quantize.blocks import ScaleCandidates, shape_of, spread, to_blocks
 from qconvert.kernels.quantize.reference import plain_scale
 from qconvert.schemes.grids import FloatGrid, IntGrid, levels
 from qconvert.schemes.scheme import Scheme
@@ -66,7 +66,7 @@ def round_with_search(
         nested and outer is None
     ):  # fixed first, with room for the largest candidate, so that trials see the stored scale
         _, outer, _ = kernels.quantize(plain.view(shape) * max(abs(factor) for factor, _ in tried), nested)
-    trials = Trials(
+    trials = ScaleCandidates(
         _on_device(tried, matrix.device),
         emphasis / (scheme.grid.top / (2 if scheme.zero else 1)) ** 2,
         plain,

@@ -22,16 +22,16 @@ from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.quantized import QuantizedWeight
 
 if TYPE_CHECKING:
-    from qconvert.kernels.matmul.launcher import Repeat
+    from qconvert.kernels.matmul.launcher import CachedLaunch
     from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
 REQUANTIZE_ABOVE = 256
 """With fewer tokens, rounding a weight again to 8 bits takes longer than the faster product saves."""
 WIDEST = 2**16
 """Some programs hold a whole token in registers."""
-_VECTOR_WORK = 2**25
+_GEMV_WORK = 2**25
 """The tokens times weights that the vector kernel gets through in the time that the tiled one takes to start."""
-_TILED_TOKENS = 256
+_GEMM_TOKENS = 256
 """With more, decoding the weight once for the BLAS is faster than decoding it in registers for each tile."""
 _MOST_PROGRAMS = 2**16 - 1
 _HALVES = torch.float16, torch.bfloat16
@@ -58,9 +58,9 @@ class Matmul:
         self._kind = None if qspec.activations == "fp8" and gpu and not gpu.has_fp8 else qspec.activations
         self._as_stored = is_eight_bit_operand(qspec)
         self._rounds_above = 1 if self._as_stored else REQUANTIZE_ABOVE
-        self._vector_tokens = min(max(_VECTOR_WORK // (qspec.shape[0] * qspec.shape[1]), 1), _MOST_PROGRAMS)
+        self._gemv_tokens = min(max(_GEMV_WORK // (qspec.shape[0] * qspec.shape[1]), 1), _MOST_PROGRAMS)
         large_table = isinstance(qspec.scheme.grid, TableGrid) and qspec.scheme.grid.bits > 4
-        self._tiled_tokens = 0 if large_table else _TILED_TOKENS
+        self._gemm_tokens = 0 if large_table else _GEMM_TOKENS
 
     def _kernels_of(self, stack: Stack) -> TritonMatmul:
         from qconvert.kernels.matmul.triton_ops import TritonMatmul
@@ -89,9 +89,9 @@ class Matmul:
             return index.new_empty(shape, dtype=dtype)
         return _picked(self._weight(parts), index.reshape(-1)).decode(_kernels_for(self._device), dtype).view(shape)
 
-    def _by_vector(self, tokens: int) -> bool:
+    def _uses_gemv(self, tokens: int) -> bool:
         rounded = self._kind is not None and tokens > self._rounds_above
-        return self._in_registers and 0 < tokens <= self._vector_tokens and not rounded
+        return self._in_registers and 0 < tokens <= self._gemv_tokens and not rounded
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         rows, columns = self._qspec.shape
@@ -103,11 +103,11 @@ class Matmul:
         if kernels:
             x, bias = x.contiguous(), None if bias is None else bias.contiguous()
             if kind:
-                return kernels.eight(x, tokens, parts, bias, kind, *self._eight_bit_weight(kernels, parts, kind))
-            if self._by_vector(tokens):
-                return kernels.vector(x, tokens, parts, bias, None)
-            if self._in_registers and tokens <= self._tiled_tokens and dtype in _HALVES:
-                return kernels.tiled(x, tokens, parts, bias)
+                return kernels.gemm_8bit(x, tokens, parts, bias, kind, *self._eight_bit_weight(kernels, parts, kind))
+            if self._uses_gemv(tokens):
+                return kernels.gemv(x, tokens, parts, bias, None)
+            if self._in_registers and tokens <= self._gemm_tokens and dtype in _HALVES:
+                return kernels.gemm(x, tokens, parts, bias)
         flat, working = x.reshape(tokens, columns), torch.float32 if kind else dtype
         with torch.autocast(self._device.type, enabled=False):
             if kernels and self._expands:
@@ -123,13 +123,13 @@ class Matmul:
                 core = reference.rounded(core, kind)
             return reference.multiply(line, core, parts, bias, kind).to(dtype).view(*x.shape[:-1], rows)
 
-    def repeat(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> Repeat | None:
+    def repeat(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> CachedLaunch | None:
         """The call of `linear` that gave `y`, for other inputs like `x`, if it was one launch on these very tensors."""
         tokens = x.numel() // self._qspec.shape[1]
-        one_launch = self._by_vector(tokens) and x.dtype in _FLOATS and not self._qspec.rank
+        one_launch = self._uses_gemv(tokens) and x.dtype in _FLOATS and not self._qspec.rank
         uncopied = x.is_contiguous() and (bias is None or bias.is_contiguous())
         if self._kernels and one_launch and uncopied:
-            return self._kernels.repeat_vector(x, tokens, parts, bias, y)
+            return self._kernels.cached_gemv(x, tokens, parts, bias, y)
         return None
 
     def _eight_bit_weight(self, kernels: TritonMatmul, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
@@ -156,11 +156,11 @@ class Matmul:
         """Few tokens each read their own expert, in one launch. Many are sorted, which makes the host wait."""
         count, (rows, columns) = len(parts.codes), self._qspec.shape
         capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-        few = len(x) <= max(2, 4 * self._vector_tokens) * min(count, len(x))
+        few = len(x) <= max(2, 4 * self._gemv_tokens) * min(count, len(x))
         fused = self._kernels and self._in_registers and x.dtype in _FLOATS and 0 < len(x) <= _MOST_PROGRAMS
         if fused and not backward and (few or capturing):
             stack = Stack(*(0 if part is None else part.stride(0) for part in parts))
-            return self._kernels_of(stack).vector(x.contiguous(), len(x), parts, None, expert.contiguous())
+            return self._kernels_of(stack).gemv(x.contiguous(), len(x), parts, None, expert.contiguous())
 
         def through(number: int, some: Tensor) -> Tensor:
             own: list[Any] = [None if part is None else part[number] for part in parts]

@@ -45,9 +45,9 @@ class Operators:
         return y
 
     def _directly(self, call: tuple[object, ...], x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
-        product = _product(self._text, x.device)
-        y = product.linear(x, parts, bias)
-        if repeat := product.repeat(x, parts, bias, y):
+        matmul = _matmul(self._text, x.device)
+        y = matmul.linear(x, parts, bias)
+        if repeat := matmul.repeat(x, parts, bias, y):
             if len(self._repeats) >= _MOST_REPEATS:
                 self._repeats.clear()
             self._repeats[call] = repeat
@@ -99,7 +99,7 @@ def _call(x: Tensor, parts: Parts, bias: Tensor | None) -> tuple[object, ...]:
 
 
 @cache
-def _product(text: str, device: torch.device) -> Matmul:
+def _matmul(text: str, device: torch.device) -> Matmul:
     return Matmul(_qspec(text), device, gpu_info(device))
 
 
@@ -127,8 +127,8 @@ def check_input(x: Tensor, columns: int, weight: Tensor) -> None:
 def _linear(x: Tensor, bias: Tensor | None, backward: bool, qspec: str, *parts: Any) -> Tensor:
     check_input(x, _qspec(qspec).shape[not backward], parts[0])
     with on_device(x.device):
-        product = _product(qspec, x.device)
-        y = product.backward(x, Parts(*parts)) if backward else product.linear(x, Parts(*parts), bias)
+        matmul = _matmul(qspec, x.device)
+        y = matmul.backward(x, Parts(*parts)) if backward else matmul.linear(x, Parts(*parts), bias)
     return y.detach()  # it may be a view, which autograd would not let an in-place ReLU change
 
 
@@ -138,7 +138,7 @@ def _linear_shape(x: Tensor, bias: Tensor | None, backward: bool, qspec: str, *p
 
 def _decode(dtype: torch.dtype, qspec: str, *parts: Any) -> Tensor:
     with on_device(device := parts[0].device):
-        return _product(qspec, device).decode(Parts(*parts), dtype)
+        return _matmul(qspec, device).decode(Parts(*parts), dtype)
 
 
 def _decode_shape(dtype: torch.dtype, qspec: str, codes: Tensor, *parts: Any) -> Tensor:
@@ -147,7 +147,7 @@ def _decode_shape(dtype: torch.dtype, qspec: str, codes: Tensor, *parts: Any) ->
 
 def _rows(index: Tensor, dtype: torch.dtype, qspec: str, *parts: Any) -> Tensor:
     with on_device(device := parts[0].device):
-        return _product(qspec, device).rows(index, Parts(*parts), dtype)
+        return _matmul(qspec, device).rows(index, Parts(*parts), dtype)
 
 
 def _rows_shape(index: Tensor, dtype: torch.dtype, qspec: str, *parts: Any) -> Tensor:
@@ -157,7 +157,7 @@ def _rows_shape(index: Tensor, dtype: torch.dtype, qspec: str, *parts: Any) -> T
 def _routed(x: Tensor, expert: Tensor, backward: bool, qspec: str, *parts: Any) -> Tensor:
     check_input(x, _qspec(qspec).shape[not backward], parts[0])
     with on_device(x.device):
-        return _product(qspec, x.device).routed(x, expert, Parts(*parts), backward)
+        return _matmul(qspec, x.device).routed(x, expert, Parts(*parts), backward)
 
 
 def _routed_shape(x: Tensor, expert: Tensor, backward: bool, qspec: str, *parts: Any) -> Tensor:

@@ -21,7 +21,8 @@ _operators = cache(Operators)
 
 
 class Piece:
-    """A quantized matrix, or a stack of them with one QuantSpec. Its tensors are `{key}_codes`, `{key}_scale` and so on.
+    """A quantized matrix, or a stack of them with one QuantSpec. Its tensors are `{key}_codes`, `{key}_scale` and
+    so on.
 
     The codes are a parameter, which is what offloading moves. The rest are buffers: code that casts or trains every
     float parameter then leaves the scales alone, and does not take their dtype for the model's.
@@ -105,7 +106,8 @@ class FusedExperts(Packed):
 class StackedExperts(Packed):
     """Experts [experts, out, in] that were quantized one by one.
 
-    An expert's rows come in bands, such as gate and up. A band has a piece for each QuantSpec among its experts; if there
+    An expert's rows come in bands, such as gate and up. A band has a piece for each QuantSpec among its experts; if
+    there
     are several, the buffer `{key}_position` says where each expert is in that piece, or -1. It has one more
     entry, for the number that stands for no expert.
     """
@@ -155,7 +157,8 @@ class StackedExperts(Packed):
 
 
 def cut_qspec(qspec: QuantSpec, count: int) -> QuantSpec | None:
-    """The QuantSpec of each of `count` equal runs of rows, or None if a cut would go through some blocks and not others."""
+    """The QuantSpec of each of `count` equal runs of rows, or None if a cut would go through some blocks and not
+    others."""
     rows, columns = qspec.shape
     if rows % count or qspec.rank > rows // count:
         return None

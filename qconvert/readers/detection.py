@@ -28,7 +28,8 @@ class UnreadableError(QConvertError):
 
 
 def detect_third_party(checkpoint: Checkpoint) -> tuple[Importer, Checkpoint] | None:
-    """The tool that quantized a checkpoint, and the checkpoint with QuantizedTensor tensors. None if it is an ordinary one."""
+    """The tool that quantized a checkpoint, and the checkpoint with QuantizedTensor tensors. None if it is an
+    ordinary one."""
     settings = _settings(checkpoint)
     if (importer := _importer(checkpoint, settings)) is None:
         return None

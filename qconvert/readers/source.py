@@ -12,7 +12,8 @@ from qconvert.readers.detection import detect_third_party, with_tensors
 
 
 def open_source(where: PathLike) -> Checkpoint:
-    """Its quantized tensors are QuantizedTensor. Folds stay in, since the stored tensors together are the same model."""
+    """Its quantized tensors are QuantizedTensor. Folds stay in, since the stored tensors together are the same
+    model."""
     checkpoint = open_checkpoint(where)
     if KEY not in checkpoint.shards[0].metadata:
         found = detect_third_party(checkpoint)

@@ -33,7 +33,8 @@ class TaskBatch(Generic[Item, Result]):
 class Executor(ABC):
     """Work and items may be pickled, so they should hold no more than they need.
 
-    `stream` and `compute` start the work, within `scheduler`'s limits and progress, and return a function that waits for it.
+    `stream` and `compute` start the work, within `scheduler`'s limits and progress, and return a function that
+    waits for it.
     """
 
     remote = False

@@ -6,20 +6,20 @@ from typing import Unpack
 from torch import Tensor
 
 from qconvert.errors import QConvertError
-from qconvert.kernels.optim.rules import Numbers
+from qconvert.kernels.optim.rules import Hyperparameters
 from qconvert.training.moments import Group
 from qconvert.training.stepping import FusedOptimizer, Options, Parameters, check_range
 
 Rule = tuple[str, tuple[str, ...]]
 
 
-def _decayed(group: Group, decoupled: bool) -> Numbers:
+def _decayed(group: Group, decoupled: bool) -> Hyperparameters:
     """The rate and eps, with weight decay either taken from the parameter or added to the gradient."""
     lr, decay, eps = float(group["lr"]), group["weight_decay"], group.get("eps", 0.0)
-    return Numbers(lr, eps=eps, shrink=1 - lr * decay) if decoupled else Numbers(lr, eps=eps, l2=decay)
+    return Hyperparameters(lr, eps=eps, shrink=1 - lr * decay) if decoupled else Hyperparameters(lr, eps=eps, l2=decay)
 
 
-def _adam(group: Group, count: int, decoupled: bool) -> Numbers:
+def _adam(group: Group, count: int, decoupled: bool) -> Hyperparameters:
     first, second = map(float, group["betas"][:2])
     return _decayed(group, decoupled)._replace(
         keep_a=first, take_a=1 - first, weight_a=1 / (1 - first**count),
@@ -51,7 +51,7 @@ class Adam(FusedOptimizer):
         names = "exp_avg", "exp_avg_sq"
         return ("amsgrad", (*names, "max_exp_avg_sq")) if group["amsgrad"] else ("adam", names)
 
-    def _numbers(self, group: Group, count: int) -> Numbers:
+    def _numbers(self, group: Group, count: int) -> Hyperparameters:
         return _adam(group, count, group["decoupled_weight_decay"])
 
 
@@ -70,7 +70,7 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
 
-    def _numbers(self, group: Group, count: int) -> Numbers:
+    def _numbers(self, group: Group, count: int) -> Hyperparameters:
         return _adam(group, count, decoupled=True)  # also after loading Adam's state
 
 
@@ -100,7 +100,7 @@ class SGD(FusedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return ("momentum", ("momentum_buffer",)) if group["momentum"] else ("plain", ())
 
-    def _numbers(self, group: Group, count: int) -> Numbers:
+    def _numbers(self, group: Group, count: int) -> Hyperparameters:
         momentum, nesterov = group["momentum"], group["nesterov"]
         return _decayed(group, decoupled=False)._replace(
             keep_a=momentum, take_a=1 if count == 1 else 1 - group["dampening"],
@@ -135,7 +135,7 @@ class RMSprop(FusedOptimizer):
         rule, names = ("centered", ("grad_var", "grad_avg")) if group["centered"] else ("rms", ("square_avg",))
         return (f"{rule}_momentum", (*names, "momentum_buffer")) if group["momentum"] else (rule, names)
 
-    def _numbers(self, group: Group, count: int) -> Numbers:
+    def _numbers(self, group: Group, count: int) -> Hyperparameters:
         alpha = group["alpha"]
         return _decayed(group, decoupled=False)._replace(keep_a=alpha, take_a=1 - alpha, keep_c=group["momentum"])
 
@@ -166,7 +166,7 @@ class Adagrad(FusedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return "rms", ("sum",)
 
-    def _numbers(self, group: Group, count: int) -> Numbers:
+    def _numbers(self, group: Group, count: int) -> Hyperparameters:
         numbers = _decayed(group, decoupled=False)
         return numbers._replace(lr=numbers.lr / (1 + (count - 1) * group["lr_decay"]), keep_a=1, take_a=1)
 
@@ -187,7 +187,7 @@ class Lion(FusedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return "lion", ("exp_avg",)
 
-    def _numbers(self, group: Group, count: int) -> Numbers:
+    def _numbers(self, group: Group, count: int) -> Hyperparameters:
         mix, keep = group["betas"]
         return _decayed(group, decoupled=True)._replace(weight_a=mix, weight_g=1 - mix, keep_a=keep, take_a=1 - keep)
 
@@ -226,7 +226,7 @@ class AdEMAMix(FusedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return "ademamix", ("exp_avg", "exp_avg_sq", "exp_avg_slow")
 
-    def _numbers(self, group: Group, count: int) -> Numbers:
+    def _numbers(self, group: Group, count: int) -> Hyperparameters:
         (fast, _, slow), alpha = group["betas"], group["alpha"]
         if count < (group["t_alpha"] or 0):
             alpha = alpha * count / group["t_alpha"]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qconvert.errors import QConvertError, nearest
 from qconvert.kernels.optim import reference as twin
-from qconvert.kernels.optim.rules import RULES, Moments, Numbers, UpdateStep
+from qconvert.kernels.optim.rules import RULES, Hyperparameters, Moments, UpdateStep
 from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.training.moments import Group, Kinds, State, moments_of, restored
 
@@ -105,7 +105,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """A key of RULES, and what the state calls that rule's moments."""
         raise NotImplementedError
 
-    def _numbers(self, group: Group, count: int) -> Numbers:
+    def _numbers(self, group: Group, count: int) -> Hyperparameters:
         """For a parameter's `count`th step, from 1."""
         raise NotImplementedError
 
@@ -138,7 +138,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         numbers = numbers._replace(gain=-gain if group["maximize"] else gain, eps=max(numbers.eps, _SMALLEST_EPS))
         seed = random.Random(count).getrandbits(31)
         options = bool(group["skip_zeros"]), float(group["max_unorm"])
-        return UpdateStep(self._rule(group)[0], Numbers(*map(float, numbers)), seed, *options, factor)
+        return UpdateStep(self._rule(group)[0], Hyperparameters(*map(float, numbers)), seed, *options, factor)
 
     def _jobs(self, group: Group, gain: float, factor: Tensor | None) -> Iterator[_Job]:
         kinds = self._kinds(group)

@@ -61,7 +61,7 @@ def case(matrix, tokens, dtype):
 def test_the_vector_kernel(scheme, kernels, device):
     qspec, parts, matrix = quantized(scheme, SHAPE, device)
     x, bias, expected = case(matrix, 2, torch.float32)
-    assert worst_error(kernels(qspec).vector(x, 2, parts, bias, None), expected) < 1e-5
+    assert worst_error(kernels(qspec).gemv(x, 2, parts, bias, None), expected) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -69,17 +69,17 @@ def test_the_vector_kernel(scheme, kernels, device):
 def test_the_tiled_kernel(scheme, dtype, kernels, device):
     qspec, parts, matrix = quantized(scheme, SHAPE, device)
     x, bias, expected = case(matrix, 19, dtype)
-    assert worst_error(kernels(qspec).tiled(x, 19, parts, bias), expected) < LIMITS[dtype]
+    assert worst_error(kernels(qspec).gemm(x, 19, parts, bias), expected) < LIMITS[dtype]
 
 
 @pytest.mark.parametrize("extras", EXTRAS, ids=str)
 def test_column_scales_rotation_and_the_low_rank_branch(extras, kernels, device):
     qspec, parts, matrix = quantized("nf4", SHAPE, device, **extras)
     x, bias, expected = case(matrix, 1, torch.float32)
-    assert worst_error(kernels(qspec).vector(x, 1, parts, bias, None), expected) < 1e-5
+    assert worst_error(kernels(qspec).gemv(x, 1, parts, bias, None), expected) < 1e-5
     for tokens in (3, 27) if qspec.rank else (3,):
         x, bias, expected = case(matrix, tokens, torch.float16)
-        assert worst_error(kernels(qspec).tiled(x, tokens, parts, bias), expected) < 1e-3
+        assert worst_error(kernels(qspec).gemm(x, tokens, parts, bias), expected) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_decoding_in_one_pass(scheme, extras, kernels, device):
 def test_the_narrowest_weight_and_one_of_many_steps(shape, kernels, device):
     qspec, parts, matrix = quantized("int4", shape, device, hadamard=64, column_scale=True)
     x, _, _ = case(matrix, 4, torch.float16)
-    for y in (kernels(qspec).vector(x, 4, parts, None, None), kernels(qspec).tiled(x, 4, parts, None)):
+    for y in (kernels(qspec).gemv(x, 4, parts, None, None), kernels(qspec).gemm(x, 4, parts, None)):
         assert worst_error(y, x.double() @ matrix.T) < 1e-3
 
 
@@ -108,7 +108,7 @@ def test_any_scheme_and_shape_has_a_path(scheme, columns, tokens, with_triton, g
     qspec, parts, matrix = quantized(scheme, (37, columns), device, rank=3, **extras)
     x, bias, expected = case(matrix, tokens, torch.float32)
     product = Matmul(qspec, device, gpu if with_triton else None)
-    product._vector_tokens = 1
+    product._gemv_tokens = 1
     assert worst_error(product.linear(x, parts, bias), expected) < 1e-5
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from qconvert.kernels.optim import reference
-from qconvert.kernels.optim.rules import BLOCK, MEAN, RULES, SQUARE, Numbers, UpdateStep
+from qconvert.kernels.optim.rules import BLOCK, MEAN, RULES, SQUARE, Hyperparameters, UpdateStep
 
-NUMBERS = Numbers(0.1, 0.5, 0.02, 0.99, 1e-3, 0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.4, 1.1, 1.2, 1.3)
-STILL = Numbers(0.0, eps=1.0, take_a=1.0)
+NUMBERS = Hyperparameters(0.1, 0.5, 0.02, 0.99, 1e-3, 0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.4, 1.1, 1.2, 1.3)
+STILL = Hyperparameters(0.0, eps=1.0, take_a=1.0)
 """The first moment becomes the gradient, or its square."""
 
 

@@ -121,7 +121,7 @@ def test_column_energies(size, triton_kernels, device):
 def test_evening_out(dead, triton_kernels, device):
     factors, energies = ((torch.randn(2100, device=device) * spread).exp() for spread in (1, 4))
     energies[dead] = 0
-    ours, twin = (kernels.evened(factors, energies, 16.0) for kernels in (triton_kernels, reference))
+    ours, twin = (kernels.balance_factors(factors, energies, 16.0) for kernels in (triton_kernels, reference))
     torch.testing.assert_close(ours, twin, rtol=1e-5, atol=0)
     assert (ours[dead] == 1).all()
 

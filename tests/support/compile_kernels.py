@@ -14,7 +14,7 @@ from triton.runtime import driver
 from qconvert.kernels.matmul import launcher
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.optim import triton_ops as updates
-from qconvert.kernels.optim.rules import Numbers, UpdateStep
+from qconvert.kernels.optim.rules import Hyperparameters, UpdateStep
 from qconvert.kernels.quantize import triton_ops
 from qconvert.kernels.switchback.triton_ops import TritonSteps
 from qconvert.methods.balance import column_scales
@@ -62,7 +62,7 @@ for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
 column_scales(weight, triton_ops)
 triton_ops.compare(weight, weight.float())
 lines = weight.float()
-triton_ops.feed_back(lines, lines, lines, lines, None, schemes[0].grid)
+triton_ops.gptq_block(lines, lines, lines, lines, None, schemes[0].grid)
 
 for scheme, dtype, counts, options in [
     ("nf4", torch.bfloat16, (1, 16, 256, 600), {"column_scale": True, "hadamard": 64, "rank": 8}),
@@ -73,7 +73,7 @@ for scheme, dtype, counts, options in [
 ]:
     qspec, parts, _ = quantized(scheme, (64, 1024), "cpu", **options)
     product = Matmul(qspec, weight.device, replace(gpu, processors=132) if scheme == "int4" else gpu)
-    product._vector_tokens = 1
+    product._gemv_tokens = 1
     for tokens in counts:
         product.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
 
@@ -83,7 +83,7 @@ for rowwise in (False, True):
 steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)
 
 coded = torch.zeros_like(weight, dtype=torch.uint8), torch.zeros(64)
-updates.update(UpdateStep("adam", Numbers(0.1), 1), weight, weight, [coded] * 2)
+updates.update(UpdateStep("adam", Hyperparameters(0.1), 1), weight, weight, [coded] * 2)
 updates.update(
-    UpdateStep("lion", Numbers(0.1), 1, True, 1.0, torch.ones(())), lines[0, :5], lines[0, :5], [(lines, None)]
+    UpdateStep("lion", Hyperparameters(0.1), 1, True, 1.0, torch.ones(())), lines[0, :5], lines[0, :5], [(lines, None)]
 )

@@ -50,7 +50,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Coding:
+class MatmulConstants:
     """The number of rows is left out, so that layers of one width share their compiled programs."""
 
     columns: int
@@ -62,7 +62,7 @@ class Coding:
     stack: Stack
 
     @classmethod
-    def of(cls, qspec: QuantSpec, stack: Stack) -> Coding:
+    def of(cls, qspec: QuantSpec, stack: Stack) -> MatmulConstants:
         scheme, nested = qspec.scheme, qspec.scheme.scale
         scales = Level.of(nested, scheme.scale_shape(qspec.shape)) if isinstance(nested, Scheme) else None
         stages = max(min(qspec.hadamard, qspec.shape[1]).bit_length() - 1, 0)

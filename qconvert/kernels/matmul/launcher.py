@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.runtime import driver
 
 Grid = tuple[int, int, int]
-Repeat = Callable[[Tensor], Tensor]
+CachedLaunch = Callable[[Tensor], Tensor]
 
 
 class Launcher:
@@ -34,7 +34,9 @@ class Launcher:
             # The three are for the hooks of Triton's profiler, which Inductor leaves out in the same way.
             self._compiled[key] = kernel.run, stream, (kernel.function, kernel.packed_metadata, None, None, None)
 
-    def repeat(self, grid: Grid, x: Tensor, middle: tuple[Any, ...], y: Tensor, last: tuple[Any, ...]) -> Repeat | None:
+    def repeat(
+        self, grid: Grid, x: Tensor, middle: tuple[Any, ...], y: Tensor, last: tuple[Any, ...]
+    ) -> CachedLaunch | None:
         """A launch that was made with `x, *middle, y, *last`, as a function from an input like `x` to a new `y`.
 
         It checks nothing, and knows the other tensors only by their addresses. The interpreter has none to give.

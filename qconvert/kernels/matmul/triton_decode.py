@@ -1,6 +1,7 @@
 """Triton functions that read a weight's parts: scales, zero points and codes.
 
-FORM is a `coding.Coding`. `lookups` holds the values of the weights' grid and of the scales', where they are tables.
+FORM is a `coding.MatmulConstants`. `lookups` holds the values of the weights' grid and of the scales', where they
+are tables.
 """
 
 import triton

@@ -1,4 +1,5 @@
-"""Triton functions for a layer's input: its transform, and its rounding to 8 bits. FORM is a `coding.Coding`."""
+"""Triton functions for a layer's input: its transform, and its rounding to 8 bits. FORM is a
+`coding.MatmulConstants`."""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
 """The Triton programs that multiply. `triton_ops` launches them, and `reference` says what they compute.
 
 A *token* is a row of the input, and a *row* one of the weight. `low` is the transformed input times the low-rank
-factor `down`. FORM is a `coding.Coding`.
+factor `down`. FORM is a `coding.MatmulConstants`.
 """
 
 import triton
@@ -57,7 +57,7 @@ def prepare(
 
 
 @triton.jit(do_not_specialize=["count"])
-def vector(
+def gemv(
     x: tl.tensor, experts: tl.tensor, parts: tl.tuple, lookups: tl.tuple, low: tl.tensor, bias: tl.tensor,
     y: tl.tensor, rows: tl.tensor, count: tl.tensor,
     FORM: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
@@ -134,7 +134,7 @@ def _add_branches(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def tiled(
+def gemm(
     x: tl.tensor, parts: tl.tuple, lookups: tl.tuple, words: tl.tensor, low: tl.tensor, bias: tl.tensor,
     y: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
     FORM: tl.constexpr, UNPACK: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -248,7 +248,7 @@ def _signed(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def eight(
+def gemm_8bit(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, parts: tl.tuple, low: tl.tensor,
     bias: tl.tensor, y: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
     FORM: tl.constexpr, ROWWISE: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,

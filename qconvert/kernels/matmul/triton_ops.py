@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.matmul import tiles, triton_kernels
-from qconvert.kernels.matmul.constants import Coding, Stack
-from qconvert.kernels.matmul.launcher import Launcher, Repeat
+from qconvert.kernels.matmul.constants import MatmulConstants, Stack
+from qconvert.kernels.matmul.launcher import CachedLaunch, Launcher
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.ptx import unpacking
 from qconvert.kernels.matmul.reference import EIGHT_BITS
@@ -25,10 +25,11 @@ _SUMMED_TOGETHER = 512
 
 
 class TritonMatmul:
-    """The launches for weights of one QuantSpec on one device. Inputs are contiguous, and end in the weight's columns."""
+    """The launches for weights of one QuantSpec on one device. Inputs are contiguous, and end in the weight's
+    columns."""
 
     def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo, stack: Stack) -> None:
-        self._qspec, self._gpu, self._coding = qspec, gpu, Coding.of(qspec, stack)
+        self._qspec, self._gpu, self._coding = qspec, gpu, MatmulConstants.of(qspec, stack)
         self._rows, self._columns = qspec.shape
         scheme, nested = qspec.scheme, qspec.scheme.scale
         grids = scheme.grid, nested.grid if isinstance(nested, Scheme) else scheme.grid
@@ -52,9 +53,9 @@ class TritonMatmul:
         tile = tiles.for_vector(self._qspec)
         run = self._span(128 // self._qspec.scheme.grid.bits)
         constants = {"FORM": self._coding, "ROWS": tile.rows, "RUNS": tile.columns // run, "RUN": run}
-        return ceil_div(self._rows, tile.rows), self._launcher(triton_kernels.vector, tile.warps, 1, **constants)
+        return ceil_div(self._rows, tile.rows), self._launcher(triton_kernels.gemv, tile.warps, 1, **constants)
 
-    def vector(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, experts: Tensor | None) -> Tensor:
+    def gemv(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, experts: Tensor | None) -> Tensor:
         """The whole product in one launch, or two with a low-rank branch. Each token reads the weight anew."""
         low, count = None, 1 if experts is None else len(parts.codes)
         if rank := self._qspec.rank:
@@ -65,8 +66,8 @@ class TritonMatmul:
         launch((across, tokens, 1), x, experts, parts, self._lookups, low, bias, y, self._rows, count)
         return y
 
-    def repeat_vector(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, y: Tensor) -> Repeat | None:
-        """The call of `vector` that gave `y`, without experts or a low-rank branch."""
+    def cached_gemv(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, y: Tensor) -> CachedLaunch | None:
+        """The call of `gemv` that gave `y`, without experts or a low-rank branch."""
         across, launch = self._vector
         return launch.repeat((across, tokens, 1), x, (None, parts, self._lookups, None, bias), y, (self._rows, 1))
 
@@ -91,7 +92,7 @@ class TritonMatmul:
         if (key := (tile, steps, dtype)) not in self._launchers:
             grid = self._qspec.scheme.grid
             self._launchers[key] = self._launcher(
-                triton_kernels.tiled, tile.warps, tile.stages, FORM=replace(self._coding, stages=0),
+                triton_kernels.gemm, tile.warps, tile.stages, FORM=replace(self._coding, stages=0),
                 UNPACK=unpacking(grid, dtype) if grid.bits == 4 else None,
                 ROWS=tile.rows, TOKENS=tile.tokens, COLUMNS=tile.columns, SPAN=self._span(tile.columns), STEPS=steps,
             )  # fmt: skip
@@ -102,7 +103,7 @@ class TritonMatmul:
             self._launchers[key] = self._launcher(triton_kernels.add_shares, SHARES=len(shares), SIZE=_SUMMED_TOGETHER)
         self._launchers[key]((ceil_div(y.numel(), _SUMMED_TOGETHER), 1, 1), shares, y, self._rows, tokens)
 
-    def tiled(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None) -> Tensor:
+    def gemm(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None) -> Tensor:
         """For 16-bit inputs, on the tensor cores."""
         rows, low = self._rows, self._low(x, tokens)
         line = self.transform(x, tokens, parts, low)
@@ -155,7 +156,7 @@ class TritonMatmul:
             self._round((self._rows, 1, 1), core, None, parts._replace(column_scale=None), codes, scales, None, 1)
         return codes, scales
 
-    def eight(
+    def gemm_8bit(
         self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None, kind: str, codes: Tensor, scales: Tensor
     ) -> Tensor:
         """Round the input, and multiply by 8-bit `codes` under one scale for each row, or for all."""
@@ -176,12 +177,12 @@ class TritonMatmul:
         self, line: Tensor, line_scales: Tensor, codes: Tensor, scales: Tensor, parts: Parts,
         low: Tensor | None, bias: Tensor | None, y: Tensor,
     ) -> None:  # fmt: skip
-        """The second half of `eight`, which fills `y`."""
+        """The second half of `gemm_8bit`, which fills `y`."""
         rows, tokens, rowwise, fp8 = self._rows, line_scales.numel(), scales.numel() > 1, line.dtype != torch.int8
         tile = tiles.for_eight(rows, tokens, fp8, self._gpu)
         if (key := (tile, rowwise)) not in self._launchers:
             self._launchers[key] = self._launcher(
-                triton_kernels.eight, tile.warps, tile.stages, FORM=self._coding, ROWWISE=int(rowwise),
+                triton_kernels.gemm_8bit, tile.warps, tile.stages, FORM=self._coding, ROWWISE=int(rowwise),
                 ROWS=tile.rows, TOKENS=tile.tokens, COLUMNS=tile.columns,
             )  # fmt: skip
         grid = ceil_div(rows, tile.rows) * ceil_div(tokens, tile.tokens), 1, 1

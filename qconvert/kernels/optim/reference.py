@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.kernels.optim.rules import BLOCK, NOISE_BITS, NOISE_STRIDES, RULES, SQUARE, Moments, Numbers, UpdateStep
+from qconvert.kernels.optim.rules import (
+    BLOCK,
+    NOISE_BITS,
+    NOISE_STRIDES,
+    RULES,
+    SQUARE,
+    Hyperparameters,
+    Moments,
+    UpdateStep,
+)
 from qconvert.kernels.tables import lasting
 from qconvert.schemes.grids import DYNAMIC, UNSIGNED_DYNAMIC
 
@@ -15,54 +24,54 @@ Result = tuple[Tensor, ...]
 """The direction, and then the new moments."""
 
 
-def _plain(n: Numbers, g: Tensor) -> Result:
+def _plain(n: Hyperparameters, g: Tensor) -> Result:
     return (g,)
 
 
-def _momentum(n: Numbers, g: Tensor, a: Tensor) -> Result:
+def _momentum(n: Hyperparameters, g: Tensor, a: Tensor) -> Result:
     a = n.keep_a * a + n.take_a * g
     return n.weight_a * a + n.weight_g * g, a
 
 
-def _lion(n: Numbers, g: Tensor, a: Tensor) -> Result:
+def _lion(n: Hyperparameters, g: Tensor, a: Tensor) -> Result:
     return (n.weight_a * a + n.weight_g * g).sign(), n.keep_a * a + n.take_a * g
 
 
-def _rms(n: Numbers, g: Tensor, a: Tensor) -> Result:
+def _rms(n: Hyperparameters, g: Tensor, a: Tensor) -> Result:
     a = n.keep_a * a + n.take_a * g * g
     return g / (a.sqrt() + n.eps), a
 
 
-def _rms_momentum(n: Numbers, g: Tensor, a: Tensor, b: Tensor) -> Result:
+def _rms_momentum(n: Hyperparameters, g: Tensor, a: Tensor, b: Tensor) -> Result:
     direction, a = _rms(n, g, a)
     b = n.keep_c * b + direction
     return b, a, b
 
 
-def _centered(n: Numbers, g: Tensor, a: Tensor, b: Tensor) -> Result:
+def _centered(n: Hyperparameters, g: Tensor, a: Tensor, b: Tensor) -> Result:
     """`a` is the variance itself. As a difference of two rounded moments, it could fall to zero or below."""
     a = n.keep_a * (a + n.take_a * (g - b) * (g - b))
     return g / (a.sqrt() + n.eps), a, n.keep_a * b + n.take_a * g
 
 
-def _centered_momentum(n: Numbers, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
+def _centered_momentum(n: Hyperparameters, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
     direction, a, b = _centered(n, g, a, b)
     c = n.keep_c * c + direction
     return c, a, b, c
 
 
-def _adam(n: Numbers, g: Tensor, a: Tensor, b: Tensor) -> Result:
+def _adam(n: Hyperparameters, g: Tensor, a: Tensor, b: Tensor) -> Result:
     a, b = n.keep_a * a + n.take_a * g, n.keep_b * b + n.take_b * g * g
     return n.weight_a * a / (n.weight_b * b.sqrt() + n.eps), a, b
 
 
-def _amsgrad(n: Numbers, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
+def _amsgrad(n: Hyperparameters, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
     a, b = n.keep_a * a + n.take_a * g, n.keep_b * b + n.take_b * g * g
     c = torch.maximum(b, c)
     return n.weight_a * a / (n.weight_b * c.sqrt() + n.eps), a, b, c
 
 
-def _ademamix(n: Numbers, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
+def _ademamix(n: Hyperparameters, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
     a, b, c = n.keep_a * a + n.take_a * g, n.keep_b * b + n.take_b * g * g, n.keep_c * c + n.take_c * g
     return (n.weight_a * a + n.weight_c * c) / (n.weight_b * b.sqrt() + n.eps), a, b, c
 

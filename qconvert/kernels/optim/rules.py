@@ -34,7 +34,7 @@ RULES: dict[str, tuple[int, ...]] = {
 """The kinds of each rule's moments."""
 
 
-class Numbers(NamedTuple):
+class Hyperparameters(NamedTuple):
     """All floats, so that none is compiled in. A moment moves to `keep * moment + take * news`."""
 
     lr: float
@@ -59,7 +59,7 @@ class UpdateStep(NamedTuple):
     """What the parameters of a group share, if they have taken equally many steps."""
 
     rule: str
-    numbers: Numbers
+    numbers: Hyperparameters
     seed: int
     """Below 2^31, and unrelated to the last step's."""
     skip_zeros: bool = False

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import reference
-from qconvert.kernels.quantize.blocks import Trials
+from qconvert.kernels.quantize.blocks import ScaleCandidates
 from qconvert.schemes.grids import Grid
 from qconvert.schemes.scheme import Scheme
 
@@ -43,10 +43,10 @@ class Kernels(Protocol):
     ) -> Tensor:
         """`(grid[codes] - grid[zero]) * scale`, held to the finite range of `dtype`."""
 
-    def search(self, blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tensor | None]:
+    def search(self, blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
         """For each row of `blocks`, the storable scale and the zero point that did best in the trials."""
 
-    def feed_back(
+    def gptq_block(
         self, wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
     ) -> tuple[Tensor, Tensor]:
         """Round `running` line by line, adding what line j misses of `wanted`, times `upper[j]`, to the later lines.
@@ -64,7 +64,7 @@ class Kernels(Protocol):
         No square counts for more than `cap`.
         """
 
-    def evened(self, factors: Tensor, energies: Tensor, limit: float) -> Tensor:
+    def balance_factors(self, factors: Tensor, energies: Tensor, limit: float) -> Tensor:
         """The factors that would make such energies equal, with a geometric mean of 1, and then held to a range.
 
         The range is from `1 / limit` to `limit`. A column with no energy gets 1.

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from qconvert.schemes.scheme import Scheme, Shape2
 
-FEEDBACK_COLUMNS = 128
-"""The most that `feed_back` takes at once."""
+GPTQ_BLOCK_COLUMNS = 128
+"""The most that `gptq_block` takes at once."""
 
 
 def shape_of(matrix: Tensor) -> Shape2:
@@ -37,7 +37,7 @@ def spread(per_block: Tensor, scheme: Scheme, shape: Shape2, rows: slice = slice
 
 
 @dataclass(frozen=True)
-class Trials:
+class ScaleCandidates:
     """What a scale search tries. Apart from `candidates` and `importance`, each tensor has one value for a block."""
 
     candidates: Tensor

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qconvert.kernels.quantize.blocks import Trials, shape_of, spread, to_blocks
+from qconvert.kernels.quantize.blocks import ScaleCandidates, shape_of, spread, to_blocks
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
 from qconvert.schemes.scheme import Scheme, packed_width
@@ -180,7 +180,7 @@ def _roughly_nearest(values: Tensor, grid: Grid) -> Tensor:
     return _take(table.rough, cell)
 
 
-def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tensor | None]:
+def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
     grid, (count, size) = scheme.grid, shape_of(blocks)
     unit = inverse(trials.plain)
     scale = torch.empty_like(unit)
@@ -217,7 +217,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
     return scale, zero if scheme.zero else None
 
 
-def feed_back(
+def gptq_block(
     wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:
     running, factor = running.clone(), inverse(scale)
@@ -252,7 +252,7 @@ def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
     return sums
 
 
-def evened(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
+def balance_factors(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
     live = energies > 0
     logs = torch.where(live, factors.log() - 0.5 * energies.log(), 0.0)
     mean = logs.sum(dtype=torch.float64) / live.sum().clamp(min=1)

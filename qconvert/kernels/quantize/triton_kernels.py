@@ -356,7 +356,7 @@ def choose_scales(
 
 
 @triton.jit(do_not_specialize=["lines", "rows"])
-def feed_back(
+def gptq_block(
     wanted: tl.tensor, running: tl.tensor, upper: tl.tensor, scales: tl.tensor, offsets: tl.tensor, codes: tl.tensor,
     losses: tl.tensor, cells: tl.tensor, values: tl.tensor, lines: tl.tensor, rows: tl.tensor,
     BITS: tl.constexpr, LOWEST: tl.constexpr, SHIFT: tl.constexpr, LINES: tl.constexpr, ROWS: tl.constexpr,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import reference, triton_balance, triton_kernels
-from qconvert.kernels.quantize.blocks import FEEDBACK_COLUMNS, Trials, shape_of, to_blocks
+from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS, ScaleCandidates, shape_of, to_blocks
 from qconvert.kernels.quantize.reference import MANTISSA_BITS, largest_finite, plain_scale
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
@@ -154,7 +154,7 @@ def dequantize(
     return matrix
 
 
-def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tensor | None]:
+def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
     if trials.importance is not None:  # only calibration weighs, and the model's own work dwarfs this
         return reference.search(blocks, scheme, trials)
     grid, device, tried = scheme.grid, blocks.device, len(trials.candidates)
@@ -184,15 +184,15 @@ def search(blocks: Tensor, scheme: Scheme, trials: Trials) -> tuple[Tensor, Tens
     return scale, zero
 
 
-def feed_back(
+def gptq_block(
     wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:
     codes, lost = torch.empty_like(wanted, dtype=torch.uint8), torch.empty_like(wanted)
     lines, rows = shape_of(wanted)
     launch(
-        triton_kernels.feed_back, ceil_div(rows, 8), wanted, running, upper, scale, offset, codes, lost,
+        triton_kernels.gptq_block, ceil_div(rows, 8), wanted, running, upper, scale, offset, codes, lost,
         *_lookups(grid, wanted.device), lines, rows,
-        LINES=FEEDBACK_COLUMNS, ROWS=8, num_warps=1, **_grid_constants(grid, wanted.device),
+        LINES=GPTQ_BLOCK_COLUMNS, ROWS=8, num_warps=1, **_grid_constants(grid, wanted.device),
     )  # fmt: skip
     return codes, lost
 
@@ -217,7 +217,7 @@ def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
     return sums.sum(dim=0)
 
 
-def evened(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
+def balance_factors(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
     result = torch.empty_like(factors)
     launch(triton_balance.even_out, 1, factors, energies, result, len(factors), LIMIT=limit, COLUMNS=2048, num_warps=16)
     return result

@@ -22,7 +22,8 @@ _LATENT_RATE = 0.1
 
 
 def train(
-    student: Student, windows: TokenSequences, training: Sequence[TeacherLogits], held_back: Sequence[TeacherLogits], schedule: Schedule,
+    student: Student, windows: TokenSequences, training: Sequence[TeacherLogits], held_back:
+    Sequence[TeacherLogits], schedule: Schedule,
     device: torch.device, advance: Callable[[int], None],
 ) -> tuple[int, Snapshot]:  # fmt: skip
     """The best state, and the steps behind it. Those are 0 if none was better than the start."""
