@@ -1,1 +1,1 @@
-"""GPU kernels. Each package has a torch `reference`, which is also the CPU path, and the same operations in Triton."""
+"""GPU kernels. Each subpackage has a torch `reference` implementation, also used on CPUs, and a Triton one."""

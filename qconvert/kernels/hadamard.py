@@ -1,4 +1,4 @@
-"""The block Hadamard rotation. It is a small matrix product, which the BLAS of either device does well."""
+"""The block Hadamard rotation, computed as a small matmul on both CPU and GPU."""
 
 import math
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qconvert.kernels.tables import lasting
+from qconvert.kernels.tables import persistent_copy
 
 
-def stretches(columns: int, widest: int) -> Iterator[tuple[slice, int]]:
-    """Stretches of columns and their run size: `widest` while that fits, then ever smaller powers of two."""
-    start, size = 0, widest
+def stretches(columns: int, block_size: int) -> Iterator[tuple[slice, int]]:
+    """Yield (column range, block size): `block_size` while it fits, then smaller powers of two for the remainder."""
+    start, size = 0, block_size
     while start < columns:
         stop = start + (columns - start) // size * size
         if stop > start:
@@ -25,13 +25,13 @@ def _sylvester(size: int, device: torch.device) -> Tensor:
     matrix = torch.ones(1, 1, dtype=torch.float32, device="cpu")
     while len(matrix) < size:
         matrix = torch.kron(matrix.new_tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return lasting(matrix / math.sqrt(size), device)
+    return persistent_copy(matrix / math.sqrt(size), device)
 
 
-def rotate(matrix: Tensor, widest: int) -> Tensor:
-    """Rotate each row of a float32 matrix, run by run. The rotation is its own inverse."""
+def rotate(matrix: Tensor, block_size: int) -> Tensor:
+    """Apply the block Hadamard rotation to each row of a float32 matrix. The rotation is its own inverse."""
     parts = [
-        (matrix[:, stretch].reshape(-1, size) @ _sylvester(size, matrix.device)).view(len(matrix), -1)
-        for stretch, size in stretches(matrix.shape[1], widest)
+        (matrix[:, segment].reshape(-1, size) @ _sylvester(size, matrix.device)).view(len(matrix), -1)
+        for segment, size in stretches(matrix.shape[1], block_size)
     ]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

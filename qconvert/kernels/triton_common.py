@@ -1,11 +1,11 @@
-"""The constants and Triton functions that programs of several kinds share."""
+"""Constants and Triton functions shared by several kernels."""
 
 import triton
 import triton.language as tl
 
 # Adding 1.5 * 2^23 rounds a small float to an integer, ties to even, and leaves that in the low bits.
-ROUNDER = tl.constexpr(12582912.0)
-ROUNDER_BITS = tl.constexpr(0x4B400000)
+ROUND_MAGIC = tl.constexpr(12582912.0)
+ROUND_MAGIC_BITS = tl.constexpr(0x4B400000)
 SMALLEST_SCALE = tl.constexpr(2.0**-126)
 LARGEST_SCALE = tl.constexpr(2.0**127)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -15,8 +15,8 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 def look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
     """`table[index]` for 32-bit entries.
 
-    Triton gives each `tl.load` a thread layout of its own, and moves the tile there and back through
-    shared memory. An elementwise instruction leaves the tile where it is, which halves the kernels' work.
+    Triton gives each `tl.load` its own thread layout, and converts the tile to it and back through shared memory.
+    Inline PTX keeps the current layout, which halves the kernels' work.
     """
     if INTERPRETED:
         entry = tl.load(table + index)
@@ -38,15 +38,15 @@ def inverse(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def own_tile(columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's rows, in 64 bits, and its place across the matrix."""
-    across = tl.cdiv(columns, WIDTH)
-    program = tl.program_id(0)
-    return (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS), program % across
+def tile_position(columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's int64 row indices, and the index of its tile along the columns."""
+    column_tiles = tl.cdiv(columns, WIDTH)
+    pid = tl.program_id(0)
+    return (pid // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS), pid % column_tiles
 
 
 @triton.jit
 def load_rows(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Some columns of some rows, as float32, with zeros past the edges."""
-    inside = (row[:, None] < rows) & (column < columns)
-    return tl.load(matrix + row[:, None] * columns + column, inside, other=0.0).to(tl.float32)
+    """Load a tile as float32, with zeros where it is out of bounds."""
+    mask = (row[:, None] < rows) & (column < columns)
+    return tl.load(matrix + row[:, None] * columns + column, mask, other=0.0).to(tl.float32)

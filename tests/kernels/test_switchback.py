@@ -1,4 +1,4 @@
-"""SwitchBack's kernels against their twins and the converter, and the layer against `nn.Linear` in float64."""
+"""SwitchBack's kernels against the reference and the converter, and the layer against `nn.Linear` in float64."""
 
 import pytest
 import torch
@@ -25,37 +25,37 @@ def steps(device, triton_kernels):
     return TritonSteps(GpuInfo.of(device) if GPU else GpuInfo(2, (9, 0)))
 
 
-def uneven(rows, columns, device, dtype=torch.float32):
-    """Rows and columns differ in size, so that a scale in the wrong place shows. One of each is zero."""
+def varied_matrix(rows, columns, device, dtype=torch.float32):
+    """Rows and columns differ in magnitude, which exposes a misplaced scale. One row and one column are zero."""
     matrix = torch.randn(rows, columns) * (0.2 + torch.rand(rows, 1)) * (0.2 + torch.rand(columns))
     matrix[1:2], matrix[:, 2:3] = 0, 0
     return matrix.to(device, dtype)
 
 
-def results(layer, x, gradient):
+def output_and_gradients(layer, x, gradient):
     y = layer(x := x.detach().requires_grad_())
     return y, *torch.autograd.grad(y, (x, *layer.parameters()), gradient.to(y.dtype))
 
 
 @pytest.mark.parametrize("rowwise", [False, True])
 @pytest.mark.parametrize(("shape", "dtype"), [((80, 272), torch.bfloat16), ((67, 131), torch.float32), ((1, 1), HALF)])
-def test_a_weight_and_its_transpose_get_the_converters_codes(shape, dtype, rowwise, steps, device):
-    weight, scheme = uneven(*shape, device, dtype), PRESETS["int8-row" if rowwise else "int8-global"]
+def test_weight_and_transpose_get_the_same_codes_as_in_a_checkpoint(shape, dtype, rowwise, steps, device):
+    weight, scheme = varied_matrix(*shape, device, dtype), PRESETS["int8-row" if rowwise else "int8-global"]
     for kernels in (steps, reference):
         scales = kernels.weight_scales(weight, rowwise)
-        for transposed, own in enumerate(scales.split(shape) if rowwise else (scales, scales)):
+        for transposed, row_scales in enumerate(scales.split(shape) if rowwise else (scales, scales)):
             codes, scale, _ = converter.quantize(weight.T.contiguous() if transposed else weight, scheme)
-            assert torch.equal(own, scale.view(-1))
-            assert torch.equal(kernels.round_weight(weight, own, bool(transposed)), codes)
+            assert torch.equal(row_scales, scale.view(-1))
+            assert torch.equal(kernels.round_weight(weight, row_scales, bool(transposed)), codes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
-def test_tokens_are_rounded_and_restored_as_by_the_twin(dtype, steps, device):
-    x = uneven(5, 300, device, dtype)
-    (line, scales), expected = steps.round_tokens(x), reference.round_tokens(x)
+def test_activation_quantization_matches_the_reference(dtype, steps, device):
+    x = varied_matrix(5, 300, device, dtype)
+    (codes, scales), expected = steps.round_tokens(x), reference.round_tokens(x)
     assert torch.equal(scales, expected[1])
-    assert (line != expected[0]).sum() <= 2  # a fused multiply-add may settle a near tie the other way
-    assert torch.equal(steps.restore_tokens(line, scales, dtype), reference.restore_tokens(line, scales, dtype))
+    assert (codes != expected[0]).sum() <= 2  # a fused multiply-add may round a near tie differently
+    assert torch.equal(steps.restore_tokens(codes, scales, dtype), reference.restore_tokens(codes, scales, dtype))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -63,31 +63,36 @@ def test_tokens_are_rounded_and_restored_as_by_the_twin(dtype, steps, device):
 def test_outputs_and_gradients_match_floats_within_the_rounding_error(form, backend, steps, device, monkeypatch):
     monkeypatch.setattr(operators, "steps_for", lambda _: steps if backend == "triton" else reference)
     layer, plain = SwitchBackLinear(131, 70, device=device, form=form), nn.Linear(131, 70, device=device).double()
-    layer.weight.data = uneven(70, 131, device)
+    layer.weight.data = varied_matrix(70, 131, device)
     plain.load_state_dict(layer.state_dict())
-    x, gradient = uneven(9, 131, device), uneven(9, 70, device)
+    x, gradient = varied_matrix(9, 131, device), varied_matrix(9, 70, device)
 
     def noise(matrix, axis):
-        """An error that is uniform over a step has a twelfth of its square as its variance."""
+        """The variance of uniform rounding error: step ** 2 / 12."""
         return ((matrix.abs().amax(axis, keepdim=True) / 127) ** 2 / 12).expand_as(matrix)
 
     weight = layer.weight.detach()
-    of_rows, of_columns = (noise(weight, axis if form == "rowwise" else (0, 1)) for axis in (1, 0))
+    row_noise, column_noise = (noise(weight, axis if form == "rowwise" else (0, 1)) for axis in (1, 0))
     variances = [
-        noise(x, 1) @ weight.T**2 + x**2 @ of_rows.T,
-        noise(gradient, 1) @ weight**2 + gradient**2 @ of_columns,
+        noise(x, 1) @ weight.T**2 + x**2 @ row_noise.T,
+        noise(gradient, 1) @ weight**2 + gradient**2 @ column_noise,
         gradient.T**2 @ noise(x, 1) * (form == "memory-saving"),
         torch.zeros(()),
     ]
-    pairs = zip(results(layer, x, gradient), results(plain, x.double(), gradient), variances, strict=True)
-    for found, exact, variance in pairs:
+    pairs = zip(
+        output_and_gradients(layer, x, gradient),
+        output_and_gradients(plain, x.double(), gradient),
+        variances,
+        strict=True,
+    )
+    for actual, exact, variance in pairs:
         predicted = variance.sum().sqrt().item()
-        assert 0.8 * predicted <= (found - exact).norm() <= 1.15 * predicted + 1e-6 * exact.norm()
+        assert 0.8 * predicted <= (actual - exact).norm() <= 1.15 * predicted + 1e-6 * exact.norm()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
-def test_what_is_not_finite_shows_in_its_scale(bad, steps, device):
+def test_nan_and_inf_propagate_to_the_scale(bad, steps, device):
     matrix = torch.randn(3, 40, device=device)
     matrix[1, 7] = bad
     for kernels in (steps, reference):
@@ -97,7 +102,7 @@ def test_what_is_not_finite_shows_in_its_scale(bad, steps, device):
 
 
 @pytest.mark.parametrize(("form", "kept"), [("global", {torch.float32}), ("memory-saving", {torch.int8, torch.uint8})])
-def test_what_waits_for_the_backward_pass(form, kept, device):
+def test_dtypes_saved_for_backward(form, kept, device):
     layer, saved = SwitchBackLinear(32, 16, device=device, form=form), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
         layer(torch.randn(8, 32, device=device, requires_grad=True))
@@ -106,7 +111,7 @@ def test_what_waits_for_the_backward_pass(form, kept, device):
     assert {matrix.dtype for matrix in matrices} == kept
 
 
-def test_a_token_too_wide_for_the_registers_takes_the_twin(monkeypatch, device):
+def test_very_wide_inputs_fall_back_to_the_reference(monkeypatch, device):
     monkeypatch.setattr(operators, "steps_for", None)
     x = torch.ones(2, 140_000, device=device)  # its sum of 127 * 127 would not fit 32 bits
     scales = operators.weight_scales(x, False)

@@ -1,6 +1,7 @@
-"""Compile, for a named GPU and without one, every launch of some conversions and products: compile_kernels.py 90
+"""Compile every Triton kernel for a given compute capability, without a GPU: compile_kernels.py 90
 
-It runs in a process of its own, because Triton chooses between compiler and interpreter when it is imported.
+Prints each kernel's name, and the Hopper checks that applied to it. This needs its own process, because Triton chooses
+between the compiler and the interpreter on import.
 """
 
 import re
@@ -13,7 +14,7 @@ from triton.runtime import driver
 
 from qconvert.kernels.matmul import launcher
 from qconvert.kernels.matmul.tiles import GpuInfo
-from qconvert.kernels.optim import triton_ops as updates
+from qconvert.kernels.optim import triton_ops as optim_ops
 from qconvert.kernels.optim.rules import Hyperparameters, UpdateStep
 from qconvert.kernels.quantize import triton_ops
 from qconvert.kernels.switchback.triton_ops import TritonSteps
@@ -24,7 +25,7 @@ from qconvert.schemes.presets import parse_scheme
 from tests.support.weights import quantized
 
 
-class AbsentGpu:
+class FakeDriver:
     def get_current_target(self):
         return GPUTarget("cuda", int(sys.argv[1]), 32)
 
@@ -35,23 +36,23 @@ class AbsentGpu:
         return 0
 
 
-def compile_only(program, grid, *arguments, **constants):
-    kernel = program.warmup(*arguments, grid=(1,), **constants)
+def compile_only(function, grid, *arguments, **constants):
+    kernel = function.warmup(*arguments, grid=(1,), **constants)
     assert kernel.asm["cubin"]
     assert f".target sm_{sys.argv[1]}" in kernel.asm["ptx"]
-    assert kernel.metadata.shared <= (227 if gpu.hopper else 99) * 1024
+    assert kernel.metadata.shared <= (227 if gpu.is_hopper else 99) * 1024
     if re.search(r"warp_group_dot %[^:]*(: i32[^:]*)*: tensor<", kernel.asm["ttgir"]):  # an operand in registers
         assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d+)", kernel.asm["ptx"])) == {"0"}
-        print("waits")
+        print("wgmma_wait")
     before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
     assert bool(waits) == kernel.metadata.launch_pdl
     if waits:
         assert not re.search(r"(ld|st|atom|shared)\.global", before)
-        print("early")
-    print(program.__name__)
+        print("pdl")
+    print(function.__name__)
 
 
-driver.set_active(AbsentGpu())
+driver.set_active(FakeDriver())
 triton_ops.launch = launcher.dispatch = compile_only
 gpu = GpuInfo(1, divmod(int(sys.argv[1]), 10))
 weight = torch.zeros(16, 1024, dtype=torch.bfloat16)
@@ -61,10 +62,10 @@ for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
     round_with_search(weight, scheme, triton_ops, seed=1)
 column_scales(weight, triton_ops)
 triton_ops.compare(weight, weight.float())
-lines = weight.float()
-triton_ops.gptq_block(lines, lines, lines, lines, None, schemes[0].grid)
+float_weight = weight.float()
+triton_ops.gptq_block(float_weight, float_weight, float_weight, float_weight, None, schemes[0].grid)
 
-for scheme, dtype, counts, options in [
+for scheme, dtype, batch_sizes, options in [
     ("nf4", torch.bfloat16, (1, 16, 256, 600), {"column_scale": True, "hadamard": 64, "rank": 8}),
     ("int4", torch.float16, (32, 128), {}),
     ("int8-row", torch.bfloat16, (16, 256), {"activations": "int8"}),
@@ -72,18 +73,21 @@ for scheme, dtype, counts, options in [
     ("int4", torch.float16, (512,), {"activations": "int8"}),
 ]:
     qspec, parts, _ = quantized(scheme, (64, 1024), "cpu", **options)
-    product = Matmul(qspec, weight.device, replace(gpu, processors=132) if scheme == "int4" else gpu)
-    product._gemv_tokens = 1
-    for tokens in counts:
-        product.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
+    matmul = Matmul(qspec, weight.device, replace(gpu, sm_count=132) if scheme == "int4" else gpu)
+    matmul._gemv_tokens = 1
+    for tokens in batch_sizes:
+        matmul.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
 
 steps = TritonSteps(gpu)
 for rowwise in (False, True):
     steps.round_weight(weight, steps.weight_scales(weight, rowwise), transposed=rowwise)
 steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)
 
-coded = torch.zeros_like(weight, dtype=torch.uint8), torch.zeros(64)
-updates.update(UpdateStep("adam", Hyperparameters(0.1), 1), weight, weight, [coded] * 2)
-updates.update(
-    UpdateStep("lion", Hyperparameters(0.1), 1, True, 1.0, torch.ones(())), lines[0, :5], lines[0, :5], [(lines, None)]
+moment = torch.zeros_like(weight, dtype=torch.uint8), torch.zeros(64)
+optim_ops.update(UpdateStep("adam", Hyperparameters(0.1), 1), weight, weight, [moment] * 2)
+optim_ops.update(
+    UpdateStep("lion", Hyperparameters(0.1), 1, True, 1.0, torch.ones(())),
+    float_weight[0, :5],
+    float_weight[0, :5],
+    [(float_weight, None)],
 )

@@ -1,4 +1,4 @@
-"""A Form as the compile-time constants of the Triton programs."""
+"""A `QuantSpec` translated into the compile-time constants of the matmul kernels."""
 
 from __future__ import annotations
 
@@ -7,38 +7,37 @@ from dataclasses import dataclass
 from qconvert.schemes.grids import E4M3, FloatGrid, IntGrid
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, Shape2, packed_width
 
-_ALL = 2**30
-"""A block side that no matrix exceeds."""
+_UNBOUNDED = 2**30
+"""A block size larger than any matrix dimension."""
 
 
 @dataclass(frozen=True)
-class Level:
-    """One matrix of codes: the weights, or their scales where those are quantized too."""
+class CodeFormat:
+    """The format of one matrix of codes: the weights or, with double quantization, their scales."""
 
     kind: str
     bits: int
     lowest: int
-    """An integer grid's first number."""
+    """The minimum value of an integer grid."""
     mantissa: int
-    height: int
-    width: int
-    across: int
-    """The blocks in a row."""
-    zero_bytes: int
-    """The bytes in a row of zero points."""
+    block_rows: int
+    block_columns: int
+    blocks_per_row: int
+    zero_row_bytes: int
+    """The size of one row of packed zero points."""
 
     @classmethod
-    def of(cls, scheme: Scheme, shape: Shape2) -> Level:
-        grid, across = scheme.grid, scheme.scale_shape(shape)[1]
+    def of(cls, scheme: Scheme, shape: Shape2) -> CodeFormat:
+        grid, blocks = scheme.grid, scheme.scale_shape(shape)[1]
         kind = "int" if isinstance(grid, IntGrid) else "float" if isinstance(grid, FloatGrid) else "table"
-        height, width = (_ALL if side == WHOLE else min(side, _ALL) for side in scheme.block)
+        height, width = (_UNBOUNDED if side == WHOLE else min(side, _UNBOUNDED) for side in scheme.block)
         lowest, mantissa = getattr(grid, "lowest", 0), getattr(grid, "mantissa", 0)
-        return cls(kind, grid.bits, lowest, mantissa, height, width, across, packed_width(across, grid.bits))
+        return cls(kind, grid.bits, lowest, mantissa, height, width, blocks, packed_width(blocks, grid.bits))
 
 
 @dataclass(frozen=True)
 class Stack:
-    """The elements from one expert's part to the next one's."""
+    """For stacked MoE experts: each tensor's stride from one expert to the next, in elements."""
 
     codes: int = 0
     scale: int = 0
@@ -51,38 +50,38 @@ class Stack:
 
 @dataclass(frozen=True)
 class MatmulConstants:
-    """The number of rows is left out, so that layers of one width share their compiled programs."""
+    """Excludes the number of rows, so that layers with the same input dimension share compiled kernels."""
 
     columns: int
-    weights: Level
-    scales: Level | None
-    stages: int
-    """The butterflies of the Hadamard rotation."""
+    weights: CodeFormat
+    scales: CodeFormat | None
+    hadamard_stages: int
+    """The number of butterfly stages: log2 of the Hadamard block size."""
     rank: int
-    stack: Stack
+    strides: Stack
 
     @classmethod
-    def of(cls, qspec: QuantSpec, stack: Stack) -> MatmulConstants:
+    def of(cls, qspec: QuantSpec, strides: Stack) -> MatmulConstants:
         scheme, nested = qspec.scheme, qspec.scheme.scale
-        scales = Level.of(nested, scheme.scale_shape(qspec.shape)) if isinstance(nested, Scheme) else None
-        stages = max(min(qspec.hadamard, qspec.shape[1]).bit_length() - 1, 0)
-        return cls(qspec.shape[1], Level.of(scheme, qspec.shape), scales, stages, qspec.rank, stack)
+        scales = CodeFormat.of(nested, scheme.scale_shape(qspec.shape)) if isinstance(nested, Scheme) else None
+        hadamard_stages = max(min(qspec.hadamard, qspec.shape[1]).bit_length() - 1, 0)
+        return cls(qspec.shape[1], CodeFormat.of(scheme, qspec.shape), scales, hadamard_stages, qspec.rank, strides)
 
 
 def decodes_in_registers(qspec: QuantSpec) -> bool:
-    """Whether the programs can read this weight: codes of 4 or 8 bits, whose scale holds for whole runs of 16."""
-    scheme, width = qspec.scheme, qspec.scheme.block[1]
+    """Whether the fused kernels support this weight: 4- or 8-bit codes, with a group size that is a multiple of 16."""
+    scheme, group_size = qspec.scheme, qspec.scheme.block[1]
     return (
         scheme.grid.bits in (4, 8)
         and qspec.shape[1] % 32 == 0
-        and (width == WHOLE or width % 16 == 0)
+        and (group_size == WHOLE or group_size % 16 == 0)
         and (not scheme.zero or isinstance(scheme.grid, IntGrid))
         and (not isinstance(scheme.scale, Scheme) or scheme.scale.grid.bits == 8)
     )
 
 
 def is_eight_bit_operand(qspec: QuantSpec) -> bool:
-    """Whether the codes go into an 8-bit product as they are: of the input's type, under one scale a row at least."""
+    """Whether the 8-bit GEMM can use the codes as stored: the activations' type, scaled per channel or per tensor."""
     scheme = qspec.scheme
     return (
         scheme.grid == {"int8": IntGrid(8, signed=True), "fp8": E4M3}.get(qspec.activations or "")

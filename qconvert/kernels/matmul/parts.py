@@ -1,4 +1,4 @@
-"""A quantized weight as bare tensors, which is what operators and kernels can take."""
+"""A quantized weight as plain tensors, which can be passed to `torch.library` operators and to kernels."""
 
 from typing import NamedTuple
 

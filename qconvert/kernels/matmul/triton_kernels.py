@@ -1,245 +1,252 @@
-"""The Triton programs that multiply. `triton_ops` launches them, and `reference` says what they compute.
+"""The Triton matmul kernels. `triton_ops` launches them, and `reference` defines their results.
 
-A *token* is a row of the input, and a *row* one of the weight. `low` is the transformed input times the low-rank
-factor `down`. FORM is a `coding.MatmulConstants`.
+`rows` and `columns` are the weight's output and input dimensions. ROWS, COLUMNS and TOKENS are tile sizes. `x_down` is
+`x @ T @ down.T`, of shape [tokens, rank]. SPEC is a `MatmulConstants`.
 """
 
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from qconvert.kernels.matmul.triton_decode import as_word, decode_tile, load_core, load_runs, scales_and_zeros
-from qconvert.kernels.matmul.triton_inputs import eight_bits, rotated, transformed
+from qconvert.kernels.matmul.triton_decode import (
+    decode_tile,
+    load_chunks,
+    load_weight,
+    pack_scale_zero,
+    scales_and_zeros,
+)
+from qconvert.kernels.matmul.triton_inputs import load_input, quantize_8bit, rotate
 from qconvert.kernels.triton_common import INTERPRETED
 
 
 @triton.jit
-def _await_turn() -> None:
-    """Wait for the kernel before. From Hopper on a program is launched early, and must call this before any access."""
+def _wait_for_prior_kernel() -> None:
+    """On Hopper and later, kernels use programmatic dependent launch and must call this before any memory access."""
     if not INTERPRETED:  # noqa: SIM102 (Triton prunes one condition at a time)
         if cuda_capability_geq(9, 0):
             tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
-def _expert_of(experts: tl.tensor, token: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The token's expert, and whether there is such a one."""
+def _expert_of(experts: tl.tensor, token: tl.tensor, num_experts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The token's expert index, and whether that index is in range."""
     if experts is None:
-        expert, exists = 0, True
+        expert, valid = 0, True
     else:
         expert = tl.load(experts + token).to(tl.int64)
-        exists = (expert >= 0) & (expert < count)
-        expert = tl.where(exists, expert, 0)
-    return expert, exists
+        valid = (expert >= 0) & (expert < num_experts)
+        expert = tl.where(valid, expert, 0)
+    return expert, valid
 
 
-@triton.jit(do_not_specialize=["count"])
-def prepare(
-    x: tl.tensor, experts: tl.tensor, parts: tl.tuple, out: tl.tensor, scales: tl.tensor, low: tl.tensor,
-    count: tl.tensor, FORM: tl.constexpr, COLUMNS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_experts"])
+def prepare_input(
+    x: tl.tensor, experts: tl.tensor, parts: tl.tuple, out: tl.tensor, scales: tl.tensor, x_down: tl.tensor,
+    num_experts: tl.tensor, SPEC: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Transform a token, and round it if there are `scales`. With `low`, a program for each rank finds that too."""
-    _await_turn()
+    """Transform one token into `out`, quantized to 8 bits if `scales` is given. Grid axis 1 computes `x_down`."""
+    _wait_for_prior_kernel()
     token, rank = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    expert, _ = _expert_of(experts, token, count)
+    expert, _ = _expert_of(experts, token, num_experts)
     column = tl.arange(0, COLUMNS)
-    inside = column < FORM.columns
-    line = transformed(x + token * FORM.columns, parts, expert, 0, FORM, COLUMNS // 8, 8)
-    if low is not None:
-        down = tl.load(parts.down + expert * FORM.stack.down + rank * FORM.columns + column, inside, other=0.0)
-        tl.store(low + token * FORM.rank + rank, tl.sum(line * down.to(tl.float32)))
+    mask = column < SPEC.columns
+    x_row = load_input(x + token * SPEC.columns, parts, expert, 0, SPEC, COLUMNS // 8, 8)
+    if x_down is not None:
+        down = tl.load(parts.down + expert * SPEC.strides.down + rank * SPEC.columns + column, mask, other=0.0)
+        tl.store(x_down + token * SPEC.rank + rank, tl.sum(x_row * down.to(tl.float32)))
     if out is not None:
         if scales is not None:
-            line, scale = eight_bits(line, out.dtype.element_ty)
+            x_row, scale = quantize_8bit(x_row, out.dtype.element_ty)
             tl.store(scales + token, scale, rank == 0)
         if rank == 0:
-            tl.store(out + token * FORM.columns + column, line, inside)
+            tl.store(out + token * SPEC.columns + column, x_row, mask)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_experts"])
 def gemv(
-    x: tl.tensor, experts: tl.tensor, parts: tl.tuple, lookups: tl.tuple, low: tl.tensor, bias: tl.tensor,
-    y: tl.tensor, rows: tl.tensor, count: tl.tensor,
-    FORM: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
+    x: tl.tensor, experts: tl.tensor, parts: tl.tuple, luts: tl.tuple, x_down: tl.tensor, bias: tl.tensor,
+    y: tl.tensor, rows: tl.tensor, num_experts: tl.tensor,
+    SPEC: tl.constexpr, ROWS: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One token times some rows, as plain float32 sums. The token is transformed here."""
+    """Multiply one token by ROWS weight rows in float32, without tensor cores. Includes the input transform."""
     token = tl.program_id(1).to(tl.int64)
-    # The last program overlaps the one before, which spares all of them a mask.
+    # The last tile overlaps the previous one, so that no tile needs a mask.
     row = tl.minimum(tl.program_id(0) * ROWS, rows - ROWS).to(tl.int64) + tl.arange(0, ROWS)
-    _await_turn()
-    expert, exists = _expert_of(experts, token, count)
-    HELD: tl.constexpr = 128 // FORM.weights.bits
-    total = tl.zeros((ROWS, RUNS), tl.float32)
-    for start in range(0, FORM.columns, RUNS * RUN):
-        number, scale, zero = load_runs(parts, lookups, expert, row, start, FORM, RUNS, RUN)
-        line = transformed(x + token * FORM.columns, parts, expert, start, FORM, RUNS * RUN // HELD, HELD)
-        line = tl.reshape(line, (1, RUNS, RUN))
-        product = tl.sum(number * line, 2)
-        if FORM.weights.kind == "int":
-            product -= zero * tl.sum(line, 2)
-        total += product * scale
-    if low is not None:
-        for first in range(0, FORM.rank, RUNS):
-            rank = first + tl.arange(0, RUNS)[None, :]
-            up = tl.load(parts.up + expert * FORM.stack.up + row[:, None] * FORM.rank + rank, rank < FORM.rank, 0.0)
-            total += up.to(tl.float32) * tl.load(low + token * FORM.rank + rank, rank < FORM.rank, 0.0)
-    result = tl.sum(total, 1)
+    _wait_for_prior_kernel()
+    expert, valid = _expert_of(experts, token, num_experts)
+    VECTOR: tl.constexpr = 128 // SPEC.weights.bits
+    acc = tl.zeros((ROWS, CHUNKS), tl.float32)
+    for start in range(0, SPEC.columns, CHUNKS * CHUNK):
+        value, scale, zero = load_chunks(parts, luts, expert, row, start, SPEC, CHUNKS, CHUNK)
+        x_tile = load_input(x + token * SPEC.columns, parts, expert, start, SPEC, CHUNKS * CHUNK // VECTOR, VECTOR)
+        x_tile = tl.reshape(x_tile, (1, CHUNKS, CHUNK))
+        dot = tl.sum(value * x_tile, 2)
+        if SPEC.weights.kind == "int":
+            dot -= zero * tl.sum(x_tile, 2)
+        acc += dot * scale
+    if x_down is not None:
+        for first in range(0, SPEC.rank, CHUNKS):
+            rank = first + tl.arange(0, CHUNKS)[None, :]
+            up = tl.load(parts.up + expert * SPEC.strides.up + row[:, None] * SPEC.rank + rank, rank < SPEC.rank, 0.0)
+            acc += up.to(tl.float32) * tl.load(x_down + token * SPEC.rank + rank, rank < SPEC.rank, 0.0)
+    result = tl.sum(acc, 1)
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)
-    tl.store(y + token * rows + row, tl.where(exists, result, 0.0))
+    tl.store(y + token * rows + row, tl.where(valid, result, 0.0))
 
 
 @triton.jit
-def _load_within(lines: tl.tensor, place: tl.tensor, LENGTH: tl.constexpr, ALWAYS: tl.constexpr) -> tl.tensor:
-    if ALWAYS:
-        tile = tl.load(lines + place)
+def _masked_load(pointer: tl.tensor, offset: tl.tensor, LENGTH: tl.constexpr, IN_BOUNDS: tl.constexpr) -> tl.tensor:
+    if IN_BOUNDS:
+        tile = tl.load(pointer + offset)
     else:
-        tile = tl.load(lines + place, place < LENGTH, other=0.0)
+        tile = tl.load(pointer + offset, offset < LENGTH, other=0.0)
     return tile
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply their bits
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    if INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, out_dtype=total.dtype)
+    return tl.dot(a, b, acc, out_dtype=acc.dtype)
 
 
 @triton.jit
-def _settled(total: tl.tensor) -> tl.tensor:
-    """Use a product's result, so that a loop waits for it before its next turn.
+def _wait_for_dot(acc: tl.tensor) -> tl.tensor:
+    """Consume a `tl.dot` result, so that the loop waits for it before the next iteration.
 
-    On Hopper, Triton 3.6 otherwise writes the next left operand into registers that the tensor cores still read.
+    On Hopper, Triton 3.6 otherwise writes the next left operand into registers that the tensor cores are still reading.
     """
     if not INTERPRETED:
-        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], total.dtype, True, 1)
-    return total
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], acc.dtype, True, 1)
+    return acc
 
 
 @triton.jit
-def _add_branches(
-    total: tl.tensor, parts: tl.tuple, low: tl.tensor, bias: tl.tensor, row: tl.tensor, token: tl.tensor,
+def _add_low_rank_and_bias(
+    acc: tl.tensor, parts: tl.tuple, x_down: tl.tensor, bias: tl.tensor, row: tl.tensor, token: tl.tensor,
     RANK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Add the low-rank branch and the bias to a [rows, tokens] tile."""
-    if low is not None:
+    if x_down is not None:
         for first in tl.range(0, RANK, 32, num_stages=1):
             rank = first + tl.arange(0, 32)
-            up = _load_within(parts.up + row[:, None] * RANK, rank[None, :], RANK, RANK % 32 == 0)
-            narrow = _load_within(low + token[None, :] * RANK, rank[:, None], RANK, RANK % 32 == 0)
-            total = _settled(_dot(up.to(narrow.dtype), narrow, total))
+            up = _masked_load(parts.up + row[:, None] * RANK, rank[None, :], RANK, RANK % 32 == 0)
+            x_down_tile = _masked_load(x_down + token[None, :] * RANK, rank[:, None], RANK, RANK % 32 == 0)
+            acc = _wait_for_dot(_dot(up.to(x_down_tile.dtype), x_down_tile, acc))
     if bias is not None:
-        total += tl.load(bias + row).to(tl.float32)[:, None]
-    return total
+        acc += tl.load(bias + row).to(tl.float32)[:, None]
+    return acc
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def gemm(
-    x: tl.tensor, parts: tl.tuple, lookups: tl.tuple, words: tl.tensor, low: tl.tensor, bias: tl.tensor,
+    x: tl.tensor, parts: tl.tuple, luts: tl.tuple, scratch: tl.tensor, x_down: tl.tensor, bias: tl.tensor,
     y: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
-    FORM: tl.constexpr, UNPACK: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    SPEC: tl.constexpr, UNPACK: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
     SPAN: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Transformed tokens times some rows on the tensor cores, over the share of the columns that axis 2 names.
+    """Multiply transformed tokens by the weight on tensor cores. Grid axis 2 is the split-K partition.
 
-    The weight is the left operand, which may come from registers and leaves the narrow side to the tokens.
-    Stored scales are too small and scattered for Triton to prefetch, so a program first lays out its own in `words`.
+    The weight is the left operand, which can come from registers and leaves the small dimension to the tokens. Stored
+    scales are too small and scattered for Triton to prefetch, so each program first packs the ones it needs into
+    `scratch`, one word per SPAN columns.
     """
-    LEVEL: tl.constexpr = FORM.weights
-    BYTES: tl.constexpr = COLUMNS * LEVEL.bits // 8
+    FORMAT: tl.constexpr = SPEC.weights
+    BYTES: tl.constexpr = COLUMNS * FORMAT.bits // 8
     SPANS: tl.constexpr = COLUMNS // SPAN
-    SHARES: tl.constexpr = (FORM.columns + COLUMNS * STEPS - 1) // (COLUMNS * STEPS)
-    EVEN: tl.constexpr = FORM.columns % (COLUMNS * STEPS) == 0
-    share = tl.program_id(2)
-    target_row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    target_token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    row, token = tl.minimum(target_row, rows - 1).to(tl.int64), tl.minimum(target_token, tokens - 1)
+    SPLIT_K: tl.constexpr = (SPEC.columns + COLUMNS * STEPS - 1) // (COLUMNS * STEPS)
+    EVEN: tl.constexpr = SPEC.columns % (COLUMNS * STEPS) == 0
+    split = tl.program_id(2)
+    out_row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    out_token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    row, token = tl.minimum(out_row, rows - 1).to(tl.int64), tl.minimum(out_token, tokens - 1)
 
-    _await_turn()
-    words += row[:, None] * (SHARES * STEPS * SPANS)
+    _wait_for_prior_kernel()
+    scratch += row[:, None] * (SPLIT_K * STEPS * SPANS)
     for first in tl.range(0, STEPS * SPANS, 16, num_stages=1, loop_unroll_factor=min(4, (STEPS * SPANS + 15) // 16)):
-        nth = first + tl.arange(0, 16)[None, :]
-        span = share * STEPS * SPANS + nth
-        scale, zero = scales_and_zeros(parts, lookups, 0, row[:, None], tl.minimum(span * SPAN, FORM.columns - 1), FORM)
-        tl.store(words + span, as_word(scale, zero), nth < STEPS * SPANS)
+        index = first + tl.arange(0, 16)[None, :]
+        span = split * STEPS * SPANS + index
+        scale, zero = scales_and_zeros(parts, luts, 0, row[:, None], tl.minimum(span * SPAN, SPEC.columns - 1), SPEC)
+        tl.store(scratch + span, pack_scale_zero(scale, zero), index < STEPS * SPANS)
     tl.debug_barrier()
 
-    total = tl.zeros((ROWS, TOKENS), tl.float32)
-    codes = parts.codes + row[:, None] * (FORM.columns * LEVEL.bits // 8)
-    x += token[None, :] * FORM.columns
-    for turn in range(STEPS):
-        step = share * STEPS + turn
-        byte = _load_within(codes, step * BYTES + tl.arange(0, BYTES)[None, :], FORM.columns * LEVEL.bits // 8, EVEN)
-        word = tl.load(words + step * SPANS + tl.arange(0, SPANS)[None, :])
-        line = _load_within(x, step * COLUMNS + tl.arange(0, COLUMNS)[:, None], FORM.columns, EVEN)
-        total = _settled(_dot(decode_tile(byte, word, lookups[0], line.dtype, LEVEL, UNPACK), line, total))
-    if share == 0:
-        total = _add_branches(total, parts, low, bias, row, token, FORM.rank)
-    y += (share * tokens + target_token[None, :]).to(tl.int64) * rows + target_row[:, None]
-    tl.store(y, total, (target_row[:, None] < rows) & (target_token[None, :] < tokens))
+    acc = tl.zeros((ROWS, TOKENS), tl.float32)
+    codes = parts.codes + row[:, None] * (SPEC.columns * FORMAT.bits // 8)
+    x += token[None, :] * SPEC.columns
+    for i in range(STEPS):
+        step = split * STEPS + i
+        byte = _masked_load(codes, step * BYTES + tl.arange(0, BYTES)[None, :], SPEC.columns * FORMAT.bits // 8, EVEN)
+        word = tl.load(scratch + step * SPANS + tl.arange(0, SPANS)[None, :])
+        x_tile = _masked_load(x, step * COLUMNS + tl.arange(0, COLUMNS)[:, None], SPEC.columns, EVEN)
+        acc = _wait_for_dot(_dot(decode_tile(byte, word, luts[0], x_tile.dtype, FORMAT, UNPACK), x_tile, acc))
+    if split == 0:
+        acc = _add_low_rank_and_bias(acc, parts, x_down, bias, row, token, SPEC.rank)
+    y += (split * tokens + out_token[None, :]).to(tl.int64) * rows + out_row[:, None]
+    tl.store(y, acc, (out_row[:, None] < rows) & (out_token[None, :] < tokens))
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def add_shares(
-    shares: tl.tensor, y: tl.tensor, rows: tl.tensor, tokens: tl.tensor, SHARES: tl.constexpr, SIZE: tl.constexpr
+def reduce_split_k(
+    splits: tl.tensor, y: tl.tensor, rows: tl.tensor, tokens: tl.tensor, SPLIT_K: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
-    """Adding afterwards, and not atomically, keeps runs equal."""
-    _await_turn()
+    """Sum the split-K partial results. Unlike atomic adds, this is deterministic."""
+    _wait_for_prior_kernel()
     size = tokens * rows
-    place = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
-    total = tl.zeros((SIZE,), tl.float32)
-    for share in tl.static_range(SHARES):
-        total += tl.load(shares + share * size + place, place < size)
-    tl.store(y + place, total, place < size)
+    offset = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    acc = tl.zeros((SIZE,), tl.float32)
+    for split in tl.static_range(SPLIT_K):
+        acc += tl.load(splits + split * size + offset, offset < size)
+    tl.store(y + offset, acc, offset < size)
 
 
 @triton.jit
-def expand(
-    parts: tl.tuple, lookups: tl.tuple, matrix: tl.tensor, rows: tl.tensor,
-    FORM: tl.constexpr, LIMIT: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
+def dequantize(
+    parts: tl.tuple, luts: tl.tuple, matrix: tl.tensor, rows: tl.tensor,
+    SPEC: tl.constexpr, LIMIT: tl.constexpr, ROWS: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The ordinary matrix in one pass, with the low-rank branch and T folded in, and held to LIMIT."""
-    _await_turn()
-    ACROSS: tl.constexpr = (FORM.columns + RUNS * RUN - 1) // (RUNS * RUN)
-    target = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row, start = tl.minimum(target, rows - 1), tl.program_id(0) % ACROSS * (RUNS * RUN)
-    column = start + tl.arange(0, RUNS * RUN)[None, :]
-    inside = column < FORM.columns
+    """Dequantize to a dense matrix in one pass, with the low-rank branch and T folded in, clamped to +-LIMIT."""
+    _wait_for_prior_kernel()
+    COLUMN_TILES: tl.constexpr = (SPEC.columns + CHUNKS * CHUNK - 1) // (CHUNKS * CHUNK)
+    out_row = (tl.program_id(0) // COLUMN_TILES).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row, start = tl.minimum(out_row, rows - 1), tl.program_id(0) % COLUMN_TILES * (CHUNKS * CHUNK)
+    column = start + tl.arange(0, CHUNKS * CHUNK)[None, :]
+    mask = column < SPEC.columns
     if parts.column_scale is not None:
-        column_scale = tl.load(parts.column_scale + column, inside).to(tl.float32)
-    tile = load_core(parts, lookups, row, start, FORM, RUNS, RUN)
+        column_scale = tl.load(parts.column_scale + column, mask).to(tl.float32)
+    tile = load_weight(parts, luts, row, start, SPEC, CHUNKS, CHUNK)
     if parts.up is not None:
-        for first in tl.range(0, FORM.rank, 32, num_stages=1):
+        for first in tl.range(0, SPEC.rank, 32, num_stages=1):
             rank = first + tl.arange(0, 32)
-            up = tl.load(parts.up + row[:, None] * FORM.rank + rank[None, :], rank[None, :] < FORM.rank, other=0.0)
-            down = parts.down + rank[:, None] * FORM.columns + column
-            tile = _settled(_dot(up, tl.load(down, (rank[:, None] < FORM.rank) & inside, other=0.0), tile))
-    tile = rotated(tile, start, FORM)
+            up = tl.load(parts.up + row[:, None] * SPEC.rank + rank[None, :], rank[None, :] < SPEC.rank, other=0.0)
+            down = parts.down + rank[:, None] * SPEC.columns + column
+            tile = _wait_for_dot(_dot(up, tl.load(down, (rank[:, None] < SPEC.rank) & mask, other=0.0), tile))
+    tile = rotate(tile, start, SPEC)
     if parts.column_scale is not None:
         tile *= column_scale
     limit = tl.full((), LIMIT, tl.float32)
     tile = tl.minimum(tl.maximum(tile, -limit, tl.PropagateNan.ALL), limit, tl.PropagateNan.ALL)
-    tl.store(matrix + target[:, None] * FORM.columns + column, tile, (target[:, None] < rows) & inside)
+    tl.store(matrix + out_row[:, None] * SPEC.columns + column, tile, (out_row[:, None] < rows) & mask)
 
 
 @triton.jit
 def requantize(
-    parts: tl.tuple, lookups: tl.tuple, out: tl.tensor, scales: tl.tensor,
-    FORM: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr,
+    parts: tl.tuple, luts: tl.tuple, out: tl.tensor, scales: tl.tensor,
+    SPEC: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Decode a row, and round it again to int8 or fp8 under one scale."""
-    _await_turn()
+    """Dequantize one row, and quantize it again to int8 or fp8 with a single scale."""
+    _wait_for_prior_kernel()
     row = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, RUNS * RUN)
-    line = tl.reshape(load_core(parts, lookups, row + tl.arange(0, 1), 0, FORM, RUNS, RUN), (RUNS * RUN,))
-    rounded, scale = eight_bits(tl.where(column < FORM.columns, line, 0.0), out.dtype.element_ty)
+    column = tl.arange(0, CHUNKS * CHUNK)
+    row_values = tl.reshape(load_weight(parts, luts, row + tl.arange(0, 1), 0, SPEC, CHUNKS, CHUNK), (CHUNKS * CHUNK,))
+    rounded, scale = quantize_8bit(tl.where(column < SPEC.columns, row_values, 0.0), out.dtype.element_ty)
     tl.store(scales + row, scale)
-    tl.store(out + row * FORM.columns + column, rounded, column < FORM.columns)
+    tl.store(out + row * SPEC.columns + column, rounded, column < SPEC.columns)
 
 
 @triton.jit
 def _signed(code: tl.tensor) -> tl.tensor:
-    """A file's integer codes count from -128, and the tensor cores' from 0."""
+    """Convert stored uint8 codes, which have an offset of 128, to int8."""
     if INTERPRETED:
         weight = (code ^ 128).to(tl.int8)
     else:
@@ -249,32 +256,32 @@ def _signed(code: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def gemm_8bit(
-    x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, parts: tl.tuple, low: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, parts: tl.tuple, x_down: tl.tensor,
     bias: tl.tensor, y: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
-    FORM: tl.constexpr, ROWWISE: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    SPEC: tl.constexpr, ROWWISE: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """8-bit tokens times 8-bit rows, with the scales of both applied to the sums."""
-    BAND: tl.constexpr = 8  # programs that run together share so many tiles of rows, which then stay in the cache
-    across = tl.cdiv(tokens, TOKENS)
-    band, place = tl.program_id(0) // (BAND * across), tl.program_id(0) % (BAND * across)
-    height = tl.minimum(tl.cdiv(rows, ROWS) - band * BAND, BAND)
-    target_row = (band * BAND + place % height) * ROWS + tl.arange(0, ROWS)
-    target_token = place // height * TOKENS + tl.arange(0, TOKENS)
-    row, token = tl.minimum(target_row, rows - 1).to(tl.int64), tl.minimum(target_token, tokens - 1).to(tl.int64)
-    EVEN: tl.constexpr = FORM.columns % COLUMNS == 0
+    """Multiply 8-bit activations by an 8-bit weight, and apply both scales to the accumulator."""
+    GROUP: tl.constexpr = 8  # grouped ordering: concurrent programs share this many row tiles in the L2 cache
+    token_tiles = tl.cdiv(tokens, TOKENS)
+    group, index = tl.program_id(0) // (GROUP * token_tiles), tl.program_id(0) % (GROUP * token_tiles)
+    group_rows = tl.minimum(tl.cdiv(rows, ROWS) - group * GROUP, GROUP)
+    out_row = (group * GROUP + index % group_rows) * ROWS + tl.arange(0, ROWS)
+    out_token = index // group_rows * TOKENS + tl.arange(0, TOKENS)
+    row, token = tl.minimum(out_row, rows - 1).to(tl.int64), tl.minimum(out_token, tokens - 1).to(tl.int64)
+    EVEN: tl.constexpr = SPEC.columns % COLUMNS == 0
 
-    _await_turn()
-    sums = tl.zeros((ROWS, TOKENS), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
-    for start in range(0, FORM.columns, COLUMNS):
+    _wait_for_prior_kernel()
+    acc = tl.zeros((ROWS, TOKENS), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
+    for start in range(0, SPEC.columns, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
-        weight = _load_within(codes + row[:, None] * FORM.columns, column[None, :], FORM.columns, EVEN)
-        line = _load_within(x + token[None, :] * FORM.columns, column[:, None], FORM.columns, EVEN)
+        weight = _masked_load(codes + row[:, None] * SPEC.columns, column[None, :], SPEC.columns, EVEN)
+        x_tile = _masked_load(x + token[None, :] * SPEC.columns, column[:, None], SPEC.columns, EVEN)
         if weight.dtype == tl.uint8:
-            sums = _settled(_dot(_signed(weight), line, sums))
+            acc = _wait_for_dot(_dot(_signed(weight), x_tile, acc))
         else:
-            sums = _dot(weight, line, sums)
+            acc = _dot(weight, x_tile, acc)
     scale = tl.load(scales + row * ROWWISE).to(tl.float32)
-    total = sums.to(tl.float32) * scale[:, None] * tl.load(x_scales + token)[None, :]
-    total = _add_branches(total, parts, low, bias, row, token, FORM.rank)
-    y += target_token[None, :].to(tl.int64) * rows + target_row[:, None]
-    tl.store(y, total, (target_row[:, None] < rows) & (target_token[None, :] < tokens))
+    result = acc.to(tl.float32) * scale[:, None] * tl.load(x_scales + token)[None, :]
+    result = _add_low_rank_and_bias(result, parts, x_down, bias, row, token, SPEC.rank)
+    y += out_token[None, :].to(tl.int64) * rows + out_row[:, None]
+    tl.store(y, result, (out_row[:, None] < rows) & (out_token[None, :] < tokens))

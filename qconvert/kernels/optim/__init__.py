@@ -1,1 +1,1 @@
-"""An optimizer's step on one parameter: in torch (`reference`) and as one Triton kernel (`triton_ops`)."""
+"""The optimizer step for one parameter, in torch (`reference`) and as one fused Triton kernel (`triton_ops`)."""

@@ -1,11 +1,11 @@
-"""What both sides of the update kernel are told: the rule, its numbers, and the moments that it keeps.
+"""The update rules, hyperparameters and moment formats shared by the torch and Triton optimizer steps.
 
-With `g = gain * gradient + l2 * parameter`, a rule advances up to three moments, a, b and c, and gives a direction.
-The parameter becomes `shrink * parameter - lr * direction`.
+With `g = gain * gradient + l2 * parameter`, a rule updates up to three moments (a, b and c) and returns an update
+direction. The parameter becomes `shrink * parameter - lr * direction`.
 
-An 8-bit moment is a code for each element, and a scale for each block: its element of greatest size, sign included.
-A mean square is kept as its root, which then spans as many decades as the mean that it divides, and it never rounds
-to zero. Rounding is stochastic, or a moment that moves by less than half a code in a step would never move.
+An 8-bit moment has one code per element and one scale per block: the signed element of largest magnitude. A second
+moment is stored as its square root, which has the same dynamic range as the first moment, and never rounds to zero.
+Rounding is stochastic, because otherwise changes of less than half a quantization step would be lost.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from torch import Tensor
 
 BLOCK = 256
 NOISE_BITS = 15
-"""What float32 has left below a code's eight bits."""
+"""The float32 mantissa bits that remain below an 8-bit code."""
 NOISE_STRIDES = (0x61C88647, 0x3EC1A571, 0x6A09E667)
-"""Irrational shares of 2^32, one for each moment. Noise is the top of `(index + seed) * stride`, in 32 bits."""
+"""Irrational fractions of 2^32, one per moment. The noise is the top bits of the uint32 `(index + seed) * stride`."""
 
 MEAN, SQUARE = 1, 2
 RULES: dict[str, tuple[int, ...]] = {
@@ -31,11 +31,11 @@ RULES: dict[str, tuple[int, ...]] = {
     "amsgrad": (MEAN, SQUARE, SQUARE),
     "ademamix": (MEAN, SQUARE, MEAN),
 }
-"""The kinds of each rule's moments."""
+"""The kind of each moment that a rule keeps: MEAN is signed, and SQUARE is a non-negative second moment."""
 
 
 class Hyperparameters(NamedTuple):
-    """All floats, so that none is compiled in. A moment moves to `keep * moment + take * news`."""
+    """All floats, so that Triton specializes on none. A moment becomes `keep * moment + take * new_value`."""
 
     lr: float
     gain: float = 1.0
@@ -48,7 +48,7 @@ class Hyperparameters(NamedTuple):
     take_b: float = 0.0
     keep_c: float = 0.0
     take_c: float = 0.0
-    # Shares of the direction, bias corrections included.
+    # Coefficients in the update direction, including bias corrections.
     weight_g: float = 0.0
     weight_a: float = 0.0
     weight_b: float = 0.0
@@ -56,18 +56,18 @@ class Hyperparameters(NamedTuple):
 
 
 class UpdateStep(NamedTuple):
-    """What the parameters of a group share, if they have taken equally many steps."""
+    """The settings shared by the parameters of a group that have the same step count."""
 
     rule: str
     numbers: Hyperparameters
     seed: int
-    """Below 2^31, and unrelated to the last step's."""
+    """Below 2^31, and uncorrelated with the previous step's seed."""
     skip_zeros: bool = False
     max_unorm: float = 0.0
-    """If above 0, the direction's norm is held to this times the parameter's."""
+    """If positive, the update direction's norm is clipped to this multiple of the parameter's norm."""
     gain: Tensor | None = None
-    """One float32 on the parameter's device: a further factor of the gradient."""
+    """An extra gradient multiplier: a float32 scalar on the parameter's device."""
 
 
 Moments = list[tuple[Tensor, Tensor | None]]
-"""Each is float32 values and None, or uint8 codes and their float32 scales. All are contiguous."""
+"""Each moment is (float32 values, None) or (uint8 codes, float32 scales). All tensors are contiguous."""

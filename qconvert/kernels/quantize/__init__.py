@@ -1,7 +1,7 @@
-"""Kernels. Each is written twice: in torch (`reference`, also the CPU path) and in Triton (`triton_ops`).
+"""Quantization kernels, in torch (`reference`, also used on CPUs) and in Triton (`triton_ops`).
 
-Matrices are contiguous. Codes are packed as formats/SPEC.md says. Between kernels, scales are float32
-and zero points are unpacked uint8 codes, one of each for a block.
+Matrices are contiguous. Codes are packed as specified in formats/SPEC.md. Kernels take and return one float32 scale and
+one unpacked uint8 zero point per block.
 """
 
 import importlib.util
@@ -22,57 +22,58 @@ class Kernels(Protocol):
     NAME: str
 
     def pack(self, codes: Tensor, bits: int) -> Tensor:
-        """Each row of uint8 codes as a bit stream, low bits first."""
+        """Pack each row of uint8 codes into a bit stream, low bits first."""
 
     def unpack(self, packed: Tensor, columns: int, bits: int) -> Tensor:
         """The inverse of `pack`."""
 
     def ranges(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """The least and the greatest of each row, widened to take in zero."""
+        """The minimum and maximum of each row, extended to include zero."""
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Plain rounding: codes, scales and zero points."""
+        """Round to nearest with min-max scales. Returns packed codes, scales and zero points."""
 
     def encode(
         self, weight: Tensor, scheme: Scheme, scale: Tensor, zero: Tensor | None, seed: int | None = None
     ) -> Tensor:
-        """The codes under given scales: the nearest ones or, with a seed, stochastic ones."""
+        """Packed codes for the given scales. Rounds to nearest, or stochastically if there is a seed."""
 
     def dequantize(
         self, codes: Tensor, columns: int, scheme: Scheme, scale: Tensor, zero: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """`(grid[codes] - grid[zero]) * scale`, held to the finite range of `dtype`."""
+        """`(grid[codes] - grid[zero]) * scale`, clamped to the finite range of `dtype`."""
 
     def search(self, blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
-        """For each row of `blocks`, the storable scale and the zero point that did best in the trials."""
+        """For each row of `blocks`, the lowest-error candidate's scale, rounded for storage, and its zero point."""
 
     def gptq_block(
-        self, wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
+        self, original: Tensor, current: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
     ) -> tuple[Tensor, Tensor]:
-        """Round `running` line by line, adding what line j misses of `wanted`, times `upper[j]`, to the later lines.
+        """GPTQ's inner loop on one block of weight columns, transposed to [columns, rows].
 
-        A line is a column of the weight. Each weight comes with its own scale, and its zero point's value.
-        The results are the codes, one to a byte, and what was missed.
+        For each column j in turn: quantize `current[j]`, measure its error against `original[j]`, and add that error
+        times `upper[j]` to the later columns. `scale` and `offset` (the zero point's value) are per element. Returns
+        the unpacked codes and the errors.
         """
 
     def compare(self, source: Tensor, decoded: Tensor) -> Tensor:
-        """For each row, in float64: the energy of source, decoded and their difference, and the largest gap."""
+        """Float64 [rows, 4]: the squared norms of source, decoded and their difference, and the max absolute error."""
 
     def column_energies(self, weight: Tensor, factors: Tensor, cap: float) -> Tensor:
-        """Each column's sum of squares in `weight * factors`, once each row has a mean square of 1.
+        """Each column's sum of squares in `weight * factors`, after normalizing each row to a mean square of 1.
 
-        No square counts for more than `cap`.
+        Each square is clamped to `cap`.
         """
 
     def balance_factors(self, factors: Tensor, energies: Tensor, limit: float) -> Tensor:
-        """The factors that would make such energies equal, with a geometric mean of 1, and then held to a range.
+        """New column factors that equalize `energies`, normalized to a geometric mean of 1.
 
-        The range is from `1 / limit` to `limit`. A column with no energy gets 1.
+        The result is clamped to [1 / limit, limit]. An all-zero column gets 1.
         """
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    """Triton where it can run: on NVIDIA's Ampere or later, with a C compiler for its launchers."""
+    """The Triton kernels on NVIDIA Ampere or later, if Triton has the C compiler it needs. Otherwise torch."""
     if (
         device.type == "cuda"
         and torch.version.cuda

@@ -1,4 +1,4 @@
-"""Moving between a matrix, its blocks, and the one value that each block has."""
+"""Conversions between a matrix, its quantization blocks, and per-block values such as scales."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from qconvert.schemes.scheme import Scheme, Shape2
 
 GPTQ_BLOCK_COLUMNS = 128
-"""The most that `gptq_block` takes at once."""
+"""The maximum number of columns in one `gptq_block` call."""
 
 
 def shape_of(matrix: Tensor) -> Shape2:
@@ -17,19 +17,19 @@ def shape_of(matrix: Tensor) -> Shape2:
 
 
 def to_blocks(matrix: Tensor, scheme: Scheme) -> Tensor:
-    """One row for each block, filled up with zeros at the edges. A view where blocks are whole runs."""
+    """Reshape to [blocks, block size], zero-padded at the edges. Returns a view where possible."""
     rows, columns = shape = shape_of(matrix)
     height, width = scheme.block_for(shape)
-    down, across = scheme.scale_shape(shape)
-    if (down * height, across * width) != shape:
-        matrix = torch.nn.functional.pad(matrix, (0, across * width - columns, 0, down * height - rows))
+    m, n = scheme.scale_shape(shape)
+    if (m * height, n * width) != shape:
+        matrix = torch.nn.functional.pad(matrix, (0, n * width - columns, 0, m * height - rows))
     if height == 1:
         return matrix.contiguous().view(-1, width)
-    return matrix.view(down, height, across, width).transpose(1, 2).reshape(down * across, -1).contiguous()
+    return matrix.view(m, height, n, width).transpose(1, 2).reshape(m * n, -1).contiguous()
 
 
 def spread(per_block: Tensor, scheme: Scheme, shape: Shape2, rows: slice = slice(None)) -> Tensor:
-    """Each block's value at each of its elements, for some rows of a matrix of `shape`."""
+    """Broadcast per-block values to per-element values, for the given rows of a matrix of `shape`."""
     height, width = scheme.block_for(shape)
     start, stop, _ = rows.indices(shape[0])
     picked = rows if height == 1 else torch.arange(start, stop, device=per_block.device) // height
@@ -38,17 +38,17 @@ def spread(per_block: Tensor, scheme: Scheme, shape: Shape2, rows: slice = slice
 
 @dataclass(frozen=True)
 class ScaleCandidates:
-    """What a scale search tries. Apart from `candidates` and `importance`, each tensor has one value for a block."""
+    """The inputs of a scale search. Except for `candidates` and `importance`, tensors have one value per block."""
 
     candidates: Tensor
-    """Rows of (factor on the plain scale, nudge to the zero point)."""
+    """[candidates, 2]: a multiplier for the min-max scale, and a shift for the zero point."""
     emphasis: float
-    """The squared error of a weight x, in units of the plain scale, counts `1 + emphasis * x * x` times."""
+    """The squared error of a weight x, in units of the min-max scale, is weighted by `1 + emphasis * x * x`."""
     plain: Tensor
-    """The scale that plain rounding takes."""
+    """The min-max scale, which round-to-nearest uses."""
     middle: Tensor
-    """The middle of the block's range."""
+    """The midpoint of the block's range."""
     outer: Tensor | None
-    """Where scales are quantized too, the scale of the block's scale."""
+    """With double quantization, the second-level scale that applies to the block's scale."""
     importance: Tensor | None = None
-    """A factor on each weight's squared error, arranged as the blocks are."""
+    """[blocks, block size]: a multiplier for each weight's squared error."""

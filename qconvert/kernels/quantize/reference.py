@@ -1,7 +1,4 @@
-"""The torch twin of every kernel: the definition of what it computes, and the CPU path.
-
-The `Kernels` protocol documents each function.
-"""
+"""The torch reference implementation of the `Kernels` protocol, also used on CPUs."""
 
 import math
 from collections.abc import Iterator
@@ -18,13 +15,13 @@ NAME = "torch"
 
 SMALLEST_SCALE = 2.0**-126
 """Below this a scale has no finite inverse, and its block is stored as zeros."""
-LEAST_PEAK, LEAST_MEAN = 1e-30, 1e-12
-"""What a row of zeros is taken to have, as its largest size and, in units of that, as its mean square."""
+MIN_ABSMAX, MIN_MEAN_SQ = 1e-30, 1e-12
+"""Lower bounds that keep all-zero rows finite: on a row's absmax, and on its mean square after dividing by that."""
 MANTISSA_BITS = {"F32": 23, "F16": 10, "BF16": 7, "E8M0": 0}
 
 
-def _slabs(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
-    """Runs of rows whose temporaries stay in a CPU's cache, or small beside a GPU's memory."""
+def _row_chunks(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
+    """Row ranges whose temporaries fit in a CPU's cache, or use little GPU memory."""
     step = max(1, (2**18 if device.type == "cpu" else 2**24) // columns)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
@@ -36,13 +33,13 @@ def _take(table: Tensor, index: Tensor) -> Tensor:
 def pack(codes: Tensor, bits: int) -> Tensor:
     rows, columns = shape_of(codes)
     count = 8 // math.gcd(bits, 8)  # the fewest codes that fill whole bytes
-    runs = torch.nn.functional.pad(codes, (0, -columns % count)).view(rows, -1, count)
-    packed = runs.new_zeros(rows, runs.shape[1], count * bits // 8)
+    groups = torch.nn.functional.pad(codes, (0, -columns % count)).view(rows, -1, count)
+    packed = groups.new_zeros(rows, groups.shape[1], count * bits // 8)
     for i in range(count):
         byte, shift = divmod(i * bits, 8)
-        packed[..., byte] |= runs[..., i] << shift
+        packed[..., byte] |= groups[..., i] << shift
         if shift + bits > 8:
-            packed[..., byte + 1] |= runs[..., i] >> (8 - shift)
+            packed[..., byte + 1] |= groups[..., i] >> (8 - shift)
     return packed.view(rows, -1)[:, : packed_width(columns, bits)].contiguous()
 
 
@@ -54,19 +51,19 @@ def unpack(packed: Tensor, columns: int, bits: int) -> Tensor:
         return torch.stack([packed & 15, packed >> 4], dim=-1).view(rows, -1)[:, :columns].contiguous()
     count = 8 // math.gcd(bits, 8)
     size = count * bits // 8
-    runs = torch.nn.functional.pad(packed, (0, -width % size)).view(rows, -1, size)
+    groups = torch.nn.functional.pad(packed, (0, -width % size)).view(rows, -1, size)
     codes = []
     for i in range(count):
         byte, shift = divmod(i * bits, 8)
-        code = runs[..., byte] >> shift
+        code = groups[..., byte] >> shift
         if shift + bits > 8:
-            code |= runs[..., byte + 1] << (8 - shift)
+            code |= groups[..., byte + 1] << (8 - shift)
         codes.append(code & (2**bits - 1))
     return torch.stack(codes, dim=-1).view(rows, -1)[:, :columns].contiguous()
 
 
 def nearest(values: Tensor, grid: Grid) -> Tensor:
-    """The code of the grid's nearest number. On integer and float grids a tie goes to the even one."""
+    """The code of the nearest grid value. Integer and float grids round ties to even."""
     if isinstance(grid, IntGrid):
         return values.clamp(grid.lowest, grid.top).round_().sub_(grid.lowest).to(torch.uint8)
     table = tables(grid, values.device)
@@ -80,7 +77,7 @@ def value_of(codes: Tensor, grid: Grid) -> Tensor:
 
 
 def largest_finite(dtype: torch.dtype) -> float:
-    """The most that a float32 result may be, if it is to stay finite as `dtype`."""
+    """The largest float32 value that stays finite when cast to `dtype`."""
     return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
 
 
@@ -89,12 +86,12 @@ def inverse(scale: Tensor) -> Tensor:
 
 
 def _divide(dividend: Tensor, divisor: float) -> Tensor:
-    # On a GPU torch would multiply by the inverse of a plain number, which rounds differently.
+    # On a GPU torch would multiply by the reciprocal of a Python scalar, which rounds differently.
     return dividend / torch.full_like(dividend, divisor)
 
 
 def storable(scale: Tensor, storage: str | Scheme) -> Tensor:
-    """The nearest scale that a plain number type holds. Scales that will be quantized pass unchanged."""
+    """Round scales to their storage dtype. Scales that will be double-quantized are returned unchanged."""
     if isinstance(storage, Scheme) or storage == "F32":
         return scale
     if storage == "F16":
@@ -105,13 +102,13 @@ def storable(scale: Tensor, storage: str | Scheme) -> Tensor:
 
 
 def plain_scale(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:
-    """The scales and zero points that map each block's range onto the grid."""
+    """The min-max scales and zero points, which map each block's range onto the grid."""
     top = scheme.grid.top
-    reach = high * 0.5 - low * 0.5 if scheme.zero else torch.maximum(high, -low).abs()
-    if scheme.scale == "E8M0" and not scheme.zero:  # the MX rule: line up the exponents, and clip
-        scale = ((reach * 2.0 ** -math.floor(math.log2(top))).view(torch.int32) & 0x7F800000).view(torch.float32)
+    extent = high * 0.5 - low * 0.5 if scheme.zero else torch.maximum(high, -low).abs()
+    if scheme.scale == "E8M0" and not scheme.zero:  # as in the OCP MX spec: align the exponents, and clip
+        scale = ((extent * 2.0 ** -math.floor(math.log2(top))).view(torch.int32) & 0x7F800000).view(torch.float32)
     else:
-        scale = storable(_divide(reach, top / 2 if scheme.zero else top), scheme.scale)
+        scale = storable(_divide(extent, top / 2 if scheme.zero else top), scheme.scale)
     return scale, nearest(low.abs() * inverse(scale), scheme.grid) if scheme.zero else None
 
 
@@ -126,7 +123,7 @@ def quantize(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor | N
 
 
 def _uniform(rows: slice, columns: int, seed: int, device: torch.device) -> Tensor:
-    """A number in [0, 1) for each element, from a hash of the seed and its place."""
+    """A uniform random number in [0, 1) per element, hashed from the seed and the element's position."""
 
     def mix(x: Tensor) -> Tensor:
         for _ in range(2):
@@ -142,17 +139,17 @@ def encode(weight: Tensor, scheme: Scheme, scale: Tensor, zero: Tensor | None, s
     grid, factor = scheme.grid, inverse(scale)
     offset = None if zero is None else value_of(zero, grid)
     packed = weight.new_empty(rows, packed_width(columns, grid.bits), dtype=torch.uint8)
-    for slab in _slabs(rows, columns, weight.device):
-        values = weight[slab].float() * spread(factor, scheme, shape, slab)
+    for chunk in _row_chunks(rows, columns, weight.device):
+        values = weight[chunk].float() * spread(factor, scheme, shape, chunk)
         if offset is not None:
-            values += spread(offset, scheme, shape, slab)
+            values += spread(offset, scheme, shape, chunk)
         codes = nearest(values, grid)
         if seed is not None:
             near = value_of(codes, grid)
             other = _take(tables(grid, weight.device).neighbours, codes.int() * 2 + (values > near))
-            chance = _uniform(slab, columns, seed, weight.device) * (value_of(other, grid) - near).abs()
-            codes = torch.where(chance < (values - near).abs(), other, codes).to(torch.uint8)
-        packed[slab] = pack(codes, grid.bits)
+            threshold = _uniform(chunk, columns, seed, weight.device) * (value_of(other, grid) - near).abs()
+            codes = torch.where(threshold < (values - near).abs(), other, codes).to(torch.uint8)
+        packed[chunk] = pack(codes, grid.bits)
     return packed
 
 
@@ -163,97 +160,98 @@ def dequantize(
     offset = None if zero is None else value_of(zero, scheme.grid)
     limit = largest_finite(dtype)
     matrix = codes.new_empty(shape, dtype=dtype)
-    for slab in _slabs(*shape, codes.device):
-        values = value_of(unpack(codes[slab], columns, scheme.grid.bits), scheme.grid)
+    for chunk in _row_chunks(*shape, codes.device):
+        values = value_of(unpack(codes[chunk], columns, scheme.grid.bits), scheme.grid)
         if offset is not None:
-            values -= spread(offset, scheme, shape, slab)
-        matrix[slab] = values.mul_(spread(scale, scheme, shape, slab)).clamp_(-limit, limit)
+            values -= spread(offset, scheme, shape, chunk)
+        matrix[chunk] = values.mul_(spread(scale, scheme, shape, chunk)).clamp_(-limit, limit)
     return matrix
 
 
-def _roughly_nearest(values: Tensor, grid: Grid) -> Tensor:
-    """The nearest number of the grid, or close to a threshold its neighbour. Overwrites `values`."""
+def _approx_nearest(values: Tensor, grid: Grid) -> Tensor:
+    """The nearest grid value, or possibly its neighbour close to a rounding threshold. Overwrites `values`."""
     if isinstance(grid, IntGrid):
         return values.clamp_(grid.lowest, grid.top).round_()
     table = tables(grid, values.device)
-    cell = values.view(torch.int32).bitwise_right_shift_(table.rough_shift).bitwise_and_(len(table.rough) - 1)
-    return _take(table.rough, cell)
+    bucket = values.view(torch.int32).bitwise_right_shift_(table.approx_shift).bitwise_and_(len(table.approx) - 1)
+    return _take(table.approx, bucket)
 
 
 def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
     grid, (count, size) = scheme.grid, shape_of(blocks)
-    unit = inverse(trials.plain)
-    scale = torch.empty_like(unit)
-    zero = torch.empty_like(unit, dtype=torch.uint8)
-    factors, nudges = trials.candidates[:, :1], trials.candidates[:, 1:]
-    wide = torch.float64 if size >= 2**15 else None  # torch may split so long a sum among however many threads it has
-    for slab in _slabs(count, size, blocks.device):
-        # In units of the plain scale, so that no square can overflow or vanish.
-        x = blocks[slab].float() * unit[slab, None]
+    inv_scale = inverse(trials.plain)
+    scale = torch.empty_like(inv_scale)
+    zero = torch.empty_like(inv_scale, dtype=torch.uint8)
+    factors, zero_shifts = trials.candidates[:, :1], trials.candidates[:, 1:]
+    # torch splits long sums across threads, and a float32 result would depend on the thread count.
+    sum_dtype = torch.float64 if size >= 2**15 else None
+    for chunk in _row_chunks(count, size, blocks.device):
+        # Work in units of the min-max scale, so that squares neither overflow nor underflow.
+        x = blocks[chunk].float() * inv_scale[chunk, None]
         if scheme.zero:
-            zeros = nearest(grid.top / 2 - trials.middle[slab] * unit[slab] / factors + nudges, grid)
+            zeros = nearest(grid.top / 2 - trials.middle[chunk] * inv_scale[chunk] / factors + zero_shifts, grid)
             offsets = value_of(zeros, grid)[..., None]
         importance = (x * x).mul_(trials.emphasis).add_(1)
         if trials.importance is not None:
-            importance *= trials.importance[slab]
-        cross, power = x.new_empty(2, len(factors), len(x))
+            importance *= trials.importance[chunk]
+        sum_xq, sum_qq = x.new_empty(2, len(factors), len(x))
         for i, factor in enumerate(factors.reciprocal()):
             if scheme.zero:
-                q = _roughly_nearest((x * factor).add_(offsets[i]), grid).sub_(offsets[i])
+                q = _approx_nearest((x * factor).add_(offsets[i]), grid).sub_(offsets[i])
             else:
-                q = _roughly_nearest(x * factor, grid)
+                q = _approx_nearest(x * factor, grid)
             weighted = importance * q
-            power[i], cross[i] = q.mul_(weighted).sum(1, dtype=wide), weighted.mul_(x).sum(1, dtype=wide)
+            sum_qq[i], sum_xq[i] = q.mul_(weighted).sum(1, dtype=sum_dtype), weighted.mul_(x).sum(1, dtype=sum_dtype)
 
-        fitted = storable(cross / power.clamp(min=SMALLEST_SCALE) * trials.plain[slab], scheme.scale)
+        fitted = storable(sum_xq / sum_qq.clamp(min=SMALLEST_SCALE) * trials.plain[chunk], scheme.scale)
         if isinstance(scheme.scale, Scheme) and trials.outer is not None:
-            outer, outer_grid = trials.outer[slab], scheme.scale.grid
+            outer, outer_grid = trials.outer[chunk], scheme.scale.grid
             fitted = value_of(nearest(fitted * inverse(outer), outer_grid), outer_grid) * outer
-        ratio = fitted * unit[slab]
-        best = (ratio * (ratio * power - 2 * cross)).argmin(dim=0, keepdim=True)
-        scale[slab] = fitted.gather(0, best)[0]
+        ratio = fitted * inv_scale[chunk]
+        best = (ratio * (ratio * sum_qq - 2 * sum_xq)).argmin(dim=0, keepdim=True)
+        scale[chunk] = fitted.gather(0, best)[0]
         if scheme.zero:
-            zero[slab] = zeros.gather(0, best)[0]
+            zero[chunk] = zeros.gather(0, best)[0]
     return scale, zero if scheme.zero else None
 
 
 def gptq_block(
-    wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
+    original: Tensor, current: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:
-    running, factor = running.clone(), inverse(scale)
-    codes, lost = torch.empty_like(wanted, dtype=torch.uint8), torch.empty_like(wanted)
+    current, factor = current.clone(), inverse(scale)
+    codes, errors = torch.empty_like(original, dtype=torch.uint8), torch.empty_like(original)
     offset = torch.zeros_like(scale) if offset is None else offset
-    for j in range(len(wanted)):
-        codes[j] = code = nearest(running[j] * factor[j] + offset[j], grid)
-        torch.sub(wanted[j], value_of(code, grid).sub_(offset[j]).mul_(scale[j]), out=lost[j])
-        running[j + 1 :].addr_(upper[j, j + 1 :], lost[j])
-    return codes, lost
+    for j in range(len(original)):
+        codes[j] = code = nearest(current[j] * factor[j] + offset[j], grid)
+        torch.sub(original[j], value_of(code, grid).sub_(offset[j]).mul_(scale[j]), out=errors[j])
+        current[j + 1 :].addr_(upper[j, j + 1 :], errors[j])
+    return codes, errors
 
 
 def compare(source: Tensor, decoded: Tensor) -> Tensor:
     sums = source.new_empty(len(source), 4, dtype=torch.float64)
-    for slab in _slabs(*shape_of(source), source.device):
-        a, b = source[slab].double(), decoded[slab].double()
-        gap = a - b
-        energies = [torch.linalg.vector_norm(x, dim=1).square() for x in (a, b, gap)]
-        sums[slab] = torch.stack([*energies, gap.abs_().amax(dim=1)], dim=1)
+    for chunk in _row_chunks(*shape_of(source), source.device):
+        a, b = source[chunk].double(), decoded[chunk].double()
+        error = a - b
+        energies = [torch.linalg.vector_norm(x, dim=1).square() for x in (a, b, error)]
+        sums[chunk] = torch.stack([*energies, error.abs_().amax(dim=1)], dim=1)
     return sums
 
 
 def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
     sums = torch.zeros_like(factors)
-    for slab in _slabs(*shape_of(weight), weight.device):
-        x = weight[slab].float()
-        peaks = x.abs().amax(dim=1, keepdim=True).clamp_(min=LEAST_PEAK)  # keeps each row's squares in range
-        squares = (x / peaks).mul_(factors).square_()
-        # Threads share out a lone sum, which in float32 would then depend on their number.
+    for chunk in _row_chunks(*shape_of(weight), weight.device):
+        x = weight[chunk].float()
+        absmax = x.abs().amax(dim=1, keepdim=True).clamp_(min=MIN_ABSMAX)  # keeps each row's squares in range
+        squares = (x / absmax).mul_(factors).square_()
+        # torch splits a single row's sum across threads, and a float32 result would depend on the thread count.
         means = squares.mean(dim=1, keepdim=True, dtype=torch.float64 if len(x) == 1 else None).float()
-        sums += squares.div_(means.clamp_(min=LEAST_MEAN)).clamp_(max=cap).sum(dim=0)
+        sums += squares.div_(means.clamp_(min=MIN_MEAN_SQ)).clamp_(max=cap).sum(dim=0)
     return sums
 
 
 def balance_factors(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
-    live = energies > 0
-    logs = torch.where(live, factors.log() - 0.5 * energies.log(), 0.0)
-    mean = logs.sum(dtype=torch.float64) / live.sum().clamp(min=1)
-    return torch.where(live, logs - mean.float(), 0.0).exp().clamp_(1 / limit, limit)
+    nonzero = energies > 0
+    logs = torch.where(nonzero, factors.log() - 0.5 * energies.log(), 0.0)
+    mean = logs.sum(dtype=torch.float64) / nonzero.sum().clamp(min=1)
+    return torch.where(nonzero, logs - mean.float(), 0.0).exp().clamp_(1 / limit, limit)

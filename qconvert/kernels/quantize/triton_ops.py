@@ -1,6 +1,6 @@
-"""The Triton side of every kernel: allocates, picks tiles, and launches `triton_kernels` and `balancing`.
+"""The Triton implementation of the `Kernels` protocol: allocates outputs, picks tile sizes and launches kernels.
 
-Tiles are computed, never tuned at launch. The `Kernels` protocol documents each function.
+Tile sizes are computed from the shapes. There is no autotuning.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.kernels.matmul.tiles import next_power_of_2
 from qconvert.kernels.quantize import reference, triton_balance, triton_kernels
 from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS, ScaleCandidates, shape_of, to_blocks
 from qconvert.kernels.quantize.reference import MANTISSA_BITS, largest_finite, plain_scale
@@ -20,29 +21,25 @@ from qconvert.schemes.scheme import WHOLE, Scheme, Shape2, ceil_div, packed_widt
 NAME = "triton"
 
 _TILE = 4096
-"""Elements for one program of four warps."""
+"""Elements per program of four warps."""
 _TILE_WIDTHS = (256, 1024, _TILE)
 """A tile of one row is fastest. Few widths mean few variants to compile."""
-_WIDEST_FUSED_BLOCK = 16384
-"""Up to here a block stays in registers between finding its scale and rounding it."""
-_SEARCH_PIECE = 64
-"""Weights that one thread keeps in registers through all trials."""
-_SEARCH_TILE = 128 * _SEARCH_PIECE
+_MAX_FUSED_BLOCK = 16384
+"""The largest block that stays in registers between computing its scale and rounding it."""
+_SEARCH_CHUNK = 64
+"""The number of weights that one thread keeps in registers while it scores all the candidates."""
+_SEARCH_TILE = 128 * _SEARCH_CHUNK
 
 Constants = dict[str, int]
 
-_launching = threading.Lock()
-"""Threads for several cards launch at once, and Triton sets up, compiles and fills its caches with no lock."""
+_launch_lock = threading.Lock()
+"""Multi-GPU runs launch from several threads, and Triton's setup, compiler and caches are not thread-safe."""
 
 
-def launch(program: Any, count: int, *arguments: Tensor | int | None, **constants: float) -> None:
-    # Without fused multiply-adds, results equal the torch twin's bit for bit.
-    with _launching:
-        program[(count,)](*arguments, **{"enable_fp_fusion": False, **constants})
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
+def launch(kernel: Any, count: int, *arguments: Tensor | int | None, **constants: float) -> None:
+    # Without fused multiply-adds, results match the torch reference bit for bit.
+    with _launch_lock:
+        kernel[(count,)](*arguments, **{"enable_fp_fusion": False, **constants})
 
 
 def _grid_constants(grid: Grid, device: torch.device) -> Constants:
@@ -52,32 +49,32 @@ def _grid_constants(grid: Grid, device: torch.device) -> Constants:
 
 
 def _lookups(grid: Grid, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
-    """The cells and values of a grid that needs them."""
+    """The bucket and value tables of a grid. Integer grids need neither."""
     if isinstance(grid, IntGrid):
         return None, None
     table = tables(grid, device)
-    return table.cells, table.values
+    return table.buckets, table.values
 
 
 def _mantissa(scheme: Scheme) -> int:
     return MANTISSA_BITS["F32" if isinstance(scheme.scale, Scheme) else scheme.scale]
 
 
-def _tiling(shape: Shape2, scheme: Scheme, whole_block: int = 0) -> tuple[int, Constants]:
-    """The number of programs, and their tile. `whole_block` is the span that holds one block, if it must."""
+def _tiling(shape: Shape2, scheme: Scheme, fused_span: int = 0) -> tuple[int, Constants]:
+    """The number of programs and the tile constants. A nonzero `fused_span` makes each span hold one whole block."""
     height, width = scheme.block
-    columns = max(whole_block, next((w for w in _TILE_WIDTHS if shape[1] <= 2 * w), _TILE))
-    span = whole_block or (columns if width == WHOLE else math.gcd(width, columns))
+    columns = max(fused_span, next((w for w in _TILE_WIDTHS if shape[1] <= 2 * w), _TILE))
+    span = fused_span or (columns if width == WHOLE else math.gcd(width, columns))
     rows = max(1, _TILE // columns)
     tile = {"ROWS": rows, "SPANS": columns // span, "SPAN": span, "num_warps": max(4, columns // 1024)}
     return ceil_div(shape[0], rows) * ceil_div(shape[1], columns), {"HEIGHT": height, "WIDTH": width, **tile}
 
 
-def _repack(program: Any, source: Tensor, out_width: int, columns: int, bits: int) -> Tensor:
+def _repack(kernel: Any, source: Tensor, out_width: int, columns: int, bits: int) -> Tensor:
     rows = len(source)
     out = source.new_empty(rows, out_width)
     count = ceil_div(rows, 16) * ceil_div(columns, 256)
-    launch(program, count, source, out, rows, columns, packed_width(columns, bits), BITS=bits, ROWS=16, COLUMNS=256)
+    launch(kernel, count, source, out, rows, columns, packed_width(columns, bits), BITS=bits, ROWS=16, COLUMNS=256)
     return out
 
 
@@ -89,34 +86,38 @@ def unpack(packed: Tensor, columns: int, bits: int) -> Tensor:
     return _repack(triton_kernels.unpack, packed, columns, columns, bits)
 
 
-def _pieces(blocks: Tensor, tile: int, longest: int) -> tuple[int, int, Constants]:
-    """The number of programs, the pieces that each block is cut into, and the tile."""
+def _chunks(blocks: Tensor, tile: int, limit: int) -> tuple[int, int, Constants]:
+    """The number of programs, the number of chunks per block, and the tile constants."""
     count, size = shape_of(blocks)
-    piece = min(_power_of_two(size), longest)
-    parts = ceil_div(size, piece)
-    return ceil_div(count * parts, tile // piece), parts, {"SPLIT": parts > 1, "PIECES": tile // piece, "PIECE": piece}
+    chunk = min(next_power_of_2(size), limit)
+    splits = ceil_div(size, chunk)
+    return (
+        ceil_div(count * splits, tile // chunk),
+        splits,
+        {"SPLIT": splits > 1, "CHUNKS": tile // chunk, "CHUNK": chunk},
+    )
 
 
 def ranges(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    count, parts, tile = _pieces(blocks, _TILE, 1024)
-    low, high = (blocks.new_empty(len(blocks) * parts, dtype=torch.float32) for _ in range(2))
+    count, splits, tile = _chunks(blocks, _TILE, 1024)
+    low, high = (blocks.new_empty(len(blocks) * splits, dtype=torch.float32) for _ in range(2))
     launch(triton_kernels.ranges, count, blocks, low, high, *blocks.shape, **tile)
-    return (low.view(-1, parts).amin(dim=1), high.view(-1, parts).amax(dim=1)) if parts > 1 else (low, high)
+    return (low.view(-1, splits).amin(dim=1), high.view(-1, splits).amax(dim=1)) if splits > 1 else (low, high)
 
 
 def _round(
-    weight: Tensor, scheme: Scheme, scale: Tensor, zero: Tensor | None, seed: int | None, whole_block: int = 0
+    weight: Tensor, scheme: Scheme, scale: Tensor, zero: Tensor | None, seed: int | None, fused_span: int = 0
 ) -> Tensor:
     rows, columns = shape = shape_of(weight)
     grid, device = scheme.grid, weight.device
     packed = weight.new_empty(rows, packed_width(columns, grid.bits), dtype=torch.uint8)
     neighbours = None if seed is None else tables(grid, device).neighbours
-    count, tile = _tiling(shape, scheme, whole_block)
+    count, tile = _tiling(shape, scheme, fused_span)
     top = 2.0 ** math.floor(math.log2(grid.top)) if scheme.scale == "E8M0" and not scheme.zero else grid.top
     launch(
         triton_kernels.quantize, count, weight, packed, scale, zero, *_lookups(grid, device), neighbours,
         rows, columns, packed.shape[1], seed or 0,
-        TOP=top, MANTISSA=_mantissa(scheme), FIT=whole_block > 0, RAGGED=columns * grid.bits % 8 > 0,
+        TOP=top, MANTISSA=_mantissa(scheme), FIND_SCALE=fused_span > 0, RAGGED=columns * grid.bits % 8 > 0,
         **_grid_constants(grid, device), **tile,
     )  # fmt: skip
     return packed
@@ -129,8 +130,8 @@ def encode(weight: Tensor, scheme: Scheme, scale: Tensor, zero: Tensor | None, s
 def quantize(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor | None]:
     blocks = scheme.scale_shape(shape_of(weight))
     height, width = scheme.block
-    span = _power_of_two(weight.shape[1]) if width == WHOLE else width
-    if height != 1 or span != _power_of_two(span) or span > _WIDEST_FUSED_BLOCK:
+    span = next_power_of_2(weight.shape[1]) if width == WHOLE else width
+    if height != 1 or span != next_power_of_2(span) or span > _MAX_FUSED_BLOCK:
         low, high = ranges(to_blocks(weight, scheme))
         scale, zero = plain_scale(low.view(blocks), high.view(blocks), scheme)
         return encode(weight, scheme, scale, zero), scale, zero
@@ -155,20 +156,20 @@ def dequantize(
 
 
 def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
-    if trials.importance is not None:  # only calibration weighs, and the model's own work dwarfs this
+    if trials.importance is not None:  # only set in calibration, where forward passes dominate the time
         return reference.search(blocks, scheme, trials)
-    grid, device, tried = scheme.grid, blocks.device, len(trials.candidates)
+    grid, device, num_candidates = scheme.grid, blocks.device, len(trials.candidates)
     constants = _grid_constants(grid, device)
-    cells, values = _lookups(grid, device)
-    rough = None if cells is None else tables(grid, device).rough
+    buckets, values = _lookups(grid, device)
+    approx = None if buckets is None else tables(grid, device).approx
     middle = trials.middle if scheme.zero else None
-    count, parts, tile = _pieces(blocks, _SEARCH_TILE, _SEARCH_PIECE)
-    tile["RUN"] = min(tile["PIECE"], 16 // blocks.element_size())
-    sums = trials.plain.new_empty(tried, 2, len(blocks), parts)
+    count, splits, tile = _chunks(blocks, _SEARCH_TILE, _SEARCH_CHUNK)
+    tile["VECTOR"] = min(tile["CHUNK"], 16 // blocks.element_size())
+    sums = trials.plain.new_empty(num_candidates, 2, len(blocks), splits)
     launch(
-        triton_kernels.try_scales, count, blocks, trials.plain, middle, trials.candidates, sums, cells, values, rough,
-        *blocks.shape, len(blocks) * parts, TOP=grid.top, ROUGH_SHIFT=tables(grid, device).rough_shift,
-        EMPHASIS=trials.emphasis, TRIALS=tried, enable_fp_fusion=True, **constants, **tile,
+        triton_kernels.score_scales, count, blocks, trials.plain, middle, trials.candidates, sums, buckets, values,
+        approx, *blocks.shape, len(blocks) * splits, TOP=grid.top, APPROX_SHIFT=tables(grid, device).approx_shift,
+        EMPHASIS=trials.emphasis, CANDIDATES=num_candidates, enable_fp_fusion=True, **constants, **tile,
     )  # fmt: skip
 
     scale = torch.empty_like(trials.plain)
@@ -176,25 +177,25 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
     outer_grid = scheme.scale.grid if isinstance(scheme.scale, Scheme) else grid
     outer = {f"OUTER_{name}": value for name, value in _grid_constants(outer_grid, device).items()}
     launch(
-        triton_kernels.choose_scales, ceil_div(len(blocks), 256), sums.sum(dim=3) if parts > 1 else sums,
-        trials.plain, middle, trials.outer, trials.candidates, scale, zero, cells, *_lookups(outer_grid, device),
+        triton_kernels.choose_scales, ceil_div(len(blocks), 256), sums.sum(dim=3) if splits > 1 else sums,
+        trials.plain, middle, trials.outer, trials.candidates, scale, zero, buckets, *_lookups(outer_grid, device),
         len(blocks), BITS=grid.bits, SHIFT=constants["SHIFT"], TOP=grid.top, MANTISSA=_mantissa(scheme),
-        TRIALS=tried, BLOCKS=256, **outer,
+        CANDIDATES=num_candidates, BLOCKS=256, **outer,
     )  # fmt: skip
     return scale, zero
 
 
 def gptq_block(
-    wanted: Tensor, running: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
+    original: Tensor, current: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:
-    codes, lost = torch.empty_like(wanted, dtype=torch.uint8), torch.empty_like(wanted)
-    lines, rows = shape_of(wanted)
+    codes, errors = torch.empty_like(original, dtype=torch.uint8), torch.empty_like(original)
+    columns, rows = shape_of(original)
     launch(
-        triton_kernels.gptq_block, ceil_div(rows, 8), wanted, running, upper, scale, offset, codes, lost,
-        *_lookups(grid, wanted.device), lines, rows,
-        LINES=GPTQ_BLOCK_COLUMNS, ROWS=8, num_warps=1, **_grid_constants(grid, wanted.device),
+        triton_kernels.gptq_block, ceil_div(rows, 8), original, current, upper, scale, offset, codes, errors,
+        *_lookups(grid, original.device), columns, rows,
+        COLUMNS=GPTQ_BLOCK_COLUMNS, ROWS=8, num_warps=1, **_grid_constants(grid, original.device),
     )  # fmt: skip
-    return codes, lost
+    return codes, errors
 
 
 def compare(source: Tensor, decoded: Tensor) -> Tensor:
@@ -205,19 +206,29 @@ def compare(source: Tensor, decoded: Tensor) -> Tensor:
 
 def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
     rows, columns = shape_of(weight)
-    units, sums = factors.new_empty(rows), factors.new_empty(ceil_div(rows, 64), columns)
+    row_scale, sums = factors.new_empty(rows), factors.new_empty(ceil_div(rows, 64), columns)
     launch(
-        triton_balance.row_units, ceil_div(rows, 2), weight, factors, units, rows, columns,
-        LEAST_PEAK=reference.LEAST_PEAK, LEAST_MEAN=reference.LEAST_MEAN, ROWS=2, COLUMNS=1024,
+        triton_balance.row_normalizers, ceil_div(rows, 2), weight, factors, row_scale, rows, columns,
+        MIN_ABSMAX=reference.MIN_ABSMAX, MIN_MEAN_SQ=reference.MIN_MEAN_SQ, ROWS=2, COLUMNS=1024,
     )  # fmt: skip
     launch(
-        triton_balance.column_energies, len(sums) * ceil_div(columns, 128), weight, units, factors, sums, rows, columns,
-        CAP=cap, ROWS=64, COLUMNS=128,
+        triton_balance.column_energies, len(sums) * ceil_div(columns, 128), weight, row_scale, factors, sums,
+        rows, columns, CAP=cap, ROWS=64, COLUMNS=128,
     )  # fmt: skip
     return sums.sum(dim=0)
 
 
 def balance_factors(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
     result = torch.empty_like(factors)
-    launch(triton_balance.even_out, 1, factors, energies, result, len(factors), LIMIT=limit, COLUMNS=2048, num_warps=16)
+    launch(
+        triton_balance.balance_factors,
+        1,
+        factors,
+        energies,
+        result,
+        len(factors),
+        LIMIT=limit,
+        COLUMNS=2048,
+        num_warps=16,
+    )
     return result

@@ -1,7 +1,7 @@
-"""The steps of an int8 training product, in torch (`reference`, also the CPU path) and in Triton (`triton_ops`).
+"""The operations of SwitchBack int8 training, in torch (`reference`) and in Triton (`triton_ops`).
 
-Matrices are contiguous and not empty. A weight's codes are those of a checkpoint: uint8, counting from -128.
-A token's are int8. Scales are float32, and one that is not finite marks a row that was not.
+Matrices are contiguous and not empty. Weight codes are uint8 with an offset of 128, as in a checkpoint, and activation
+codes are int8. Scales are float32. A row that contains NaN or infinity gets a non-finite scale.
 """
 
 from typing import Protocol
@@ -12,18 +12,18 @@ from torch import Tensor
 
 class Steps(Protocol):
     def weight_scales(self, weight: Tensor, rowwise: bool) -> Tensor:
-        """A scale for each row and then one for each column, or else one for all."""
+        """Absmax scales. With `rowwise`: one per row, followed by one per column. Otherwise one for the tensor."""
 
     def round_weight(self, weight: Tensor, scales: Tensor, transposed: bool) -> Tensor:
-        """The codes of the weight or of its transpose, under a scale for each row of the result, or one for all."""
+        """Quantize the weight or its transpose. `scales` has one entry per row of the result, or a single entry."""
 
     def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes of each row, and its scale."""
+        """Quantize [tokens, features] activations per token. Returns the codes and the scales."""
 
-    def restore_tokens(self, line: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        """What the result of `round_tokens` stands for."""
+    def restore_tokens(self, x_codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """Dequantize the result of `round_tokens`."""
 
     def multiply(
-        self, line: Tensor, line_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+        self, x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """Rounded tokens times the transpose of a rounded weight, plus the bias."""
+        """`x @ weight.T + bias`, from quantized activations and a quantized weight."""

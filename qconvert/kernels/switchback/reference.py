@@ -1,4 +1,4 @@
-"""The torch twin of every step: the definition of what it computes. The `Steps` protocol documents each function."""
+"""The torch reference implementation of the `Steps` protocol, also used on CPUs."""
 
 import torch
 from torch import Tensor
@@ -7,14 +7,14 @@ from qconvert.kernels.quantize.reference import SMALLEST_SCALE, inverse, nearest
 from qconvert.schemes.grids import INT8
 
 
-def scales_for(peaks: Tensor) -> Tensor:
-    """A true division, as the converter's is."""
-    return peaks / torch.full_like(peaks, INT8.top)
+def absmax_to_scale(absmax: Tensor) -> Tensor:
+    """Uses a true division, not a reciprocal, to match the scales of a converted checkpoint bit for bit."""
+    return absmax / torch.full_like(absmax, INT8.top)
 
 
 def weight_scales(weight: Tensor, rowwise: bool) -> Tensor:
-    sizes = weight.abs()
-    return scales_for((torch.cat([sizes.amax(dim=1), sizes.amax(dim=0)]) if rowwise else sizes.amax().view(1)).float())
+    w = weight.abs()
+    return absmax_to_scale((torch.cat([w.amax(dim=1), w.amax(dim=0)]) if rowwise else w.amax().view(1)).float())
 
 
 def round_weight(weight: Tensor, scales: Tensor, transposed: bool) -> Tensor:
@@ -27,13 +27,13 @@ def round_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x * scales.reciprocal()[:, None]).round_().to(torch.int8), scales
 
 
-def restore_tokens(line: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return (line * scales[:, None]).to(dtype)
+def restore_tokens(x_codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x_codes * scales[:, None]).to(dtype)
 
 
 def multiply(
-    line: Tensor, line_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    x, weight = restore_tokens(line, line_scales, torch.float32), value_of(codes, INT8).mul_(scales[:, None])
-    with torch.autocast(line.device.type, enabled=False):
+    x, weight = restore_tokens(x_codes, x_scales, torch.float32), value_of(codes, INT8).mul_(scales[:, None])
+    with torch.autocast(x_codes.device.type, enabled=False):
         return torch.nn.functional.linear(x, weight, None if bias is None else bias.float()).to(dtype)
