@@ -1,1 +1,1 @@
-"""Benchmarks, each beside its peers in the same run: python -m benchmarks --help"""
+"""Benchmarks of qconvert and comparable libraries, measured in the same run: python -m benchmarks --help"""

@@ -7,16 +7,16 @@ from pathlib import Path
 from benchmarks import calibration, conversion, decoding
 
 SUITES = {
-    "kernels": "the conversion kernels (GPU)",
-    "conversion": "an 8B checkpoint from end to end (GPU; needs 30 GB of disk)",
-    "inference": "the product kernels (GPU)",
+    "kernels": "the quantization kernels (GPU)",
+    "conversion": "an 8B checkpoint converted end to end (GPU; needs 30 GB of disk)",
+    "inference": "the matmul kernels (GPU)",
     "switchback": "the int8 training layer, forward and backward (GPU)",
     "optimizers": "an AdamW step on 100M parameters (GPU)",
-    "decoding": "an 8B model, token by token (GPU with 40 GB; needs 30 GB of disk)",
-    "calibration": "GPTQ on 8B-wide blocks (GPU with 40 GB)",
-    "cpu": "a small real model from end to end, on the CPU",
-    "sweep": "seven real models of several kinds: size, share quantized and output error",
-    "scaling": "time against the number of tensors, up to 100,000",
+    "decoding": "generation speed of an 8B model at batch size 1 (GPU with 40 GB; needs 30 GB of disk)",
+    "calibration": "GPTQ on transformer blocks of an 8B model (GPU with 40 GB)",
+    "cpu": "a small real model converted end to end, on the CPU",
+    "sweep": "seven real models of several kinds: size, fraction quantized and output error",
+    "scaling": "run time by number of tensors, up to 100,000",
     "accuracy": "KL divergence under many options (needs --wiki)",
     "tuning": "KL divergence before and after tune (needs --wiki and --calibration; slow without a GPU)",
     "families": "KL divergence of the defaults on other architectures (needs --wiki)",
@@ -25,17 +25,19 @@ FAMILIES = ["openai-community/gpt2", "EleutherAI/pythia-160m", "google-bert/bert
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks", description="Each suite runs beside its peers.")
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Compare qconvert with other libraries.")
     listing = "; ".join(f"{name}: {about}" for name, about in SUITES.items())
     parser.add_argument(
         "suites", nargs="*", default=["kernels", "conversion"], help=f"{listing}. Default: the first two"
     )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="for cpu and accuracy")
-    parser.add_argument("--models", nargs="+", default=FAMILIES, help="for families")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M", help="the model for the cpu, accuracy and tuning suites"
+    )
+    parser.add_argument("--models", nargs="+", default=FAMILIES, help="the models for the families suite")
     parser.add_argument("--wiki", type=Path, help="the test split of WikiText-2, as one text file")
-    parser.add_argument("--calibration", type=Path, help="its validation split, for the calibrated rows of accuracy")
-    parser.add_argument("--code", type=Path, help="a file of source code; by default five of this Python's modules")
-    parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure; by default the temporary one")
+    parser.add_argument("--calibration", type=Path, help="the validation split of WikiText-2, used for calibration")
+    parser.add_argument("--code", type=Path, help="a file of source code; by default five standard library modules")
+    parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure; by default the temp folder")
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"there is no suite {unknown.pop()}")
@@ -44,7 +46,7 @@ def main() -> None:
     if "tuning" in options.suites and not options.calibration:
         parser.error("this suite needs --calibration")
 
-    # Suites that import torch into this process go last, where they cannot add to a child's measured memory.
+    # Suites that import torch into this process go last, so that they do not inflate a child's peak RSS.
     for suite in sorted(options.suites, key=list(SUITES).index):
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
             if suite in ("kernels", "inference", "switchback", "optimizers"):

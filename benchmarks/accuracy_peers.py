@@ -1,4 +1,4 @@
-"""What each peer makes of one [out, in] matrix: quantized and decoded again, by its own code."""
+"""Other libraries' data-free methods. Each function quantizes and dequantizes one [out, in] matrix."""
 
 from collections.abc import Callable
 from functools import partial
@@ -49,7 +49,7 @@ def _sdnq(weight: Tensor, rank: int) -> Tensor:
 
 
 BASELINE = "bitsandbytes NF4"
-# For each: the package, the bits a weight with 16-bit scales, and the function.
+# Label -> (package, bits per weight with 16-bit scales, function).
 PEERS: dict[str, tuple[str, str, Callable[[Tensor], Tensor]]] = {
     BASELINE: ("bitsandbytes", "4.13", partial(_bitsandbytes, kind="nf4")),
     "bitsandbytes FP4": ("bitsandbytes", "4.13", partial(_bitsandbytes, kind="fp4")),

@@ -1,6 +1,6 @@
-"""Whole conversions, each in a process of its own with its start-up, beside the peers.
+"""End-to-end conversions compared with other libraries. Each runs in its own process, and includes startup time.
 
-This process never imports torch: a child's peak memory would start from its parent's.
+This process never imports torch, because a child's peak RSS starts from its parent's.
 """
 
 import importlib.util
@@ -35,22 +35,22 @@ class Usage:
 
 @contextmanager
 def _gpu_memory() -> Iterator[list[float]]:
-    """Samples, in GB, of all that is in use on the first card: the CUDA context too."""
+    """Sample the total memory in use on GPU 0, in GB, including the CUDA context."""
     samples = [0.0]
     if not shutil.which("nvidia-smi"):
         yield samples
         return
     query = ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "100"]
-    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watcher:
+    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as monitor:
         try:
             yield samples
         finally:
-            watcher.terminate()
-            samples += [int(line) * 2**20 / 1e9 for line in watcher.communicate()[0].split() if line.isdigit()]
+            monitor.terminate()
+            samples += [int(line) * 2**20 / 1e9 for line in monitor.communicate()[0].split() if line.isdigit()]
 
 
 def measure(*arguments: object, **environment: str) -> Usage:
-    os.sync()  # what an earlier run left unflushed is not this one's to wait for
+    os.sync()  # so that this run does not wait for an earlier run's writes
     command = [sys.executable, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as log, _gpu_memory() as samples:
         started = time.perf_counter()
@@ -69,7 +69,7 @@ class _Bench:
         self.output, self._device = scratch / "output", device
 
     def ours(self, source: Path, *flags: str, runs: int = 1, **environment: str) -> Usage:
-        """The median run."""
+        """Run `qconvert quantize` `runs` times, and return the median."""
         usages = []
         for _ in range(runs):
             shutil.rmtree(self.output, ignore_errors=True)
@@ -94,48 +94,48 @@ def run_on_gpu(scratch: Path) -> None:
     cached = compiled | {"TRITON_CACHE_DIR": str(scratch / "triton")}
     for folder, layers in ((large, 32), (small, 3)):
         measure("-m", "benchmarks.synthetic", folder, layers)
-    # Everyone has a run first, which puts their libraries in the page cache and compiles them to bytecode.
+    # A warm-up run of each library fills the page cache and compiles its imports to bytecode.
     bench.ours(small, runs=1, **compiled)
     for name in PEERS:
         bench.peer(name, small, **compiled)
 
     results = {"qconvert, cold kernel cache": bench.ours(large, runs=1, **cached)}
     ours = results["qconvert"] = bench.ours(large, runs=3, **cached)
-    checks = sorted(measure(*QCONVERT, "verify", bench.output, large, **cached) for _ in range(3))
-    check = results["qconvert verify"] = checks[1]
-    tenth = results["qconvert, 3 layers of the 32"] = bench.ours(small, runs=1, **cached)
+    verify_runs = sorted(measure(*QCONVERT, "verify", bench.output, large, **cached) for _ in range(3))
+    verify = results["qconvert verify"] = verify_runs[1]
+    three_layers = results["qconvert, 3 of 32 layers"] = bench.ours(small, runs=1, **cached)
     peers = {title: bench.peer(name, large, **compiled) for name, title in PEERS.items()}
     print_table(
-        "Whole conversion: Llama-3.1-8B's shapes, 16.06 GB, default options",
+        "End-to-end conversion: Llama-3.1-8B's shapes, 16.06 GB, default options",
         HEADINGS,
         (usage.row(name) for name, usage in (peers | results).items()),
     )
 
     speed = min(peers.values()).seconds / ours.seconds
-    growth = max(ours.ram / tenth.ram, ours.gpu / tenth.gpu)
-    bars = [
-        ("Speed over the faster peer", f"{speed:.2f}x", "2.5x", verdict(speed >= 2.5)),
+    growth = max(ours.ram / three_layers.ram, ours.gpu / three_layers.gpu)
+    targets = [
+        ("Speedup over the faster peer", f"{speed:.2f}x", "2.5x", verdict(speed >= 2.5)),
         ("Peak RSS", f"{ours.ram:.2f} GB", "2.5 GB", verdict(ours.ram <= 2.5)),
         ("Peak GPU", f"{ours.gpu:.2f} GB", "3 GB", verdict(ours.gpu <= 3)),
-        ("Time to verify, over that to convert", f"{check.seconds / ours.seconds:.2f}x", "1x", verdict(check <= ours)),
-        ("Peak memory for ten times the layers", f"{growth:.2f}x", "1.2x", verdict(growth <= 1.2)),
+        ("Verify time / conversion time", f"{verify.seconds / ours.seconds:.2f}x", "1x", verdict(verify <= ours)),
+        ("Peak memory, 32 layers / 3 layers", f"{growth:.2f}x", "1.2x", verdict(growth <= 1.2)),
     ]
-    print_table("Bars", ("", "Measured", "Bar", ""), bars)
+    print_table("Targets", ("", "Measured", "Target", ""), targets)
 
     if not _torch_has_bytecode():
-        bare = cached | {"PYTHONPYCACHEPREFIX": "", "PYTHONDONTWRITEBYTECODE": "1"}
-        runs = {title: bench.peer(name, large, **bare) for name, title in PEERS.items()}
-        runs["qconvert"] = bench.ours(large, runs=1, **bare)
+        no_bytecode = cached | {"PYTHONPYCACHEPREFIX": "", "PYTHONDONTWRITEBYTECODE": "1"}
+        runs = {title: bench.peer(name, large, **no_bytecode) for name, title in PEERS.items()}
+        runs["qconvert"] = bench.ours(large, runs=1, **no_bytecode)
         rows = (usage.row(name) for name, usage in runs.items())
-        print_table("The same as installed here, where each run compiles the libraries that it imports", HEADINGS, rows)
+        print_table("Without cached bytecode, as installed on this machine", HEADINGS, rows)
 
 
 def run_on_cpu(scratch: Path, model: str) -> None:
     bench, source = _Bench(scratch, "cpu"), locate(model)
     peer = sorted(bench.peer("bitsandbytes", source) for _ in range(3))[1]
-    plain, default = bench.ours(source, "--method", "rtn", runs=3), bench.ours(source, runs=3)
+    rtn, default = bench.ours(source, "--method", "rtn", runs=3), bench.ours(source, runs=3)
     rows = [(*peer.row(PEERS["bitsandbytes"])[:3], "", "", "")]
-    for name, usage, bar in (("qconvert --method rtn", plain, 1), ("qconvert", default, 3)):
+    for name, usage, target in (("qconvert --method rtn", rtn, 1), ("qconvert", default, 3)):
         ratio = usage.seconds / peer.seconds
-        rows.append((*usage.row(name)[:3], f"{ratio:.2f}x", f"{bar}x", verdict(ratio <= bar)))
-    print_table(f"On {os.cpu_count()} CPU cores: {model}", (*HEADINGS[:3], "Time over the peer's", "Bar", ""), rows)
+        rows.append((*usage.row(name)[:3], f"{ratio:.2f}x", f"{target}x", verdict(ratio <= target)))
+    print_table(f"On {os.cpu_count()} CPU cores: {model}", (*HEADINGS[:3], "Time / peer's time", "Target", ""), rows)

@@ -1,4 +1,4 @@
-"""The product kernels on one GPU, beside cuBLAS, bitsandbytes, tinygemm and GemLite."""
+"""Matmul latency on one GPU, compared with cuBLAS, bitsandbytes, tinygemm and GemLite."""
 
 import random
 import statistics
@@ -19,14 +19,14 @@ from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, Shape2
 
 SHAPES = (14336, 4096), (4096, 4096)
-TOKENS = 1, 16, 128, 4096
+BATCH_SIZES = 1, 16, 128, 4096
 GROUP = 128
 ROUNDS = 45
 Layer = Callable[[Tensor], Tensor]
 
 
-def _captured(layers: Sequence[Layer], x: Tensor) -> Callable[[], float]:
-    """A way to time a call under a CUDA graph, in us. The layers take turns, so that no weight is in the cache."""
+def _graph_timer(layers: Sequence[Layer], x: Tensor) -> Callable[[], float]:
+    """Return a function that times one call in a CUDA graph, in us. Layers alternate to keep weights out of L2."""
     calls = list(layers) * (1 if len(x) > 1000 else 4)
     for layer in layers:
         layer(x)
@@ -35,26 +35,26 @@ def _captured(layers: Sequence[Layer], x: Tensor) -> Callable[[], float]:
         for layer in calls:
             layer(x)
 
-    def replayed() -> float:
+    def replay() -> float:
         start, end = (torch.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # keeps the card busy while the timed one is queued
+        graph.replay()  # keeps the GPU busy while the timed replay is queued
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
         return start.elapsed_time(end) * 1000 / len(calls)
 
-    return replayed
+    return replay
 
 
-def microseconds(contestants: Mapping[str, Sequence[Layer]], x: Tensor) -> dict[str, float]:
-    """The median times. The order changes with each round, since a card slows down for a while after heavy work."""
-    timers = {name: _captured(layers, x) for name, layers in contestants.items()}
+def microseconds(implementations: Mapping[str, Sequence[Layer]], x: Tensor) -> dict[str, float]:
+    """Median latencies. The order is shuffled each round, because a GPU throttles for a while after heavy work."""
+    timers = {name: _graph_timer(layers, x) for name, layers in implementations.items()}
     times: dict[str, list[float]] = {name: [] for name in timers}
     for seed in range(ROUNDS):
         for name in random.Random(seed).sample(list(timers), len(timers)):
             times[name].append(timers[name]())
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def _ours(scheme: str, matrix: Tensor, **options: Any) -> Layer:
@@ -67,22 +67,22 @@ def _ours(scheme: str, matrix: Tensor, **options: Any) -> Layer:
 
 
 def _bitsandbytes(matrix: Tensor) -> Layer:
-    """Without double quantization, which is its faster form."""
+    """Without double quantization, which is faster."""
     import bitsandbytes as bnb
 
     packed, state = bnb.functional.quantize_4bit(matrix, blocksize=64, quant_type="nf4")
     return lambda x: bnb.matmul_4bit(x, packed.t(), quant_state=state)
 
 
-def _four_bits(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes around 8, and each group's scale."""
+def _quantize_int4(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric int4 codes with a zero point of 8, and each group's scale."""
     groups = matrix.view(len(matrix), -1, GROUP)
     scale = groups.abs().amax(dim=2) / 7
     return ((groups / scale[..., None]).round() + 8).to(torch.uint8).view(matrix.shape), scale
 
 
 def _tinygemm(matrix: Tensor) -> Layer:
-    codes, scale = _four_bits(matrix)
+    codes, scale = _quantize_int4(matrix)
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     scales_and_shifts = torch.stack([scale.T, torch.zeros_like(scale.T)], dim=2).contiguous()
     return lambda x: torch._weight_int4pack_mm(x, packed, GROUP, scales_and_shifts)
@@ -91,13 +91,13 @@ def _tinygemm(matrix: Tensor) -> Layer:
 def _gemlite(matrix: Tensor) -> Layer:
     from gemlite import DType, GemLiteLinear
 
-    codes, scale = _four_bits(matrix)
+    codes, scale = _quantize_int4(matrix)
     layer: Any = GemLiteLinear(4, GROUP, matrix.shape[1], len(matrix), input_dtype=DType.BF16, output_dtype=DType.BF16)
     layer.pack(codes, scale, torch.full_like(scale, 8))
     return lambda x: layer(x)
 
 
-CONTESTANTS: dict[str, Callable[[Tensor], Layer]] = {
+IMPLEMENTATIONS: dict[str, Callable[[Tensor], Layer]] = {
     "bf16 cuBLAS": lambda matrix: partial(torch.nn.functional.linear, weight=matrix),
     "bitsandbytes NF4": _bitsandbytes,
     "tinygemm int4": _tinygemm,
@@ -113,7 +113,7 @@ CONTESTANTS: dict[str, Callable[[Tensor], Layer]] = {
     "fp8, fp8 activations": partial(_ours, "fp8", activations="fp8"),
 }
 FOUR_BIT_PEERS = ["bitsandbytes NF4", "tinygemm int4", "GemLite int4"]
-BARS = [
+TARGETS = [
     ("int4:128", FOUR_BIT_PEERS, {1: 1.0, 16: 1.4, 128: 1.4, 4096: 1.05}),
     ("nf4", ["bitsandbytes NF4"], {1: 1.3, 16: 2.0, 128: 1.6, 4096: 1.05}),
     ("nf4, column scales", ["bitsandbytes NF4"], {1: 1.3, 16: 2.0, 128: 1.6, 4096: 1.05}),
@@ -124,34 +124,39 @@ BARS = [
 
 def _measure(shape: Shape2) -> dict[str, dict[int, float]]:
     matrices = [(torch.randn(shape, device="cuda") * 0.02).bfloat16() for _ in range(8)]
-    contestants = {name: [build(matrix) for matrix in matrices] for name, build in CONTESTANTS.items()}
-    found: dict[str, dict[int, float]] = {name: {} for name in contestants}
-    for tokens in TOKENS:
+    implementations = {name: [build(matrix) for matrix in matrices] for name, build in IMPLEMENTATIONS.items()}
+    latencies: dict[str, dict[int, float]] = {name: {} for name in implementations}
+    for tokens in BATCH_SIZES:
         x = torch.randn(tokens, shape[1], device="cuda", dtype=torch.bfloat16)
         exact = x @ matrices[0].T
-        for name, layers in contestants.items():
+        for name, layers in implementations.items():
             if not (layers[0](x) - exact).norm() < 0.2 * exact.norm():
-                raise RuntimeError(f"{name} gives a wrong product at {tokens} rows")
-        for name, time in microseconds(contestants, x).items():
-            found[name][tokens] = time
-    return found
+                raise RuntimeError(f"{name} gives a wrong result at batch size {tokens}")
+        for name, time in microseconds(implementations, x).items():
+            latencies[name][tokens] = time
+    return latencies
 
 
-def _verdicts(found: dict[str, dict[int, float]]) -> Iterator[tuple[object, ...]]:
-    for name, peers, bars in BARS:
-        for tokens, bar in bars.items():
-            time, peer = min((found[peer][tokens], peer) for peer in peers)
-            ratio = time / found[name][tokens]
-            yield name, tokens, peer, f"{ratio:.3f}x", f"{bar}x", verdict(ratio >= bar)
+def _verdicts(latencies: dict[str, dict[int, float]]) -> Iterator[tuple[object, ...]]:
+    for name, peers, targets in TARGETS:
+        for tokens, target in targets.items():
+            time, peer = min((latencies[peer][tokens], peer) for peer in peers)
+            ratio = time / latencies[name][tokens]
+            yield name, tokens, peer, f"{ratio:.3f}x", f"{target}x", verdict(ratio >= target)
 
 
 @torch.no_grad()
 def run() -> None:
     torch.manual_seed(0)
     for shape in SHAPES:
-        found = _measure(shape)
-        rows = ((name, *(f"{time:.{int(time < 100)}f}" for time in own.values())) for name, own in found.items())
-        title = f"Products: {shape[0]} x {shape[1]}, bf16 inputs, on {torch.cuda.get_device_name()}, in us"
-        print_table(title, ("Rows of input", *map(str, TOKENS)), rows)
+        latencies = _measure(shape)
+        rows = (
+            (name, *(f"{time:.{int(time < 100)}f}" for time in by_batch_size.values()))
+            for name, by_batch_size in latencies.items()
+        )
+        title = f"Matmul latency in us: {shape[0]} x {shape[1]} weight, bf16 inputs, on {torch.cuda.get_device_name()}"
+        print_table(title, ("Batch size", *map(str, BATCH_SIZES)), rows)
         if shape == SHAPES[0]:
-            print_table("Against the bars", ("qconvert", "Rows", "Best peer", "Speed", "Bar", ""), _verdicts(found))
+            print_table(
+                "Targets", ("qconvert", "Batch size", "Best peer", "Speedup", "Target", ""), _verdicts(latencies)
+            )

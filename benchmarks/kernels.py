@@ -1,4 +1,4 @@
-"""The conversion kernels on one GPU, beside bitsandbytes and torch."""
+"""The quantization kernels on one GPU, compared with bitsandbytes and torch."""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +20,9 @@ Row = tuple[str, ...]
 
 
 def microseconds(function: Callable[[Any], object], inputs: Sequence[Any]) -> float:
-    """The median GPU time of a call. Inputs rotate, so that none is in the cache.
+    """The median GPU time of one call. Inputs alternate, so that none stays in the L2 cache.
 
-    The GPU is kept busy while calls are queued, which hides the launch cost of Python for everyone alike.
+    The GPU is kept busy while calls are queued, which hides Python's launch overhead for every library.
     """
     busy = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
     times = []
@@ -39,9 +39,16 @@ def microseconds(function: Callable[[Any], object], inputs: Sequence[Any]) -> fl
     return statistics.median(times[2:])
 
 
-def _row(name: str, peer: str, theirs: float, ours: float, bar: float, also: bool = True) -> Row:
+def _row(name: str, peer: str, theirs: float, ours: float, target: float, accurate: bool = True) -> Row:
     ratio = theirs / ours
-    return name, f"{peer} {theirs:.0f}", f"{ours:.0f}", f"{ratio:.2f}x", f"{bar}x", verdict(ratio >= bar and also)
+    return (
+        name,
+        f"{peer} {theirs:.0f}",
+        f"{ours:.0f}",
+        f"{ratio:.2f}x",
+        f"{target}x",
+        verdict(ratio >= target and accurate),
+    )
 
 
 def _rounding_rows(weights: list[Tensor]) -> Iterator[Row]:
@@ -52,17 +59,19 @@ def _rounding_rows(weights: list[Tensor]) -> Iterator[Row]:
     def ours(method: Callable[..., object], scheme: str) -> float:
         return microseconds(lambda weight: method(weight, PRESETS[scheme], kernels), weights)
 
-    # Ours double quantize their scales. bitsandbytes is timed without that, which is its faster form.
+    # qconvert's times include double quantization. bitsandbytes is timed without it, which is faster.
     four_bit = {kind: partial(bnb.quantize_4bit, blocksize=64, quant_type=kind) for kind in ("nf4", "fp4")}
     theirs = {kind: microseconds(function, weights) for kind, function in four_bit.items()}
     for kind in four_bit:
-        yield _row(f"{kind} quantize, plain", "bitsandbytes", theirs[kind], ours(round_to_nearest, kind), 5)
+        yield _row(f"{kind} quantize, round to nearest", "bitsandbytes", theirs[kind], ours(round_to_nearest, kind), 5)
     yield _row("nf4 quantize, scale search", "bitsandbytes", theirs["nf4"], ours(round_with_search, "nf4"), 0.5)
 
-    unpacking = microseconds(lambda pair: bnb.dequantize_4bit(*pair), [four_bit["nf4"](weight) for weight in weights])
+    their_dequantize = microseconds(
+        lambda pair: bnb.dequantize_4bit(*pair), [four_bit["nf4"](weight) for weight in weights]
+    )
     packed = [round_to_nearest(weight, PRESETS["nf4"], kernels) for weight in weights]
-    decoding = microseconds(lambda weight: weight.decode(kernels, torch.bfloat16), packed)
-    yield _row("nf4 dequantize", "bitsandbytes", unpacking, decoding, 1.1)
+    our_dequantize = microseconds(lambda weight: weight.decode(kernels, torch.bfloat16), packed)
+    yield _row("nf4 dequantize", "bitsandbytes", their_dequantize, our_dequantize, 1.1)
 
     rowwise = microseconds(bnb.int8_vectorwise_quant, [weight.half() for weight in weights])  # it takes only float16
     yield _row("int8-row quantize", "bitsandbytes", rowwise, ours(round_to_nearest, "int8-row"), 2)
@@ -72,10 +81,10 @@ def _rounding_rows(weights: list[Tensor]) -> Iterator[Row]:
 
 
 def _low_rank_rows(noise: Tensor) -> Iterator[Row]:
-    """On noise, as rounding leaves it, and on a matrix whose singular values fall off as a trained weight's do."""
-    falling = torch.arange(1, SHAPE[1] + 1, device=noise.device) ** -0.5
+    """Measure on noise, like a quantization residual, and on a decaying spectrum, like a trained weight's."""
+    decay = torch.arange(1, SHAPE[1] + 1, device=noise.device) ** -0.5
     mixing = torch.linalg.qr(torch.randn(SHAPE[1], SHAPE[1], device=noise.device)).Q
-    for name, matrix in (("flat", noise), ("falling", (noise * falling) @ mixing)):
+    for name, matrix in (("flat", noise), ("decaying", (noise * decay) @ mixing)):
         peer = partial(torch.svd_lowrank, q=RANK, niter=8)
         (u, s, v), (up, down) = peer(matrix), low_rank_factors(matrix, RANK)
         excess = ((matrix - up.float() @ down.float()).norm() / (matrix - (u * s) @ v.T).norm()).item() - 1
@@ -90,6 +99,6 @@ def run() -> None:
     copy = microseconds(torch.clone, weights)
     print_table(
         f"Kernels: {SHAPE[0]} x {SHAPE[1]} bf16 on {torch.cuda.get_device_name()}, where a copy takes {copy:.0f} us",
-        ("Kernel", "Peer, us", "qconvert, us", "Speed", "Bar", ""),
+        ("Kernel", "Peer, us", "qconvert, us", "Speedup", "Target", ""),
         (*_rounding_rows(weights), *_low_rank_rows(weights[0].float())),
     )

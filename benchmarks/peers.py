@@ -1,4 +1,4 @@
-"""A whole conversion by a peer, as its documentation shows it: peers.py PEER SOURCE OUTPUT DEVICE"""
+"""An end-to-end conversion with another library, as its documentation shows: peers.py PEER SOURCE OUTPUT DEVICE"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""How time grows with the number of tensors. They are tiny, so that only the cost of each one's bookkeeping shows."""
+"""How run time grows with the number of tensors. The tensors are tiny, so this measures per-tensor overhead."""
 
 import time
 from collections.abc import Callable
@@ -12,22 +12,22 @@ from benchmarks.table import print_table
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.files import json_bytes
 
-COUNTS, IN_A_SHARD, EXPERTS = (10_000, 100_000), 2_500, 384
+COUNTS, PER_SHARD, EXPERTS = (10_000, 100_000), 2_500, 384
 
 
 def _write_experts(folder: Path, count: int) -> None:
     kinds = "gate", "up", "down"
-    homes: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     names = [
         f"model.layers.{i // 3 // EXPERTS}.mlp.experts.{i // 3 % EXPERTS}.{kinds[i % 3]}_proj.weight"
         for i in range(count)
     ]
     folder.mkdir()
-    for shard in range(shards := count // IN_A_SHARD):
-        file, held = f"model-{shard + 1:05}-of-{shards:05}.safetensors", names[shard * IN_A_SHARD :][:IN_A_SHARD]
-        save_file({name: torch.randn(8, 64).bfloat16() for name in held}, folder / file)
-        homes |= dict.fromkeys(held, file)
-    (folder / "model.safetensors.index.json").write_bytes(json_bytes({"weight_map": homes}))
+    for shard in range(shards := count // PER_SHARD):
+        file, shard_names = f"model-{shard + 1:05}-of-{shards:05}.safetensors", names[shard * PER_SHARD :][:PER_SHARD]
+        save_file({name: torch.randn(8, 64).bfloat16() for name in shard_names}, folder / file)
+        weight_map |= dict.fromkeys(shard_names, file)
+    (folder / "model.safetensors.index.json").write_bytes(json_bytes({"weight_map": weight_map}))
     (folder / "config.json").write_bytes(json_bytes({"model_type": "qwen3_moe", "hidden_size": 64}))
 
 

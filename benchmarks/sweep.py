@@ -1,4 +1,4 @@
-"""Real models of several kinds under the default options: converted, verified, loaded and run beside the original."""
+"""Real models of several kinds, converted with default options, verified, loaded and compared with the original."""
 
 import importlib.util
 import sys
@@ -33,11 +33,11 @@ PHOTOGRAPHS = [
     *("astronaut.png", "camera.png", "chelsea.png", "clock_motion.png"),
     *("coffee.png", "coins.png", "motorcycle_left.png", "rocket.jpg"),
 ]
-MOST_ERROR = 0.35
-"""A model above this relative error has not stayed close. One that is unrelated to the original has about 1.4."""
+MAX_ERROR = 0.35
+"""The largest acceptable relative output error. A model unrelated to the original scores about 1.4."""
 
 Run = Callable[[Any, Path], Tensor]
-"""A model's outputs, one row for each prediction, given the folder with its tokenizer or processor."""
+"""Computes a model's outputs, one row per prediction, given the folder with its tokenizer or processor."""
 
 
 def _tokens(folder: Path) -> list[Tensor]:
@@ -49,9 +49,9 @@ def _logits(model: Any, folder: Path) -> Tensor:
     return torch.cat([model(tokens).logits[0] for tokens in _tokens(folder)])
 
 
-def _continuations(model: Any, folder: Path) -> Tensor:
+def _seq2seq_logits(model: Any, folder: Path) -> Tensor:
     halves = (tokens.chunk(2, dim=1) for tokens in _tokens(folder))
-    return torch.cat([model(given, labels=rest).logits[0] for given, rest in halves])
+    return torch.cat([model(prefix, labels=rest).logits[0] for prefix, rest in halves])
 
 
 def _embeddings(model: Any, folder: Path) -> Tensor:
@@ -59,7 +59,7 @@ def _embeddings(model: Any, folder: Path) -> Tensor:
 
 
 def _photographs() -> Tensor:
-    """The samples that come with scikit-image, and their mirror images, from 0 to 1."""
+    """scikit-image's sample images and their horizontal flips, as [16, 3, 224, 224] with values from 0 to 1."""
     if (package := importlib.util.find_spec("skimage")) is None:
         sys.exit("This suite takes its photographs from scikit-image: pip install --no-deps scikit-image")
     files = (Path(str(package.origin)).parent / "data" / name for name in PHOTOGRAPHS)
@@ -68,23 +68,23 @@ def _photographs() -> Tensor:
     return torch.cat([images, images.flip(-1)])
 
 
-def _vit_classes(model: Any, _: Path) -> Tensor:
+def _vit_logits(model: Any, _: Path) -> Tensor:
     logits: Tensor = model(2 * _photographs() - 1).logits
     return logits
 
 
-def _resnet_classes(model: Any, _: Path) -> Tensor:
+def _resnet_logits(model: Any, _: Path) -> Tensor:
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     logits: Tensor = model((_photographs() - mean) / deviation)
     return logits
 
 
-def _transcripts(model: Any, folder: Path) -> Tensor:
-    """The decoder is led through the sentences, while the encoder hears five seconds of seeded noise."""
+def _whisper_logits(model: Any, folder: Path) -> Tensor:
+    """Teacher-force the decoder on the sentences, with five seconds of seeded noise as the audio."""
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-    sound = 0.1 * torch.randn(80_000, generator=torch.Generator().manual_seed(0)).numpy()
-    heard = model.get_encoder()(extractor(sound, sampling_rate=16_000, return_tensors="pt").input_features)
-    return torch.cat([model(encoder_outputs=heard, decoder_input_ids=t).logits[0] for t in _tokens(folder)])
+    audio = 0.1 * torch.randn(80_000, generator=torch.Generator().manual_seed(0)).numpy()
+    encoded = model.get_encoder()(extractor(audio, sampling_rate=16_000, return_tensors="pt").input_features)
+    return torch.cat([model(encoder_outputs=encoded, decoder_input_ids=t).logits[0] for t in _tokens(folder)])
 
 
 class _Block(nn.Module):
@@ -101,7 +101,7 @@ class _Block(nn.Module):
 
 
 def _resnet18() -> nn.Module:
-    """Under timm's names. timm itself would bring torchvision with it."""
+    """ResNet-18 with timm's parameter names. Importing timm would require torchvision."""
     model = nn.Sequential()
     stem = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64), "act1": nn.ReLU()}
     stages = {
@@ -116,16 +116,16 @@ def _resnet18() -> nn.Module:
 
 MODELS: dict[str, Run] = {
     "openai-community/gpt2": _logits,
-    "google/flan-t5-small": _continuations,
+    "google/flan-t5-small": _seq2seq_logits,
     "google-bert/bert-base-uncased": _logits,
     "sentence-transformers/all-MiniLM-L6-v2": _embeddings,
-    "google/vit-base-patch16-224": _vit_classes,
-    "openai/whisper-tiny": _transcripts,
-    "timm/resnet18.a1_in1k": _resnet_classes,
+    "google/vit-base-patch16-224": _vit_logits,
+    "openai/whisper-tiny": _whisper_logits,
+    "timm/resnet18.a1_in1k": _resnet_logits,
 }
 
 
-def _pair(name: str, folder: Path, output: Path) -> tuple[nn.Module, nn.Module]:
+def _load_both(name: str, folder: Path, output: Path) -> tuple[nn.Module, nn.Module]:
     if name.startswith("timm/"):
         (original := _resnet18()).load_state_dict(load_file(folder / "model.safetensors"))
         return original.eval(), qconvert.load_into(_resnet18(), output).eval()
@@ -134,21 +134,30 @@ def _pair(name: str, folder: Path, output: Path) -> tuple[nn.Module, nn.Module]:
 
 
 def measure(name: str, scratch: Path) -> tuple[list[str], bool]:
-    """A row of the table, and whether the model verified and stayed close."""
+    """A table row, and whether the model passed `verify` and stayed within MAX_ERROR."""
     folder, run = locate(name), MODELS[name]
     report = qconvert.quantize(name, scratch / name)
     verified = qconvert.verify(report.path, name).ok
-    original, quantized = _pair(name, folder, report.path)
+    original, quantized = _load_both(name, folder, report.path)
     with torch.no_grad():
         before, after = run(original, folder), run(quantized, report.path)
-    same = "" if run is _embeddings else f"{(before.argmax(1) == after.argmax(1)).float().mean():.0%} of {len(before)}"
+    agreement = (
+        "" if run is _embeddings else f"{(before.argmax(1) == after.argmax(1)).float().mean():.0%} of {len(before)}"
+    )
     if run is not _embeddings:  # a shift of all logits changes nothing, and would hide the error
         before, after = (logits - logits.mean(dim=1, keepdim=True) for logits in (before, after))
     error = float((after - before).norm() / before.norm())
-    met = verified and any(map(packed_of, quantized.modules())) and error < MOST_ERROR
+    met = verified and any(map(packed_of, quantized.modules())) and error < MAX_ERROR
     sizes = f"{format_bytes(report.source_bytes)} -> {format_bytes(report.stored_bytes)}"
     assert report.error
-    return [name, sizes, f"{report.quantized_share:.0%}", f"{report.error.relative:.3f}", f"{error:.3f}", same], met
+    return [
+        name,
+        sizes,
+        f"{report.quantized_share:.0%}",
+        f"{report.error.relative:.3f}",
+        f"{error:.3f}",
+        agreement,
+    ], met
 
 
 def run(scratch: Path) -> None:
@@ -162,7 +171,15 @@ def run(scratch: Path) -> None:
             missed.extend([] if met else [name])
             yield [*row, verdict(met)]
 
-    headings = ["Model", "Size", "Quantized", "Weight error", "Output error", "Same top choice", "Verified and close"]
+    headings = [
+        "Model",
+        "Size",
+        "Quantized",
+        "Weight error",
+        "Output error",
+        "Top-1 agreement",
+        "Verified and accurate",
+    ]
     print_table("Real models, with the default options", headings, rows())
     if missed:
-        sys.exit(f"Not verified, or not close: {', '.join(missed)}")
+        sys.exit(f"Failed verification or exceeded the error limit: {', '.join(missed)}")

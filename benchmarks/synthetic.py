@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-HIDDEN, INNER, KV, VOCAB = 4096, 14336, 1024, 128256
+HIDDEN, INTERMEDIATE, KV, VOCAB = 4096, 14336, 1024, 128256
 SHARD_BYTES = 5_000_000_000
 BLOCK = {
     "input_layernorm": (HIDDEN,),
@@ -16,9 +16,9 @@ BLOCK = {
     "self_attn.v_proj": (KV, HIDDEN),
     "self_attn.o_proj": (HIDDEN, HIDDEN),
     "post_attention_layernorm": (HIDDEN,),
-    "mlp.gate_proj": (INNER, HIDDEN),
-    "mlp.up_proj": (INNER, HIDDEN),
-    "mlp.down_proj": (HIDDEN, INNER),
+    "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
+    "mlp.up_proj": (INTERMEDIATE, HIDDEN),
+    "mlp.down_proj": (HIDDEN, INTERMEDIATE),
 }
 
 
@@ -29,27 +29,27 @@ def write(folder: Path, layers: int) -> None:
     sizes = {name: 2 * torch.Size(shape).numel() for name, shape in shapes.items()}
     shards: list[list[str]] = [[]]
     for name in shapes:
-        if sizes[name] + sum(sizes[held] for held in shards[-1]) > SHARD_BYTES:
+        if sizes[name] + sum(sizes[other] for other in shards[-1]) > SHARD_BYTES:
             shards.append([])
         shards[-1].append(name)
 
     folder.mkdir(parents=True)
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    homes: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         tensors = {name: torch.empty(shapes[name], dtype=torch.bfloat16, device=device) for name in names}
         save_file({n: t.normal_(t.dim() == 1, 0.02).cpu() for n, t in tensors.items()}, folder / file, {"format": "pt"})
-        homes |= dict.fromkeys(names, file)
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
         "hidden_size": HIDDEN,
-        "intermediate_size": INNER,
+        "intermediate_size": INTERMEDIATE,
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
         "num_hidden_layers": layers,

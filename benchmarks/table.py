@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Rows are printed as they come, since one may take minutes."""
+    """Print each row as soon as it is computed, because one row can take minutes."""
     print(f"\n{title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
