@@ -8,6 +8,7 @@ from typing import Any
 
 import diffusers
 import torch
+from diffusers.quantizers.auto import AUTO_QUANTIZER_MAPPING, DiffusersAutoQuantizer
 from torch import Tensor
 
 from qconvert.checkpoint.entry import ManifestEntry
@@ -16,7 +17,6 @@ from qconvert.checkpoint.source import CONFIG
 from qconvert.containers.files import json_bytes
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.integrations.diffusers_quantizer import Config, Quantizer
 from qconvert.integrations.library import Library, require_whole
 from qconvert.integrations.load_into import install
 from qconvert.integrations.quantizers import loading_from
@@ -38,10 +38,10 @@ class Diffusers(Library):
         return set(missing), {name for name in extra if not any(re.search(pattern, name) for pattern in patterns)}
 
     def mark(self) -> None:
-        self.model.hf_quantizer = Quantizer(Config())
+        self.model.hf_quantizer = DiffusersAutoQuantizer.from_config({"quant_method": "qconvert"})
 
     def unmark(self) -> None:
-        if isinstance(vars(self.model).get("hf_quantizer"), Quantizer):
+        if isinstance(vars(self.model).get("hf_quantizer"), AUTO_QUANTIZER_MAPPING["qconvert"]):
             del self.model.hf_quantizer
             vars(self.model).pop("quantization_method", None)
             config = {k: v for k, v in self.model.config.items() if k != "quantization_config"}

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 
 import torch
 from torch import Tensor, nn
@@ -16,17 +17,18 @@ from qconvert.runtime.device import open_device
 from qconvert.runtime.scheduler import Scheduler
 
 _CPU = torch.device("cpu")
+_LIBRARIES = {
+    ("transformers.modeling_utils", "PreTrainedModel"): ("transformers_models", "Transformers"),
+    ("diffusers.models.modeling_utils", "ModelMixin"): ("diffusers_models", "Diffusers"),
+}
+"""Each library's base class for models, and our `Library` subclass for it, which is imported only when needed."""
 
 
 def library_of(model: nn.Module) -> Library:
-    if (module := sys.modules.get("transformers.modeling_utils")) and isinstance(model, module.PreTrainedModel):
-        from qconvert.integrations.transformers_models import Transformers
-
-        return Transformers(model)
-    if (module := sys.modules.get("diffusers.models.modeling_utils")) and isinstance(model, module.ModelMixin):
-        from qconvert.integrations.diffusers_models import Diffusers
-
-        return Diffusers(model)
+    for (module, base), (own_module, name) in _LIBRARIES.items():
+        if (imported := sys.modules.get(module)) and isinstance(model, getattr(imported, base)):
+            kind: type[Library] = getattr(import_module(f"qconvert.integrations.{own_module}"), name)
+            return kind(model)
     return Library(model)
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import Library
-from qconvert.integrations.transformers_quantizer import Config, Quantizer
 from qconvert.nn.matching import Kind, Source, slots_of
 
 
@@ -91,11 +91,11 @@ class Transformers(Library):
         return {name: value for name, value in tries[0].items() if torch.equal(value, tries[1][name])}
 
     def mark(self) -> None:
-        if not isinstance(getattr(self.model, "hf_quantizer", None), Quantizer):
-            self.model.hf_quantizer = Quantizer(Config())
+        if not isinstance(getattr(self.model, "hf_quantizer", None), AUTO_QUANTIZER_MAPPING["qconvert"]):
+            self.model.hf_quantizer = AutoHfQuantizer.from_config({"quant_method": "qconvert"})
 
     def unmark(self) -> None:
-        if isinstance(quantizer := getattr(self.model, "hf_quantizer", None), Quantizer):
+        if isinstance(quantizer := getattr(self.model, "hf_quantizer", None), AUTO_QUANTIZER_MAPPING["qconvert"]):
             quantizer.remove_quantization_config(self.model)
             vars(self.model.config).pop("_is_quantized", None)
             self.model.all_tied_weights_keys = self.ties()
