@@ -1,1 +1,1 @@
-"""Getting a converted checkpoint into a model: any torch module, and those of transformers and diffusers."""
+"""Loading quantized checkpoints into plain torch modules and into transformers and diffusers models."""

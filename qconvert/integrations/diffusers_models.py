@@ -1,4 +1,4 @@
-"""Loading the models of diffusers, which places and offloads the tensors that our reader gives it."""
+"""Loading diffusers models. qconvert reads the tensors, and diffusers places and offloads them."""
 
 import re
 import tempfile
@@ -17,7 +17,7 @@ from qconvert.checkpoint.source import CONFIG
 from qconvert.containers.files import json_bytes
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
-from qconvert.integrations.library import Library, require_whole
+from qconvert.integrations.library import Library, require_no_missing_keys
 from qconvert.integrations.load_into import install
 from qconvert.integrations.quantizers import loading_from
 from qconvert.integrations.tensor_loader import TensorLoader
@@ -33,9 +33,9 @@ class Diffusers(Library):
         self.model._fix_state_dict_keys_on_load(sources)
         return sources
 
-    def unexcused(self, missing: Collection[str], extra: Collection[str]) -> tuple[set[str], set[str]]:
+    def unexcused(self, missing: Collection[str], unexpected: Collection[str]) -> tuple[set[str], set[str]]:
         patterns = self.model._keys_to_ignore_on_load_unexpected or ()
-        return set(missing), {name for name in extra if not any(re.search(pattern, name) for pattern in patterns)}
+        return set(missing), {name for name in unexpected if not any(re.search(pattern, name) for pattern in patterns)}
 
     def mark(self) -> None:
         self.model.hf_quantizer = DiffusersAutoQuantizer.from_config({"quant_method": "qconvert"})
@@ -49,56 +49,54 @@ class Diffusers(Library):
 
 
 class DiffusersLoaderAdapter:
-    """Swaps quantized layers into a blank model, and then stands in for each shard that diffusers has opened."""
+    """Installs empty quantized layers in a meta-device model, then supplies the state dict of each shard."""
 
-    def __init__(self, model: Any, converted: QuantizedCheckpoint, keep_in_float32: Collection[str]) -> None:
+    def __init__(self, model: Any, checkpoint: QuantizedCheckpoint, keep_in_float32: Collection[str]) -> None:
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and not set(name.split(".")).isdisjoint(keep_in_float32):
                 tensor.data = tensor.data.float()
-        found = Diffusers(model).match(converted.entries)
-        for binding in found.bindings:
+        matched = Diffusers(model).match(checkpoint.entries)
+        for binding in matched.bindings:
             if binding.packed:
                 install(binding, binding.packed.blanks())
-        self._bindings, self._loader, self._sharded = (
-            found.bindings,
-            TensorLoader(converted),
-            len(converted.headers) > 1,
-        )
-        absent = {slot.name for slot in found.missing}
-        self.keys = [name for name in model.state_dict() if name not in absent] + found.extra
+        self._bindings, self._loader = matched.bindings, TensorLoader(checkpoint)
+        self._sharded = len(checkpoint.headers) > 1
+        missing = {slot.name for slot in matched.missing}
+        self.keys = [name for name in model.state_dict() if name not in missing] + matched.extra
 
     def shard(self, stored: Collection[str]) -> dict[str, Tensor]:
-        named = {}
+        """The state dict to load in place of the shard that holds the tensors named in `stored`."""
+        state_dict = {}
         for binding in self._bindings:
             if self._sharded and not any(part.name in stored for part in binding.source.entries[0].parts.values()):
                 continue
             for attribute, tensor in self._loader.read(binding, torch.device("cpu")).items():
                 for slot in (binding.slot, *binding.tied):
-                    own = slot.attribute + attribute.removeprefix(binding.slot.attribute)
-                    if binding.packed and own in slot.module._buffers:  # diffusers would cast the scales
-                        slot.module._buffers[own] = tensor
+                    local_name = slot.attribute + attribute.removeprefix(binding.slot.attribute)
+                    if binding.packed and local_name in slot.module._buffers:  # diffusers would cast the scales
+                        slot.module._buffers[local_name] = tensor
                     else:
-                        named[slot.beside(own)] = tensor
-        return named
+                        state_dict[slot.beside(local_name)] = tensor
+        return state_dict
 
 
-def from_pretrained(converted: QuantizedCheckpoint, config: Json, options: dict[str, Any]) -> Any:
+def from_pretrained(checkpoint: QuantizedCheckpoint, config: Json, options: dict[str, Any]) -> Any:
     name = str(config["_class_name"])
     if not hasattr(diffusers, name):
         raise QConvertError(
-            f"{converted.path} holds a {name}, which diffusers {diffusers.__version__} lacks. "
-            "Build it, and use load_into."
+            f"{checkpoint.path} holds a {name}, which diffusers {diffusers.__version__} lacks. "
+            "Build it and use load_into."
         )
-    wants_info = options.pop("output_loading_info", False)
-    # diffusers takes its config, and with it the quantizer, only from a folder. This one names ours, for any layout.
-    with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch, loading_from(converted):
+    return_info = options.pop("output_loading_info", False)
+    # diffusers reads the config only from a folder. A temporary one selects our quantizer, whatever the layout.
+    with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch, loading_from(checkpoint):
         folder, shards = Path(scratch), {}
         (folder / CONFIG).write_bytes(json_bytes(config | {"quantization_config": {"quant_method": "qconvert"}}))
-        for number, header in enumerate(converted.headers):
+        for number, header in enumerate(checkpoint.headers):
             shards[file := Path(f"{number}.safetensors")] = header.tensors.values()
             (folder / file).symlink_to(header.file.absolute())
         (folder / diffusers.utils.SAFE_WEIGHTS_INDEX_NAME).write_bytes(index_bytes(shards))
         model, info = getattr(diffusers, name).from_pretrained(scratch, output_loading_info=True, **options)
-    require_whole(converted, model, info["missing_keys"])
-    model.register_to_config(_name_or_path=str(converted.path))
-    return (model, info) if wants_info else model
+    require_no_missing_keys(checkpoint, model, info["missing_keys"])
+    model.register_to_config(_name_or_path=str(checkpoint.path))
+    return (model, info) if return_info else model

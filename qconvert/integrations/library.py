@@ -1,4 +1,4 @@
-"""What a model's library does to a checkpoint as it loads it. A plain torch module does next to nothing."""
+"""How a model's library (transformers, diffusers or plain torch) maps a checkpoint's tensors to the model's."""
 
 import warnings
 from collections.abc import Collection, Mapping
@@ -13,50 +13,54 @@ from qconvert.readers.checkpoint import QuantizedCheckpoint
 
 
 class Library:
+    """The behaviour for a plain torch module, which the subclasses for transformers and diffusers override."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
     def sources(self, entries: Mapping[str, ManifestEntry]) -> dict[str, Source]:
-        """By the names that the model gives its tensors."""
+        """The manifest entries that make up each tensor, keyed by the tensor's name in the model."""
         return {name: Source.of(entry) for name, entry in entries.items()}
 
     def ties(self) -> Mapping[str, str]:
-        """For tensors that the model means to tie, those that they follow."""
+        """Maps the name of each tied weight to the name of the weight that it is tied to."""
         return {}
 
-    def unexcused(self, missing: Collection[str], extra: Collection[str]) -> tuple[set[str], set[str]]:
-        """Without the names that the library is known to do without."""
-        return set(missing), set(extra)
+    def unexcused(self, missing: Collection[str], unexpected: Collection[str]) -> tuple[set[str], set[str]]:
+        """Drop the missing and unexpected keys that the library ignores when it loads this model."""
+        return set(missing), set(unexpected)
 
     def rebuilt_buffers(self, module: nn.Module) -> dict[str, Tensor]:
-        """Values for those of a module's buffers on the meta device that the library can work out."""
+        """Values for the module's meta-device buffers, where the library can recompute them."""
         return {}
 
     def mark(self) -> None:
-        """Tell the library that the model has quantized layers."""
+        """Attach our quantizer to the model, so that the library treats it as quantized."""
 
     def unmark(self) -> None:
-        """Tell it that they are gone."""
+        """Remove the quantizer, after the model has been dequantized."""
 
     def match(self, entries: Mapping[str, ManifestEntry]) -> Match:
-        found = match(self.model, self.sources(entries), self.ties())
-        if found.decoded:
+        matched = match(self.model, self.sources(entries), self.ties())
+        if matched.decoded:
             warnings.warn(
-                f"{type(self.model).__name__} cannot use {some(found.decoded)} as quantized, and holds floats instead.",
+                f"{type(self.model).__name__} cannot use {some(matched.decoded)} as quantized weights, "
+                "so they are dequantized.",
                 stacklevel=2,
             )
-        return found
+        return matched
 
 
-def require_whole(converted: QuantizedCheckpoint, model: nn.Module, missing: Collection[str]) -> None:
-    """For a model that its library has built, and for which it would only warn."""
+def require_no_missing_keys(checkpoint: QuantizedCheckpoint, model: nn.Module, missing: Collection[str]) -> None:
+    """Raise where `from_pretrained` would only warn and initialize the missing weights randomly."""
     if missing:
         name = type(model).__name__
         raise QConvertError(
-            f"{converted.path} does not fit {name}: it lacks {some(missing)}. "
-            f"If the model may start without those, use {name}.from_pretrained."
+            f"{checkpoint.path} does not fit {name}: it lacks {some(missing)}. "
+            f"To initialize the missing weights randomly, use {name}.from_pretrained."
         )
 
 
 def some(names: Collection[str]) -> str:
+    """The first three names in sorted order, for a message."""
     return short_list(sorted(names), 3)

@@ -1,4 +1,4 @@
-"""Filling a model that already exists. Everything is checked and read before the model is touched."""
+"""Loading a checkpoint into an existing model. All tensors are checked and read before the model is changed."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -25,15 +25,15 @@ _LIBRARIES = {
 
 
 def library_of(model: nn.Module) -> Library:
-    for (module, base), (own_module, name) in _LIBRARIES.items():
+    for (module, base), (our_module, name) in _LIBRARIES.items():
         if (imported := sys.modules.get(module)) and isinstance(model, getattr(imported, base)):
-            kind: type[Library] = getattr(import_module(f"qconvert.integrations.{own_module}"), name)
-            return kind(model)
+            library_class: type[Library] = getattr(import_module(f"qconvert.integrations.{our_module}"), name)
+            return library_class(model)
     return Library(model)
 
 
-def fill(model: nn.Module, converted: QuantizedCheckpoint, device: str | torch.device | int | None) -> None:
-    target, library = None if device is None else _usable(device), library_of(model)
+def fill(model: nn.Module, checkpoint: QuantizedCheckpoint, device: str | torch.device | int | None) -> None:
+    target, library = None if device is None else _resolve_device(device), library_of(model)
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise QConvertError(f"{path or 'The model'} is TorchScript, whose layers cannot be changed.")
@@ -41,23 +41,23 @@ def fill(model: nn.Module, converted: QuantizedCheckpoint, device: str | torch.d
             raise QConvertError(
                 f"{path or 'The model'} is offloaded. Load the model first, and dispatch it afterwards."
             )
-    found = library.match(converted.entries)
-    _require_complete(found, library, converted)
-    buffers = list(unsaved_buffers(model, found))
+    matched = library.match(checkpoint.entries)
+    _require_complete(matched, library, checkpoint)
+    buffers = list(unsaved_buffers(model, matched))
 
     def read(binding: Binding) -> dict[str, Tensor]:
         return loader.read(binding, target or (_CPU if binding.slot.device.type == "meta" else binding.slot.device))
 
     def size(binding: Binding) -> int:
-        return sum(part.nbytes for entry in binding.source.entries for part in converted.parts[entry.name].values())
+        return sum(part.nbytes for entry in binding.source.entries for part in checkpoint.parts[entry.name].values())
 
-    loader = TensorLoader(converted)
+    loader = TensorLoader(checkpoint)
     with Scheduler(0, None) as scheduler:
-        tensors = scheduler.start(read, found.bindings, size, 8 if target and target.type == "cuda" else 2)()
+        tensors = scheduler.start(read, matched.bindings, size, 8 if target and target.type == "cuda" else 2)()
     loader.wait()
 
-    for binding, held in zip(found.bindings, tensors, strict=True):
-        install(binding, held)
+    for binding, loaded in zip(matched.bindings, tensors, strict=True):
+        install(binding, loaded)
     for module, name, buffer in buffers:
         module._buffers[name] = buffer
     if target:
@@ -66,6 +66,7 @@ def fill(model: nn.Module, converted: QuantizedCheckpoint, device: str | torch.d
 
 
 def install(binding: Binding, tensors: Mapping[str, Tensor]) -> None:
+    """Put the loaded tensors in the binding's module, and in the modules that are tied to it."""
     first = binding.slot
     if binding.packed:
         pack(first.module, first.attribute, binding.packed, tensors)
@@ -84,7 +85,7 @@ def install(binding: Binding, tensors: Mapping[str, Tensor]) -> None:
 
 
 def mark(model: nn.Module) -> None:
-    """Inner models too, since each can be saved by itself."""
+    """Mark the model as quantized. Submodels are marked too, because each can be saved on its own."""
     for module in model.modules():
         if any(map(packed_of, module.modules())):
             library_of(module).mark()
@@ -96,46 +97,46 @@ def to_float(model: nn.Module) -> None:
         library_of(module).unmark()
 
 
-def _usable(device: str | torch.device | int) -> torch.device:
+def _resolve_device(device: str | torch.device | int) -> torch.device:
     if str(device).startswith(("auto", "cuda")) or isinstance(device, int):
         return open_device(f"cuda:{device}" if isinstance(device, int) else device).torch
     try:
-        usable = torch.empty(0, device=device).device
-    except Exception as error:  # each backend has its own way to be absent
+        resolved = torch.empty(0, device=device).device
+    except Exception as error:  # each backend raises a different exception when it is unavailable
         raise QConvertError(f"There is no device '{device}': {first_line(error)}") from None
-    if usable.type == "meta":
-        raise QConvertError("The meta device cannot hold weights. Give another, such as cpu or cuda.")
-    return usable
+    if resolved.type == "meta":
+        raise QConvertError("The meta device cannot hold weights. Choose another device, such as cpu or cuda.")
+    return resolved
 
 
-def _require_complete(found: Match, library: Library, converted: QuantizedCheckpoint) -> None:
-    # Like torch, do without a batch norm's counter, which older checkpoints lack.
-    absent = [slot for slot in found.missing if slot.attribute != "num_batches_tracked"]
-    missing, extra = library.unexcused([slot.name for slot in absent], found.extra)
+def _require_complete(matched: Match, library: Library, checkpoint: QuantizedCheckpoint) -> None:
+    # Like torch, allow a missing `num_batches_tracked`, which older checkpoints do not have.
+    absent = [slot for slot in matched.missing if slot.attribute != "num_batches_tracked"]
+    missing, unexpected = library.unexcused([slot.name for slot in absent], matched.extra)
     missing |= {slot.name for slot in absent if slot.device.type == "meta" and not slot.is_buffer}
-    faults = [f"it lacks {some(missing)}"] if missing else []
-    faults += [f"the model has no place for {some(extra)}"] if extra else []
-    if faults:
-        raise QConvertError(f"{converted.path} does not fit {type(library.model).__name__}: {'; '.join(faults)}.")
+    problems = [f"it lacks {some(missing)}"] if missing else []
+    problems += [f"the model has no place for {some(unexpected)}"] if unexpected else []
+    if problems:
+        raise QConvertError(f"{checkpoint.path} does not fit {type(library.model).__name__}: {'; '.join(problems)}.")
 
 
-def unsaved_buffers(model: nn.Module, found: Match) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Values for buffers on the meta device that no checkpoint holds, such as rotary frequencies."""
-    filled = {(slot.module, slot.attribute) for binding in found.bindings for slot in (binding.slot, *binding.tied)}
+def unsaved_buffers(model: nn.Module, matched: Match) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Yield (module, name, value) for meta-device buffers that are not in the checkpoint, like rotary frequencies."""
+    filled = {(slot.module, slot.attribute) for binding in matched.bindings for slot in (binding.slot, *binding.tied)}
     libraries: dict[str, Library] = {}
     for path, module in model.named_modules():
-        own = library_of(module)
-        libraries[path] = libraries.get(path.rpartition(".")[0], own) if type(own) is Library else own
+        library = library_of(module)
+        libraries[path] = libraries.get(path.rpartition(".")[0], library) if type(library) is Library else library
         stored = {name for packed in packed_of(module).values() for name in packed.names}
-        blank = {n: b for n, b in module.named_buffers(recurse=False, remove_duplicate=False) if b.is_meta}
-        names = [name for name in blank if (module, name) not in filled and name not in stored]
+        on_meta = {n: b for n, b in module.named_buffers(recurse=False, remove_duplicate=False) if b.is_meta}
+        names = [name for name in on_meta if (module, name) not in filled and name not in stored]
         values = libraries[path].rebuilt_buffers(module) if names else {}
         for name in names:
             if name == "num_batches_tracked":
-                values[name] = torch.zeros_like(blank[name], device=_CPU)
+                values[name] = torch.zeros_like(on_meta[name], device=_CPU)
             if name not in values:
                 raise QConvertError(
                     f"The buffer {f'{path}.' if path else ''}{name} is on the meta device, and checkpoints do not hold "
-                    "it. Build the model under accelerate.init_empty_weights(), which leaves buffers real."
+                    "it. Build the model under accelerate.init_empty_weights(), which still allocates buffers."
                 )
             yield module, name, values[name]

@@ -1,4 +1,4 @@
-"""Registering with transformers and diffusers as they are imported, without importing them. Free of torch."""
+"""An import hook that registers our quantizers when transformers or diffusers is imported. Does not import torch."""
 
 import importlib
 import sys
@@ -13,16 +13,16 @@ _QUANTIZERS = {
     "transformers.quantizers.auto": "qconvert.integrations.transformers_quantizer",
     "diffusers.quantizers.auto": "qconvert.integrations.diffusers_quantizer",
 }
-"""Each library's registry, and the module of ours that enters itself there."""
+"""Maps each library's quantizer registry to our module that registers itself there on import."""
 
 
 def _register(registry: str) -> None:
-    # A release without the classes that we extend must still import. It then refuses our checkpoints.
+    # A library version that lacks our base classes must still be importable. It just cannot load our checkpoints.
     with suppress(ImportError):
         importlib.import_module(_QUANTIZERS[registry])
 
 
-class _ThenRegister(Loader):
+class _RegisteringLoader(Loader):
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
 
@@ -34,18 +34,18 @@ class _ThenRegister(Loader):
         _register(module.__name__)
 
 
-class _Watcher(MetaPathFinder):
+class _RegistryFinder(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _QUANTIZERS:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)) and spec.loader:
-                spec.loader = _ThenRegister(spec.loader)
+                spec.loader = _RegisteringLoader(spec.loader)
                 return spec
         return None
 
 
 def register() -> None:
-    sys.meta_path.insert(0, _Watcher())
+    sys.meta_path.insert(0, _RegistryFinder())
     for name in _QUANTIZERS.keys() & sys.modules.keys():
         _register(name)

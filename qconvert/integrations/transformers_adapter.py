@@ -1,7 +1,7 @@
 """Loading through transformers' own `from_pretrained`.
 
-transformers builds the model, places and offloads its tensors, and reports on what is left over. The tensors come from
-our reader, through one weight converter that claims all that the model can use.
+transformers builds the model, places and offloads its tensors, and reports missing and unexpected keys. qconvert reads
+the tensors, through a single `WeightConverter` that matches every checkpoint tensor that the model uses.
 """
 
 import re
@@ -23,29 +23,29 @@ from qconvert.readers.checkpoint import QuantizedCheckpoint
 _PATTERN = "qconvert"
 
 
-class _Unused(ConversionOps):  # type: ignore[misc]
+class _Identity(ConversionOps):  # type: ignore[misc]
     def convert(self, input_dict: Any, *args: Any, **kwargs: Any) -> Any:
         return input_dict
 
 
 class TransformersLoaderAdapter(WeightConverter):  # type: ignore[misc]
-    def __init__(self, model: Any, converted: QuantizedCheckpoint, device_map: Any) -> None:
+    def __init__(self, model: Any, checkpoint: QuantizedCheckpoint, device_map: Any) -> None:
         if getattr(model.config, "distributed_config", None):
-            raise QConvertError("Quantized layers cannot be cut for tensor parallelism. Spread them with device_map.")
-        super().__init__(_PATTERN, _PATTERN, [_Unused()])
-        self.device_map, self._loader, self._library = device_map, TensorLoader(converted), Transformers(model)
+            raise QConvertError("Quantized layers do not support tensor parallelism. Use device_map instead.")
+        super().__init__(_PATTERN, _PATTERN, [_Identity()])
+        self.device_map, self._loader, self._library = device_map, TensorLoader(checkpoint), Transformers(model)
         _keep_in_float32(model)
         self._targets: dict[str, str] = {}
         self._bindings: dict[str, list[Binding]] = {}
-        for binding in self._library.match(converted.entries).bindings:
-            _prepare(model, binding)
+        for binding in self._library.match(checkpoint.entries).bindings:
+            _install_empty(model, binding)
             stored = [part.name for entry in binding.source.entries for part in entry.parts.values()]
-            # One stored tensor may feed several entries, which are then read together.
+            # One stored tensor may fill several parameters, which are then loaded together.
             target = self._targets.get(stored[0]) or binding.slot.beside(_first_attribute(binding))
             self._targets |= dict.fromkeys(stored, target)
             self._bindings.setdefault(target, []).append(binding)
-            for slot in binding.tied:  # a second copy in the checkpoint is not left over
-                self._targets |= dict.fromkeys(_stored_names(converted, slot.name), target)
+            for slot in binding.tied:  # a stored copy of a tied weight is not an unexpected key
+                self._targets |= dict.fromkeys(_stored_names(checkpoint, slot.name), target)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -54,22 +54,22 @@ class TransformersLoaderAdapter(WeightConverter):  # type: ignore[misc]
         return (self._targets[source_key], _PATTERN) if source_key in self._targets else (source_key, None)
 
     def add_tensor(self, *args: Any, **kwargs: Any) -> None:
-        """transformers offers its own, unchecked, reading of the tensor."""
+        """Ignore the tensor that transformers offers: `convert` reads it and verifies its checksum."""
 
     def convert(self, layer_name: str, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        named, ties = {}, self._library.model.all_tied_weights_keys
+        state_dict, ties = {}, self._library.model.all_tied_weights_keys
         for binding in self._bindings[layer_name]:
             first = binding.slot
             on_disk = any(get_device(self.device_map, slot.name) == "disk" for slot in (first, *binding.tied))
             for attribute, tensor in self._loader.read(binding, self._device(first.name)).items():
-                named[first.beside(attribute)] = tensor
+                state_dict[first.beside(attribute)] = tensor
                 for slot in binding.tied:
                     name = slot.name + attribute.removeprefix(first.attribute)
-                    if on_disk:  # the index of offloaded tensors knows no ties
+                    if on_disk:  # the disk offload index does not support tied weights
                         ties.pop(name, None)
                     if name not in ties:
-                        named[name] = tensor.to(self._device(slot.name))
-        return named
+                        state_dict[name] = tensor.to(self._device(slot.name))
+        return state_dict
 
     def _device(self, name: str) -> torch.device:
         return torch.device(get_device(self.device_map, name, valid_torch_device=True))
@@ -80,8 +80,8 @@ class TransformersLoaderAdapter(WeightConverter):  # type: ignore[misc]
         mark(self._library.model)
 
 
-def _prepare(model: Any, binding: Binding) -> None:
-    """Swap in quantized layers with blank tensors, and list the parameters that transformers is to tie."""
+def _install_empty(model: Any, binding: Binding) -> None:
+    """Install quantized layers with meta tensors, and update the list of parameters that transformers will tie."""
     ties, first = model.all_tied_weights_keys, binding.slot
     for slot in (first, *binding.tied):
         ties.pop(slot.name, None)
@@ -97,12 +97,12 @@ def _first_attribute(binding: Binding) -> str:
     return binding.packed.names[0] if binding.packed else binding.slot.attribute
 
 
-def _stored_names(converted: QuantizedCheckpoint, name: str) -> list[str]:
-    return [part.name for part in converted.parts.get(name, {}).values()]
+def _stored_names(checkpoint: QuantizedCheckpoint, name: str) -> list[str]:
+    return [part.name for part in checkpoint.parts.get(name, {}).values()]
 
 
 def _keep_in_float32(model: Any) -> None:
-    """Tensors are read in the dtype that the blank model gives them, so its exceptions are applied first."""
+    """Apply `_keep_in_fp32_modules` to the empty model, because tensors are read in the dtypes that it has."""
     for pattern, dtype in model._get_dtype_plan(model.config.dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():

@@ -1,4 +1,4 @@
-"""`qconvert.from_pretrained` for transformers: choosing the class, and opening any layout with our quantizer."""
+"""`qconvert.from_pretrained` for transformers: picks the model class and loads any layout with our quantizer."""
 
 import copy
 from pathlib import Path
@@ -9,68 +9,70 @@ import transformers
 
 from qconvert.checkpoint.folder import USUAL_ENTRIES
 from qconvert.errors import QConvertError, first_line
-from qconvert.integrations.library import require_whole
+from qconvert.integrations.library import require_no_missing_keys
 from qconvert.integrations.quantizers import loading_from
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.weights.quantized import TORCH_DTYPES
 
 
-def from_pretrained(converted: QuantizedCheckpoint, folder: Path, options: dict[str, Any]) -> Any:
-    own = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
-    trust = options.pop("trust_remote_code", False)
+def from_pretrained(checkpoint: QuantizedCheckpoint, folder: Path, options: dict[str, Any]) -> Any:
+    dtype_options = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+    trust_remote_code = options.pop("trust_remote_code", False)
     if (config := options.pop("config", None)) is None or isinstance(config, str | Path):
         try:
             config, options = transformers.AutoConfig.from_pretrained(
-                config or folder, return_unused_kwargs=True, trust_remote_code=trust, **options
+                config or folder, return_unused_kwargs=True, trust_remote_code=trust_remote_code, **options
             )
         except (OSError, ValueError) as error:
             raise QConvertError(f"transformers cannot open the config of {folder}: {first_line(error)}") from error
         options.pop("name_or_path", None)
-    kind = _model_class(config, folder, trust)
-    return load_model(converted, kind, config, trust_remote_code=trust, **own, **options)
+    cls = _model_class(config, folder, trust_remote_code)
+    return load_model(checkpoint, cls, config, trust_remote_code=trust_remote_code, **dtype_options, **options)
 
 
-def load_model(converted: QuantizedCheckpoint, kind: Any, config: Any, **options: Any) -> Any:
-    """`kind.from_pretrained` for a file or folder of any layout, which must hold all of the model."""
+def load_model(checkpoint: QuantizedCheckpoint, cls: Any, config: Any, **options: Any) -> Any:
+    """`cls.from_pretrained` for a file or folder in any layout. Missing weights are an error."""
     config = copy.deepcopy(config)
     config.quantization_config = {"quant_method": "qconvert"}
-    if config.dtype is None:  # or transformers might take a scale's dtype for the model's
-        config.dtype = next(TORCH_DTYPES[entry.source.dtype] for entry in converted.entries.values() if entry.qspec)
-    wants_info = options.pop("output_loading_info", False)
-    usual = any((converted.path / name).is_file() for name in USUAL_ENTRIES)  # and no variant, such as fp16
-    with loading_from(converted):
-        if usual and not _has_adapter(converted):
-            model, info = kind.from_pretrained(str(converted.path), config=config, output_loading_info=True, **options)
+    if config.dtype is None:  # otherwise transformers might infer the model's dtype from a scale
+        config.dtype = next(TORCH_DTYPES[entry.source.dtype] for entry in checkpoint.entries.values() if entry.qspec)
+    return_info = options.pop("output_loading_info", False)
+    standard_names = any((checkpoint.path / name).is_file() for name in USUAL_ENTRIES)  # not a variant such as fp16
+    with loading_from(checkpoint):
+        if standard_names and not _has_adapter(checkpoint):
+            model, info = cls.from_pretrained(str(checkpoint.path), config=config, output_loading_info=True, **options)
         else:
-            model, info = _by_names_alone(converted, kind, config, options)
-    require_whole(converted, model, info["missing_keys"])
-    return (model, info) if wants_info else model
+            model, info = _load_without_files(checkpoint, cls, config, options)
+    require_no_missing_keys(checkpoint, model, info["missing_keys"])
+    return (model, info) if return_info else model
 
 
-def _has_adapter(converted: QuantizedCheckpoint) -> bool:
-    """Whether low-rank pairs lie beside the weights as LoRA, which transformers would apply a second time."""
-    return not converted.layout.holds_extras and any(r.qspec and r.qspec.rank for r in converted.entries.values())
+def _has_adapter(checkpoint: QuantizedCheckpoint) -> bool:
+    """Whether low-rank corrections are stored as a LoRA adapter, which transformers would apply a second time."""
+    return not checkpoint.layout.holds_extras and any(e.qspec and e.qspec.rank for e in checkpoint.entries.values())
 
 
-def _by_names_alone(converted: QuantizedCheckpoint, kind: Any, config: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    """Without showing transformers the files."""
-    folder = converted.path if converted.path.is_dir() else converted.path.parent
+def _load_without_files(
+    checkpoint: QuantizedCheckpoint, cls: Any, config: Any, options: dict[str, Any]
+) -> tuple[Any, Any]:
+    """Give transformers a state dict of placeholders instead of a path. Our quantizer still reads the real files."""
+    folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
     if (folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():
         options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(folder))
-    names = dict.fromkeys((name for header in converted.headers for name in header.tensors), torch.empty(0))
-    model, info = kind.from_pretrained(None, config=config, state_dict=names, output_loading_info=True, **options)
-    model.name_or_path = model.config.name_or_path = str(converted.path)
+    names = dict.fromkeys((name for header in checkpoint.headers for name in header.tensors), torch.empty(0))
+    model, info = cls.from_pretrained(None, config=config, state_dict=names, output_loading_info=True, **options)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.path)
     return model, info
 
 
-def _model_class(config: Any, folder: Path, trust: bool) -> Any:
+def _model_class(config: Any, folder: Path, trust_remote_code: bool) -> Any:
     name = next(iter(config.architectures or ()), None)
-    shipped = [key for key, code in getattr(config, "auto_map", {}).items() if str(code).endswith(f".{name}")]
-    if shipped and trust:
-        return getattr(transformers, shipped[0])
+    remote_classes = [key for key, code in getattr(config, "auto_map", {}).items() if str(code).endswith(f".{name}")]
+    if remote_classes and trust_remote_code:
+        return getattr(transformers, remote_classes[0])
     if name is None:
         return transformers.AutoModel
     if not hasattr(transformers, name):
-        hint = "Pass trust_remote_code=True to run the folder's code" if shipped else "Build it, and use load_into"
+        hint = "Pass trust_remote_code=True to run its code" if remote_classes else "Build it and use load_into"
         raise QConvertError(f"{folder} holds a {name}, which transformers {transformers.__version__} lacks. {hint}.")
     return getattr(transformers, name)

@@ -1,6 +1,7 @@
-"""What transformers finds under `quant_method: qconvert`.
+"""The transformers quantizer and config for `quant_method: qconvert`.
 
-This is imported while transformers itself is, so all that needs its models is imported late.
+This module is imported while transformers is being imported, so imports that need its model classes are deferred.
+Pickled models refer to these classes by module and name.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qconvert.integrations.quantizers import NOT_SAVED, checkpoint_of, require_converted
+from qconvert.integrations.quantizers import CANNOT_SAVE, checkpoint_being_loaded, require_pre_quantized
 
 
 class Config(QuantizationConfigMixin):  # type: ignore[misc]
@@ -21,33 +22,33 @@ class Config(QuantizationConfigMixin):  # type: ignore[misc]
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = True
     is_compileable = True
+    _adapter: Any = None  # set only while a model is loading
 
     def __init__(self, quantization_config: Config, pre_quantized: bool = True, **kwargs: Any) -> None:
-        require_converted(pre_quantized)
+        require_pre_quantized(pre_quantized)
         super().__init__(quantization_config, **kwargs)
-        self._feed: Any = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        """Called again once a `device_map` such as "auto" has been worked out."""
-        if self._feed:
-            self._feed.device_map = device_map
+        """transformers calls this again after it has resolved a `device_map` such as "auto"."""
+        if self._adapter:
+            self._adapter.device_map = device_map
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, device_map: Any = None, **kwargs: Any
     ) -> None:
         from qconvert.integrations.transformers_adapter import TransformersLoaderAdapter
 
-        self._feed = TransformersLoaderAdapter(model, checkpoint_of(checkpoint_files), device_map)
-        # For a checkpoint that is "pre-quantized", transformers would read every tensor ahead, beside our own copy.
+        self._adapter = TransformersLoaderAdapter(model, checkpoint_being_loaded(checkpoint_files), device_map)
+        # With `pre_quantized` set, transformers would prefetch every tensor, so each would be in memory twice.
         self.pre_quantized = False
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
-        return [self._feed] if self._feed else weight_conversions
+        return [self._adapter] if self._adapter else weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        self._feed.finish()
-        self._feed, self.pre_quantized = None, True
-        model.is_quantized = False  # transformers takes it to mean that `.half()` and training would do harm
+        self._adapter.finish()
+        self._adapter, self.pre_quantized = None, True
+        model.is_quantized = False  # otherwise transformers refuses `.half()` and training, which our layers support
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
@@ -57,7 +58,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return model.to(dtype) if dtype else model
 
     def is_serializable(self) -> bool:
-        logging.get_logger("transformers.quantizers").warning(NOT_SAVED)
+        logging.get_logger("transformers.quantizers").warning(CANNOT_SAVE)
         return False
 
 

@@ -1,4 +1,4 @@
-"""Small random models of diffusers, against the twins that it loads from ordinary checkpoints."""
+"""Small random models of diffusers, compared with float models loaded from the dequantized checkpoints."""
 
 import json
 import shutil
@@ -33,30 +33,30 @@ def output(model):
     with torch.no_grad():
         if isinstance(model, diffusers.UNet2DModel):
             return model(noise(2, 3, 8, 8), 10).sample
-        places = {"img_ids": torch.zeros(6, 3), "txt_ids": torch.zeros(4, 3)}
-        return model(noise(1, 6, 32), noise(1, 4, 32), noise(1, 32), torch.ones(1), **places).sample
+        positions = {"img_ids": torch.zeros(6, 3), "txt_ids": torch.zeros(4, 3)}
+        return model(noise(1, 6, 32), noise(1, 4, 32), noise(1, 32), torch.ones(1), **positions).sample
 
 
 @pytest.mark.parametrize(("build", "options"), [(unet, {}), (flux, {"rank": 2})])
-def test_each_way_to_load_gives_the_twins_output(build, options):
-    kind = type(original := build())
+def test_each_way_to_load_matches_the_dequantized_model(build, options):
+    model_class = type(original := build())
     original.save_pretrained("original", max_shard_size="100KB" if build is flux else "1GB")
     path = convert("original", **options)
     with torch.device("meta"):
-        blank = build()
-    models = [qconvert.from_pretrained(path), kind.from_pretrained(path), qconvert.load_into(blank, path)]
-    twin = twin_of(path, models[0])
-    records = json.loads((path / "qconvert.json").read_text())["tensors"]
+        empty = build()
+    models = [qconvert.from_pretrained(path), model_class.from_pretrained(path), qconvert.load_into(empty, path)]
+    reference = twin_of(path, models[0])
+    entries = json.loads((path / "qconvert.json").read_text())["tensors"]
     for model in models:
-        assert quantized_names(model) == {name for name, record in records.items() if record["scheme"]}
-        assert_near(output(model), output(twin))
+        assert quantized_names(model) == {name for name, entry in entries.items() if entry["scheme"]}
+        assert_near(output(model), output(reference))
         with pytest.raises(ValueError, match="not serializable"):
             model.save_pretrained("again")
         model.dequantize().save_pretrained("again")
-        torch.testing.assert_close(kind.from_pretrained("again").state_dict(), twin.state_dict())
+        torch.testing.assert_close(model_class.from_pretrained("again").state_dict(), reference.state_dict())
 
 
-def test_another_layout():
+def test_the_awq_layout():
     model = qconvert.from_pretrained(path := convert(saved(flux()), layout="awq"))
     assert quantized_names(model) and model.config._name_or_path == str(path)
     assert_near(output(model), output(twin_of(path, model)))
@@ -65,11 +65,11 @@ def test_another_layout():
 def test_scales_keep_their_precision_in_a_16_bit_model_and_on_disk():
     path = convert(saved(flux()), scheme="int8-row")
     exact = qconvert.from_pretrained(path)
-    places = {name: "disk" if "single" in name else "cpu" for name, _ in exact.named_children()}
+    device_map = {name: "disk" if "single" in name else "cpu" for name, _ in exact.named_children()}
     models = [
         qconvert.from_pretrained(path).to(torch.bfloat16),
         qconvert.from_pretrained(path, torch_dtype=torch.bfloat16),
-        type(exact).from_pretrained(path, torch_dtype=torch.bfloat16, device_map=places, offload_folder="offload"),
+        type(exact).from_pretrained(path, torch_dtype=torch.bfloat16, device_map=device_map, offload_folder="offload"),
     ]
     assert models[2].single_transformer_blocks[0].proj_out.weight_codes.is_meta
     for model in models:
@@ -84,14 +84,14 @@ def test_a_pipeline_with_a_converted_component():
     pipeline = qconvert.from_pretrained("pipeline")
     assert quantized_names(pipeline.unet) == quantized_names(qconvert.from_pretrained("pipeline", subfolder="unet"))
     assert quantized_names(pipeline.unet)
-    twin = diffusers.DDIMPipeline(twin_of(Path("pipeline/unet"), pipeline.unet), pipeline.scheduler)
+    reference = diffusers.DDIMPipeline(twin_of(Path("pipeline/unet"), pipeline.unet), pipeline.scheduler)
     images = (
-        p(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images for p in (pipeline, twin)
+        p(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images for p in (pipeline, reference)
     )
     assert_near(*map(torch.from_numpy, images), 1e-3)
 
 
-def test_damage_is_refused_by_diffusers_own_loader():
+def test_corruption_is_detected_by_diffusers_own_loader():
     path = convert(saved(flux()))
     flip_in_tensor(path / "diffusion_pytorch_model.safetensors", "transformer_blocks.0.attn.to_q.weight")
     with pytest.raises(qconvert.IntegrityError, match="to_q"):

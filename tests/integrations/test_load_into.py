@@ -1,4 +1,4 @@
-"""Plain torch modules, against the same modules with the decoded weights."""
+"""Plain torch modules, compared with the same modules holding the dequantized weights."""
 
 import copy
 import io
@@ -13,7 +13,7 @@ import qconvert
 from tests.support.checkpoints import flip_in_tensor, relative_error, resave
 from tests.support.tiny_models import Mixed, assert_near, convert, held_bytes, loaded_pair, mlp, quantized_names
 
-LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 @pytest.mark.parametrize(
@@ -28,51 +28,51 @@ LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
     ],
     ids=str,
 )
-def test_a_meta_model_gives_its_twins_output_and_holds_only_the_file(options):
-    model, twin, path = loaded_pair(mlp, **options)
+def test_a_meta_model_matches_the_dequantized_model_and_is_no_larger_than_the_file(options):
+    model, reference, path = loaded_pair(mlp, **options)
     x = torch.randn(5, 128)
-    assert_near(model(x), twin(x))
+    assert_near(model(x), reference(x))
     assert quantized_names(model) == {"0.weight", "3.weight"}
     assert held_bytes(model) < path.stat().st_size
 
 
 def test_any_rank_and_any_strides():
-    model, twin, _ = loaded_pair(mlp)
+    model, reference, _ = loaded_pair(mlp)
     for x in (torch.randn(128), torch.randn(2, 3, 4, 128), torch.randn(128, 7).T, torch.randn(3, 256)[:, ::2]):
-        assert_near(model(x), twin(x))
+        assert_near(model(x), reference(x))
     assert model(torch.randn(2, 0, 128)).shape == (2, 0, 64)
 
 
-@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_casts_change_the_output_and_nothing_that_is_stored(dtype):
-    model, twin, _ = loaded_pair(mlp, scheme="int8-row", rank=2)
+    model, reference, _ = loaded_pair(mlp, scheme="int8-row", rank=2)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items() if "weight_" in name}
     model.half().double().type(torch.bfloat16).to(dtype)
     after = model.state_dict()
     assert all(after[name].dtype == t.dtype and torch.equal(after[name], t) for name, t in before.items())
     assert model[0].weight.dtype == dtype
     x = torch.randn(5, 128).to(dtype)
-    assert_near(model(x), twin.bfloat16().to(dtype)(x), LIMITS[torch.bfloat16])
+    assert_near(model(x), reference.bfloat16().to(dtype)(x), TOLERANCES[torch.bfloat16])
 
 
-@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_the_model_decides_the_dtype(dtype):
-    _, twin, path = loaded_pair(mlp)
+    _, reference, path = loaded_pair(mlp)
     model, x = qconvert.load_into(mlp().to(dtype), path), torch.randn(5, 128).to(dtype)
-    assert_near(model(x), twin.to(dtype)(x), LIMITS[dtype])
+    assert_near(model(x), reference.to(dtype)(x), TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(("scheme", "kind"), [("int8-row", "int8"), ("fp8", "fp8")])
-def test_inputs_are_rounded_if_the_conversion_asked_for_it(scheme, kind):
-    model, twin, _ = loaded_pair(mlp, scheme=scheme, activations=kind)
+def test_activations_are_quantized_if_the_conversion_asked_for_it(scheme, kind):
+    model, reference, _ = loaded_pair(mlp, scheme=scheme, activations=kind)
     x = torch.randn(64, 128)
-    assert 1e-3 < relative_error(model(x), twin(x)) < 0.1
+    assert 1e-3 < relative_error(model(x), reference(x)) < 0.1
 
 
 def test_autocast():
-    model, twin, _ = loaded_pair(mlp)
+    model, reference, _ = loaded_pair(mlp)
     with torch.autocast("cpu", torch.bfloat16):
-        assert_near(model(x := torch.randn(5, 128)), twin(x), LIMITS[torch.bfloat16])
+        assert_near(model(x := torch.randn(5, 128)), reference(x), TOLERANCES[torch.bfloat16])
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -90,7 +90,7 @@ def test_state_dicts_round_trip(assign):
         loaded_pair(mlp, scheme="fp4")[0].load_state_dict(torch.load("state.pt"))
 
 
-def test_copies_and_pickles_are_whole_and_independent():
+def test_copies_and_pickles_are_complete_and_independent():
     model, _, _ = loaded_pair(mlp)
     expected = model(x := torch.randn(5, 128))
     torch.save(model, stream := io.BytesIO())
@@ -103,38 +103,43 @@ def test_copies_and_pickles_are_whole_and_independent():
 
 
 def test_gradients_reach_the_input_and_the_float_parameters():
-    model, twin, _ = loaded_pair(mlp, rank=2)
+    model, reference, _ = loaded_pair(mlp, rank=2)
     x = torch.randn(2, 5, 128, requires_grad=True)
-    found, expected = (torch.autograd.grad(m(x).square().sum(), [x, m[0].bias, m[2].weight]) for m in (model, twin))
+    found, expected = (
+        torch.autograd.grad(m(x).square().sum(), [x, m[0].bias, m[2].weight]) for m in (model, reference)
+    )
     for pair in zip(found, expected, strict=True):
         assert_near(*pair)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_attention_convolutions_embeddings_and_code_that_reads_weights(mode):
-    model, twin, _ = loaded_pair(Mixed, set={"embed": "int8-row", "head": "nf4"})
-    assert quantized_names(model) == {name for name, tensor in twin.named_parameters() if tensor.dim() > 1}
+    model, reference, _ = loaded_pair(Mixed, set={"embed": "int8-row", "head": "nf4"})
+    assert quantized_names(model) == {name for name, tensor in reference.named_parameters() if tensor.dim() > 1}
     with mode():
-        assert_near(model(tokens := torch.randint(50, (2, 9))), twin(tokens))
+        assert_near(model(tokens := torch.randint(50, (2, 9))), reference(tokens))
 
 
 def test_compiles_as_one_graph_and_trains():
-    model, twin, _ = loaded_pair(Mixed, set={"embed": "int8-row"})
+    model, reference, _ = loaded_pair(Mixed, set={"embed": "int8-row"})
     tokens = torch.randint(50, (2, 9))
-    found, expected = torch.compile(model.train(), fullgraph=True, backend="aot_eager")(tokens), twin.train()(tokens)
+    found, expected = (
+        torch.compile(model.train(), fullgraph=True, backend="aot_eager")(tokens),
+        reference.train()(tokens),
+    )
     assert_near(found, expected)
     for output in (found, expected):
         output.square().sum().backward()
-    assert_near(model.block.norm1.weight.grad, twin.block.norm1.weight.grad)
+    assert_near(model.block.norm1.weight.grad, reference.block.norm1.weight.grad)
 
 
 def test_a_weight_can_be_read_but_not_written():
-    model, twin, _ = loaded_pair(mlp)
+    model, reference, _ = loaded_pair(mlp)
     weight = model[0].weight
     assert isinstance(model[0], nn.Linear) and isinstance(weight, nn.Parameter)
     assert (weight.shape, weight.dtype, weight.device.type) == ((96, 128), torch.float32, "cpu")
-    assert torch.equal(weight.detach().cpu(), twin[0].weight)
-    assert torch.equal(torch.cat([weight, weight])[96:], twin[0].weight)
+    assert torch.equal(weight.detach().cpu(), reference[0].weight)
+    assert torch.equal(torch.cat([weight, weight])[96:], reference[0].weight)
     assert "QuantizedLinear(in_features=128, out_features=96, bias=True, scheme=nf4)" in repr(model)
     weight.requires_grad = False
     for write in (
@@ -142,7 +147,7 @@ def test_a_weight_can_be_read_but_not_written():
         lambda: weight.__iadd__(1),
         lambda: weight.__setitem__(0, 1.0),
         lambda: setattr(weight, "data", torch.zeros(96, 128)),
-        lambda: torch.add(twin[0].weight.data, 1, out=weight),
+        lambda: torch.add(reference[0].weight.data, 1, out=weight),
         weight.requires_grad_,
         weight.data_ptr,
         model[0].reset_parameters,
@@ -179,7 +184,7 @@ def test_ties_survive_loading_and_dequantizing(quantized):
     assert torch.equal(model["embed"].weight, table)
 
 
-def test_a_tie_comes_apart_if_only_one_side_was_quantized():
+def test_weights_are_untied_if_only_one_side_was_quantized():
     state = {name: tensor.clone() for name, tensor in tied().state_dict().items()}
     save_file(state, "original.safetensors")
     model = qconvert.load_into(tied(), convert("original.safetensors", set="lm_head=nf4"))
@@ -187,13 +192,13 @@ def test_a_tie_comes_apart_if_only_one_side_was_quantized():
     assert torch.equal(model["embed"].weight, state["embed.weight"])
 
 
-def test_dequantizing_gives_the_twin_and_keeps_hooks():
-    model, twin, _ = loaded_pair(Mixed, set={"embed": "int8-row"})
+def test_dequantizing_gives_the_float_model_and_keeps_hooks():
+    model, reference, _ = loaded_pair(Mixed, set={"embed": "int8-row"})
     calls = []
     model.conv.register_forward_hook(lambda *_: calls.append(1))
     assert qconvert.dequantize_model(model) is model
-    assert [type(module) for module in model.modules()] == [type(module) for module in twin.modules()]
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert [type(module) for module in model.modules()] == [type(module) for module in reference.modules()]
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
     assert list(model.conv.state_dict()) == ["weight", "bias"]
     model(torch.randint(50, (2, 9))).sum().backward()
     assert calls == [1] and model.conv.weight.grad is not None
@@ -201,19 +206,19 @@ def test_dequantizing_gives_the_twin_and_keeps_hooks():
 
 def test_the_model_may_be_a_layer_and_may_be_loaded_again():
     model, _, _ = loaded_pair(lambda: nn.Linear(64, 32))
-    _, twin, path = loaded_pair(lambda: nn.Linear(64, 32), scheme="int8-row")
+    _, reference, path = loaded_pair(lambda: nn.Linear(64, 32), scheme="int8-row")
     qconvert.load_into(torch.compile(model, backend="eager"), path, device="cpu")
-    assert_near(model(x := torch.randn(64)), twin(x))
+    assert_near(model(x := torch.randn(64)), reference(x))
     assert "weight_scale_scale" not in model.state_dict()
 
 
-def test_a_recurrent_layer_holds_floats_and_says_so():
+def test_a_recurrent_layer_is_dequantized_with_a_warning():
     with pytest.warns(UserWarning, match="cannot use weight_hh_l0, weight_ih_l0 as quantized"):
-        model, twin, _ = loaded_pair(lambda: nn.LSTM(32, 32))
-    assert_near(model(x := torch.randn(4, 32))[0], twin(x)[0])
+        model, reference, _ = loaded_pair(lambda: nn.LSTM(32, 32))
+    assert_near(model(x := torch.randn(4, 32))[0], reference(x)[0])
 
 
-def test_batch_norm_does_without_its_counter():
+def test_batch_norm_loads_without_num_batches_tracked():
     def build():
         return nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16))
 
@@ -231,7 +236,7 @@ def with_unsaved_buffer():
     return model
 
 
-def damaged(change):
+def corrupted(change):
     def build():
         change(Path("converted.safetensors"))
         return mlp()
@@ -246,10 +251,10 @@ def damaged(change):
         (lambda: mlp()[:3], qconvert.QConvertError, "no place for 3.weight"),
         (lambda: mlp()[:3].append(nn.Linear(96, 8)), qconvert.QConvertError, r"\[64, 96\] in the checkpoint"),
         (with_unsaved_buffer, qconvert.QConvertError, "1.table is on the meta device"),
-        (damaged(lambda file: flip_in_tensor(file, "3.weight")), qconvert.IntegrityError, "3.weight .* checksum"),
-        (damaged(lambda file: flip_in_tensor(file, "2.bias")), qconvert.IntegrityError, "2.bias .* checksum"),
-        (damaged(lambda file: resave(file, lambda t: t.pop("0.weight_scale"))), qconvert.IntegrityError, "missing"),
-        (damaged(lambda file: resave(file, lambda t: t.update(x=torch.ones(1)))), qconvert.IntegrityError, "holds x"),
+        (corrupted(lambda file: flip_in_tensor(file, "3.weight")), qconvert.IntegrityError, "3.weight .* checksum"),
+        (corrupted(lambda file: flip_in_tensor(file, "2.bias")), qconvert.IntegrityError, "2.bias .* checksum"),
+        (corrupted(lambda file: resave(file, lambda t: t.pop("0.weight_scale"))), qconvert.IntegrityError, "missing"),
+        (corrupted(lambda file: resave(file, lambda t: t.update(x=torch.ones(1)))), qconvert.IntegrityError, "holds x"),
     ],
 )
 def test_a_load_that_fails_says_why_and_changes_nothing(build, error, message):

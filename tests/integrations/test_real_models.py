@@ -1,4 +1,4 @@
-"""Real checkpoints from the Hub, run quantized beside their dequantized twins."""
+"""Real checkpoints from the Hub, run quantized and compared with their dequantized versions."""
 
 import pytest
 import torch
@@ -8,11 +8,11 @@ from tests.support.tiny_models import assert_near, held_bytes, logits, quantized
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.hub
-QUICK = {"method": "rtn", "balance": True, "device": "cpu"}
+FAST_OPTIONS = {"method": "rtn", "balance": True, "device": "cpu"}
 
 
-def test_smollm2_instruct_answers_as_its_twin_does():
-    report = qconvert.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", **QUICK)
+def test_smollm2_instruct_answers_like_the_dequantized_model():
+    report = qconvert.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", **FAST_OPTIONS)
     model = qconvert.from_pretrained(report.path)
     assert model.dtype == torch.bfloat16 and len(quantized_names(model)) == 210
     assert held_bytes(model) < 1.001 * report.stored_bytes
@@ -20,18 +20,18 @@ def test_smollm2_instruct_answers_as_its_twin_does():
     tokenizer = transformers.AutoTokenizer.from_pretrained(report.path)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    twin = twin_of(report.path, model.float())
-    answer, expected = (m.generate(**prompt, max_new_tokens=7, do_sample=False) for m in (model, twin))
+    reference = twin_of(report.path, model.float())
+    answer, expected = (m.generate(**prompt, max_new_tokens=7, do_sample=False) for m in (model, reference))
     assert torch.equal(answer, expected) and "Paris" in tokenizer.decode(answer[0])
-    assert_near(logits(model, answer), logits(twin, answer))
+    assert_near(logits(model, answer), logits(reference, answer))
 
 
 def test_gpt2_whose_checkpoint_has_no_prefix_and_holds_masks():
-    path = qconvert.quantize("openai-community/gpt2", set="wte=int8-row", **QUICK).path
+    path = qconvert.quantize("openai-community/gpt2", set="wte=int8-row", **FAST_OPTIONS).path
     with torch.device("meta"):
-        blank = transformers.GPT2LMHeadModel(transformers.AutoConfig.from_pretrained(path))
-    models = [qconvert.load_into(blank, path).eval(), transformers.AutoModelForCausalLM.from_pretrained(path)]
-    expected = logits(twin_of(path, blank))
+        empty = transformers.GPT2LMHeadModel(transformers.AutoConfig.from_pretrained(path))
+    models = [qconvert.load_into(empty, path).eval(), transformers.AutoModelForCausalLM.from_pretrained(path)]
+    expected = logits(twin_of(path, empty))
     for model in models:
         assert len(quantized_names(model)) == 48 + 2
         assert_near(logits(model), expected)
@@ -40,7 +40,7 @@ def test_gpt2_whose_checkpoint_has_no_prefix_and_holds_masks():
 
 
 def test_resnet_with_quantized_convolutions():
-    model = qconvert.from_pretrained(path := qconvert.quantize("microsoft/resnet-50", **QUICK).path)
-    assert len(quantized_names(model)) == 34  # of 53: the smallest are kept
+    model = qconvert.from_pretrained(path := qconvert.quantize("microsoft/resnet-50", **FAST_OPTIONS).path)
+    assert len(quantized_names(model)) == 34  # of 53: the smallest stay unquantized
     images = torch.randn(2, 3, 96, 96)
     assert_near(logits(model, images), logits(twin_of(path, model), images))

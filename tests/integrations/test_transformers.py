@@ -1,4 +1,4 @@
-"""Small random models of transformers, against the twins that it loads from ordinary checkpoints."""
+"""Small random models of transformers, compared with float models loaded from the dequantized checkpoints."""
 
 import copy
 import pickle
@@ -41,7 +41,7 @@ def file_bytes(path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("model_type", "options"),
     [
         ("llama", {}),
         ("llama", TIED),
@@ -56,21 +56,21 @@ def file_bytes(path):
     ],
     ids=str,
 )
-def test_each_way_to_load_gives_the_twins_logits_and_holds_only_the_file(kind, options):
-    path = language_model(kind, **options)
+def test_each_way_to_load_matches_the_dequantized_model_and_is_no_larger_than_the_file(model_type, options):
+    path = language_model(model_type, **options)
     models = [qconvert.from_pretrained(path), Auto.from_pretrained(path), on_meta(path)]
-    twin = twin_of(path, models[0])
+    reference = twin_of(path, models[0])
     for model in models:
-        assert_near(logits(model), logits(twin))
+        assert_near(logits(model), logits(reference))
         assert held_bytes(model) < file_bytes(path)
         assert all(isinstance(m, Experts) for name, m in model.named_modules() if name.endswith("experts"))
         qconvert.dequantize_model(model)
-        torch.testing.assert_close(model.state_dict(), twin.state_dict())
-        assert_near(logits(model), logits(twin))
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+        assert_near(logits(model), logits(reference))
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("model_type", "options"),
     [
         ("llama4_text", {}),
         ("qwen3_moe", {"fused": True, "scheme": "fp8-block"}),
@@ -78,22 +78,22 @@ def test_each_way_to_load_gives_the_twins_logits_and_holds_only_the_file(kind, o
     ],
     ids=str,
 )
-def test_experts_that_cannot_be_routed_are_decoded_as_they_are_used(kind, options):
-    model = qconvert.from_pretrained(path := language_model(kind, **options))
+def test_experts_without_a_routed_matmul_are_dequantized_on_each_use(model_type, options):
+    model = qconvert.from_pretrained(path := language_model(model_type, **options))
     assert any(name.endswith("experts.gate_up_proj") for name in quantized_names(model))
     assert_near(logits(model), logits(twin_of(path, model)))
 
 
-def test_a_stack_with_a_kept_expert_holds_floats_and_says_so():
+def test_stacked_experts_with_a_skipped_one_are_dequantized_with_a_warning():
     path = language_model("mixtral", skip="*.0.*.experts.3.w2")
     with pytest.warns(UserWarning, match="cannot use model.layers.0.mlp.experts.down_proj as quantized"):
         model = qconvert.from_pretrained(path)
     assert_near(logits(model), logits(twin_of(path, model)))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mixtral"])
-def test_another_layout_with_folded_balance(kind):
-    path = language_model(kind, layout="awq")
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mixtral"])
+def test_the_awq_layout_with_folded_balance_scales(model_type):
+    path = language_model(model_type, layout="awq")
     assert '"fold"' in (path / "qconvert.json").read_text()
     for model in (qconvert.from_pretrained(path), on_meta(path)):
         assert "model.layers.0.self_attn.q_proj.weight" in quantized_names(model)
@@ -101,7 +101,7 @@ def test_another_layout_with_folded_balance(kind):
 
 
 @pytest.mark.parametrize("layout", [name for name, layout in LAYOUTS.items() if not layout.one_file])
-def test_every_layout_and_its_low_rank_adapter_which_counts_once(layout):
+def test_every_layout_loads_and_applies_its_low_rank_adapter_once(layout):
     rank = 0 if LAYOUTS[layout].adapter_folder is None else 2
     path = language_model("llama", config={"hidden_size": 128, "head_dim": 64}, layout=layout, rank=rank)
     model = qconvert.from_pretrained(path)
@@ -109,7 +109,7 @@ def test_every_layout_and_its_low_rank_adapter_which_counts_once(layout):
     assert_near(logits(model), logits(twin_of(path, model)))
 
 
-def test_a_fused_projection_is_cut_where_the_model_has_three():
+def test_a_fused_qkv_projection_is_split_into_three():
     config = transformers.AutoConfig.for_model(
         "nomic_bert", vocab_size=128, hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=4
     )
@@ -136,12 +136,12 @@ def test_a_vision_model_whose_experts_are_stored_transposed():
     assert_near(logits(model), logits(twin_of(path, model)))
 
 
-def test_any_other_rearrangement_is_done_on_floats():
+def test_other_weight_conversions_are_applied_to_dequantized_weights():
     from transformers.conversion_mapping import register_checkpoint_conversion_mapping
     from transformers.core_model_loading import Concatenate, WeightConverter
 
     class Joined(transformers.Phi3ForCausalLM):
-        """Takes Llama's checkpoints."""
+        """Loads Llama checkpoints by fusing their projections."""
 
     joins = [(["q_proj", "k_proj", "v_proj"], "qkv_proj"), (["gate_proj", "up_proj"], "gate_up_proj")]
     register_checkpoint_conversion_mapping("Joined", [WeightConverter(*join, [Concatenate(0)]) for join in joins])
@@ -156,14 +156,14 @@ def test_t5_reads_its_weights_dtype_and_keeps_wo_in_float32(dtype):
     config = transformers.T5Config(vocab_size=128, d_model=64, d_ff=128, d_kv=16, num_layers=1, num_heads=4)
     path = convert(saved(transformers.T5ForConditionalGeneration(config)), scheme="int8-row", set="shared=int8-row")
     model = qconvert.from_pretrained(path, dtype=dtype)
-    twin = twin_of(path, model)
-    for name, parameter in twin.named_parameters():
+    reference = twin_of(path, model)
+    for name, parameter in reference.named_parameters():
         assert model.get_parameter(name).dtype == parameter.dtype
     assert model.encoder.block[0].layer[1].DenseReluDense.wi.weight_scale.dtype == torch.float32
-    assert_near(*(m(TOKENS, decoder_input_ids=TOKENS).logits for m in (model, twin)), 0.03)
+    assert_near(*(m(TOKENS, decoder_input_ids=TOKENS).logits for m in (model, reference)), 0.03)
 
 
-def test_a_lone_file_with_a_config_beside_it():
+def test_a_single_file_with_a_config_beside_it():
     language_model("llama")
     transformers.GenerationConfig(max_new_tokens=3).save_pretrained("original")
     model = qconvert.from_pretrained(convert("original/model.safetensors"))
@@ -171,22 +171,22 @@ def test_a_lone_file_with_a_config_beside_it():
     assert_near(logits(model), logits(twin_of(Path("converted"), model)))
 
 
-def test_generate_casts_copies_and_tying_again():
+def test_generate_after_retying_copying_and_casting():
     model = qconvert.from_pretrained(path := language_model("llama", **TIED), attn_implementation="eager")
-    twin = twin_of(path, model)
+    reference = twin_of(path, model)
     assert model.config._attn_implementation == "eager"
     model.tie_weights()
     assert model.lm_head.weight_codes is model.model.embed_tokens.weight_codes
-    expected = twin.generate(TOKENS, max_new_tokens=8)
+    expected = reference.generate(TOKENS, max_new_tokens=8)
     for other in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(other.generate(TOKENS, max_new_tokens=8), expected)
-    assert_near(logits(model.half()), logits(twin.half()), 0.01)
+    assert_near(logits(model.half()), logits(reference.half()), 0.01)
     assert model.lm_head.weight_scale.dtype == torch.float32
 
 
-@pytest.mark.parametrize(("kind", "options"), [("gemma3_text", TIED), ("mixtral", {}), ("gpt_oss", {})])
-def test_compiles_as_one_graph(kind, options):
-    model = qconvert.from_pretrained(language_model(kind, **options))
+@pytest.mark.parametrize(("model_type", "options"), [("gemma3_text", TIED), ("mixtral", {}), ("gpt_oss", {})])
+def test_compiles_as_one_graph(model_type, options):
+    model = qconvert.from_pretrained(language_model(model_type, **options))
     graphs = []
 
     def backend(graph, inputs):
@@ -198,13 +198,13 @@ def test_compiles_as_one_graph(kind, options):
     assert "qconvert.linear" in graphs[0] and "qconvert.decode" not in graphs[0]
 
 
-@pytest.mark.parametrize(("kind", "options"), [("llama", TIED), ("gemma3_text", {}), ("mixtral", {})])
+@pytest.mark.parametrize(("model_type", "options"), [("llama", TIED), ("gemma3_text", {}), ("mixtral", {})])
 @pytest.mark.parametrize("buffers", [False, True])
-def test_offloading_to_disk(kind, options, buffers):
-    path = language_model(kind, **options)
-    places = {"model.layers.0": "cpu", "model.rotary_emb": "cpu", "model.norm": "cpu"}
-    places |= dict.fromkeys(["model.embed_tokens", "model.layers.1", "lm_head"], "disk")
-    model = Auto.from_pretrained(path, device_map=places, offload_folder="offload", offload_buffers=buffers)
+def test_offloading_to_disk(model_type, options, buffers):
+    path = language_model(model_type, **options)
+    device_map = {"model.layers.0": "cpu", "model.rotary_emb": "cpu", "model.norm": "cpu"}
+    device_map |= dict.fromkeys(["model.embed_tokens", "model.layers.1", "lm_head"], "disk")
+    model = Auto.from_pretrained(path, device_map=device_map, offload_folder="offload", offload_buffers=buffers)
     for _ in range(2):
         assert torch.equal(logits(model), logits(qconvert.from_pretrained(path)))
         assert model.model.layers[1].self_attn.q_proj.weight_codes.is_meta
@@ -222,11 +222,13 @@ def test_an_automatic_device_map_counts_quantized_bytes():
     assert torch.equal(logits(tight), logits(roomy))
 
 
-@pytest.mark.parametrize(("kind", "targets"), [("llama", "all-linear"), ("gpt2", ["c_attn"]), ("mixtral", ["q_proj"])])
+@pytest.mark.parametrize(
+    ("model_type", "targets"), [("llama", "all-linear"), ("gpt2", ["c_attn"]), ("mixtral", ["q_proj"])]
+)
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_lora_trains_as_on_the_twin_and_merges_once_dequantized(kind, targets):
+def test_lora_trains_as_on_the_float_model_and_merges_once_dequantized(model_type, targets):
     peft = pytest.importorskip("peft")
-    base = qconvert.from_pretrained(path := language_model(kind))
+    base = qconvert.from_pretrained(path := language_model(model_type))
     trained = []
     for model in (base, twin_of(path, base)):
         torch.manual_seed(1)
@@ -263,17 +265,17 @@ def test_saving_is_refused_until_the_model_is_dequantized(load):
     assert_near(logits(Auto.from_pretrained("again")), expected)
 
 
-def test_other_heads_load_as_transformers_has_it():
+def test_other_heads_report_missing_and_unexpected_keys():
     path = language_model("llama")
     model, info = transformers.AutoModelForSequenceClassification.from_pretrained(path, output_loading_info=True)
     assert (set(info["missing_keys"]), set(info["unexpected_keys"])) == ({"score.weight"}, {"lm_head.weight"})
-    bare = transformers.AutoModel.from_pretrained(path)
-    assert quantized_names(bare)
-    assert torch.equal(bare(TOKENS).last_hidden_state, model.model(TOKENS).last_hidden_state)
+    base_model = transformers.AutoModel.from_pretrained(path)
+    assert quantized_names(base_model)
+    assert torch.equal(base_model(TOKENS).last_hidden_state, model.model(TOKENS).last_hidden_state)
 
 
 @pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.mlp.up_proj.weight_scale"])
-def test_damage_is_refused_by_transformers_own_loader(name):
+def test_corruption_is_detected_by_transformers_own_loader(name):
     flip_in_tensor((path := language_model("llama")) / "model.safetensors", name)
     with pytest.raises(qconvert.IntegrityError, match=name):
         Auto.from_pretrained(path)
