@@ -1,4 +1,4 @@
-"""Training in low precision. The converter never imports this package."""
+"""Low-precision training: 8-bit optimizers, quantized training layers and `tune`."""
 
 from qconvert.training.layers.blockwise import BlockQuantizedLinear, Precision
 from qconvert.training.layers.exporting import for_evaluation, save_quantized

@@ -1,7 +1,7 @@
-"""A parameter's moments as entries of an optimizer's state: made, checked against the parameter, and restored.
+"""Creating, checking and restoring the moments (such as `exp_avg`) in an optimizer's state.
 
-An entry has the parameter's shape, and is contiguous whatever the parameter's strides. If it holds codes, their scales
-are the entry NAME_scale.
+A moment has its parameter's shape, and is contiguous whatever the parameter's strides. An 8-bit moment NAME holds
+uint8 codes, and NAME_scale holds one float32 scale per block.
 """
 
 import math
@@ -17,18 +17,18 @@ from qconvert.schemes.grids import DYNAMIC
 from qconvert.schemes.scheme import ceil_div
 
 State = dict[str, Any]
-Group = dict[str, Any]
-Kinds = dict[str, int]
-"""The name and kind of each moment, in the rule's order."""
+ParamGroup = dict[str, Any]
+MomentKinds = dict[str, int]
+"""The name and kind (MEAN or SQUARE) of each moment, in the order that the update rule expects."""
 
 
-def _in_8_bits(parameter: Tensor, group: Group) -> bool:
+def _uses_8bit_state(parameter: Tensor, group: ParamGroup) -> bool:
     return bool(group["state_bits"] == 8 and parameter.numel() >= group["min_8bit_size"])
 
 
-def _begin(state: State, name: str, kind: int, parameter: Tensor, group: Group) -> None:
+def _initialize(state: State, name: str, kind: int, parameter: Tensor, group: ParamGroup) -> None:
     value = group.get("initial_accumulator_value", 0.0)
-    if _in_8_bits(parameter, group):
+    if _uses_8bit_state(parameter, group):
         code = 255 if value else 0 if kind == SQUARE else DYNAMIC.values.index(0)
         blocks = ceil_div(parameter.numel(), BLOCK)
         state[f"{name}_scale"] = parameter.new_full((blocks,), math.sqrt(value), dtype=torch.float32)
@@ -40,17 +40,17 @@ def _begin(state: State, name: str, kind: int, parameter: Tensor, group: Group) 
 def _check_shape(name: str, values: Tensor, parameter: Tensor) -> None:
     if values.shape != parameter.shape:
         raise QConvertError(
-            f"The optimizer's '{name}' has shape {tuple(values.shape)}, and its parameter {tuple(parameter.shape)}."
+            f"The optimizer's '{name}' has shape {tuple(values.shape)}, but its parameter has {tuple(parameter.shape)}."
         )
 
 
-def moments_of(state: State, kinds: Kinds, parameter: Tensor, group: Group) -> Moments:
-    """What the kernel takes. Moments begin at their first use, and follow a parameter to another device."""
+def prepare_moments(state: State, kinds: MomentKinds, parameter: Tensor, group: ParamGroup) -> Moments:
+    """The (values, scales) of each moment, created on first use and moved to the parameter's device."""
     moments: Moments = []
     device = parameter.device
     for name, kind in kinds.items():
         if name not in state:
-            _begin(state, name, kind, parameter, group)
+            _initialize(state, name, kind, parameter, group)
         values = state[name]
         scales = state[f"{name}_scale"] if values.dtype == torch.uint8 else None
         _check_shape(name, values, parameter)
@@ -62,13 +62,13 @@ def moments_of(state: State, kinds: Kinds, parameter: Tensor, group: Group) -> M
     return moments
 
 
-def restored(saved: State, kinds: Kinds, parameter: Tensor, group: Group) -> State:
-    """A copy of saved state, ours or torch's, on the parameter's device."""
+def restore_state(saved: State, kinds: MomentKinds, parameter: Tensor, group: ParamGroup) -> State:
+    """Copy state that qconvert or `torch.optim` saved to the parameter's device, quantizing it if needed."""
 
     def copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.detach().to(parameter.device, dtype, copy=True).contiguous()
 
-    state: State = {"step": int(saved.get("step", 1))}  # torch's SGD does not count
+    state: State = {"step": int(saved.get("step", 1))}  # torch's SGD stores no step count
     for name, kind in kinds.items():
         values, scales = saved.get(name), saved.get(f"{name}_scale")
         if not isinstance(values, Tensor):
@@ -81,7 +81,7 @@ def restored(saved: State, kinds: Kinds, parameter: Tensor, group: Group) -> Sta
             state[name], state[f"{name}_scale"] = copy(values, torch.uint8), copy(scales, torch.float32)
         elif scales is not None:
             raise QConvertError(f"The saved '{name}' held 8-bit codes, and has been cast to {values.dtype}.")
-        elif _in_8_bits(parameter, group):
+        elif _uses_8bit_state(parameter, group):
             codes, state[f"{name}_scale"] = encode(copy(values, torch.float32).view(-1), kind)
             state[name] = codes.view(parameter.shape)
         else:

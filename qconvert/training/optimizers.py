@@ -1,4 +1,4 @@
-"""The optimizers. Each turns its hyperparameters into the numbers of a rule in `kernels/updates/`."""
+"""8-bit optimizers. Each maps its options to the `Hyperparameters` of an update rule in `kernels/optim/`."""
 
 import math
 from typing import Unpack
@@ -7,23 +7,23 @@ from torch import Tensor
 
 from qconvert.errors import QConvertError
 from qconvert.kernels.optim.rules import Hyperparameters
-from qconvert.training.moments import Group
+from qconvert.training.moments import ParamGroup
 from qconvert.training.stepping import FusedOptimizer, Options, Parameters, check_range
 
 Rule = tuple[str, tuple[str, ...]]
 
 
-def _decayed(group: Group, decoupled: bool) -> Hyperparameters:
-    """The rate and eps, with weight decay either taken from the parameter or added to the gradient."""
+def _lr_and_decay(group: ParamGroup, decoupled: bool) -> Hyperparameters:
+    """lr, eps and weight decay, which is decoupled (as in AdamW) or added to the gradient as an L2 penalty."""
     lr, decay, eps = float(group["lr"]), group["weight_decay"], group.get("eps", 0.0)
     return Hyperparameters(lr, eps=eps, shrink=1 - lr * decay) if decoupled else Hyperparameters(lr, eps=eps, l2=decay)
 
 
-def _adam(group: Group, count: int, decoupled: bool) -> Hyperparameters:
-    first, second = map(float, group["betas"][:2])
-    return _decayed(group, decoupled)._replace(
-        keep_a=first, take_a=1 - first, weight_a=1 / (1 - first**count),
-        keep_b=second, take_b=1 - second, weight_b=(1 - second**count) ** -0.5,
+def _adam_values(group: ParamGroup, step_count: int, decoupled: bool) -> Hyperparameters:
+    beta1, beta2 = map(float, group["betas"][:2])
+    return _lr_and_decay(group, decoupled)._replace(
+        keep_a=beta1, take_a=1 - beta1, weight_a=1 / (1 - beta1**step_count),
+        keep_b=beta2, take_b=1 - beta2, weight_b=(1 - beta2**step_count) ** -0.5,
     )  # fmt: skip
 
 
@@ -47,12 +47,12 @@ class Adam(FusedOptimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )  # fmt: skip
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: ParamGroup) -> Rule:
         names = "exp_avg", "exp_avg_sq"
         return ("amsgrad", (*names, "max_exp_avg_sq")) if group["amsgrad"] else ("adam", names)
 
-    def _numbers(self, group: Group, count: int) -> Hyperparameters:
-        return _adam(group, count, group["decoupled_weight_decay"])
+    def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
+        return _adam_values(group, step_count, group["decoupled_weight_decay"])
 
 
 class AdamW(Adam):
@@ -70,8 +70,8 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
 
-    def _numbers(self, group: Group, count: int) -> Hyperparameters:
-        return _adam(group, count, decoupled=True)  # also after loading Adam's state
+    def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
+        return _adam_values(group, step_count, decoupled=True)  # also after loading Adam's state
 
 
 class SGD(FusedOptimizer):
@@ -91,19 +91,19 @@ class SGD(FusedOptimizer):
             params, options, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
         )
 
-    def _check(self, group: Group) -> None:
-        super()._check(group)
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
         check_range("dampening", group["dampening"])
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
-            raise QConvertError("nesterov needs momentum, and no dampening.")
+            raise QConvertError("nesterov needs momentum above 0 and dampening of 0.")
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: ParamGroup) -> Rule:
         return ("momentum", ("momentum_buffer",)) if group["momentum"] else ("plain", ())
 
-    def _numbers(self, group: Group, count: int) -> Hyperparameters:
+    def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
         momentum, nesterov = group["momentum"], group["nesterov"]
-        return _decayed(group, decoupled=False)._replace(
-            keep_a=momentum, take_a=1 if count == 1 else 1 - group["dampening"],
+        return _lr_and_decay(group, decoupled=False)._replace(
+            keep_a=momentum, take_a=1 if step_count == 1 else 1 - group["dampening"],
             weight_a=momentum if nesterov else 1, weight_g=1 if nesterov else 0,
         )  # fmt: skip
 
@@ -127,17 +127,17 @@ class RMSprop(FusedOptimizer):
             centered=centered,
         )  # fmt: skip
 
-    def _check(self, group: Group) -> None:
-        super()._check(group)
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
         check_range("alpha", group["alpha"], below=1)
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: ParamGroup) -> Rule:
         rule, names = ("centered", ("grad_var", "grad_avg")) if group["centered"] else ("rms", ("square_avg",))
         return (f"{rule}_momentum", (*names, "momentum_buffer")) if group["momentum"] else (rule, names)
 
-    def _numbers(self, group: Group, count: int) -> Hyperparameters:
+    def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
         alpha = group["alpha"]
-        return _decayed(group, decoupled=False)._replace(keep_a=alpha, take_a=1 - alpha, keep_c=group["momentum"])
+        return _lr_and_decay(group, decoupled=False)._replace(keep_a=alpha, take_a=1 - alpha, keep_c=group["momentum"])
 
 
 class Adagrad(FusedOptimizer):
@@ -158,21 +158,21 @@ class Adagrad(FusedOptimizer):
             initial_accumulator_value=initial_accumulator_value, eps=eps,
         )  # fmt: skip
 
-    def _check(self, group: Group) -> None:
-        super()._check(group)
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
         for name in ("lr_decay", "initial_accumulator_value"):
             check_range(name, group[name])
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: ParamGroup) -> Rule:
         return "rms", ("sum",)
 
-    def _numbers(self, group: Group, count: int) -> Hyperparameters:
-        numbers = _decayed(group, decoupled=False)
-        return numbers._replace(lr=numbers.lr / (1 + (count - 1) * group["lr_decay"]), keep_a=1, take_a=1)
+    def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
+        values = _lr_and_decay(group, decoupled=False)
+        return values._replace(lr=values.lr / (1 + (step_count - 1) * group["lr_decay"]), keep_a=1, take_a=1)
 
 
 class Lion(FusedOptimizer):
-    """Steps by the sign of a mix of momentum and gradient. Weight decay is decoupled."""
+    """Steps by the sign of a mix of momentum and gradient, with decoupled weight decay."""
 
     def __init__(
         self,
@@ -184,21 +184,24 @@ class Lion(FusedOptimizer):
     ) -> None:
         super().__init__(params, options, lr=lr, betas=betas, weight_decay=weight_decay)
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: ParamGroup) -> Rule:
         return "lion", ("exp_avg",)
 
-    def _numbers(self, group: Group, count: int) -> Hyperparameters:
+    def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
         mix, keep = group["betas"]
-        return _decayed(group, decoupled=True)._replace(weight_a=mix, weight_g=1 - mix, keep_a=keep, take_a=1 - keep)
+        return _lr_and_decay(group, decoupled=True)._replace(
+            weight_a=mix, weight_g=1 - mix, keep_a=keep, take_a=1 - keep
+        )
 
 
 class AdEMAMix(FusedOptimizer):
-    """AdamW with `alpha` times a slow mean added to the fast one.
+    """AdamW plus `alpha` times a second, slow moving average of the gradient.
 
-    Over `t_alpha` steps alpha rises from 0, and over `t_beta3` the slow mean's half-life rises from the fast one's.
+    `alpha` warms up from 0 over `t_alpha` steps. Over `t_beta3` steps, the slow average's half-life grows from that
+    of the fast average to its final value.
     """
 
-    _BETAS = 3
+    _NUM_BETAS = 3
 
     def __init__(
         self,
@@ -217,20 +220,20 @@ class AdEMAMix(FusedOptimizer):
             weight_decay=weight_decay,
         )  # fmt: skip
 
-    def _check(self, group: Group) -> None:
-        super()._check(group)
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
         check_range("alpha", group["alpha"])
         for name in ("t_alpha", "t_beta3"):
             check_range(name, group[name] or 0)
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: ParamGroup) -> Rule:
         return "ademamix", ("exp_avg", "exp_avg_sq", "exp_avg_slow")
 
-    def _numbers(self, group: Group, count: int) -> Hyperparameters:
+    def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
         (fast, _, slow), alpha = group["betas"], group["alpha"]
-        if count < (group["t_alpha"] or 0):
-            alpha = alpha * count / group["t_alpha"]
-        if count < (group["t_beta3"] or 0) and fast < slow:
-            first, last = (-1 / math.log(beta) if beta else 0.0 for beta in (fast, slow))
-            slow = math.exp(-1 / (first + (last - first) * count / group["t_beta3"]))
-        return _adam(group, count, decoupled=True)._replace(keep_c=slow, take_c=1 - slow, weight_c=alpha)
+        if step_count < (group["t_alpha"] or 0):
+            alpha = alpha * step_count / group["t_alpha"]
+        if step_count < (group["t_beta3"] or 0) and fast < slow:
+            start, end = (-1 / math.log(beta) if beta else 0.0 for beta in (fast, slow))
+            slow = math.exp(-1 / (start + (end - start) * step_count / group["t_beta3"]))
+        return _adam_values(group, step_count, decoupled=True)._replace(keep_c=slow, take_c=1 - slow, weight_c=alpha)

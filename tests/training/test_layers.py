@@ -1,4 +1,4 @@
-"""Both kinds of training layer in an `nn.Linear`'s place: alone, swapped into models, trained, and saved."""
+"""SwitchBack and block-quantized layers in place of `nn.Linear`: alone, swapped into models, trained, and saved."""
 
 import copy
 import inspect
@@ -29,17 +29,17 @@ from qconvert.training.layers import operators
 from qconvert.training.layers.switchback import FORMS
 from tests.support.tiny_models import CONFIGS, TOKENS, Mixed, assert_near, logits, mlp, quantized_names
 
-FINE = Precision(**dict.fromkeys(vars(Precision()), "int8-sym:4x16"))
-KINDS = {form: partial(SwitchBackLinear, form=form) for form in FORMS}
-KINDS["block"] = partial(BlockQuantizedLinear, precision=FINE)
+INT8_BLOCKS = Precision(**dict.fromkeys(vars(Precision()), "int8-sym:4x16"))
+LAYERS = {form: partial(SwitchBackLinear, form=form) for form in FORMS}
+LAYERS["block"] = partial(BlockQuantizedLinear, precision=INT8_BLOCKS)
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=LAYERS)
 def layer(request, device):
-    return KINDS[request.param](37, 21, device=device)
+    return LAYERS[request.param](37, 21, device=device)
 
 
-def results(function, layer, x):
+def forward_backward(function, layer, x):
     layer.zero_grad()
     y = function(x := x.detach().requires_grad_())
     torch.manual_seed(3)
@@ -47,7 +47,7 @@ def results(function, layer, x):
     return y, x.grad, layer.weight.grad, layer.bias.grad
 
 
-def plain_twin(layer):
+def float_linear(layer):
     plain = nn.Linear(37, 21, device=layer.weight.device, dtype=layer.weight.dtype)
     plain.load_state_dict(layer.state_dict())
     return plain
@@ -60,28 +60,28 @@ def language_model(kind, **options):
     )
 
 
-def test_any_shape_strides_and_type(layer, device):
+def test_any_shape_strides_and_dtype(layer, device):
     randn = partial(torch.randn, device=device)
     inputs = randn(37), randn(2, 3, 2, 37), randn(37, 5).T, randn(4, 74)[:, ::2], randn(5, 37).double()
     for x in (*inputs, randn(5, 37).bfloat16()):
-        plain = plain_twin(layer.to(x.dtype))
-        for found, expected in zip(results(layer, layer, x), results(plain, plain, x), strict=True):
+        plain = float_linear(layer.to(x.dtype))
+        for found, expected in zip(forward_backward(layer, layer, x), forward_backward(plain, plain, x), strict=True):
             assert_near(found, expected, 0.02)
     with pytest.raises(RuntimeError, match="takes 37 features"):
         layer(randn(37, 2))
 
 
-def test_no_tokens_and_tokens_of_zeros(layer, device):
-    y, of_x, of_weight, _ = results(layer, layer, torch.zeros(2, 0, 37, device=device))
-    assert (y.shape, of_x.shape, of_weight.any()) == ((2, 0, 21), (2, 0, 37), False)
-    y, _, of_weight, _ = results(layer, layer, torch.zeros(3, 37, device=device))
+def test_empty_and_all_zero_inputs(layer, device):
+    y, grad_input, grad_weight, _ = forward_backward(layer, layer, torch.zeros(2, 0, 37, device=device))
+    assert (y.shape, grad_input.shape, grad_weight.any()) == ((2, 0, 21), (2, 0, 37), False)
+    y, _, grad_weight, _ = forward_backward(layer, layer, torch.zeros(3, 37, device=device))
     assert_near(y, 2 * layer.bias.expand(3, -1), 0.02)
-    assert not of_weight.any()
+    assert not grad_weight.any()
 
 
 def test_autocast_with_float32_weights(layer, device):
-    x, plain = torch.randn(6, 37, device=device), plain_twin(layer)
-    found, expected = (results(torch.autocast(device.type, torch.bfloat16)(m), m, x) for m in (layer, plain))
+    x, plain = torch.randn(6, 37, device=device), float_linear(layer)
+    found, expected = (forward_backward(torch.autocast(device.type, torch.bfloat16)(m), m, x) for m in (layer, plain))
     assert [tensor.dtype for tensor in found] == [torch.bfloat16, *[torch.float32] * 3]
     for pair in zip(found, expected, strict=True):
         assert_near(*pair, 0.02)
@@ -95,36 +95,36 @@ def test_a_gradient_scaler_sees_an_overflow(layer, device):
     assert not layer.weight.grad.isfinite().all()
 
 
-@pytest.mark.parametrize(("of_x", "of_weight"), [(True, False), (False, True), (False, False)])
-def test_what_is_frozen_costs_no_product(layer, of_x, of_weight, device):
-    x = torch.randn(4, 37, device=device, requires_grad=of_x)
-    layer.weight.requires_grad_(of_weight)
-    y, products = layer(x), dict.fromkeys([operators.multiply.overloadpacket, torch.ops.aten.mm], lambda *_, **__: 1)
-    with FlopCounterMode(display=False, custom_mapping=products) as counter:
+@pytest.mark.parametrize(("grad_input", "grad_weight"), [(True, False), (False, True), (False, False)])
+def test_frozen_tensors_need_no_backward_matmul(layer, grad_input, grad_weight, device):
+    x = torch.randn(4, 37, device=device, requires_grad=grad_input)
+    layer.weight.requires_grad_(grad_weight)
+    y, matmuls = layer(x), dict.fromkeys([operators.multiply.overloadpacket, torch.ops.aten.mm], lambda *_, **__: 1)
+    with FlopCounterMode(display=False, custom_mapping=matmuls) as counter:
         y.sum().backward()
-    assert counter.get_total_flops() == of_x + of_weight
-    assert (x.grad is not None, layer.weight.grad is not None) == (of_x, of_weight)
+    assert counter.get_total_flops() == grad_input + grad_weight
+    assert (x.grad is not None, layer.weight.grad is not None) == (grad_input, grad_weight)
 
 
 def test_checkpointing_and_copies_change_nothing(layer, device):
     x = torch.randn(6, 37, device=device)
-    expected = results(layer, layer, x)
-    runs = [(partial(checkpoint, layer, use_reentrant=way), layer) for way in (False, True)]
+    expected = forward_backward(layer, layer, x)
+    runs = [(partial(checkpoint, layer, use_reentrant=reentrant), layer) for reentrant in (False, True)]
     runs += [(other, other) for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)))]
     for function, owner in runs:
-        assert all(map(torch.equal, results(function, owner, x), expected))
+        assert all(map(torch.equal, forward_backward(function, owner, x), expected))
     assert layer.to("meta")(x.to("meta")).shape == (6, 21)
 
 
 @pytest.mark.parametrize("kind", ["rowwise", "block"])
 def test_it_compiles_as_one_graph(kind, device):
-    layer, x = KINDS[kind](37, 21, device=device), torch.randn(6, 37, device=device)
+    layer, x = LAYERS[kind](37, 21, device=device), torch.randn(6, 37, device=device)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-    for pair in zip(results(compiled, layer, x), results(layer, layer, x), strict=True):
+    for pair in zip(forward_backward(compiled, layer, x), forward_backward(layer, layer, x), strict=True):
         assert_near(*pair, 0.02)
 
 
-def test_swapping_follows_the_converters_roles_and_keeps_parameters_and_hooks():
+def test_swapping_follows_the_roles_of_quantize_and_keeps_parameters_and_hooks():
     model, seen = Mixed(), []
     model.head.weight = model.embed.weight
     model.mix.register_forward_hook(lambda *_: seen.append(True))
@@ -134,7 +134,7 @@ def test_swapping_follows_the_converters_roles_and_keeps_parameters_and_hooks():
     assert (model.block.linear2.form, model.mix.form, type(model.head)) == ("rowwise", "global", nn.Linear)
     assert swapped.kept["head.weight"].startswith("tied to embed.weight")
     assert swapped.kept["block.linear1.weight"] == "skipped on request"
-    assert "its own way" in swapped.kept["block.self_attn.out_proj.weight"]
+    assert "custom forward" in swapped.kept["block.self_attn.out_proj.weight"]
     assert swapped.kept["conv.weight"] == "not the weight of a linear layer"
     assert all(parameter is before[name] for name, parameter in model.named_parameters())
     model.mix(torch.randn(2, 32))
@@ -144,10 +144,10 @@ def test_swapping_follows_the_converters_roles_and_keeps_parameters_and_hooks():
 def test_precision_by_role_and_by_glob():
     model, coarse, fine = language_model("llama"), Precision(weight="int3"), Precision(weight="int8")
     assert use_block_quantized(model, coarse, set={"*": fine}).kept == {"lm_head.weight": "output head"}
-    use_block_quantized(model, coarse, roles={"head": FINE}, set={"*.mlp": fine})
+    use_block_quantized(model, coarse, roles={"head": INT8_BLOCKS}, set={"*.mlp": fine})
     block = model.model.layers[1]
     assert (block.self_attn.q_proj.precision, block.mlp.up_proj.precision) == (coarse, fine)
-    assert model.lm_head.precision == FINE
+    assert model.lm_head.precision == INT8_BLOCKS
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_a_module_gives_the_same_outputs_trained_for_evaluation_and_loaded(swap,
     assert list(map(type, evaluated)) == list(map(type, loaded))
     assert evaluated[5].weight_codes is evaluated[4].weight_codes
     assert torch.equal(evaluated(x), loaded(x))
-    for trained, stored in zip(model, loaded, strict=True):  # one by one, or a last bit would tip the next rounding
+    for trained, stored in zip(model, loaded, strict=True):  # layer by layer, so rounding differences do not compound
         x, found = trained(x), stored(x)
         assert_near(x, found, 1e-5 if device.type == "cpu" else 5e-3)
     assert model.training and model[0].weight.requires_grad and model[2].weight is not evaluated[2].weight
@@ -239,7 +239,7 @@ def test_wrappers_stay_on_the_model_and_out_of_its_checkpoint():
 def test_lora_adapters_are_not_swapped():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(language_model("llama"), peft.LoraConfig(r=16, target_modules="all-linear"))
-    swapped = use_block_quantized(model, set={"*": FINE})
+    swapped = use_block_quantized(model, set={"*": INT8_BLOCKS})
     assert len(swapped.layers) == 14 and all(name.endswith("base_layer.weight") for name in swapped.layers)
 
 
@@ -248,7 +248,7 @@ def test_no_default_swaps_only_what_is_named():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_a_copy_takes_weight_norm_and_an_activation_in_place(device):
+def test_for_evaluation_handles_weight_norm_and_in_place_activations(device):
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(True), nn.utils.weight_norm(nn.Linear(64, 32))).to(device)
     use_block_quantized(model, skip="2")
     x = torch.randn(2, 300, 64, device=device, requires_grad=True)
@@ -276,10 +276,13 @@ def test_what_cannot_be_saved_is_refused_and_leaves_nothing():
 
 
 def trained_loss(swap, device):
-    """A model learns the next byte of some Python source from the six before it. The loss is on text held back."""
-    windows = torch.tensor(list(inspect.getsource(textwrap).encode("ascii", "ignore"))).unfold(0, 7, 1)
-    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))
-    held, batches = windows[order[:2000]].to(device), windows[order[2000:]].repeat(2, 1).to(device).split(128)[:150]
+    """A model learns the next byte of some Python source from the six before it. The loss is on held-out text."""
+    sequences = torch.tensor(list(inspect.getsource(textwrap).encode("ascii", "ignore"))).unfold(0, 7, 1)
+    order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
+    held_out, batches = (
+        sequences[order[:2000]].to(device),
+        sequences[order[2000:]].repeat(2, 1).to(device).split(128)[:150],
+    )
     torch.manual_seed(0)
     stack = nn.Linear(96, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 128)
     model = nn.Sequential(nn.Embedding(128, 16), nn.Flatten(), *stack).to(device)
@@ -291,21 +294,23 @@ def trained_loss(swap, device):
         nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1]).backward()
         optimizer.step()
         schedule.step()
-    return nn.functional.cross_entropy(model(held[:, :-1]), held[:, -1]).item()
+    return nn.functional.cross_entropy(model(held_out[:, :-1]), held_out[:, -1]).item()
 
 
 def test_training_ends_within_two_percent_of_the_float_loss(device):
     exact = trained_loss(lambda _: None, device)
     assert exact < 2.3  # the bytes' frequencies alone give 3
-    eight = Precision(input="fp8:16", weight="fp8:16x16", output_gradient="fp8-e5m2", weight_gradient="int8-row")
-    for swap in (*(SWAPS[form] for form in FORMS), partial(use_block_quantized, precision=eight)):
+    eight_bit = Precision(input="fp8:16", weight="fp8:16x16", output_gradient="fp8-e5m2", weight_gradient="int8-row")
+    for swap in (*(SWAPS[form] for form in FORMS), partial(use_block_quantized, precision=eight_bit)):
         assert trained_loss(swap, device) == pytest.approx(exact, rel=0.02)
 
 
 def test_a_recording_names_layers_without_their_wrappers():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-    model = nn.Sequential(checkpoint_wrapper(BlockQuantizedLinear(4, 4, precision=FINE)), torch.jit.script(nn.ReLU()))
+    model = nn.Sequential(
+        checkpoint_wrapper(BlockQuantizedLinear(4, 4, precision=INT8_BLOCKS)), torch.jit.script(nn.ReLU())
+    )
     with Recorder(model) as recorder:
         model(torch.ones(2, 4))
     assert {one.layer for one in recorder.distributions()} == {"0"}

@@ -1,4 +1,4 @@
-"""The optimizers as a user meets them, beside torch's and bitsandbytes'. With a GPU, those given `device` run on it."""
+"""The optimizers, compared with those of torch and bitsandbytes. Tests that take `device` use a GPU if there is one."""
 
 import copy
 import io
@@ -32,22 +32,22 @@ def parameters(device="cpu", dtype=torch.float32, shapes=((72, 65), (24,))):
     return [nn.Parameter(torch.randn(shape, generator=random).to(device, dtype)) for shape in shapes]
 
 
-def train(optimizer, steps, scheduler=None, times=1.0, **keywords):
+def train(optimizer, steps, scheduler=None, gradient_factor=1.0, **keywords):
     """The parameters after these steps, whose gradients depend on the step's number alone."""
     params = [p for group in optimizer.param_groups for p in group["params"]]
     for step in steps:
         random = torch.Generator().manual_seed(step + 1)
         for p in params:
-            p.grad = torch.randn(p.shape, generator=random).to(p) * times
+            p.grad = torch.randn(p.shape, generator=random).to(p) * gradient_factor
         optimizer.step(**keywords)
         if scheduler:
             scheduler.step()
     return torch.cat([p.detach().cpu().flatten() for p in params])
 
 
-def assert_same_move(ours, theirs, within=1e-4):
+def assert_same_update(ours, theirs, tolerance=1e-4):
     start = torch.cat([p.detach().flatten() for p in parameters()])
-    assert (ours - theirs).norm() < within * (theirs - start).norm()
+    assert (ours - theirs).norm() < tolerance * (theirs - start).norm()
 
 
 def decoded(state, name, kind):
@@ -57,8 +57,8 @@ def decoded(state, name, kind):
 @pytest.mark.parametrize(("name", "options"), LIKE_TORCH)
 def test_matches_torch(name, options):
     theirs = train(getattr(torch.optim, name)(parameters(), **options), range(8))
-    assert_same_move(train(getattr(training, name)(parameters(), state_bits=32, **options), range(8)), theirs)
-    assert_same_move(train(getattr(training, name)(parameters(), **options), range(8)), theirs, within=0.04)
+    assert_same_update(train(getattr(training, name)(parameters(), state_bits=32, **options), range(8)), theirs)
+    assert_same_update(train(getattr(training, name)(parameters(), **options), range(8)), theirs, tolerance=0.04)
 
 
 @pytest.mark.parametrize(
@@ -70,16 +70,16 @@ def test_matches_torch(name, options):
     ],
 )
 def test_matches_bitsandbytes(name, options):
-    peers = pytest.importorskip("bitsandbytes.optim")
+    bnb = pytest.importorskip("bitsandbytes.optim")
     ours = train(getattr(training, name)(parameters(), state_bits=32, **options), range(8))
-    assert_same_move(ours, train(getattr(peers, name)(parameters(), **options), range(8)))
+    assert_same_update(ours, train(getattr(bnb, name)(parameters(), **options), range(8)))
 
 
 def test_update_norm_clipping_matches_bitsandbytes():
-    peers = pytest.importorskip("bitsandbytes.optim")
+    bnb = pytest.importorskip("bitsandbytes.optim")
     options = {"lr": 0.1, "momentum": 0.9, "max_unorm": 0.05}
     ours = train(training.SGD(parameters(), state_bits=32, **options), range(4))
-    assert_same_move(ours, train(peers.LARS(parameters(), **options), range(4)))
+    assert_same_update(ours, train(bnb.LARS(parameters(), **options), range(4)))
 
 
 def test_clipping_leaves_small_updates_and_parameters_of_zeros_alone():
@@ -87,22 +87,22 @@ def test_clipping_leaves_small_updates_and_parameters_of_zeros_alone():
     assert train(AdamW([nn.Parameter(torch.zeros(3))], max_unorm=0.1), [0]).all()
 
 
-@pytest.mark.parametrize("through_triton", [False, True])
-def test_groups_and_a_schedule_of_rate_and_momentum(through_triton, device, monkeypatch, request):
+@pytest.mark.parametrize("use_triton", [False, True])
+def test_groups_and_a_schedule_of_learning_rate_and_momentum(use_triton, device, monkeypatch, request):
     update = reference.update
-    if through_triton:
+    if use_triton:
         request.getfixturevalue("triton_kernels")
         from qconvert.kernels.optim.triton_ops import update
     monkeypatch.setattr(stepping, "update_for", lambda _: update)
 
-    def run(kind, **options):
+    def run(optimizer_class, **options):
         matrix, bias = parameters(device)
-        optimizer = kind([{"params": [matrix], "weight_decay": 0.5}], **options)
+        optimizer = optimizer_class([{"params": [matrix], "weight_decay": 0.5}], **options)
         optimizer.add_param_group({"params": [bias], "betas": (0.5, 0.7)})
         return train(optimizer, range(3), torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=9))
 
-    assert_same_move(run(AdamW, state_bits=32), run(torch.optim.AdamW))
-    assert_same_move(run(AdamW), run(torch.optim.AdamW), within=0.04)
+    assert_same_update(run(AdamW, state_bits=32), run(torch.optim.AdamW))
+    assert_same_update(run(AdamW), run(torch.optim.AdamW), tolerance=0.04)
 
 
 def test_a_small_model_learns_as_well_with_8_bit_adamw(device):
@@ -114,9 +114,9 @@ def test_a_small_model_learns_as_well_with_8_bit_adamw(device):
     pairs, targets = pairs.to(device), targets.to(device)
     first = nn.Sequential(nn.Embedding(64, 64), nn.Flatten(), nn.Linear(128, 64), nn.GELU(), nn.Linear(64, 64))
 
-    def final_loss(kind):
+    def final_loss(optimizer_class):
         model = copy.deepcopy(first).to(device)
-        optimizer = kind(model.parameters(), lr=5e-3)
+        optimizer = optimizer_class(model.parameters(), lr=5e-3)
         for batch, target in zip(pairs[:150], targets, strict=False):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(batch), target).backward()
@@ -124,8 +124,8 @@ def test_a_small_model_learns_as_well_with_8_bit_adamw(device):
         loss = nn.functional.cross_entropy(model(pairs[150:].flatten(0, 1)), targets[150:].flatten())
         return loss.item(), [state["exp_avg"].dtype for state in optimizer.state.values()]
 
-    (ours, widths), (theirs, _) = final_loss(AdamW), final_loss(torch.optim.AdamW)
-    assert widths == [torch.uint8, torch.uint8, torch.float32, torch.uint8, torch.float32]
+    (ours, dtypes), (theirs, _) = final_loss(AdamW), final_loss(torch.optim.AdamW)
+    assert dtypes == [torch.uint8, torch.uint8, torch.float32, torch.uint8, torch.float32]
     assert theirs < 2.5  # from 4.2
     assert ours == pytest.approx(theirs, rel=0.02)
 
@@ -138,27 +138,27 @@ def saved_and_loaded(optimizer):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", NAMES)
-def test_resumed_training_equals_unbroken_training(name, dtype, device):
+def test_resumed_training_equals_uninterrupted_training(name, dtype, device):
     params = parameters(device if name == "AdamW" else "cpu", dtype)
     optimizer = getattr(training, name)(params, lr=0.05, **({"momentum": 0.9} if name == "SGD" else {}))
     train(optimizer, range(2))
-    resumed, twin = getattr(training, name)(copy.deepcopy(params), state_bits=32), copy.deepcopy(optimizer)
+    resumed, copied = getattr(training, name)(copy.deepcopy(params), state_bits=32), copy.deepcopy(optimizer)
     resumed.load_state_dict(saved_and_loaded(optimizer))
-    unbroken = train(optimizer, range(2, 5))
-    assert torch.equal(train(resumed, range(2, 5)), unbroken)
-    assert torch.equal(train(twin, range(2, 5)), unbroken)
+    uninterrupted = train(optimizer, range(2, 5))
+    assert torch.equal(train(resumed, range(2, 5)), uninterrupted)
+    assert torch.equal(train(copied, range(2, 5)), uninterrupted)
     torch.testing.assert_close(resumed.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("bits", "within"), [(32, 1e-4), (8, 0.04)])
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-4), (8, 0.04)])
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5})])
-def test_takes_over_from_torch(name, options, bits, within):
+def test_resumes_from_a_torch_state_dict(name, options, bits, tolerance):
     theirs = getattr(torch.optim, name)(params := parameters(), **options)
     train(theirs, range(3))
     ours = getattr(training, name)(copy.deepcopy(params), state_bits=bits)
     ours.load_state_dict(theirs.state_dict())
     assert any(key.endswith("_scale") for key in ours.state_dict()["state"][0]) == (bits == 8)
-    assert_same_move(train(ours, range(3, 6)), train(theirs, range(3, 6)), within)
+    assert_same_update(train(ours, range(3, 6)), train(theirs, range(3, 6)), tolerance)
 
 
 def test_a_group_keeps_the_options_that_torchs_state_does_not_have():
@@ -170,7 +170,7 @@ def test_a_group_keeps_the_options_that_torchs_state_does_not_have():
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
+    ("corrupt", "message"),
     [
         (lambda saved: saved["state"][0].pop("exp_avg_sq"), "no 'exp_avg_sq'"),
         (lambda saved: saved["state"][0].update(exp_avg_scale=torch.ones(2)), "19 scales"),
@@ -179,9 +179,9 @@ def test_a_group_keeps_the_options_that_torchs_state_does_not_have():
         (lambda saved: saved["param_groups"][0]["params"].pop(), r"\[1\] parameters"),
     ],
 )
-def test_state_that_does_not_fit_is_refused_and_nothing_is_lost(damage, message):
+def test_state_that_does_not_fit_is_refused_and_nothing_is_lost(corrupt, message):
     train(optimizer := AdamW(parameters()), [0])
-    damage(saved := saved_and_loaded(optimizer))
+    corrupt(saved := saved_and_loaded(optimizer))
     with pytest.raises(QConvertError, match=message):
         optimizer.load_state_dict(saved)
     assert torch.equal(train(optimizer, [1]), train(AdamW(parameters()), [0, 1]))
@@ -189,14 +189,14 @@ def test_state_that_does_not_fit_is_refused_and_nothing_is_lost(damage, message)
 
 @pytest.mark.parametrize("scale", [0.25, torch.tensor([0.25])])
 def test_gradient_scale(scale):
-    scaled = train(training.SGD(parameters(), momentum=0.9), range(2), times=4.0, gradient_scale=scale)
+    scaled = train(training.SGD(parameters(), momentum=0.9), range(2), gradient_factor=4.0, gradient_scale=scale)
     assert torch.equal(scaled, train(training.SGD(parameters(), momentum=0.9), range(2)))
 
 
 @pytest.mark.parametrize("unscale_first", [False, True])
 def test_a_grad_scaler_unscales_and_skips_an_overflow(unscale_first, device):
-    def run(kind, **options):
-        optimizer = kind(params := parameters(device), eps=1.0, lr=0.1, **options)
+    def run(optimizer_class, **options):
+        optimizer = optimizer_class(params := parameters(device), eps=1.0, lr=0.1, **options)
         scaler = torch.amp.GradScaler(device.type)
         for factor in (1.0, torch.inf, 2.0):
             optimizer.zero_grad()
@@ -207,7 +207,7 @@ def test_a_grad_scaler_unscales_and_skips_an_overflow(unscale_first, device):
             scaler.update()
         return train(optimizer, [])
 
-    assert_same_move(run(AdamW, state_bits=32), run(torch.optim.AdamW))
+    assert_same_update(run(AdamW, state_bits=32), run(torch.optim.AdamW))
 
 
 @pytest.mark.parametrize("bits", [8, 32])
@@ -226,17 +226,17 @@ def test_rows_without_a_sparse_gradient_can_be_skipped(bits):
 def test_strides_make_no_difference(device):
     (plain,) = parameters(device, shapes=[(16, 32, 3, 3)])
     last = nn.Parameter(plain.detach().clone(memory_format=torch.channels_last))
-    holder = plain.detach().repeat_interleave(2, dim=0)
-    gapped, untouched = nn.Parameter(holder[::2]), holder[1::2].clone()
-    optimizer = AdamW([plain, last, gapped])
+    storage = plain.detach().repeat_interleave(2, dim=0)
+    strided, untouched = nn.Parameter(storage[::2]), storage[1::2].clone()
+    optimizer = AdamW([plain, last, strided])
     for _ in range(2):
-        gapped.grad = plain.grad = torch.randn_like(plain)
+        strided.grad = plain.grad = torch.randn_like(plain)
         last.grad = plain.grad.contiguous(memory_format=torch.channels_last)
         optimizer.step()
     assert torch.equal(last, plain)
     assert last.is_contiguous(memory_format=torch.channels_last)
-    assert torch.equal(holder[::2], plain)
-    assert torch.equal(holder[1::2], untouched)
+    assert torch.equal(storage[::2], plain)
+    assert torch.equal(storage[1::2], untouched)
     assert not torch.equal(plain, untouched)
 
 
@@ -264,11 +264,11 @@ def test_autograd_notices_a_step(device):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_parameters_on_several_devices():
     spread = [parameters("cuda:1")[0], parameters("cpu")[1]]
-    assert_same_move(train(AdamW(spread), range(3)), train(AdamW(parameters("cuda:0")), range(3)))
+    assert_same_update(train(AdamW(spread), range(3)), train(AdamW(parameters("cuda:0")), range(3)))
     assert torch.cuda.current_device() == 0
 
 
-def test_gradients_far_below_their_neighbours_take_no_great_steps(device):
+def test_gradients_far_below_their_neighbours_take_bounded_steps(device):
     p = nn.Parameter(torch.zeros(16, 256, device=device))
     optimizer = AdamW([p], lr=1.0, eps=0, weight_decay=0)
     for step in range(20):
@@ -278,11 +278,11 @@ def test_gradients_far_below_their_neighbours_take_no_great_steps(device):
         optimizer.step()
         assert (p - before).abs().max() < 10  # the lowest codes are that far apart
     far, full = p[:, 90:100].mean().item(), p[:, 0].mean().item()
-    assert far == pytest.approx(full, rel=0.15)  # over four decades down, they still move at their full pace
+    assert far == pytest.approx(full, rel=0.15)  # gradients 1e4 times smaller still take full-size steps
 
 
-def test_slow_moments_follow_steps_far_smaller_than_a_code(device):
-    """One element in each block holds the scale still. The others' moments fade by a thousandth in a step."""
+def test_slow_moments_track_changes_far_smaller_than_a_quantization_step(device):
+    """One element in each block keeps the scale constant. The other elements' moments decay by 0.1% per step."""
     p = nn.Parameter(torch.zeros(16, 256, device=device))
     optimizer = training.AdEMAMix([p], betas=(0.9, 0.999, 0.999))
     p.grad = torch.full_like(p, 500.0)
@@ -320,7 +320,7 @@ def test_bad_options_are_refused(name, options, message):
         getattr(training, name)(parameters(), **options)
 
 
-def test_a_bad_parameter_is_refused_before_any_other_moves():
+def test_a_bad_parameter_is_refused_before_any_other_is_updated():
     good, bad = parameters()[0], parameters(dtype=torch.float64)[1]
     with pytest.raises(QConvertError, match="float64"):
         train(AdamW([good, bad]), [0])

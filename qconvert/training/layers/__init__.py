@@ -1,1 +1,1 @@
-"""Linear layers that train in low precision, and the ways into and out of a model that has them."""
+"""Linear layers that train in low precision, with functions to swap them into a model and to export the result."""

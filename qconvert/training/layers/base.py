@@ -1,4 +1,4 @@
-"""What the training layers have in common."""
+"""The base class of the training layers."""
 
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from qconvert.planning.recipe import Settings
 
 
 class Layer(nn.Module):
-    """Goes before a float layer's class, and replaces only its `forward`: the parameters stay that layer's."""
+    """A mixin that replaces a float layer's `forward`. The parameters remain those of the float layer."""
 
     float_class: ClassVar[type[nn.Module]] = nn.Linear
     view: ClassVar[str] = ROWS_FIRST
@@ -23,18 +23,18 @@ class Layer(nn.Module):
         return weight.T if self.view == TRANSPOSED else weight
 
     def stored_as(self) -> Settings | None:
-        """The converter's options that round the weight as this layer does. None if it does not."""
+        """The `quantize` settings that round the weight as this layer does, or None if it does not round it."""
         raise NotImplementedError
 
-    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """For matrices that are not empty. The result has the type of `x`."""
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Non-empty `x` [tokens, in] and `weight` [out, in] give [tokens, out], in the dtype of `x`."""
         raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.matrix(), self.bias
-        rows, columns = weight.shape
-        if not (input.numel() and rows):
+        out_features, in_features = weight.shape
+        if not (input.numel() and out_features):
             return nn.functional.linear(input, weight, bias)
-        check_input(input, columns, weight)
-        y = self._product(autocast_input(input).reshape(-1, columns), weight, bias)
-        return y if input.dim() == 2 else y.view(*input.shape[:-1], rows)
+        check_input(input, in_features, weight)
+        y = self._linear(autocast_input(input).reshape(-1, in_features), weight, bias)
+        return y if input.dim() == 2 else y.view(*input.shape[:-1], out_features)

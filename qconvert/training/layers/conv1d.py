@@ -1,4 +1,4 @@
-"""The layers for GPT-2, whose linear layer holds its weight as [in, out]. Imported only for a model that has one."""
+"""Training layers for GPT-2's `Conv1D`, whose weight is [in, out]. Imported on demand, as it needs transformers."""
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D

@@ -1,4 +1,4 @@
-"""The layers' kernels as `torch.library` operators, which `torch.compile` and the meta device can see through."""
+"""The layers' kernels as `torch.library` operators, so that they work with `torch.compile` and meta tensors."""
 
 from functools import cache, partial
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from qconvert.kernels.switchback import Steps, reference
 from qconvert.nn.matmul import WIDEST, gpu_info
 from qconvert.nn.operators import on_device
-from qconvert.training.layers.rounding import simulate
+from qconvert.training.layers.rounding import fake_quantize
 
 _library = torch.library.Library("qconvert_layers", "DEF")  # type: ignore[no-untyped-call]
 
@@ -23,19 +23,19 @@ def steps_for(device: torch.device) -> Steps:
     return reference
 
 
-def _step(name: str, matrix: Tensor, *others: Any) -> Any:
-    """A wider token would not fit a program's registers, and its sums might not fit 32 bits."""
-    plain = matrix.shape[1] > WIDEST or matrix.dtype == torch.float64 or others[-1:] == (torch.float64,)
-    dense = (other.contiguous() if isinstance(other, Tensor) else other for other in others)
+def _dispatch(name: str, matrix: Tensor, *others: Any) -> Any:
+    """Triton kernels handle neither float64 nor rows too wide for registers and an int32 accumulator."""
+    use_reference = matrix.shape[1] > WIDEST or matrix.dtype == torch.float64 or others[-1:] == (torch.float64,)
+    contiguous = (other.contiguous() if isinstance(other, Tensor) else other for other in others)
     with on_device(matrix.device):
-        return getattr(reference if plain else steps_for(matrix.device), name)(matrix.contiguous(), *dense)
+        return getattr(reference if use_reference else steps_for(matrix.device), name)(matrix.contiguous(), *contiguous)
 
 
-def _define(name: str, schema: str, shape: Any, function: Any = None) -> Any:
-    full = f"qconvert_layers::{name}"
-    torch.library.define(full, schema, lib=_library)
-    torch.library.impl(full, "default", function or partial(_step, name), lib=_library)
-    torch.library.register_fake(full, shape, lib=_library)
+def _define(name: str, schema: str, fake: Any, function: Any = None) -> Any:
+    qualified_name = f"qconvert_layers::{name}"
+    torch.library.define(qualified_name, schema, lib=_library)
+    torch.library.impl(qualified_name, "default", function or partial(_dispatch, name), lib=_library)
+    torch.library.register_fake(qualified_name, fake, lib=_library)
     return getattr(torch.ops.qconvert_layers, name).default
 
 
@@ -57,16 +57,16 @@ round_tokens = _define(
 restore_tokens = _define(
     "restore_tokens",
     "(Tensor line, Tensor scales, ScalarType dtype) -> Tensor",
-    lambda line, _, dtype: line.new_empty(line.shape, dtype=dtype),
+    lambda codes, _, dtype: codes.new_empty(codes.shape, dtype=dtype),
 )
 multiply = _define(
     "multiply",
     "(Tensor line, Tensor line_scales, Tensor codes, Tensor scales, Tensor? bias, ScalarType dtype) -> Tensor",
-    lambda line, _, codes, scales, bias, dtype: line.new_empty((line.shape[0], codes.shape[0]), dtype=dtype),
+    lambda x, _, codes, scales, bias, dtype: x.new_empty((x.shape[0], codes.shape[0]), dtype=dtype),
 )
 round_trip = _define(
     "round_trip",
     "(Tensor matrix, str scheme, Tensor? seed) -> Tensor",
     lambda matrix, scheme, seed: matrix.new_empty(matrix.shape),
-    simulate,
+    fake_quantize,
 )

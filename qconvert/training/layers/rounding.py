@@ -1,4 +1,4 @@
-"""What is left of a matrix that is quantized and decoded again."""
+"""Fake quantization: quantizing a matrix and dequantizing it again."""
 
 from functools import cache
 from itertools import pairwise
@@ -19,12 +19,12 @@ scheme_of = cache(parse_scheme)
 _kernels_for = cache(kernels_for)
 
 
-def simulate(matrix: Tensor, text: str, seed: Tensor | None) -> Tensor:
-    """Round as the converter's method "rtn" does or, with a seed, without bias.
+def fake_quantize(matrix: Tensor, scheme_name: str, seed: Tensor | None) -> Tensor:
+    """Round to nearest, as the "rtn" method does, or stochastically if there is a seed.
 
-    What is not finite stays as it is, since a gradient scaler looks for that.
+    Infinities and NaNs are passed through, because a gradient scaler looks for them.
     """
-    matrix, scheme, kernels = matrix.contiguous(), scheme_of(text), _kernels_for(matrix.device)
+    matrix, scheme, kernels = matrix.contiguous(), scheme_of(scheme_name), _kernels_for(matrix.device)
     finite = matrix.isfinite()
     clean = torch.where(finite, matrix, 0.0)
     clean = clean.float() if clean.dtype == torch.float64 else clean
@@ -32,42 +32,42 @@ def simulate(matrix: Tensor, text: str, seed: Tensor | None) -> Tensor:
         if seed is None:
             rounded = round_to_nearest(clean, scheme, kernels).decode(kernels, clean.dtype)
         else:
-            scale, zero = _covering(clean, scheme, kernels)
+            scale, zero = _scales_without_clipping(clean, scheme, kernels)
             codes = kernels.encode(clean, scheme, scale, zero, int(seed))
             rounded = kernels.dequantize(codes, clean.shape[1], scheme, scale, zero, clean.dtype)
     return torch.where(finite, rounded, matrix)
 
 
-def _covering(matrix: Tensor, scheme: Scheme, kernels: Kernels) -> tuple[Tensor, Tensor | None]:
-    """Storable scales and zero points under which nothing is clipped, for no chance could make up for that.
+def _scales_without_clipping(matrix: Tensor, scheme: Scheme, kernels: Kernels) -> tuple[Tensor, Tensor | None]:
+    """Representable scales and zero points that clip no value. Clipping would bias stochastic rounding.
 
-    Plain rounding does clip: a little where a scale or zero point is rounded, and up to a quarter by the MX rule.
+    Round-to-nearest does clip: slightly when a scale or zero point is rounded, and by up to 25% with MX scales.
     """
     blocks = scheme.scale_shape(shape_of(matrix))
     low, high = (end.view(blocks) for end in kernels.ranges(to_blocks(matrix, scheme)))
-    room = _room(scheme.grid)
-    wanted = high / room - low / room if scheme.zero else torch.maximum(high, -low).abs() / room
+    span = _usable_range(scheme.grid)
+    min_scale = high / span - low / span if scheme.zero else torch.maximum(high, -low).abs() / span
     if isinstance(nested := scheme.scale, Scheme):
-        outer = spread(_covering(wanted, nested, kernels)[0], nested, blocks)
-        scale = _level_above(wanted * inverse(outer), nested.grid) * outer
+        outer = spread(_scales_without_clipping(min_scale, nested, kernels)[0], nested, blocks)
+        scale = _round_up(min_scale * inverse(outer), nested.grid) * outer
     else:
         step = 1 << 23 - MANTISSA_BITS[nested]
-        scale = ((wanted.clamp(SMALLEST_SCALE, 2.0**127).view(torch.int32) + (step - 1)) & -step).view(torch.float32)
-    return scale, nearest(_level_above(-low * inverse(scale), scheme.grid), scheme.grid) if scheme.zero else None
+        scale = ((min_scale.clamp(SMALLEST_SCALE, 2.0**127).view(torch.int32) + (step - 1)) & -step).view(torch.float32)
+    return scale, nearest(_round_up(-low * inverse(scale), scheme.grid), scheme.grid) if scheme.zero else None
 
 
 @cache
-def _room(grid: Grid) -> float:
-    """How far the grid reaches to either side or, wherever a zero point falls, in all."""
-    ladder = levels(grid)
-    return min(grid.top, -ladder[0]) if grid.signed else grid.top - max(b - a for a, b in pairwise(ladder))
+def _usable_range(grid: Grid) -> float:
+    """The largest magnitude that a signed grid has on both sides, or the span left after rounding a zero point."""
+    grid_levels = levels(grid)
+    return min(grid.top, -grid_levels[0]) if grid.signed else grid.top - max(b - a for a, b in pairwise(grid_levels))
 
 
 @cache
-def _ladder(grid: Grid, device: torch.device) -> Tensor:
+def _levels_tensor(grid: Grid, device: torch.device) -> Tensor:
     return torch.tensor(levels(grid), dtype=torch.float32, device=device)
 
 
-def _level_above(values: Tensor, grid: Grid) -> Tensor:
-    ladder = _ladder(grid, values.device)
-    return ladder[torch.bucketize(values, ladder).clamp_(max=len(ladder) - 1)]
+def _round_up(values: Tensor, grid: Grid) -> Tensor:
+    grid_levels = _levels_tensor(grid, values.device)
+    return grid_levels[torch.bucketize(values, grid_levels).clamp_(max=len(grid_levels) - 1)]

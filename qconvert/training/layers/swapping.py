@@ -1,4 +1,4 @@
-"""Giving a model's linear layers a training layer's `forward`. Each keeps its identity, parameters and hooks."""
+"""Swapping training layers into a model. Each module changes class, and keeps its identity, parameters and hooks."""
 
 import json
 from collections import defaultdict
@@ -17,24 +17,24 @@ from qconvert.nn.modules import packed_of
 from qconvert.planning.selection import SKIPPED, Names
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.blockwise import (
-    DEFAULT,
+    DEFAULT_PRECISION,
     BlockQuantized,
     BlockQuantizedLinear,
     Precision,
-    checked_precision,
+    validate_precision,
 )
-from qconvert.training.layers.switchback import SwitchBack, SwitchBackLinear, checked_form
+from qconvert.training.layers.switchback import SwitchBack, SwitchBackLinear, validate_form
 from qconvert.training.layers.wrappers import bare
 from qconvert.weights.quantized import TORCH_DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-_LINEAR: dict[type[Layer], type[Layer]] = {SwitchBack: SwitchBackLinear, BlockQuantized: BlockQuantizedLinear}
+_LINEAR_CLASSES: dict[type[Layer], type[Layer]] = {SwitchBack: SwitchBackLinear, BlockQuantized: BlockQuantizedLinear}
 _ROLES = sorted({rule.role for rule in RULES if rule.possible})
 
 
 @dataclass(frozen=True)
 class Swapped:
-    """By the names of their weights: the layers that were swapped, and why others were not."""
+    """The weight names of the swapped layers, and for each other weight the reason why it was not swapped."""
 
     layers: tuple[str, ...]
     kept: Mapping[str, str]
@@ -44,36 +44,37 @@ def use_switchback(
     model: nn.Module, form: str | None = "global", *, roles: Mapping[str, str | None] = {},
     set: Mapping[str, str | None] = {}, skip: str | Iterable[str] = (),
 ) -> Swapped:  # fmt: skip
-    """Make SwitchBack layers, in place, of the linear layers that the converter would quantize.
+    """Turn the linear layers that `quantize` would quantize into SwitchBack layers, in place.
 
-    `roles` gives another form to layers by the converter's role for them, and `set` by a glob. None leaves a layer
-    as it is, and so does a glob in `skip`. If QConvertError is raised, the model is unchanged.
+    `roles` overrides the form by a layer's role, and `set` by a glob. A form of None, or a glob in `skip`, leaves a
+    layer unchanged. If QConvertError is raised, the model is unchanged.
     """
     with bare(model, "use_switchback") as inner:
-        return _swap(inner, SwitchBack, "form", *_choose(inner, checked_form, form, roles, set, skip))
+        return _swap(inner, SwitchBack, "form", *_select_layers(inner, validate_form, form, roles, set, skip))
 
 
 def use_block_quantized(
-    model: nn.Module, precision: Precision | None = DEFAULT, *, roles: Mapping[str, Precision | None] = {},
+    model: nn.Module, precision: Precision | None = DEFAULT_PRECISION, *, roles: Mapping[str, Precision | None] = {},
     set: Mapping[str, Precision | None] = {}, skip: str | Iterable[str] = (),
 ) -> Swapped:  # fmt: skip
-    """As `use_switchback`, for block-quantized layers and their precisions."""
+    """Like `use_switchback`, but makes block-quantized layers, with a `Precision` in place of a form."""
     with bare(model, "use_block_quantized") as inner:
-        choice = _choose(inner, checked_precision, precision, roles, set, skip)
+        choice = _select_layers(inner, validate_precision, precision, roles, set, skip)
         return _swap(inner, BlockQuantized, "precision", *choice)
 
 
-def become(module: nn.Module, kind: type[nn.Module]) -> None:
+def become(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Change the module's class in place."""
     if isinstance(module, Layer):
         for name in ("form", "precision", "observer"):
             vars(module).pop(name, None)
-    module.__class__ = kind
-    if "_old_forward" in vars(module):  # what an accelerate hook calls
-        vars(module)["_old_forward"] = MethodType(kind.forward, module)
+    module.__class__ = cls
+    if "_old_forward" in vars(module):  # accelerate hooks call this bound method
+        vars(module)["_old_forward"] = MethodType(cls.forward, module)
 
 
 def holders(model: nn.Module) -> list[list[str]]:
-    """For each parameter, all of its names."""
+    """All the names of each parameter. A tied parameter has several."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
@@ -84,26 +85,26 @@ def owner(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(name.rpartition(".")[0])
 
 
-def _view(module: nn.Module) -> str | None:
-    """How a linear layer holds its weight. None for any other module."""
+def _weight_view(module: nn.Module) -> str | None:
+    """How a linear layer stores its weight: ROWS_FIRST or TRANSPOSED. None for any other module."""
     if isinstance(module, nn.Linear):
         return ROWS_FIRST
-    names = {(kind.__module__, kind.__name__) for kind in type(module).__mro__}
+    names = {(cls.__module__, cls.__name__) for cls in type(module).__mro__}
     return TRANSPOSED if ("transformers.pytorch_utils", "Conv1D") in names else None
 
 
-def _obstacle(module: nn.Module, tensor: TensorSpec, facts: ModelInfo) -> str | None:
+def _reason_unsupported(module: nn.Module, tensor: TensorSpec, info: ModelInfo) -> str | None:
     if packed_of(module):
         return "already quantized"
     if any(word.startswith("lora_") for word in tensor.name.split(".")):
         return "part of a LoRA adapter, which is saved and merged as floats"
-    if not (view := _view(module)):
+    if not (view := _weight_view(module)):
         return "not the weight of a linear layer"
-    if type(module) not in (nn.Linear, *_LINEAR.values()) and (view == ROWS_FIRST or not _is_conv1d(module)):
-        return f"a {type(module).__name__}, which may compute in its own way"
+    if type(module) not in (nn.Linear, *_LINEAR_CLASSES.values()) and (view == ROWS_FIRST or not _is_conv1d(module)):
+        return f"a {type(module).__name__}, which may have a custom forward"
     if "weight" not in module._parameters or ("forward" in vars(module) and "_old_forward" not in vars(module)):
         return "its weight or its forward has been replaced"
-    return None if view == view_for(tensor, facts) else "its name makes the converter read it transposed"
+    return None if view == view_for(tensor, info) else "its name makes qconvert treat it as transposed"
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -112,46 +113,46 @@ def _is_conv1d(module: nn.Module) -> bool:
     return type(module) in (conv1d.SwitchBackConv1D.float_class, *conv1d.CLASSES.values())
 
 
-def _facts(model: nn.Module) -> ModelInfo:
-    """The model as the converter would see its checkpoint."""
+def _model_info(model: nn.Module) -> ModelInfo:
+    """The `ModelInfo` that `quantize` would build from the model's checkpoint."""
     tensors = dict(model.named_parameters(remove_duplicate=False))
     if any(map(nn.parameter.is_lazy, tensors.values())):
         raise QConvertError("The model has lazy layers, whose shapes are not known yet. Run it once first.")
     specs = {name: TensorSpec(name, _DTYPE_NAMES.get(t.dtype, ""), tuple(t.shape)) for name, t in tensors.items()}
     for path, module in model.named_modules(remove_duplicate=False):
-        if _view(module) and (name := f"{path}.weight".lstrip(".")) not in specs:  # quantized, or parametrized
+        if _weight_view(module) and (name := f"{path}.weight".lstrip(".")) not in specs:  # quantized, or parametrized
             weight: Any = module.weight
             specs[name] = TensorSpec(name, _DTYPE_NAMES.get(weight.dtype, ""), tuple(weight.shape))
     config: Any = getattr(model, "config", None)
     return ModelInfo(specs, json.loads(config.to_json_string(False)) if hasattr(config, "to_diff_dict") else None)
 
 
-def _choose(
-    model: nn.Module, checked: Callable[[object], object], default: object, roles: Mapping[str, object],
+def _select_layers(
+    model: nn.Module, validate: Callable[[object], object], default: object, roles: Mapping[str, object],
     overrides: Mapping[str, object], skip: str | Iterable[str],
 ) -> tuple[dict[str, object], dict[str, str]]:  # fmt: skip
-    """The option of each weight that is to be swapped, and the reasons for the rest."""
+    """Returns the form or precision of each weight to swap, and the reason why each other weight is left alone."""
     if default is not None:
-        checked(default)
+        validate(default)
     for option, given in (("roles", roles), ("set", overrides)):
         if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
-            raise QConvertError(f"`{option}` takes a dict whose keys are text, not {given!r}.")
+            raise QConvertError(f"`{option}` takes a dict with string keys, not {given!r}.")
         for value in given.values():
             if value is not None:
-                checked(value)
+                validate(value)
     for role in roles:
         if role not in _ROLES:
             raise QConvertError(f"There is no role '{role}'. {nearest(role, _ROLES)}")
 
-    facts = _facts(model)
-    names, rules = Names(facts.tensors), {name: rule_for(tensor, facts) for name, tensor in facts.tensors.items()}
-    linear = {name for name in rules if name.rpartition(".")[2] == "weight" and _view(owner(model, name))}
+    info = _model_info(model)
+    names, rules = Names(info.tensors), {name: rule_for(tensor, info) for name, tensor in info.tensors.items()}
+    linear = {name for name in rules if name.rpartition(".")[2] == "weight" and _weight_view(owner(model, name))}
     wanted = {name: default for name in linear if not rules[name].kept}
     wanted |= {name: roles[rules[name].role] for name in linear if rules[name].role in roles}
     for glob, value in overrides.items():
         if not (matched := names.matching(glob, "set") & linear):
             raise QConvertError(f"set '{glob}' matches no linear layer.")
-        # As in the converter, a broad glob must not drag in heads and routers.
+        # As in `quantize`, a broad glob does not select output heads and routers.
         wanted |= dict.fromkeys({name for name in matched if not rules[name].kept} or matched, value)
     for glob in [skip] if isinstance(skip, str) else skip:
         wanted |= dict.fromkeys(names.matching(glob, "skip"))
@@ -159,33 +160,33 @@ def _choose(
     chosen, kept = {}, {}
     for name, rule in rules.items():
         if name in linear or not rule.kept:
-            why = _obstacle(owner(model, name), facts.tensors[name], facts)
-            why = why or (rule.kept if name not in wanted or not rule.possible else None)
-            if why := why or (SKIPPED if wanted[name] is None else None):
-                kept[name] = why
+            reason = _reason_unsupported(owner(model, name), info.tensors[name], info)
+            reason = reason or (rule.kept if name not in wanted or not rule.possible else None)
+            if reason := reason or (SKIPPED if wanted[name] is None else None):
+                kept[name] = reason
             else:
                 chosen[name] = wanted[name]
     for tied in holders(model):
         if other := next((name for name in tied if chosen.get(name) != chosen.get(tied[0])), None):
             for name in tied:
                 if chosen.pop(name, None):
-                    kept[name] = f"tied to {other if name == tied[0] else tied[0]}, which is treated otherwise"
+                    kept[name] = f"tied to {other if name == tied[0] else tied[0]}, which has different settings"
     if not chosen:
-        reasons = "; ".join(f"{name}: {why}" for name, why in list(kept.items())[:3]) or "it has no linear layer"
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in list(kept.items())[:3]) or "it has no linear layer"
         raise QConvertError(f"No layer of {type(model).__name__} would be swapped ({reasons}).")
     return chosen, kept
 
 
 def _swap(
-    model: nn.Module, family: type[Layer], attribute: str, chosen: Mapping[str, object], kept: Mapping[str, str]
+    model: nn.Module, mixin: type[Layer], attribute: str, chosen: Mapping[str, object], kept: Mapping[str, str]
 ) -> Swapped:
     for name, value in chosen.items():
         module = owner(model, name)
-        if _view(module) == TRANSPOSED:
+        if _weight_view(module) == TRANSPOSED:
             from qconvert.training.layers import conv1d
 
-            become(module, conv1d.CLASSES[family])
+            become(module, conv1d.CLASSES[mixin])
         else:
-            become(module, _LINEAR[family])
+            become(module, _LINEAR_CLASSES[mixin])
         setattr(module, attribute, value)
     return Swapped(tuple(chosen), kept)

@@ -1,6 +1,6 @@
-"""SwitchBack (arXiv 2304.13013): int8 for the output and the input's gradient, floats for the weight's gradient.
+"""SwitchBack (arXiv 2304.13013): int8 matmuls for the output and input gradient, float for the weight gradient.
 
-That last product sums over all tokens, which is where rounding errors would pile up.
+The weight gradient sums over all tokens, so its rounding errors would accumulate the most.
 """
 
 from typing import Any
@@ -17,45 +17,49 @@ from qconvert.training.layers.base import Layer
 FORMS = ("global", "rowwise", "memory-saving")
 
 
-def checked_form(form: object) -> str:
+def validate_form(form: object) -> str:
     if not isinstance(form, str) or form not in FORMS:
         raise QConvertError(f"SwitchBack has no form {form!r}. Choose from: {', '.join(FORMS)}.")
     return form
 
 
-class _Product(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rowwise: bool, saving: bool) -> Tensor:
-        of_rows = of_columns = operators.weight_scales(weight, rowwise)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rowwise: bool, save_memory: bool) -> Tensor:
+        row_scales = column_scales = operators.weight_scales(weight, rowwise)
         if rowwise:
-            of_rows, of_columns = of_rows[: weight.shape[0]], of_rows[weight.shape[0] :]
-        line, line_scales = operators.round_tokens(x)
-        codes = operators.round_weight(weight, of_rows, False)
-        y: Tensor = operators.multiply(line, line_scales, codes, of_rows, bias, x.dtype)
+            row_scales, column_scales = row_scales[: weight.shape[0]], row_scales[weight.shape[0] :]
+        x_codes, x_scales = operators.round_tokens(x)
+        codes = operators.round_weight(weight, row_scales, False)
+        y: Tensor = operators.multiply(x_codes, x_scales, codes, row_scales, bias, x.dtype)
 
-        kept_weight = kept_x = kept_scales = None
+        saved_weight = saved_x = saved_x_scales = None
         if ctx.needs_input_grad[0]:
-            kept_weight = operators.round_weight(weight, of_columns, True) if saving else weight
+            saved_weight = operators.round_weight(weight, column_scales, True) if save_memory else weight
         if ctx.needs_input_grad[1]:
-            kept_x, kept_scales = (line, line_scales) if saving else (x, None)
-        ctx.saving = saving
-        ctx.save_for_backward(kept_weight, of_columns, kept_x, kept_scales)
+            saved_x, saved_x_scales = (x_codes, x_scales) if save_memory else (x, None)
+        ctx.save_memory = save_memory
+        ctx.save_for_backward(saved_weight, column_scales, saved_x, saved_x_scales)
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, of_columns, x, x_scales = ctx.saved_tensors
-        gradient = gradient.contiguous()
-        of_x = of_weight = of_bias = None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        weight, column_scales, x, x_scales = ctx.saved_tensors
+        grad_output = grad_output.contiguous()
+        grad_input = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            codes = weight if ctx.saving else operators.round_weight(weight, of_columns, True)
-            of_x = operators.multiply(*operators.round_tokens(gradient), codes, of_columns, None, gradient.dtype)
+            codes = weight if ctx.save_memory else operators.round_weight(weight, column_scales, True)
+            grad_input = operators.multiply(
+                *operators.round_tokens(grad_output), codes, column_scales, None, grad_output.dtype
+            )
         if ctx.needs_input_grad[1]:
-            of_weight = gradient.T @ (operators.restore_tokens(x, x_scales, gradient.dtype) if ctx.saving else x)
+            grad_weight = grad_output.T @ (
+                operators.restore_tokens(x, x_scales, grad_output.dtype) if ctx.save_memory else x
+            )
         if ctx.needs_input_grad[2]:
-            of_bias = gradient.sum(dim=0)
-        return of_x, of_weight, of_bias, None, None
+            grad_bias = grad_output.sum(dim=0)
+        return grad_input, grad_weight, grad_bias, None, None
 
 
 class SwitchBack(Layer):
@@ -64,9 +68,9 @@ class SwitchBack(Layer):
     def stored_as(self) -> Settings:
         return Settings("int8-row" if self.form == "rowwise" else "int8-global", activations="int8")
 
-    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        saving = checked_form(self.form) == "memory-saving" and torch.is_grad_enabled()
-        y: Tensor = _Product.apply(x, weight, bias, self.form == "rowwise", saving)  # type: ignore[no-untyped-call]
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        save_memory = validate_form(self.form) == "memory-saving" and torch.is_grad_enabled()
+        y: Tensor = _LinearFunction.apply(x, weight, bias, self.form == "rowwise", save_memory)  # type: ignore[no-untyped-call]
         return y
 
     def extra_repr(self) -> str:
@@ -74,10 +78,10 @@ class SwitchBack(Layer):
 
 
 class SwitchBackLinear(SwitchBack, nn.Linear):
-    """An `nn.Linear` whose output and input gradient are int8 products.
+    """An `nn.Linear` that computes its output and input gradient with int8 matmuls.
 
-    The weight has one scale in the form "global", and one for each row or column in "rowwise". "memory-saving" is
-    global too, and keeps only the int8 input and weight for the backward pass.
+    The weight has a per-tensor scale in the form "global", and per-row or per-column scales in "rowwise".
+    "memory-saving" is like "global", but saves only the int8 input and weight for the backward pass.
     """
 
     def __init__(
@@ -85,4 +89,4 @@ class SwitchBackLinear(SwitchBack, nn.Linear):
         *, form: str = "global",
     ) -> None:  # fmt: skip
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.form = checked_form(form)
+        self.form = validate_form(form)
