@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from qconvert.containers.safetensors import DTYPE_BITS, FLOAT_DTYPES, TensorSpec
+from qconvert.containers.dtypes import DTYPE_BITS, FLOAT_DTYPES
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json, field, items, only, optional
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2

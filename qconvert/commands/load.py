@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from qconvert.checkpoint.pipeline import is_pipeline, require_intact_weights
 from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate, read_config
-from qconvert.containers.safetensors import DTYPE_NAMES
+from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.errors import QConvertError, explained_os_errors, first_line, require_extra
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.runtime.scheduler import Scheduler

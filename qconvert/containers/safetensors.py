@@ -9,22 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from qconvert.containers.dtypes import DTYPE_BITS as DTYPE_BITS
+from qconvert.containers.dtypes import DTYPE_NAMES as DTYPE_NAMES
+from qconvert.containers.dtypes import FLOAT_DTYPES as FLOAT_DTYPES
 from qconvert.containers.limits import MAX_AXES, MAX_HEADER_BYTES, check_json
 from qconvert.errors import QConvertError
 from qconvert.fields import field, items
 
 ZIP_MARK = b"PK\x03\x04"
 _PICKLE_MARKS = (ZIP_MARK, *(bytes([0x80, protocol]) for protocol in range(2, 6)))
-
-DTYPE_BITS = {
-    **dict.fromkeys(["F64", "I64", "U64", "C64"], 64),
-    **dict.fromkeys(["F32", "I32", "U32"], 32),
-    **dict.fromkeys(["F16", "BF16", "I16", "U16"], 16),
-    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8),
-    **{"F6_E2M3": 6, "F6_E3M2": 6, "F4": 4},
-}
-FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
-DTYPE_NAMES = dict(zip(("float64", "float32", "float16", "bfloat16"), FLOAT_DTYPES, strict=True))
 
 LFS_MARK = b"version https://git-lfs"
 _FAILED_DOWNLOADS = (

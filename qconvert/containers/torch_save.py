@@ -23,17 +23,10 @@ import torch
 from torch import Tensor
 
 from qconvert import _os
-from qconvert.containers import limits
+from qconvert.containers import dtypes, limits
 from qconvert.containers.safetensors import ZIP_MARK, Header, TensorLocation, file_stamp
 from qconvert.errors import QConvertError, first_line
 
-_DTYPES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.bool: "BOOL"},
-    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8", torch.complex64: "C64"},
-    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.float8_e8m0fnu: "F8_E8M0"},
-    **{torch.float8_e4m3fnuz: "F8_E4M3FNUZ", torch.float8_e5m2fnuz: "F8_E5M2FNUZ"},
-}
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network", "params")
 """Where trainers put the weights, beside the optimizer's state and the like. The first that holds tensors is taken."""
 _BOOKKEEPING = re.compile(
@@ -79,7 +72,7 @@ def read_pickle(file: Path) -> Unpickled:
             if view not in views:  # tied tensors keep one place
                 views[view] = _unpack(name, value, file, unpacked)
             home, offset = Path(unpacked.name), views[view]
-        placed[name] = TensorLocation(name, _DTYPES[tensor.dtype], tuple(tensor.shape), home, offset)
+        placed[name] = TensorLocation(name, dtypes.from_torch(tensor.dtype), tuple(tensor.shape), home, offset)
     return Unpickled(file, placed, {}, tuple(left_out), stamp, unpacked)
 
 
@@ -174,8 +167,8 @@ def _weights(saved: object, file: Path) -> tuple[dict[str, Tensor], list[str]]:
                 left_out.append(".".join(path))
             elif name in tensors or name == "__metadata__":
                 raise ValueError(f"the name {name} is taken")
-            elif value.dtype not in _DTYPES or value.layout != torch.strided or value.is_nested:
-                kind = value.layout if value.dtype in _DTYPES else value.dtype
+            elif not dtypes.from_torch(value.dtype) or value.layout != torch.strided or value.is_nested:
+                kind = value.layout if dtypes.from_torch(value.dtype) else value.dtype
                 raise ValueError(f"{name} is a tensor of {kind}, which safetensors cannot hold")
             elif value.dim() > limits.MAX_AXES:
                 raise ValueError(f"{name} has more than {limits.MAX_AXES} axes, which is the limit")
