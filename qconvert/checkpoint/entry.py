@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
 
 from qconvert.containers.dtypes import DTYPE_BITS, FLOAT_DTYPES
 from qconvert.containers.safetensors import TensorSpec
-from qconvert.fields import Json, field, items, only, optional
+from qconvert.fields import Json, validate
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 
@@ -95,39 +98,64 @@ class ManifestEntry:
 
     @classmethod
     def from_json(cls, name: str, document: Json, schemes: Mapping[str, Scheme]) -> ManifestEntry:
-        source = TensorSpec(name, field(document, "dtype", str), items(document, "shape", int))
-        only(
-            document, "dtype", "shape", "role", "scheme", "view", "rounding", "rank", "column_scale", "hadamard",
-            "activations", "kept", "fold", "tuned", "shard", "source_checksum", "parts",
-        )  # fmt: skip
-        if source.dtype not in DTYPE_BITS:
+        raw = validate(document, _KeptJson if document.get("scheme") is None else _QuantizedJson, name)
+        if raw.dtype not in DTYPE_BITS:
             raise ValueError(f"{name} has an unknown dtype")
-        qspec, kept, view, rounding = None, None, ROWS_FIRST, "nearest"
-        if document.get("scheme") is None:
-            kept = field(document, "kept", str)
-        else:
-            scheme, view, rounding = (field(document, key, str) for key in ("scheme", "view", "rounding"))
-            if scheme not in schemes or view not in VIEWS or rounding not in (*ROUNDINGS, CALIBRATED):
+        qspec, kept, view, rounding = None, raw.kept, ROWS_FIRST, "nearest"
+        if raw.scheme is not None:
+            kept, view, rounding = None, raw.view, raw.rounding
+            if raw.scheme not in schemes or view not in VIEWS or rounding not in (*ROUNDINGS, CALIBRATED):
                 raise ValueError(f"{name} has an unknown scheme, view or rounding")
-            if len(source.shape) < 2 or source.dtype not in FLOAT_DTYPES:
-                raise ValueError(f"{name} is quantized, but is no float matrix")
-            qspec = QuantSpec(
-                schemes[scheme],
-                matrix_shape(source.shape, view),
-                optional(document, "rank", int, 0),
-                optional(document, "column_scale", bool, False),
-                optional(document, "hadamard", int, 0),
-                optional(document, "activations", str, "") or None,
-            )
-        fold = None
-        if folded := optional(document, "fold", dict, {}):
-            only(folded, "rows", "columns", "offset")
-            rows, columns = (optional(folded, key, str, "") or None for key in ("rows", "columns"))
-            fold = Fold(rows, columns, optional(folded, "offset", int, 0))
-        parts = {
-            key: Part(field(part, "name", str), field(part, "checksum", str))
-            for key, part in field(document, "parts", dict).items()
-        }
-        shard, role = field(document, "shard", int), field(document, "role", str)
-        checksum, tuned = field(document, "source_checksum", str), optional(document, "tuned", bool, False)
-        return cls(source, shard, role, parts, qspec, kept, view, rounding, fold, checksum, tuned)
+            if len(raw.shape) < 2 or raw.dtype not in FLOAT_DTYPES:
+                raise ValueError(f"{name} is quantized, but is not a float matrix")
+            extras = raw.rank, raw.column_scale, raw.hadamard, raw.activations or None
+            qspec = QuantSpec(schemes[raw.scheme], matrix_shape(raw.shape, view), *extras)
+        fold = Fold(raw.fold.rows or None, raw.fold.columns or None, raw.fold.offset) if document.get("fold") else None
+        parts = {key: Part(part.name, part.checksum) for key, part in raw.parts.items()}
+        source, checksum = TensorSpec(name, raw.dtype, raw.shape), raw.source_checksum
+        return cls(source, raw.shard, raw.role, parts, qspec, kept, view, rounding, fold, checksum, raw.tuned)
+
+
+class _PartJson(Struct):
+    name: str
+    checksum: str
+
+
+class _FoldJson(Struct, frozen=True, forbid_unknown_fields=True):
+    rows: str = ""
+    columns: str = ""
+    offset: int = 0
+
+
+class _EntryJson(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Each subclass gives types to the `Any` fields that it uses, and ignores the others."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    role: str
+    shard: int
+    source_checksum: str
+    parts: dict[str, _PartJson]
+    scheme: str | None = None
+    fold: _FoldJson = _FoldJson()
+    tuned: bool = False
+    kept: Any = None
+    view: Any = None
+    rounding: Any = None
+    rank: Any = None
+    column_scale: Any = None
+    hadamard: Any = None
+    activations: Any = None
+
+
+class _KeptJson(_EntryJson, kw_only=True):
+    kept: str
+
+
+class _QuantizedJson(_EntryJson, kw_only=True):
+    view: str
+    rounding: str
+    rank: int = 0
+    column_scale: bool = False
+    hadamard: int = 0
+    activations: str = ""

@@ -9,11 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import UNSET, Struct, UnsetType
+
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.files import checksum, contained, json_bytes
 from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
-from qconvert.fields import Json, field, items, optional
+from qconvert.fields import Json, get_field, validate
 from qconvert.schemes.scheme import Scheme
 from qconvert.version import __version__
 
@@ -48,7 +50,7 @@ def _metadata_checksum(metadata: Mapping[str, str]) -> str:
 
 
 def require_known_version(document: Json, where: Path) -> None:
-    version = field(document, "format_version", int)
+    version = get_field(document, "format_version", int)
     if version > FORMAT_VERSION:
         raise QConvertError(
             f"{where} has format version {version}, and qconvert {__version__} reads up to version "
@@ -112,19 +114,27 @@ class Manifest:
         try:
             document = json.loads(header.metadata[KEY])
             require_known_version(document, header.file)
-            schemes = {name: Scheme.from_json(s, name) for name, s in field(document, "schemes", dict).items()}
-            entries = [
-                ManifestEntry.from_json(name, r, schemes) for name, r in field(document, "tensors", dict).items()
-            ]
-            encoded = optional(document, "folds", dict, {})
-            folds = {name: base64.b64decode(field(encoded, name, str), validate=True) for name in encoded}
+            raw = validate(document, _ManifestJson)
+            schemes = {name: Scheme.from_json(scheme, name) for name, scheme in raw.schemes.items()}
+            entries = [ManifestEntry.from_json(name, entry, schemes) for name, entry in raw.tensors.items()]
+            folds = {name: base64.b64decode(text, validate=True) for name, text in raw.folds.items()}
             for entry in entries:
                 _check_fold(entry, folds)
-            shards = tuple(contained(name, header.file) for name in items(document, "shards", str))
-            adapter = contained(field(document, "adapter", str), header.file) if "adapter" in document else ""
-            return cls(field(document, "layout", str), shards, field(document, "id", str), entries, folds, adapter)
+            shards = tuple(contained(name, header.file) for name in raw.shards)
+            adapter = "" if raw.adapter is UNSET else contained(raw.adapter, header.file)
+            return cls(raw.layout, shards, raw.id, entries, folds, adapter)
         except (ValueError, RecursionError) as error:
             raise IntegrityError(f"{header.file} describes itself wrongly: {error}.") from None
+
+
+class _ManifestJson(Struct):
+    layout: str
+    id: str
+    shards: list[str]
+    schemes: dict[str, Json]
+    tensors: dict[str, Json]
+    folds: dict[str, str] = {}
+    adapter: str | UnsetType = UNSET
 
 
 def _check_fold(entry: ManifestEntry, folds: Mapping[str, bytes]) -> None:

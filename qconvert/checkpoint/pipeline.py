@@ -9,7 +9,7 @@ from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, FORMAT_VERSION, KEY, require_known_version
 from qconvert.containers.files import contained, json_bytes, read_json, stream, whole_file
 from qconvert.errors import IntegrityError, QConvertError
-from qconvert.fields import field, items
+from qconvert.fields import validate
 from qconvert.version import __version__
 
 
@@ -102,11 +102,10 @@ class PipelineManifest:
             except QConvertError as error:
                 raise ValueError("it is not a JSON object") from error
             require_known_version(document, file)
-            components, shards = (items(document, key, str) for key in ("components", "shards"))
-            side_files = field(document, "side_files", dict)
-            for name in (*components, *shards, *side_files):
+            manifest = validate(document, cls)
+            for name in (*manifest.components, *manifest.shards, *manifest.side_files):
                 contained(name, file)
-            return cls(components, shards, {name: field(side_files, name, str) for name in side_files})
+            return manifest
         except ValueError as error:
             raise IntegrityError(
                 f"The manifest {file} is damaged: {error}. The pipeline loads without it, once it is removed."

@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from qconvert.containers.dtypes import DTYPE_BITS as DTYPE_BITS
 from qconvert.containers.dtypes import DTYPE_NAMES as DTYPE_NAMES
 from qconvert.containers.dtypes import FLOAT_DTYPES as FLOAT_DTYPES
 from qconvert.containers.limits import MAX_AXES, MAX_HEADER_BYTES, check_json
 from qconvert.errors import QConvertError
-from qconvert.fields import field, items
+from qconvert.fields import validate
 
 ZIP_MARK = b"PK\x03\x04"
 _PICKLE_MARKS = (ZIP_MARK, *(bytes([0x80, protocol]) for protocol in range(2, 6)))
@@ -130,6 +132,12 @@ def _what_it_is(start: bytes) -> str:
     return next((verdict for mark, verdict in _IMPOSTORS if text.startswith(mark)), unknown)
 
 
+class _TensorJson(Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document = dict(pairs)
     if len(document) < len(pairs):
@@ -140,15 +148,14 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse(file: Path, text: bytes) -> tuple[Header, int]:
     check_json(text, is_header=True)
     document = json.loads(text.decode(), object_pairs_hook=_unique)
-    metadata = {} if (given := document.pop("__metadata__", None)) is None else given
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise ValueError("its metadata is not all text")
+    given = document.pop("__metadata__", None)
+    metadata = {} if given is None else validate(given, dict[str, str], "__metadata__")
     "".join([*document, *metadata, *metadata.values()]).encode()  # lone surrogates are no text either
 
-    data, tensors = 8 + len(text), []
-    for name, entry in document.items():
-        dtype, shape = field(entry, "dtype", str), items(entry, "shape", int)
-        begin, end = items(entry, "data_offsets", int)
+    data, spans = 8 + len(text), []
+    for name, value in document.items():
+        entry = validate(value, _TensorJson, name)
+        dtype, shape, (begin, end) = entry.dtype, entry.shape, entry.data_offsets
         if dtype not in DTYPE_BITS:
             raise ValueError(f"{name} has the unknown dtype '{dtype}'")
         if len(shape) > MAX_AXES:
@@ -156,17 +163,18 @@ def _parse(file: Path, text: bytes) -> tuple[Header, int]:
         # An empty tensor's other sides must still be ones that torch can multiply.
         if min(shape, default=0) < 0 or (0 in shape and math.prod(filter(None, shape)) >= 2**60):
             raise ValueError(f"{name} has an impossible shape")
-        tensors.append(TensorLocation(name, dtype, shape, file, data + begin))
-        if tensors[-1].nbytes != end - begin:
+        tensor = TensorLocation(name, dtype, shape, file, data + begin)
+        if tensor.nbytes != end - begin:
             raise ValueError(f"the offsets of {name} do not fit its shape")
+        spans.append((begin, end, name, tensor))
 
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes, tensor.name))
-    position = data
-    for tensor in tensors:
-        if tensor.offset != position:
-            raise ValueError(f"{tensor.name} overlaps the tensor before it, or leaves a gap")
-        position += tensor.nbytes
-    return Header(file, {tensor.name: tensor for tensor in tensors}, metadata), position
+    spans.sort()
+    position = 0
+    for begin, end, name, _ in spans:
+        if begin != position:
+            raise ValueError(f"{name} overlaps the tensor before it, or leaves a gap")
+        position = end
+    return Header(file, {name: tensor for _, _, name, tensor in spans}, metadata), data + position
 
 
 def build_header(

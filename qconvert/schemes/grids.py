@@ -5,8 +5,11 @@ import struct
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
-from qconvert.fields import Json, field, only
+from msgspec import Struct
+
+from qconvert.fields import Json
 
 
 def _float32(value: float) -> float:
@@ -126,19 +129,36 @@ def levels(grid: Grid) -> list[float]:
     return sorted({value for value in grid.values if not math.isnan(value)})
 
 
-def grid_from_json(document: Json) -> Grid:
-    kind = field(document, "kind", str)
-    if kind == "int":
-        only(document, "kind", "bits", "signed")
-        return IntGrid(field(document, "bits", int), field(document, "signed", bool))
-    if kind == "float":
-        only(document, "kind", "exponent", "mantissa", "signed", "reserved")
-        exponent, mantissa, reserved = (field(document, k, int) for k in ("exponent", "mantissa", "reserved"))
-        return FloatGrid(exponent, mantissa, field(document, "signed", bool), reserved)
-    if kind == "table":
-        only(document, "kind", "values")
-        return TableGrid(tuple(field(document, "values", list)))
-    raise ValueError(f"'{kind}' is not a kind of grid")
+class _GridJson(Struct, tag_field="kind", forbid_unknown_fields=True):
+    """An unknown key is an error, because it might change what the codes mean."""
+
+
+class _IntJson(_GridJson, tag="int"):
+    bits: int
+    signed: bool
+
+    def build(self) -> Grid:
+        return IntGrid(self.bits, self.signed)
+
+
+class _FloatJson(_GridJson, tag="float"):
+    exponent: int
+    mantissa: int
+    signed: bool
+    reserved: int
+
+    def build(self) -> Grid:
+        return FloatGrid(self.exponent, self.mantissa, self.signed, self.reserved)
+
+
+class _TableJson(_GridJson, tag="table"):
+    values: tuple[Any, ...]
+
+    def build(self) -> Grid:
+        return TableGrid(self.values)
+
+
+GridJson = _IntJson | _FloatJson | _TableJson
 
 
 def _dynamic_values(signed: bool = True) -> tuple[float, ...]:

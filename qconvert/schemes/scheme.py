@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from qconvert.fields import Json, field, items, only
-from qconvert.schemes.grids import Grid, grid_from_json
+from msgspec import Struct
+
+from qconvert.fields import Json, validate
+from qconvert.schemes.grids import Grid, GridJson
 
 Shape2 = tuple[int, int]
 WHOLE = -1
@@ -79,15 +81,18 @@ class Scheme:
 
     @classmethod
     def from_json(cls, document: Json, name: str = "") -> Scheme:
-        grid = grid_from_json(field(document, "grid", dict))
-        only(document, "grid", "block", "scale", "zero")
-        rows, columns = items(document, "block", int)
-        scale: str | Scheme
-        if isinstance(document.get("scale"), dict):
-            scale = cls.from_json(document["scale"])
-        else:
-            scale = field(document, "scale", str)
-        return cls(grid, (rows, columns), scale, field(document, "zero", bool), name)
+        return validate(document, _SchemeJson, name).build(name)
+
+
+class _SchemeJson(Struct, forbid_unknown_fields=True):
+    grid: GridJson
+    block: Shape2
+    scale: str | _SchemeJson
+    zero: bool
+
+    def build(self, name: str = "") -> Scheme:
+        scale = self.scale if isinstance(self.scale, str) else self.scale.build()
+        return Scheme(self.grid.build(), self.block, scale, self.zero, name)
 
 
 @dataclass(frozen=True)
