@@ -48,7 +48,9 @@ def open_pipeline(path: Path) -> Pipeline:
     names = [name for name in folder.list_files(path) if name.partition("/")[0] not in components]
     for component in (name for name in components if (path / name).is_dir()):  # also those that qconvert wrote
         names += [f"{component}/{name}" for name in folder.list_files(path / component)]
-    return Pipeline(path, *sort_files(names, components), [name for name in components if not (path / name).is_dir()])
+    return Pipeline(
+        path, *classify_files(names, components), [name for name in components if not (path / name).is_dir()]
+    )
 
 
 def component_names(index: Path) -> list[str]:
@@ -61,7 +63,7 @@ def component_names(index: Path) -> list[str]:
     return [name for name in names if not name.startswith("_")]
 
 
-def sort_files(
+def classify_files(
     names: Collection[str], components: Collection[str]
 ) -> tuple[dict[str, list[str]], list[str], list[str]]:
     """Models, side files and old weights, among which are any outside the components, such as a single-file copy."""

@@ -75,14 +75,14 @@ def local_path(where: PathLike) -> Path:
     return Path(os.path.expanduser(where))  # noqa: PTH111 (Path's own method raises for an unknown user)
 
 
-def locate(where: PathLike) -> Path:
-    """A local path for a file, a folder or a Hub id."""
+def locate(where: PathLike, subfolder: PathLike = "", **download_options: object) -> Path:
+    """The local path of a file, a folder or a Hub id, which is downloaded with any of `hub.DOWNLOAD_OPTIONS`."""
     text = os.fspath(where)
     path = local_path(text)
     if text and path.exists():
-        return path
+        return path / subfolder
     if hub.looks_like_id(text):
-        return hub.fetch(text)
+        return hub.fetch(text, PurePosixPath(subfolder), download_options)
     raise QConvertError(f"'{text}' does not exist.")
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from qconvert.checkpoint.hub import DOWNLOAD_OPTIONS
 from qconvert.checkpoint.pipeline import is_pipeline, require_intact_weights
-from qconvert.checkpoint.source import CONFIG, PathLike, local_path, locate, read_config
+from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
 from qconvert.containers.dtypes import DTYPE_NAMES
-from qconvert.errors import QConvertError, explained_os_errors, first_line, require_extra
+from qconvert.errors import QConvertError, explained_os_errors, require_extra
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.runtime.scheduler import Scheduler
 from qconvert.runtime.startup import start_device
@@ -18,8 +17,6 @@ if TYPE_CHECKING:
     import torch
 
 Model = TypeVar("Model", bound="torch.nn.Module")
-
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
 def load_state_dict(
@@ -69,8 +66,9 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
 
     Its weights stay quantized. The keywords, such as `dtype` and `device_map`, go to that library's `from_pretrained`.
     """
+    download_options = {key: value for key in DOWNLOAD_OPTIONS if (value := kwargs.pop(key, None)) is not None}
     with explained_os_errors():
-        place = _located(path, kwargs)
+        place = locate(path, kwargs.pop("subfolder", None) or "", **download_options)
         if is_pipeline(place):
             require_intact_weights(place)
             require_extra("diffusers", str(place))
@@ -113,19 +111,3 @@ def unwrapped(model: object, function: str) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         raise QConvertError(f"The first argument of {function} is a torch.nn.Module, not a {type(model).__name__}.")
     return getattr(model, "_orig_mod", model)
-
-
-def _located(path: PathLike, options: dict[str, Any]) -> Path:
-    """Takes the options that say where the checkpoint is out of `options`."""
-    hub = {key: value for key in _HUB_OPTIONS if (value := options.pop(key, None)) is not None}
-    subfolder = options.pop("subfolder", None) or ""
-    if local_path(path).exists() or not (hub or subfolder):
-        return locate(path) / subfolder
-    from huggingface_hub import snapshot_download
-
-    repo, _, revision = os.fspath(path).partition("@")
-    hub.setdefault("revision", revision or None)
-    try:
-        return Path(snapshot_download(repo, allow_patterns=str(Path(subfolder, "*")), **hub)) / subfolder
-    except Exception as error:  # the types belong to the HTTP client of the day
-        raise QConvertError(f"'{path}' is no folder here, and the Hub did not give it: {first_line(error)}") from error

@@ -22,11 +22,16 @@ def serve(monkeypatch):
         info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=name) for name in [*names, *others]])
         asked = {}
 
-        def download(repo, name, revision):
+        def download(repo, name, revision, **options):
+            start.download_options = options
             asked[name] = repo, revision
             return folder / name
 
-        monkeypatch.setattr(huggingface_hub, "model_info", lambda repo, revision: info)
+        def model_info(repo, revision, token):
+            start.listed_with = revision, token
+            return info
+
+        monkeypatch.setattr(huggingface_hub, "model_info", model_info)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         return asked, set(names)
 
@@ -81,12 +86,12 @@ def failure(kind, status=None):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        ("model_info", failure(errors.RepositoryNotFoundError), "no model on the Hub"),
+        ("model_info", failure(errors.RepositoryNotFoundError), "not a model on the Hub"),
         ("model_info", failure(errors.GatedRepoError), "is gated"),
         ("model_info", failure(errors.RevisionNotFoundError), "no revision"),
         ("model_info", failure(errors.HfHubHTTPError, 503), "HTTP 503. Try again later"),
         ("model_info", failure(errors.HfHubHTTPError, 403), "HTTP 403. Check the name"),
-        ("model_info", ConnectionError(), "not in the Hub's cache. The Hub cannot be reached"),
+        ("model_info", ConnectionError(), "not in the Hub cache. The Hub cannot be reached"),
         ("hf_hub_download", failure(errors.GatedRepoError), "is gated"),
         ("hf_hub_download", OSError(28, "No space left"), "index.json of owner/name. .* No space left. Set HF_HOME"),
     ],
@@ -123,3 +128,35 @@ def test_without_a_network_the_cache_serves(source_folder, tmp_path, monkeypatch
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub, "model_info", offline)
     assert qconvert.quantize("owner/name").path.name == "name.nf4"
+
+
+@pytest.mark.parametrize("subfolder", ["small", "small/"])
+def test_from_pretrained_passes_its_download_options_on(subfolder, source_folder, serve):
+    pytest.importorskip("transformers")
+    qconvert.quantize(source_folder, "repo/small", method="rtn")
+    asked, needed = serve(Path("repo"), ["model.safetensors", "smaller/model.safetensors"])
+    options = {"token": "secret", "cache_dir": "elsewhere", "force_download": True}
+    assert qconvert.from_pretrained("owner/name@v1", revision="v2", subfolder=subfolder, **options).config.vocab_size
+    assert asked.keys() == needed
+    assert set(asked.values()) == {("owner/name", "v2"), ("owner/name", "abc")}
+    assert serve.listed_with == ("v2", "secret") and serve.download_options == options
+
+
+def test_from_pretrained_with_a_cache_of_its_own(source_folder, monkeypatch):
+    def offline(*_, **__):
+        calls.append(1)
+        raise ConnectionError
+
+    pytest.importorskip("transformers")
+    calls, cached = [], Path("cache/models--owner--name")
+    qconvert.quantize(source_folder, cached / "snapshots/abc/small", method="rtn")
+    (cached / "refs").mkdir()
+    (cached / "refs/v2").write_text("abc")
+    monkeypatch.setattr(huggingface_hub, "model_info", offline)
+    options = {"cache_dir": "cache", "subfolder": "small"}
+    assert qconvert.from_pretrained("owner/name@v2", local_files_only=True, **options).config.vocab_size
+    with pytest.raises(qconvert.QConvertError, match=r"not in the Hub cache\. Drop local_files_only"):
+        qconvert.from_pretrained("owner/name@v3", local_files_only=True, **options)
+    assert not calls
+    with pytest.raises(qconvert.QConvertError, match="cannot be reached"):
+        qconvert.from_pretrained("owner/name@v2", force_download=True, **options)
