@@ -6,36 +6,36 @@ import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-_COMPANIONS = {"transformers": ["accelerate"], "diffusers": ["accelerate"]}
+_EXTRA_DEPENDENCIES = {"transformers": ["accelerate"], "diffusers": ["accelerate"]}
 
 
 class QConvertError(Exception):
-    """Bad input or usage. The message names the cause and, where there is one, the way out."""
+    """Bad input or usage. The message names the cause and, where there is one, the remedy."""
 
 
 class IntegrityError(QConvertError):
-    """A converted checkpoint is no longer what qconvert wrote."""
+    """A quantized checkpoint is damaged, or has changed since qconvert wrote it."""
 
 
 class OutOfMemory(QConvertError):
-    """The device is full. The same work may succeed in smaller pieces, or later."""
+    """The device is out of memory. The same work may succeed in smaller chunks, or later."""
 
 
 def require_extra(extra: str, purpose: str) -> None:
-    """An extra bears the name of its library."""
-    for package in (extra, *_COMPANIONS.get(extra, ())):
+    """Raise unless an optional dependency is installed. Each pip extra is named after its main package."""
+    for package in (extra, *_EXTRA_DEPENDENCIES.get(extra, ())):
         if importlib.util.find_spec(package) is None:
             raise QConvertError(f'{purpose} needs {package}: pip install "qconvert[{extra}]"')
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known names most like `word`."""
+    """A sentence that suggests the known names most similar to `word`."""
     close = difflib.get_close_matches(word, list(known), n=3, cutoff=0.0)
     return f"Nearest: {', '.join(close)}." if close else ""
 
 
 def first_line(error: Exception) -> str:
-    """The gist of another library's error."""
+    """The first line of an error's message, or its type if it has no message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 

@@ -1,4 +1,4 @@
-"""Numbers as messages show them."""
+"""Formatting of sizes, counts and lists for messages."""
 
 from collections.abc import Sequence
 
@@ -14,5 +14,5 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "s")
 
 
-def short_list(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+def short_list(names: Sequence[str], limit: int) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")

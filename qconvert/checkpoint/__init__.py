@@ -1,1 +1,1 @@
-"""Checkpoints as files: finding, reading, describing and publishing them. Free of torch."""
+"""Finding, opening, describing and publishing checkpoint files. Does not import torch."""

@@ -1,4 +1,4 @@
-"""Where an output goes, and what it may replace."""
+"""The output path, and the rules for what an output may replace."""
 
 import os
 import shutil
@@ -27,15 +27,15 @@ class Destination:
 
     @classmethod
     def choose(cls, output: PathLike | None, default_name: str, is_folder: bool) -> "Destination":
-        """A folder gives a folder. A file gives a file, which goes inside `output` unless that names one."""
+        """A folder source needs a folder. For a single file, `output` is that file or the folder to put it in."""
         try:
             local_path(output or "").resolve()
-        except (RuntimeError, ValueError) as error:  # a loop of links, or a NUL
+        except (RuntimeError, ValueError) as error:  # a symlink loop, or a NUL character
             raise QConvertError(f"{os.fspath(output or '')!r} cannot be the output: {error}.") from None
         if is_folder:
             path = local_path(default_name if output is None else output)
             if path.suffix == SUFFIX:
-                raise QConvertError(f"A folder or Hub id gives a folder, but the output {path} names a file.")
+                raise QConvertError(f"A folder or Hub id is converted to a folder, but the output {path} is a file.")
             return cls(path, True)
         path = local_path(output or "")
         return cls(path if path.suffix == SUFFIX else path / (default_name + SUFFIX), False)
@@ -46,20 +46,22 @@ class Destination:
 
     @property
     def work(self) -> Path:
-        """The hidden folder in which the output is built."""
+        """The hidden folder in which the output is staged."""
         return self.target.with_name(f".{self.target.name}.partial")
 
     def check(self, sources: Collection[Path], names: Collection[str], overwrite: bool) -> bool:
-        """Refuse to destroy anything, and return whether there is an earlier output to replace.
+        """Raise if writing would destroy a source or a user's file. Return whether there is an output to replace.
 
         `names` are the files that a new output folder will hold.
         """
         real = self.path.resolve()
         for source in sources:
             if real == source.resolve() or real in source.resolve().parents:
-                raise QConvertError(f"The output {self.path} is the source, or holds it. Choose another with -o.")
+                raise QConvertError(f"The output {self.path} is the source, or contains it. Choose another with -o.")
         if self.is_folder and (real == Path.cwd() or os.path.ismount(real)):
-            raise QConvertError(f"The output folder is put in place by a rename. Name a new one inside {self.path}.")
+            raise QConvertError(
+                f"The output cannot be the current folder or a mount point. Name a new folder in {self.path}."
+            )
 
         present = [self.path] if self.is_folder else [self.path, manifest_beside(self.path)]
         present = [path for path in present if path.exists() or (path.is_symlink() and not self.is_folder)]
@@ -77,22 +79,22 @@ class Destination:
     def check_space(self, needed: int) -> None:
         disk = next(folder for folder in self.path.resolve().parents if folder.exists())
         free = shutil.disk_usage(disk).free
-        with suppress(OSError):  # what a stopped run staged is either taken up or cleared
+        with suppress(OSError):  # files that an interrupted run staged are either reused or deleted
             free += sum(_os.disk_usage(file) for file in self.work.rglob("*") if file.is_file())
         if needed > free:
             raise QConvertError(f"The output needs {format_bytes(needed)}, and {disk} has {format_bytes(free)} free.")
 
     def unknown_file(self, names: Collection[str]) -> Path | None:
-        """Something in the way that is no part of an earlier output."""
+        """A path at the destination that is not part of an earlier output."""
         if not self.is_folder:
             manifest = manifest_beside(self.path)
-            if manifest.exists() and not _listed(manifest) and not written_by_qconvert(self.path):
+            if manifest.exists() and not _manifest_files(manifest) and not written_by_qconvert(self.path):
                 return manifest
-            damaged = self.path.is_file() and _listed(manifest) and written_by_qconvert(self.path) is None
+            damaged = self.path.is_file() and _manifest_files(manifest) and written_by_qconvert(self.path) is None
             return self.path if self.path.exists() and not (written_by_qconvert(self.path) or damaged) else None
 
-        # A dequantized folder has no manifest, and is known by holding nothing but what would replace it.
-        listed = _listed(self.path / FOLDER_MANIFEST)
+        # A dequantized folder has no manifest. It is recognized by holding only files that the new output also has.
+        listed = _manifest_files(self.path / FOLDER_MANIFEST)
         if not listed and not any(written_by_qconvert(self.path / name) for name in names if name.endswith(SUFFIX)):
             return self.path
         known = {self.path / name for name in (*(listed or names), FOLDER_MANIFEST)}
@@ -101,9 +103,9 @@ class Destination:
 
 
 def check_side_output(file: Path, suffix: str, overwrite: bool) -> None:
-    """Check, before any work, where a recipe or a report is to go. The suffix keeps it off a checkpoint."""
+    """Check the path of a recipe or a report before any work. The suffix keeps it from replacing a checkpoint."""
     if file.suffix.lower() != suffix:
-        raise QConvertError(f"{file} must be a name that ends in {suffix}.")
+        raise QConvertError(f"{file} must have a name that ends in {suffix}.")
     if not file.parent.is_dir():
         raise QConvertError(f"The folder for {file} does not exist.")
     if file.exists() and not overwrite:
@@ -116,8 +118,8 @@ def write_side_output(file: Path, text: str, overwrite: bool) -> None:
         opened.write(text)
 
 
-def _listed(manifest: Path) -> list[str]:
-    """The files that a manifest of ours names, itself included; nothing for any other file."""
+def _manifest_files(manifest: Path) -> list[str]:
+    """The files that a qconvert manifest lists, including itself. Empty for any other file."""
     with suppress(QConvertError, OSError, KeyError, TypeError):
         document = read_json(manifest)
         if document["format"] == KEY:

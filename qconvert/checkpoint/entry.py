@@ -1,4 +1,4 @@
-"""What a converted checkpoint says about each of the source's tensors. formats/SPEC.md defines the JSON."""
+"""The manifest entry of each source tensor. formats/SPEC.md defines the JSON."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ ROWS_FIRST, COLUMNS_LAST, TRANSPOSED = VIEWS = ("rows-first", "columns-last", "t
 ROUNDINGS = ("nearest", "stochastic")
 KEPT_PART = "data"
 PLACEHOLDER_CHECKSUM = "0" * 16
-"""Stands in for a checksum while a header's length is worked out."""
+"""Has the length of a checksum, so that a header's size can be computed before its tensors are written."""
 
 
 def matrix_shape(shape: tuple[int, ...], view: str) -> Shape2:
-    """The [out, in] matrix that a tensor is quantized as."""
+    """The shape, [out_features, in_features], of the matrix that a tensor is quantized as."""
     if view == ROWS_FIRST:
         return shape[0], math.prod(shape[1:])
     if view == COLUMNS_LAST:
@@ -33,7 +33,7 @@ def matrix_shape(shape: tuple[int, ...], view: str) -> Shape2:
 
 @dataclass(frozen=True)
 class Part:
-    """One stored tensor."""
+    """One of the stored tensors that make up a weight, such as its codes or its scales."""
 
     name: str
     checksum: str = PLACEHOLDER_CHECKSUM
@@ -41,7 +41,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Fold:
-    """Named vectors that rescaled a tensor: `(source + offset) * rows / columns - offset`."""
+    """The names of the scale vectors that were folded into a tensor: `(source + offset) * rows / columns - offset`."""
 
     rows: str | None = None
     columns: str | None = None
@@ -59,14 +59,14 @@ class ManifestEntry:
     role: str
     parts: Mapping[str, Part]
     qspec: QuantSpec | None = None
-    """None for a tensor that is kept, and `kept` then says why; and for one in a format that can only be decoded."""
+    """None if the tensor is not quantized (`kept` gives the reason), or if its format can only be dequantized."""
     kept: str | None = None
     view: str = ROWS_FIRST
     rounding: str = "nearest"
     fold: Fold | None = None
     source_checksum: str = PLACEHOLDER_CHECKSUM
     tuned: bool = False
-    """Whether training has moved its values."""
+    """Whether `qconvert tune` has changed its values."""
 
     @property
     def name(self) -> str:

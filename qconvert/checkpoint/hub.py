@@ -99,7 +99,13 @@ def _cached(repo: str, subfolder: PurePosixPath, options: Mapping[str, Any]) -> 
     """The folder of an earlier download, if it has weights."""
     import huggingface_hub as hub
 
-    for name in (folder.PIPELINE_INDEX, *folder.USUAL_ENTRIES, *folder.USUAL_PICKLES, "config.json", "README.md"):
+    for name in (
+        folder.PIPELINE_INDEX,
+        *folder.USUAL_ENTRIES,
+        *folder.STANDARD_PICKLE_FILES,
+        "config.json",
+        "README.md",
+    ):
         file = hub.try_to_load_from_cache(repo, str(subfolder / name), options.get("cache_dir"), options["revision"])
         if isinstance(file, str):
             snapshot = Path(file).parent

@@ -1,4 +1,4 @@
-"""The description of a converted checkpoint, as its weights files' headers and its manifest carry it."""
+"""The manifest of a quantized checkpoint, which is stored both in its safetensors headers and in a JSON file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 FOLDER_MANIFEST = "qconvert.json"
 MANIFEST_SUFFIX = ".manifest.json"
 KEY = "qconvert"
-"""The header metadata that describes a file. Every key of ours starts with it."""
+"""The header metadata key that holds a shard's manifest. All of qconvert's keys start with it."""
 CHECKSUM_KEY = "qconvert.checksum"
 DEQUANTIZED_KEY = "qconvert.dequantized"
 ADAPTER_KEY = "qconvert.adapter"
@@ -34,14 +34,14 @@ def manifest_beside(weights: Path) -> Path:
 
 
 def written_by_qconvert(file: Path) -> bool | None:
-    """Whether qconvert wrote a weights file; None where that cannot be read."""
+    """Whether qconvert wrote a weights file, or None if its header cannot be read."""
     with suppress(QConvertError, OSError):
         return not {KEY, DEQUANTIZED_KEY, ADAPTER_KEY}.isdisjoint(read_header(file).metadata)
     return None
 
 
 def carried_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
-    """What is carried over from a header. Loaders look for `format`, so it is always there."""
+    """The source's header metadata to copy to the output. Loaders require `format`, so it is always included."""
     return {"format": "pt"} | {k: v for k, v in metadata.items() if k.partition(".")[0] != KEY}
 
 
@@ -62,21 +62,21 @@ def require_known_version(document: Json, where: Path) -> None:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The records of a whole checkpoint or, read from one header, of one shard."""
+    """The entries of a whole checkpoint or, when read from a header, of one shard."""
 
     layout: str
     shards: tuple[str, ...]
-    """The weights files of a folder. Empty for a lone file, which may be renamed."""
+    """The weights files of a folder. Empty for a single file, which users may rename."""
     id: str
-    """The same in all files of one conversion, so that a stray shard from another is noticed."""
+    """The same in all files of one conversion, so that a shard from another conversion is detected."""
     entries: Sequence[ManifestEntry]
     folds: Mapping[str, bytes]
-    """The vectors that records name, as float32."""
+    """The scale vectors that the entries' folds refer to, as float32 bytes."""
     adapter: str = ""
-    """The file that holds the low-rank pairs, if the weights files have no place for them."""
+    """The file that holds the low-rank factors, if the layout cannot store them in the weights files."""
 
     def _document(self, entries: Sequence[ManifestEntry]) -> Json:
-        schemes = {r.qspec.scheme.name: r.qspec.scheme for r in entries if r.qspec}
+        schemes = {entry.qspec.scheme.name: entry.qspec.scheme for entry in entries if entry.qspec}
         return {
             "format_version": FORMAT_VERSION,
             "layout": self.layout,
@@ -91,7 +91,7 @@ class Manifest:
         return self._document(self.entries)
 
     def to_bytes(self, facts: Json, side_files: Mapping[str, str], measurements: Mapping[str, Json]) -> bytes:
-        """`facts` say how the checkpoint was made, and `measurements` are added to the records of their names."""
+        """The JSON file. `facts` describe the conversion, and `measurements` are added to the entries by name."""
         document: Json = {"format": KEY, "producer": f"qconvert {__version__}", **self.to_json()}
         tensors = {name: entry | measurements[name] for name, entry in document.pop("tensors").items()}
         return json_bytes(document | facts | {"side_files": dict(sorted(side_files.items())), "tensors": tensors})
@@ -124,7 +124,7 @@ class Manifest:
             adapter = "" if raw.adapter is UNSET else contained(raw.adapter, header.file)
             return cls(raw.layout, shards, raw.id, entries, folds, adapter)
         except (ValueError, RecursionError) as error:
-            raise IntegrityError(f"{header.file} describes itself wrongly: {error}.") from None
+            raise IntegrityError(f"{header.file} has an invalid manifest in its header: {error}.") from None
 
 
 class _ManifestJson(Struct):
@@ -147,4 +147,4 @@ def _check_fold(entry: ManifestEntry, folds: Mapping[str, bytes]) -> None:
 
 def conversion_id(entries: Sequence[ManifestEntry]) -> str:
     ordered = sorted(entries, key=lambda entry: entry.name)
-    return checksum("".join(part.checksum for r in ordered for _, part in sorted(r.parts.items())).encode())
+    return checksum("".join(part.checksum for entry in ordered for _, part in sorted(entry.parts.items())).encode())

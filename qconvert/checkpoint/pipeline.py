@@ -1,4 +1,4 @@
-"""A diffusers pipeline: a folder of models, each a checkpoint of its own."""
+"""Diffusers pipelines: folders in which each model is a separate checkpoint."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ class Pipeline:
     models: Mapping[str, Sequence[str]]
     """The components that have weights, each with the files of its folder."""
     side_files: Sequence[str]
-    """Outside those folders: the index, tokenizers, the scheduler and the like."""
+    """The files outside the models' folders, such as the index, tokenizers and the scheduler."""
     old_weights: Sequence[str]
     absent: Sequence[str]
-    """Components that the index names, and that have no folder."""
+    """Components that the index lists but that have no folder."""
 
     @property
     def files(self) -> list[Path]:
@@ -38,7 +38,7 @@ def is_pipeline(path: Path) -> bool:
 
 
 def was_pipeline(path: Path) -> bool:
-    """Also true of a converted one that has lost its index: it has manifests on two levels, and no weights on top."""
+    """Like `is_pipeline`, but also recognizes a quantized pipeline that has lost its index, by its nested manifests."""
     nested = (path / FOLDER_MANIFEST).is_file() and any(path.glob(f"*/{FOLDER_MANIFEST}"))
     return is_pipeline(path) or (nested and not any(path.glob(f"*{folder.SUFFIX}")))
 
@@ -46,46 +46,47 @@ def was_pipeline(path: Path) -> bool:
 def open_pipeline(path: Path) -> Pipeline:
     components = component_names(path / folder.PIPELINE_INDEX)
     names = [name for name in folder.list_files(path) if name.partition("/")[0] not in components]
-    for component in (name for name in components if (path / name).is_dir()):  # also those that qconvert wrote
+    for component in (name for name in components if (path / name).is_dir()):  # including folders that qconvert wrote
         names += [f"{component}/{name}" for name in folder.list_files(path / component)]
-    return Pipeline(
-        path, *classify_files(names, components), [name for name in components if not (path / name).is_dir()]
-    )
+    absent = [name for name in components if not (path / name).is_dir()]
+    return Pipeline(path, *classify_files(names, components), absent)
 
 
 def component_names(index: Path) -> list[str]:
-    """An index gives each component as [library, class], and one that is absent as [null, null]."""
+    """The components in a model_index.json, which lists each as [library, class], or as [null, null] if unused."""
     entries = read_json(index).items()
     names = [name for name, entry in entries if isinstance(entry, list) and [*map(type, entry)] == [str, str]]
     for name in names:
         if "/" in contained(name, index):
-            raise QConvertError(f"{index} names '{name}', which is no folder of the pipeline.")
+            raise QConvertError(f"{index} names '{name}', which is not a folder of the pipeline.")
     return [name for name in names if not name.startswith("_")]
 
 
 def classify_files(
     names: Collection[str], components: Collection[str]
 ) -> tuple[dict[str, list[str]], list[str], list[str]]:
-    """Models, side files and old weights, among which are any outside the components, such as a single-file copy."""
+    """Return each model's files, the side files, and redundant weights, such as a single-file copy of the pipeline."""
     inside = {c: [name.partition("/")[2] for name in names if name.startswith(f"{c}/")] for c in components}
     models = {c: files for c, files in inside.items() if "config.json" in files or folder.entry_candidates(files)}
     # A tokenizer's folder may hold a copy of its model's config.
     models = {c: files for c, files in models.items() if "tokenizer" not in c and "processor" not in c}
     outputs = {name.partition("/")[0] for name in names if name.endswith(f"/{folder.PIPELINE_INDEX}")}
     others = [name for name in names if name.partition("/")[0] not in {*models, *outputs}]
-    carried, old = folder.split_others(others, ())
-    stray = [name for name in carried if folder.holds_tensors(name) and name.partition("/")[0] not in components]
-    return models, [name for name in carried if name not in stray], sorted([*old, *stray])
+    carried, redundant = folder.split_others(others, ())
+    loose_weights = [
+        name for name in carried if folder.holds_tensors(name) and name.partition("/")[0] not in components
+    ]
+    return models, [name for name in carried if name not in loose_weights], sorted([*redundant, *loose_weights])
 
 
 @dataclass(frozen=True)
 class PipelineManifest:
-    """Ties a converted pipeline together. Each quantized component has a manifest of its own."""
+    """The top-level manifest of a quantized pipeline. Each quantized component also has its own."""
 
     components: Sequence[str]
-    """Those that were quantized."""
+    """The quantized components."""
     shards: Sequence[str]
-    """Their weights files, which check themselves."""
+    """Their weights files, which contain their own checksums."""
     side_files: Mapping[str, str]
     """The checksum of every other file."""
 
@@ -110,11 +111,11 @@ class PipelineManifest:
             return manifest
         except ValueError as error:
             raise IntegrityError(
-                f"The manifest {file} is damaged: {error}. The pipeline loads without it, once it is removed."
+                f"The manifest {file} is damaged: {error}. Remove it to load the pipeline without it."
             ) from None
 
     def changes(self, path: Path, weights_only: bool = False) -> Iterator[tuple[str, str]]:
-        """What has become of the files since the conversion: the kind of each problem, and its message."""
+        """Yield the problem kind and a message for each file that has changed since the conversion."""
         for name in self.shards:
             if not (path / name).is_file():
                 yield "missing", f"The weights file {path / name} is missing."
@@ -126,14 +127,16 @@ class PipelineManifest:
             elif stream(whole_file(file)) != checksum:
                 yield "checksum", f"{file} has changed since the conversion."
         listed = {*self.shards, *self.side_files}
-        for place in () if weights_only else sorted({name.partition("/")[0] for name in listed} - {*self.components}):
-            for file in sorted((path / place).glob("[!.]*")):
-                if folder.holds_tensors(file.name) and f"{place}/{file.name}" not in listed:
+        for directory in (
+            () if weights_only else sorted({name.partition("/")[0] for name in listed} - {*self.components})
+        ):
+            for file in sorted((path / directory).glob("[!.]*")):
+                if folder.holds_tensors(file.name) and f"{directory}/{file.name}" not in listed:
                     yield "extra", f"{file} was added after the conversion, and a loader might prefer it."
 
 
 def require_intact_weights(path: Path) -> None:
-    """Copied components have no checksums but those in the pipeline's manifest."""
+    """Check the components that were copied unquantized, whose only checksums are in the pipeline's manifest."""
     if manifest := PipelineManifest.read(path):
         for _, message in manifest.changes(path, weights_only=True):
             raise IntegrityError(f"{message} If you changed it on purpose, remove {path / FOLDER_MANIFEST}.")

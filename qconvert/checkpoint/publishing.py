@@ -40,8 +40,8 @@ class Output:
     def staged(self, resume: bool = False) -> Iterator[Staging]:
         """Yield a staging folder, and publish it if the block succeeds and no input has changed.
 
-        With `resume`, the folder holds what an interrupted run staged. A single-file output is staged as LONE_FILE,
-        and its manifest, if it has one, as FOLDER_MANIFEST.
+        With `resume`, the folder holds what an interrupted run staged. A single-file output is staged as
+        SINGLE_FILE, and its manifest, if it has one, as FOLDER_MANIFEST.
         """
         self.check()
         self.destination.check_space(self.nbytes)

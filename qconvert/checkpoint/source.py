@@ -1,4 +1,4 @@
-"""An ordinary checkpoint, opened from a file, a folder or a Hub id. Only headers are read."""
+"""Opening a source checkpoint from a file, a folder or a Hub id. Only headers are read."""
 
 import os
 from collections.abc import Iterable
@@ -22,12 +22,12 @@ CONFIG = "config.json"
 class Checkpoint:
     path: Path
     name: str
-    """What an output is named after."""
+    """The base of the default output name."""
     shards: tuple[Header, ...]
     config: Json | None
     is_folder: bool = False
     index: str | None = None
-    """Its name in an output."""
+    """The name of the index file in the output, if the checkpoint is sharded."""
     side_files: tuple[str, ...] = ()
     old_weights: tuple[str, ...] = ()
 
@@ -36,18 +36,18 @@ class Checkpoint:
         return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
 
     def shard_names(self) -> tuple[str, ...]:
-        """Within an output folder; nothing for a lone file."""
+        """The shards' relative paths in an output folder. Empty for a single file."""
         files = (shard.file.relative_to(self.path).as_posix() for shard in self.shards if self.is_folder)
         return tuple(map(folder.as_safetensors, files))
 
     @property
     def files(self) -> set[Path]:
-        """Those that its tensors are read from."""
+        """The files that its tensors are read from."""
         return {tensor.file for shard in self.shards for tensor in shard.tensors.values()}
 
     @property
     def side_paths(self) -> list[Path]:
-        """The files beside its weights that a command reads: the config, the index and those that are copied."""
+        """The other files that a command reads: the config, the index and the side files."""
         if not self.is_folder:
             return [self.path.parent / CONFIG]
         return [*(self.path / name for name in self.side_files), *self.path.glob("*.index*.json")]
@@ -57,17 +57,19 @@ class Checkpoint:
         notes = pointer_warnings(self.path, self.side_files)
         if not self.is_folder and (count := folder.shard_count(self.path.name)) > 1:
             notes.append(f"{self.path.name} is one shard of {count}. For the whole model, give its folder.")
-        if self.index and (lone := self.index.removesuffix(".index.json")) in self.old_weights:
-            notes.append(f"WARNING: the index's shards were read, but transformers would load {lone} beside them.")
+        if self.index and (single := self.index.removesuffix(".index.json")) in self.old_weights:
+            notes.append(
+                f"WARNING: qconvert read the shards in the index, but transformers would load {single} instead."
+            )
         if names := list(dict.fromkeys(name for shard in self.shards for name in shard.left_out)):
-            notes.append(f"Left out, as no part of the state dict: {short_list(names, 8)}.")
+            notes.append(f"Skipped entries that are not part of the state dict: {short_list(names, 8)}.")
         return notes
 
 
 def pointer_warnings(root: Path, side_files: Iterable[str]) -> list[str]:
-    """Such a file may be a tokenizer, or only a picture for the model's card, so it stops nothing."""
+    """Warn of side files that are Git LFS pointers. This is not an error, since they may be only pictures."""
     pointers = [name for name in side_files if (root / name).is_file() and is_lfs_pointer(root / name)]
-    warning = f"WARNING: Git LFS pointers stand in for {short_list(pointers, 5)}. Fetch the files with `git lfs pull`."
+    warning = f"WARNING: these files are Git LFS pointers: {short_list(pointers, 5)}. Fetch them with `git lfs pull`."
     return [warning] if pointers else []
 
 
@@ -118,22 +120,22 @@ def folder_name(path: Path) -> str:
 
 
 def _indexed_shards(index: Path) -> tuple[Header, ...]:
-    """The shards that an index names. It decides between copies of a tensor; one that it forgot is kept."""
-    homes = folder.weight_map(index)
-    files = sorted(set(homes.values()))
+    """Read the shards in an index. The index decides between duplicates, and tensors that it omits are included."""
+    shard_of = folder.weight_map(index)
+    files = sorted(set(shard_of.values()))
     if missing := [name for name in files if not (index.parent / name).is_file()]:
         raise QConvertError(f"{index} names shards that are missing: {', '.join(missing)}.")
     if len({PurePosixPath(folder.as_safetensors(name)) for name in files}) < len(files):
-        raise QConvertError(f"{index} names one shard in two ways.")
+        raise QConvertError(f"{index} has two different names for one shard.")
     headers, count = {}, 0
     for name in files:
         headers[name] = _read_weights(index.parent / name)
         if (count := count + len(headers[name].tensors)) > MAX_TENSORS:
             raise QConvertError(f"{index.parent} cannot be used: {TOO_MANY_TENSORS}.")
-    for tensor, file in homes.items():
+    for tensor, file in shard_of.items():
         if tensor not in headers[file].tensors:
             raise QConvertError(f"{index} puts {tensor} in {file}, which does not hold it.")
     return tuple(
-        replace(header, tensors={n: t for n, t in header.tensors.items() if homes.setdefault(n, file) == file})
+        replace(header, tensors={n: t for n, t in header.tensors.items() if shard_of.setdefault(n, file) == file})
         for file, header in headers.items()
     )

@@ -17,7 +17,7 @@ SINGLE_FILE = Path("weights.safetensors")
 
 
 class Flusher:
-    """Pushes written files to the disk while the run goes on, so that little is left to flush at its end."""
+    """Calls fsync on written files in a background thread, so that little is left to flush when the run ends."""
 
     def __init__(self) -> None:
         self._dirty: dict[Path, None] = {}
@@ -56,13 +56,13 @@ class Flusher:
 
 
 class StagedFiles:
-    """The files of an output in the making. Its methods may be called from several threads."""
+    """The files of an unfinished output. Its methods may be called from several threads."""
 
     def __init__(self, folder: Path, written: Callable[[Path], None] | None = None) -> None:
         self._folder, self._written = folder, written
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Another process gets the files alone, and flushes them itself."""
+        """Pickled without the flush callback: another process flushes its own writes."""
         return StagedFiles, (self._folder,)
 
     def _open(self, file: Path) -> int:
@@ -100,7 +100,7 @@ class StagedFiles:
             return stream(whole_file(source), sink)
 
     def path(self, name: Path) -> Path:
-        """Where a part of the output lies meanwhile."""
+        """The path of an output file while it is staged."""
         return self._folder / name
 
     def placed(self, target: TensorLocation) -> TensorLocation:
@@ -119,15 +119,15 @@ class StagedFiles:
 
 
 class Staging(StagedFiles):
-    """Those files, as the run that owns them has them."""
+    """The staged files together with their journal, for the process that will publish them."""
 
     def __init__(self, folder: Path, flusher: Flusher, journal: Journal) -> None:
         super().__init__(folder, flusher.touch)
         self.journal = journal
         self.worth_keeping = False
-        """Whether the journal has work that a later run could take up."""
+        """Whether the journal has work that a later run could resume from."""
         self.complete = False
-        """Whether the output is finished, and only something in its place has kept it from being published."""
+        """Whether the output is finished, and only a file at the destination prevented publishing it."""
 
     def reserve(self, name: Path, size: int) -> None:
         descriptor = self._open(self.path(name))

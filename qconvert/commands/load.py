@@ -22,81 +22,81 @@ Model = TypeVar("Model", bound="torch.nn.Module")
 def load_state_dict(
     path: PathLike, *, dtype: torch.dtype | None = None, device: str | torch.device = "cpu"
 ) -> dict[str, torch.Tensor]:
-    """Decode a converted checkpoint into ordinary tensors, under the source's names and shapes.
+    """Dequantize a checkpoint into ordinary tensors, with the source's names and shapes.
 
-    Floats come back in the source's dtype, or in `dtype`. Raises IntegrityError if a checksum fails or
+    Float tensors are returned in the source's dtype, or in `dtype`. Raises IntegrityError if a checksum fails or
     a tensor is missing.
     """
     if dtype is not None and (isinstance(dtype, str) or str(dtype).removeprefix("torch.") not in DTYPE_NAMES):
         raise QConvertError(f"dtype must be None or one of torch.{', torch.'.join(DTYPE_NAMES)}, not {dtype!r}.")
     with explained_os_errors():
-        converted = open_quantized(path)
-        converted.require_intact()
-        opened = start_device(device)
+        checkpoint = open_quantized(path)
+        checkpoint.require_intact()
+        target = start_device(device)
         from qconvert.readers.tensors import TensorReader
 
-        reader, entries = TensorReader(converted, opened), converted.entries
+        reader, entries = TensorReader(checkpoint, target), checkpoint.entries
         with Scheduler(0, None) as scheduler:
             tensors = scheduler.start(
-                lambda r: reader.tensor(r, dtype), entries.values(), lambda r: r.source.nbytes, opened.threads
+                lambda e: reader.tensor(e, dtype), entries.values(), lambda e: e.source.nbytes, target.threads
             )()
-        opened.wait()
+        target.wait()
         return dict(zip(entries, tensors, strict=True))
 
 
 def load_into(model: Model, path: PathLike, *, device: str | torch.device | int | None = None) -> Model:
-    """Load a converted checkpoint into a model, which may be on the meta device, and return that model.
+    """Load a quantized checkpoint into a model, which may be on the meta device, and return that model.
 
-    Quantized weights stay so. The other tensors take the dtypes that the model has. All go to `device`, or else to
-    where the model has them, and to the CPU from meta. Raises QConvertError if a tensor is missing, left over, of
-    another shape or damaged; the model is then unchanged.
+    Quantized weights stay quantized, and other tensors are cast to the model's dtypes. Tensors go to `device` if it is
+    given, otherwise to their current device, or to the CPU if that is meta. Raises QConvertError, and leaves the model
+    unchanged, if a tensor is missing, unexpected, damaged or of the wrong shape.
     """
     inner = unwrapped(model, "load_into")
     from qconvert.integrations.load_into import fill
 
     with explained_os_errors():
-        converted = open_quantized(path)
-        converted.require_intact()
-        fill(inner, converted, device)
+        checkpoint = open_quantized(path)
+        checkpoint.require_intact()
+        fill(inner, checkpoint, device)
     return model
 
 
 def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
-    """The transformers or diffusers model, or the diffusers pipeline, that a converted checkpoint holds.
+    """Load a quantized checkpoint as a transformers model, a diffusers model or a diffusers pipeline.
 
     Its weights stay quantized. The keywords, such as `dtype` and `device_map`, go to that library's `from_pretrained`.
     """
     download_options = {key: value for key in DOWNLOAD_OPTIONS if (value := kwargs.pop(key, None)) is not None}
     with explained_os_errors():
-        place = locate(path, kwargs.pop("subfolder", None) or "", **download_options)
-        if is_pipeline(place):
-            require_intact_weights(place)
-            require_extra("diffusers", str(place))
+        location = locate(path, kwargs.pop("subfolder", None) or "", **download_options)
+        if is_pipeline(location):
+            require_intact_weights(location)
+            require_extra("diffusers", str(location))
             import diffusers
 
-            return diffusers.DiffusionPipeline.from_pretrained(place, **kwargs)
-        converted = open_quantized(place)
-        converted.require_intact()
-        folder = converted.path if converted.path.is_dir() else converted.path.parent
+            return diffusers.DiffusionPipeline.from_pretrained(location, **kwargs)
+        checkpoint = open_quantized(location)
+        checkpoint.require_intact()
+        folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
         config = read_config(folder) or {}
 
     if "_class_name" in config:
-        require_extra("diffusers", str(place))
+        require_extra("diffusers", str(location))
         from qconvert.integrations import diffusers_models
 
-        return diffusers_models.from_pretrained(converted, config, kwargs)
+        return diffusers_models.from_pretrained(checkpoint, config, kwargs)
     if "model_type" in config or "config" in kwargs:
-        require_extra("transformers", str(place))
+        require_extra("transformers", str(location))
         from qconvert.integrations import transformers_load
 
-        return transformers_load.from_pretrained(converted, folder, kwargs)
+        return transformers_load.from_pretrained(checkpoint, folder, kwargs)
     raise QConvertError(
         f"{folder} has no {CONFIG} that names a model of transformers or diffusers. Build the model, and use load_into."
     )
 
 
 def dequantize_model(model: Model) -> Model:
-    """Turn a loaded model's quantized layers into the float layers that they stand for, and return that model."""
+    """Replace a model's quantized layers with dequantized float layers, in place, and return the model."""
     inner = unwrapped(model, "dequantize_model")
     from qconvert.integrations.load_into import to_float
 
@@ -105,9 +105,11 @@ def dequantize_model(model: Model) -> Model:
 
 
 def unwrapped(model: object, function: str) -> torch.nn.Module:
-    """Without the wrapper of `torch.compile`, whose names no checkpoint has."""
+    """The model without its `torch.compile` wrapper, which would add a prefix to every parameter name."""
     import torch
 
     if not isinstance(model, torch.nn.Module):
-        raise QConvertError(f"The first argument of {function} is a torch.nn.Module, not a {type(model).__name__}.")
+        raise QConvertError(
+            f"The first argument of {function} must be a torch.nn.Module, not a {type(model).__name__}."
+        )
     return getattr(model, "_orig_mod", model)

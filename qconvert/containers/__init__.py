@@ -1,1 +1,1 @@
-"""File formats that hold tensors: safetensors and files of `torch.save`. Only `torch_save` imports torch."""
+"""Tensor file formats: safetensors and `torch.save`. Only `torch_save` imports torch."""

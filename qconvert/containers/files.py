@@ -1,4 +1,4 @@
-"""Reading bytes and text, and the checksum that guards them."""
+"""Reading tensor bytes, text and JSON from files, and computing checksums."""
 
 import json
 import re
@@ -10,18 +10,18 @@ from pathlib import Path, PurePosixPath
 import xxhash
 
 from qconvert.containers.limits import MAX_TEXT_BYTES, check_json
-from qconvert.containers.safetensors import LFS_MARK, TensorLocation, failed_download
+from qconvert.containers.safetensors import LFS_MAGIC, TensorLocation, describe_failed_download
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 
 CHUNK_BYTES = 4 * 2**20
-"""Small enough to be hashed while it is still in the processor's cache."""
+"""Small enough to be hashed while it is still in the CPU cache."""
 
-_UNLISTABLE = re.compile(r"[\\\0\ud800-\udfff]")
-"""In a path. Surrogates stand for bytes that are no UTF-8."""
+_INVALID_PATH_CHARS = re.compile(r"[\\\0\ud800-\udfff]")
+"""Surrogates are how Python represents bytes of a file name that are not valid UTF-8."""
 
 Sink = Callable[[int, memoryview], None]
-"""Takes a piece of a tensor, and how far into the tensor that piece starts."""
+"""Receives a byte offset within a tensor, and the chunk of the tensor that starts there."""
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,18 @@ def _scratch_buffer(_position: int) -> memoryview:
 def stream(
     tensor: TensorLocation, sink: Sink | None = None, buffer: Callable[[int], memoryview] = _scratch_buffer
 ) -> str:
-    """Read a tensor piece by piece, each into the buffer given for its position, and return its checksum."""
+    """Read a tensor in chunks, each into `buffer(offset)`, pass them to `sink`, and return the checksum."""
     digest, position, size = new_checksum(), 0, tensor.nbytes
     with tensor.file.open("rb") as file:
         file.seek(tensor.offset)
         while position < size:
-            piece = buffer(position)[: size - position]
-            if file.readinto(piece) < len(piece):
+            chunk = buffer(position)[: size - position]
+            if file.readinto(chunk) < len(chunk):
                 raise QConvertError(f"{tensor.file} got shorter while {tensor.name} was being read.")
-            digest.update(piece)
+            digest.update(chunk)
             if sink:
-                sink(position, piece)
-            position += len(piece)
+                sink(position, chunk)
+            position += len(chunk)
     if isinstance(tensor, ChecksummedLocation) and tensor.checksum != digest.hexdigest():
         raise IntegrityError(f"{tensor.name} in {tensor.file} fails its checksum: the file is damaged.")
     return digest.hexdigest()
@@ -71,17 +71,17 @@ def stream(
 
 def read_bytes(tensor: TensorLocation) -> bytes:
     data = bytearray()
-    stream(tensor, lambda _, piece: data.extend(piece))
+    stream(tensor, lambda _, chunk: data.extend(chunk))
     return bytes(data)
 
 
 def whole_file(file: Path) -> TensorLocation:
-    """Any file as one tensor of bytes, for `stream`."""
+    """A whole file as a uint8 tensor, so that `stream` can read it."""
     return TensorLocation(file.name, "U8", (file.stat().st_size,), file, 0)
 
 
 def read_text(file: Path) -> str:
-    """Text as editors save it: UTF-8, with or without a byte-order mark, or UTF-16; with any line ending."""
+    """Read UTF-8, with or without a byte-order mark, or UTF-16, and normalize the line endings."""
     if (size := file.stat().st_size) > MAX_TEXT_BYTES:
         raise QConvertError(f"{file} has {size:,} bytes; the limit for text is {MAX_TEXT_BYTES:,}.")
     data = file.read_bytes()
@@ -94,13 +94,13 @@ def read_text(file: Path) -> str:
 
 def is_lfs_pointer(file: Path) -> bool:
     with file.open("rb") as opened:
-        return opened.read(len(LFS_MARK)) == LFS_MARK
+        return opened.read(len(LFS_MAGIC)) == LFS_MAGIC
 
 
 def read_json(file: Path) -> Json:
     text = read_text(file)
-    if verdict := failed_download(text[:64].encode(errors="replace")):
-        raise QConvertError(f"{file} {verdict}")
+    if description := describe_failed_download(text[:64].encode(errors="replace")):
+        raise QConvertError(f"{file} {description}")
     try:
         check_json(text.encode())
         document = json.loads(text)
@@ -116,14 +116,14 @@ def json_bytes(document: Json) -> bytes:
 
 
 def contained(name: str, named_by: Path) -> str:
-    """A relative path from an index or a manifest, which must not lead out of its folder."""
+    """Return a relative path from an index or a manifest, or raise if it leads out of the folder."""
     path = PurePosixPath(name)
-    if not path.parts or path.is_absolute() or ".." in path.parts or _UNLISTABLE.search(name):
+    if not path.parts or path.is_absolute() or ".." in path.parts or _INVALID_PATH_CHARS.search(name):
         raise QConvertError(f"{named_by} names '{name}', which is outside the checkpoint's folder.")
     return name
 
 
 def require_listable(root: Path, names: Iterable[str]) -> None:
-    """Refuse to carry over a file whose name would make the manifest unreadable."""
-    for name in filter(_UNLISTABLE.search, names):
-        raise QConvertError(f"{name!r} in {root} has a backslash in its name, or bytes that are no UTF-8. Rename it.")
+    """Refuse to copy a file whose name is not valid in a manifest."""
+    for name in filter(_INVALID_PATH_CHARS.search, names):
+        raise QConvertError(f"{name!r} in {root} has a backslash or invalid UTF-8 in its name. Rename it.")

@@ -1,4 +1,4 @@
-"""The safetensors container. We parse it ourselves to know every byte offset, and to write the same bytes each time."""
+"""Reading and writing safetensors headers. Unlike the library, this gives byte offsets and deterministic output."""
 
 import json
 import math
@@ -18,17 +18,17 @@ from qconvert.containers.limits import MAX_AXES, MAX_HEADER_BYTES, check_json
 from qconvert.errors import QConvertError
 from qconvert.fields import validate
 
-ZIP_MARK = b"PK\x03\x04"
-_PICKLE_MARKS = (ZIP_MARK, *(bytes([0x80, protocol]) for protocol in range(2, 6)))
+ZIP_MAGIC = b"PK\x03\x04"
+_PICKLE_MAGICS = (ZIP_MAGIC, *(bytes([0x80, protocol]) for protocol in range(2, 6)))
 
-LFS_MARK = b"version https://git-lfs"
+LFS_MAGIC = b"version https://git-lfs"
 _FAILED_DOWNLOADS = (
-    (LFS_MARK, "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."),
+    (LFS_MAGIC, "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."),
     (b"<", "is an HTML page, probably a login or error page saved by a download. Download it again."),
 )
-_IMPOSTORS = (
+_OTHER_FORMATS = (
     (b"GGUF", "is a GGUF file. qconvert does not read those: use the model's original checkpoint."),
-    (_PICKLE_MARKS, "is a zip archive or a torch.save file, not safetensors. If torch saved it, name it NAME.pt."),
+    (_PICKLE_MAGICS, "is a zip archive or a torch.save file, not safetensors. If torch saved it, name it NAME.pt."),
     (b"{", "is JSON, not safetensors. Give the weights file, or the folder that holds it."),
 )
 
@@ -52,7 +52,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class TensorLocation(TensorSpec):
-    """A tensor and where its bytes are: `offset` counts from the start of the file."""
+    """A tensor and the location of its bytes. `offset` is in bytes from the start of the file."""
 
     file: Path
     offset: int
@@ -74,21 +74,21 @@ def file_stamp(file: Path) -> FileStamp | None:
 class Header:
     file: Path
     tensors: dict[str, TensorLocation]
-    """In the order of their bytes."""
+    """Sorted by offset."""
     metadata: dict[str, str]
     left_out: tuple[str, ...] = ()
-    """What a file of `torch.save` holds beside its weights, such as an optimizer's state."""
+    """The keys of a `torch.save` file that are not weights, such as the optimizer state."""
     stamp: FileStamp | None = None
     """Taken before the header was read. The offsets are valid only while the file still has this stamp."""
 
 
 def is_pickle(file: Path) -> bool:
-    """Whether a file starts as those of `torch.save` do. One that is named as safetensors is never taken for one."""
+    """Whether a file has the magic bytes of `torch.save`. Always false for a name that ends in .safetensors."""
     if file.suffix == ".safetensors" or not file.is_file():
         return False
     with file.open("rb") as stream:
         start = stream.read(9)
-    return start.startswith(_PICKLE_MARKS) and start[5:] != b"\0\0\0{"
+    return start.startswith(_PICKLE_MAGICS) and start[5:] != b"\0\0\0{"
 
 
 def read_header(file: Path) -> Header:
@@ -100,7 +100,7 @@ def read_header(file: Path) -> Header:
         start = stream.read(64)
         length = int.from_bytes(start[:8], "little")
         if start[8:9] != b"{" or length > 2**40:
-            raise QConvertError(f"{file} {_what_it_is(start)}")
+            raise QConvertError(f"{file} {_describe_file(start)}")
         if length > MAX_HEADER_BYTES:
             raise QConvertError(f"{file} declares a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}.")
         if 8 + length > size:
@@ -118,18 +118,18 @@ def read_header(file: Path) -> Header:
     return replace(header, stamp=stamp)
 
 
-def failed_download(start: bytes) -> str | None:
-    """What a file really is, if its first bytes show that a download left something else in its place."""
+def describe_failed_download(start: bytes) -> str | None:
+    """The rest of an error message, if a file's first bytes show that its download failed."""
     if not start:
         return "is empty. Download or copy it again."
     text = start.removeprefix(BOM_UTF8).lstrip()
-    return next((verdict for mark, verdict in _FAILED_DOWNLOADS if text.startswith(mark)), None)
+    return next((description for magic, description in _FAILED_DOWNLOADS if text.startswith(magic)), None)
 
 
-def _what_it_is(start: bytes) -> str:
+def _describe_file(start: bytes) -> str:
     text = start.removeprefix(BOM_UTF8).lstrip()
-    unknown = failed_download(start) or "is not a safetensors file, nor one of torch.save."
-    return next((verdict for mark, verdict in _IMPOSTORS if text.startswith(mark)), unknown)
+    unknown = describe_failed_download(start) or "is not a safetensors file or a torch.save file."
+    return next((description for magic, description in _OTHER_FORMATS if text.startswith(magic)), unknown)
 
 
 class _TensorJson(Struct):
@@ -138,19 +138,19 @@ class _TensorJson(Struct):
     data_offsets: tuple[int, int]
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document = dict(pairs)
     if len(document) < len(pairs):
-        raise ValueError("a name occurs twice")
+        raise ValueError("a key occurs twice")
     return document
 
 
 def _parse(file: Path, text: bytes) -> tuple[Header, int]:
     check_json(text, is_header=True)
-    document = json.loads(text.decode(), object_pairs_hook=_unique)
+    document = json.loads(text.decode(), object_pairs_hook=_reject_duplicate_keys)
     given = document.pop("__metadata__", None)
     metadata = {} if given is None else validate(given, dict[str, str], "__metadata__")
-    "".join([*document, *metadata, *metadata.values()]).encode()  # lone surrogates are no text either
+    "".join([*document, *metadata, *metadata.values()]).encode()  # raises for unpaired surrogates
 
     data, spans = 8 + len(text), []
     for name, value in document.items():
@@ -159,8 +159,8 @@ def _parse(file: Path, text: bytes) -> tuple[Header, int]:
         if dtype not in DTYPE_BITS:
             raise ValueError(f"{name} has the unknown dtype '{dtype}'")
         if len(shape) > MAX_AXES:
-            raise ValueError(f"{name} has more than {MAX_AXES} axes, which is the limit")
-        # An empty tensor's other sides must still be ones that torch can multiply.
+            raise ValueError(f"{name} has more than {MAX_AXES} dimensions, which is the limit")
+        # torch multiplies the other dimensions of an empty tensor, and that must not overflow.
         if min(shape, default=0) < 0 or (0 in shape and math.prod(filter(None, shape)) >= 2**60):
             raise ValueError(f"{name} has an impossible shape")
         tensor = TensorLocation(name, dtype, shape, file, data + begin)
@@ -180,7 +180,7 @@ def _parse(file: Path, text: bytes) -> tuple[Header, int]:
 def build_header(
     file: Path, specs: Iterable[TensorSpec], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, TensorLocation]]:
-    """The bytes that open a file of these tensors, and the place of each. Wide types go first, so all are aligned."""
+    """Return a file's header bytes and each tensor's location. Wide dtypes go first, so all tensors are aligned."""
     ordered = sorted(specs, key=lambda spec: -DTYPE_BITS[spec.dtype])
     document: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
     position = 0
@@ -194,8 +194,8 @@ def build_header(
             f"{file} would need a larger header than safetensors allows. Use a source with more shards."
         )
     data = 8 + len(text)
-    placed = {
+    locations = {
         s.name: TensorLocation(s.name, s.dtype, s.shape, file, data + document[s.name]["data_offsets"][0])
         for s in ordered
     }
-    return len(text).to_bytes(8, "little") + text, placed
+    return len(text).to_bytes(8, "little") + text, locations

@@ -1,1 +1,1 @@
-"""What commands return and show. Free of torch."""
+"""The reports that commands return, and their HTML pages. Does not import torch."""

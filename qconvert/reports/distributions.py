@@ -1,4 +1,4 @@
-"""The HTML page of what rounding did during training. Free of torch."""
+"""The HTML report on quantization error during training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from qconvert.schemes.error_bounds import Histogram
 
 @dataclass(frozen=True)
 class Distribution:
-    """One tensor of one layer, over all the times that it was rounded."""
+    """The statistics of one tensor of one layer, over all the calls in which it was quantized."""
 
     layer: str
     tensor: str
@@ -17,7 +17,7 @@ class Distribution:
     calls: int
     relative_error: float
     vanished: float
-    """The share of its values that became zero."""
+    """The fraction of its values that were rounded to zero."""
     histogram: Histogram
 
 

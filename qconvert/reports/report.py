@@ -1,4 +1,4 @@
-"""What `quantize`, `verify` and `inspect` return. Free of torch."""
+"""The reports that `quantize`, `verify`, `inspect` and `tune` return."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class TensorReport:
     role: str
     stored_bytes: int
     scheme: str | None = None
-    """With its extras, as in `nf4 +balance +rank32`. None for a kept tensor."""
+    """Includes any extra steps, as in `nf4 +balance +rank32`. None for a tensor that is not quantized."""
     kept: str | None = None
     error: ErrorMetrics | None = None
     limit: float | None = None
@@ -32,7 +32,7 @@ class TensorReport:
         cls, entry: ManifestEntry, stored: Sequence[TensorSpec], error: ErrorMetrics | None, scheme: str | None = None,
         output_error: float | None = None,
     ) -> TensorReport:  # fmt: skip
-        """`scheme` names the format of a quantized tensor that has no form."""
+        """`scheme` names the format of a quantized tensor that has no QuantSpec."""
         if qspec := entry.qspec:
             balanced = qspec.column_scale or (entry.fold and entry.fold.columns)
             extras = {"balance": balanced, "hadamard": qspec.hadamard, f"rank{qspec.rank}": qspec.rank}
@@ -75,7 +75,7 @@ class Report:
 
     path: Path
     layout: str | None
-    """None for a checkpoint that is not quantized, or not in a way that qconvert reads."""
+    """None if the checkpoint is not quantized, or is in a format that qconvert cannot read."""
     tensors: Sequence[TensorReport]
     notes: Sequence[str] = ()
 
@@ -93,23 +93,23 @@ class Report:
 
     @property
     def bits_per_weight(self) -> float | None:
-        """Over the quantized tensors, counting scales, zero points and low-rank factors."""
+        """The average over the quantized tensors, including scales, zero points and low-rank factors."""
         count = sum(tensor.source.size for tensor in self.quantized)
         return 8 * sum(tensor.stored_bytes for tensor in self.quantized) / count if count else None
 
     @property
     def quantized_share(self) -> float:
-        """Of the source's bytes."""
+        """The fraction of the source's bytes that was quantized."""
         return sum(tensor.source.nbytes for tensor in self.quantized) / max(1, self.source_bytes)
 
     @property
     def error(self) -> ErrorMetrics | None:
-        """Over all quantized tensors, where it was measured."""
+        """The overall error of the quantized tensors, if it was measured."""
         errors = [tensor.error for tensor in self.quantized if tensor.error]
         return ErrorMetrics.overall(errors) if errors else None
 
     def kept(self) -> dict[str, list[TensorReport]]:
-        """The kept tensors by reason, most bytes first."""
+        """The unquantized tensors grouped by reason, largest group first."""
         groups = defaultdict(list)
         for tensor in self.tensors:
             if tensor.kept:
@@ -139,10 +139,10 @@ class Report:
 class QuantizeReport(Report):
     dry_run: bool
     device: str | None
-    """Where the arithmetic ran, and on which kernels."""
+    """The device and the kernels that were used."""
     seconds: float = 0.0
     loading: Sequence[str]
-    """Lines that load the output: one for each runtime that can, and one that adds its adapter, if it has one."""
+    """Commands or code that load the output: one line for each runtime, and one for its adapter, if it has one."""
 
     def to_dict(self) -> Json:
         run = {"dry_run": self.dry_run, "device": self.device, "seconds": self.seconds, "loading": list(self.loading)}
@@ -152,11 +152,11 @@ class QuantizeReport(Report):
 @dataclass(frozen=True, kw_only=True)
 class TuneReport(Report):
     kl_before: float
-    """From the original, in nats per token, on the text that was held back."""
+    """The KL divergence from the original on the held-out text, in nats per token."""
     kl_after: float
     held_back_tokens: int
     steps: int
-    """Those behind the result. Later ones did no better."""
+    """The number of steps up to the best result, which is the one that was saved."""
     device: str
     seconds: float
 
@@ -181,7 +181,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Divergence:
-    """The quantized model beside the original on a text."""
+    """A comparison of the quantized model with the original on a text."""
 
     kl: float
     """KL(original ‖ quantized), in nats per token."""

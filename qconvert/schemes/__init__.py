@@ -1,1 +1,1 @@
-"""Number formats as data: grids, schemes, their names and their error limits. Free of torch."""
+"""Quantization formats as plain data: grids, schemes, presets and error bounds. Does not import torch."""

@@ -1,4 +1,4 @@
-"""How far a decoded tensor is from its source, and how far a scheme may take it. Free of torch."""
+"""Quantization error metrics, and the limits on them that `verify` applies."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from qconvert.schemes.grids import levels
 from qconvert.schemes.scheme import Scheme
 
 CALIBRATED = "calibrated"
-"""The rounding of a tensor that traded error in its weights for less in its outputs."""
+"""The rounding mode of a tensor that was quantized to minimize its layer's output error, as GPTQ does."""
 TUNED_CEILING = 0.5
-"""The relative distance from its source past which a norm that was tuned counts as ruined."""
+"""The largest acceptable relative change in a norm weight that was tuned."""
 
 
 @dataclass(frozen=True)
 class ErrorMetrics:
-    """Norms are Frobenius norms. A row is a row of the [out, in] matrix: one output of the layer."""
+    """Norms are Frobenius norms, and `largest` is the largest absolute error. A row is one output channel."""
 
     source_norm: float
     decoded_norm: float
@@ -45,8 +45,8 @@ class ErrorMetrics:
         return max(-1.0, min(1.0, (a + (1 - b * b) / a) / 2))
 
     def to_json(self) -> Json:
-        figures = {"relative": self.relative, "snr_db": self.snr_db, "cosine": self.cosine, **vars(self)}
-        return {key: value if isinstance(value, int) else json_number(value) for key, value in figures.items()}
+        metrics = {"relative": self.relative, "snr_db": self.snr_db, "cosine": self.cosine, **vars(self)}
+        return {key: value if isinstance(value, int) else json_number(value) for key, value in metrics.items()}
 
     @classmethod
     def from_json(cls, document: Json) -> ErrorMetrics:
@@ -57,7 +57,7 @@ class ErrorMetrics:
 
     @classmethod
     def overall(cls, errors: Sequence[ErrorMetrics]) -> ErrorMetrics:
-        """As if the tensors were one. The worst row is that of the tensor which has the worst."""
+        """The metrics of several tensors taken together. `worst_row` is an index into the tensor that has that row."""
         worst = max(errors, key=lambda error: error.worst_row_relative)
         return cls(
             math.hypot(*(error.source_norm for error in errors)),
@@ -74,7 +74,7 @@ HISTOGRAM_REACH, HISTOGRAM_BINS = 6, 121
 
 @dataclass(frozen=True)
 class Histogram:
-    """The share of weights in each bin, from -HISTOGRAM_REACH to +HISTOGRAM_REACH times the source's RMS."""
+    """The fraction of weights in each bin, from -HISTOGRAM_REACH to +HISTOGRAM_REACH times the source's RMS."""
 
     before: Sequence[float]
     after: Sequence[float]
@@ -87,12 +87,12 @@ class Histogram:
 
 
 def json_number(value: float) -> float | None:
-    """Nine digits, or null for what JSON cannot hold."""
+    """Round to nine significant digits. NaN and infinity become None, since JSON cannot hold them."""
     return float(f"{value:.9g}") if math.isfinite(value) else None
 
 
 def ceiling(scheme: Scheme, rounding: str) -> float:
-    """The relative error past which a tensor counts as ruined, even if it was rounded correctly."""
+    """The largest acceptable relative error, which applies even to a tensor that was rounded correctly."""
     return ceiling_at(scheme.grid.bits) * (1.25 if rounding == CALIBRATED else 1)
 
 
@@ -101,13 +101,13 @@ def ceiling_at(bits: int) -> float:
 
 
 def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
-    """The most relative error that correct rounding can give.
+    """An upper bound on the relative error of correct rounding.
 
-    `scale_norm` is the norm of the matrix that has each weight's plain scale in its place, over the
-    norm of the weights. Both come from the original alone.
+    `scale_norm` is ||S|| / ||W||, where S has the shape of the weight W and holds each element's round-to-nearest
+    scale. Both are computed from the original weight only.
     """
-    bound = min(math.hypot(fixed * scale_norm, growing) for fixed, growing in _envelopes(scheme))
-    if scheme.scale == "E8M0":  # the scale is up to half as large again, or clips the top of a binade
+    bound = min(math.hypot(fixed * scale_norm, proportional) for fixed, proportional in _error_envelopes(scheme))
+    if scheme.scale == "E8M0":  # a power-of-two scale is up to 1.5 times too large, or clips the largest values
         bound = 1.5 * bound + 1 - scheme.grid.top / 2 ** (math.floor(math.log2(scheme.grid.top)) + 1)
     elif isinstance(scheme.scale, Scheme):
         bound += 0.03
@@ -117,13 +117,13 @@ def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
 
 
 @lru_cache(maxsize=64)
-def _envelopes(scheme: Scheme) -> list[tuple[float, float]]:
+def _error_envelopes(scheme: Scheme) -> list[tuple[float, float]]:
     """Pairs (a, b) such that rounding any v to the grid moves it by at most hypot(a, b * v)."""
-    ladder, top = levels(scheme.grid), scheme.grid.top
-    gaps = [((high - low) / 2, abs(high + low) / 2) for low, high in pairwise(ladder)]
-    if scheme.zero:  # weights may sit anywhere on the grid
+    values, top = levels(scheme.grid), scheme.grid.top
+    gaps = [((high - low) / 2, abs(high + low) / 2) for low, high in pairwise(values)]
+    if scheme.zero:  # weights may fall anywhere on the grid
         return [(max(half for half, _ in gaps), 0.0)]
-    gaps += [(top - ladder[-1], top), (top + ladder[0], top)]
+    gaps += [(top - values[-1], top), (top + values[0], top)]
     return [
         (a, max((math.sqrt(half * half - a * a) / at for half, at in gaps if half > a), default=0.0))
         for a in {half for half, _ in gaps if half > 0}

@@ -1,4 +1,4 @@
-"""Grids: the numbers that a code of 2 to 8 bits can stand for. Free of torch."""
+"""Grids: the sets of values that a code of 2 to 8 bits can represent."""
 
 import math
 import struct
@@ -33,7 +33,7 @@ class IntGrid:
 
     @property
     def top(self) -> float:
-        """The value that plain rounding maps a block's largest weight to."""
+        """The value to which absmax scaling maps a block's largest weight."""
         return self.values[-1]
 
     @cached_property
@@ -46,7 +46,7 @@ class IntGrid:
 
 @dataclass(frozen=True)
 class FloatGrid:
-    """A minifloat with subnormals. The `reserved` largest magnitudes stand for no number."""
+    """A minifloat with subnormals. The `reserved` largest magnitudes encode NaN or infinity, and are never used."""
 
     exponent: int
     mantissa: int
@@ -57,7 +57,7 @@ class FloatGrid:
         if not (1 <= self.exponent <= 5 and self.mantissa >= 0 and 3 <= self.bits <= 8):
             raise ValueError("a minifloat has 3 to 8 bits, of which 1 to 5 are exponent")
         if not 0 <= self.reserved <= 2**self.mantissa:
-            raise ValueError("a minifloat reserves one binade at most")
+            raise ValueError("a minifloat reserves at most the codes of its largest exponent")
 
     @property
     def bits(self) -> int:
@@ -88,7 +88,7 @@ class FloatGrid:
 
 @dataclass(frozen=True)
 class TableGrid:
-    """Any float32 values, listed by code."""
+    """A lookup table (codebook) of float32 values, indexed by code."""
 
     table: tuple[float, ...]
     signed = True
@@ -97,11 +97,11 @@ class TableGrid:
         if not 3 <= len(self.table) <= 256:
             raise ValueError("a table has 3 to 256 values")
         if not all(type(v) in (int, float) and (v == 0 or 1e-9 <= abs(v) <= 1e6) for v in self.table):
-            raise ValueError("a table's values are numbers: zero, or between 1e-9 and 1e6 in size")
+            raise ValueError("a table's values are numbers: zero, or between 1e-9 and 1e6 in magnitude")
         object.__setattr__(self, "table", tuple(map(_float32, self.table)))
         if 0 not in self.table or not min(self.table) < 0 < max(self.table):
             raise ValueError("a table needs zero, a negative value and a positive value")
-        # The rounding kernel tells neighbours apart by a float's leading bits.
+        # The rounding kernel distinguishes adjacent values by a float's leading bits.
         if any(b - a < 0.002 * max(abs(a), abs(b)) for a, b in pairwise(sorted(set(self.table)))):
             raise ValueError("a table's values must differ by at least 0.2%")
 
@@ -125,7 +125,7 @@ Grid = IntGrid | FloatGrid | TableGrid
 
 
 def levels(grid: Grid) -> list[float]:
-    """The grid's distinct numbers, in rising order."""
+    """The grid's distinct values in ascending order."""
     return sorted({value for value in grid.values if not math.isnan(value)})
 
 
@@ -162,7 +162,7 @@ GridJson = _IntJson | _FloatJson | _TableJson
 
 
 def _dynamic_values(signed: bool = True) -> tuple[float, ...]:
-    """Seven decades, each with twice the steps of the one below (Dettmers, arXiv 1511.04561)."""
+    """Dynamic 8-bit values (Dettmers, arXiv 1511.04561): seven powers of ten, each with twice the steps of the last."""
     counts = [2**decade * (1 if signed else 2) for decade in range(7)]
     positive = [
         (0.1 + 0.9 * (step + 0.5) / count) * 10.0 ** (decade - 6)
@@ -181,7 +181,7 @@ NF4 = TableGrid((
 ))  # fmt: skip
 FP4 = TableGrid(tuple(sign * v / 12 for sign in (1.0, -1.0) for v in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 DYNAMIC = TableGrid(_dynamic_values())
-UNSIGNED_DYNAMIC = _dynamic_values(signed=False)  # for the state of optimizers; no weight is stored in it
+UNSIGNED_DYNAMIC = _dynamic_values(signed=False)  # only for optimizer states
 INT8 = IntGrid(8, signed=True)
 E2M1 = FloatGrid(2, 1)
 E4M3 = FloatGrid(4, 3, reserved=1)

@@ -1,4 +1,4 @@
-"""The schemes that have names, and how a name such as `int4:128` is read. Free of torch."""
+"""The named schemes, and the parser for names such as `int4:128`."""
 
 import re
 from collections.abc import Mapping
@@ -11,14 +11,14 @@ from qconvert.schemes.scheme import WHOLE, Scheme
 TENSOR, ROW, COLUMN, GROUP = (WHOLE, WHOLE), (1, WHOLE), (WHOLE, 1), (1, 64)
 _BLOCKS = {"tensor": TENSOR, "row": ROW, "column": COLUMN}
 
-# Scales are double quantized row by row, so that an outlier cannot coarsen another row's scales.
-_DOUBLE = Scheme(DYNAMIC, ROW, "BF16")
+# Scales are double-quantized per row, so that an outlier cannot coarsen another row's scales.
+_DOUBLE_QUANT = Scheme(DYNAMIC, ROW, "BF16")
 
-# BF16 rather than F16 scales: they reach any weight's magnitude, and since codes are chosen against
-# the stored scale, their shorter mantissa costs next to nothing.
-_ROWS = {
-    "nf4": Scheme(NF4, GROUP, _DOUBLE),
-    "fp4": Scheme(FP4, GROUP, _DOUBLE),
+# Scales are BF16, whose range covers any weight, unlike that of F16. Codes are chosen against the stored scale,
+# so the shorter mantissa adds almost no error.
+_UNNAMED_PRESETS = {
+    "nf4": Scheme(NF4, GROUP, _DOUBLE_QUANT),
+    "fp4": Scheme(FP4, GROUP, _DOUBLE_QUANT),
     "nf4-f32": Scheme(NF4, GROUP, "F32"),
     "fp4-f32": Scheme(FP4, GROUP, "F32"),
     **{f"int{bits}": Scheme(IntGrid(bits, signed=False), GROUP, "BF16", zero=True) for bits in range(2, 9)},
@@ -33,11 +33,11 @@ _ROWS = {
     "mxfp4": Scheme(E2M1, (1, 32), "E8M0"),
     "nvfp4": Scheme(E2M1, (1, 16), Scheme(E4M3, TENSOR, "F32")),
 }
-PRESETS = {name: replace(scheme, name=name) for name, scheme in _ROWS.items()}
+PRESETS = {name: replace(scheme, name=name) for name, scheme in _UNNAMED_PRESETS.items()}
 
 
 def parse_scheme(text: str, group_size: int | None = None, custom: Mapping[str, Scheme] = {}) -> Scheme:
-    """Read `NAME` or `NAME:BLOCK`. `group_size` applies to a grouped scheme that gives no block."""
+    """Parse `NAME` or `NAME:BLOCK`. `group_size` applies to a grouped scheme that is given without a block."""
     name, colon, block = text.strip().lower().partition(":")
     try:
         scheme = custom.get(name) or PRESETS.get(name) or _minifloat(name)
@@ -64,18 +64,18 @@ def with_block(scheme: Scheme, text: str) -> Scheme:
 
 
 def named(scheme: Scheme) -> Scheme:
-    """The scheme under the name of the preset that is most like it."""
+    """The scheme, named after the most similar preset."""
 
     def storage(of: Scheme) -> tuple[bool, bool]:
         return isinstance(of.scale, Scheme), of.scale == "E8M0"
 
-    def likeness(preset: Scheme) -> tuple[bool, bool]:
+    def similarity(preset: Scheme) -> tuple[bool, bool]:
         return storage(preset) == storage(scheme), preset.block == scheme.block
 
     grid, (rows, columns) = scheme.grid, scheme.block
     plain_e2m1 = grid == E2M1 and not any(storage(scheme))  # neither NVFP4 nor MXFP4
-    if kin := [preset for preset in PRESETS.values() if preset.grid == grid and not plain_e2m1]:
-        name, block = (best := max(kin, key=likeness)).name, best.block
+    if candidates := [preset for preset in PRESETS.values() if preset.grid == grid and not plain_e2m1]:
+        name, block = (best := max(candidates, key=similarity)).name, best.block
     elif isinstance(grid, FloatGrid):
         name, block = f"fp{grid.bits}-e{grid.exponent}m{grid.mantissa}", GROUP
     else:

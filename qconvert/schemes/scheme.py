@@ -1,4 +1,4 @@
-"""Scheme: a grid, a block shape, how scales are stored, and whether there is a zero point. Free of torch."""
+"""A Scheme describes a quantization format, and a QuantSpec describes one quantized matrix."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from qconvert.schemes.grids import Grid, GridJson
 
 Shape2 = tuple[int, int]
 WHOLE = -1
-"""A block side that spans the whole axis."""
+"""A block dimension that spans the whole axis. For example, (1, WHOLE) is per-channel."""
 
 ACTIVATIONS = ("int8", "fp8")
 SCALE_BITS = {"F32": 32, "F16": 16, "BF16": 16, "E8M0": 8}
@@ -23,15 +23,15 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def packed_width(columns: int, bits: int) -> int:
-    """The bytes that one row of codes takes."""
+    """The number of bytes in one row of packed codes."""
     return ceil_div(columns * bits, 8)
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a matrix becomes codes: `(grid[codes] - grid[zero]) * scale`, with one scale and zero a block.
+    """A quantization format: `weight = (grid[codes] - grid[zero]) * scale`, with one scale and zero point per block.
 
-    `scale` is a key of SCALE_BITS, or a Scheme under which the matrix of scales is itself quantized.
+    `scale` is a key of SCALE_BITS, or the Scheme with which the scales are themselves quantized (double quantization).
     """
 
     grid: Grid
@@ -42,27 +42,27 @@ class Scheme:
 
     def __post_init__(self) -> None:
         if len(self.block) != 2 or not all(side == WHOLE or 0 < side < 2**31 for side in self.block):
-            raise ValueError("a block has two sides, each a positive number or -1")
+            raise ValueError("a block has two dimensions, each a positive number or -1")
         if self.zero == self.grid.signed:
-            raise ValueError("a zero point goes with an unsigned grid, and only with one")
+            raise ValueError("an unsigned grid needs a zero point, and a signed grid cannot have one")
         if isinstance(self.scale, Scheme):
             if self.scale.zero or isinstance(self.scale.scale, Scheme):
-                raise ValueError("the scales' own scheme has no zero point, and plain scales")
+                raise ValueError("the scheme of the scales cannot have a zero point or quantized scales")
         elif self.scale not in SCALE_BITS:
             raise ValueError(f"scales are stored as one of {', '.join(SCALE_BITS)}")
 
     @property
     def grouped(self) -> bool:
-        """Whether a block is a fixed number of neighbours in a row."""
+        """Whether this is group-wise quantization: a block is a fixed number of consecutive weights in a row."""
         return self.block[0] == 1 and self.block[1] != WHOLE
 
     def block_for(self, shape: Shape2) -> Shape2:
-        """The block's real size in a matrix of this shape."""
+        """The block's actual size in a matrix of this shape."""
         rows, columns = (n if side == WHOLE else min(side, n) for side, n in zip(self.block, shape, strict=True))
         return rows, columns
 
     def scale_shape(self, shape: Shape2) -> Shape2:
-        """The number of blocks down and across. Those at the edges may be short."""
+        """The number of blocks along each axis, including partial blocks at the edges."""
         rows, columns = self.block_for(shape)
         return ceil_div(shape[0], rows), ceil_div(shape[1], columns)
 
@@ -97,20 +97,20 @@ class _SchemeJson(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class QuantSpec:
-    """All that there is to know about a quantized matrix, short of its values."""
+    """Everything about a quantized matrix except its values. `shape` is [out_features, in_features]."""
 
     scheme: Scheme
     shape: Shape2
     rank: int = 0
     column_scale: bool = False
     hadamard: int = 0
-    """The widest run of columns that is rotated together, or 0."""
+    """The maximum block size of the Hadamard rotation of the input channels, or 0 for no rotation."""
     activations: str | None = None
-    """The 8-bit type that a layer's input is rounded to, row by row, as it runs. Decoding ignores it."""
+    """The 8-bit type to which activations are quantized per token at run time. Dequantization ignores it."""
 
     def __post_init__(self) -> None:
         if min(self.shape) < 1 or not 0 <= self.rank <= min(self.shape):
-            raise ValueError("a quantized matrix is not empty, and its rank is at most its shorter side")
+            raise ValueError("a quantized matrix must not be empty, and its rank is at most its smaller dimension")
         if not 0 <= self.hadamard <= 4096 or self.hadamard & (self.hadamard - 1):
             raise ValueError("a Hadamard block is a power of two, up to 4096")
         if self.activations not in (None, *ACTIVATIONS):

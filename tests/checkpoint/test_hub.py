@@ -1,4 +1,4 @@
-"""Hub ids, against a stand-in for the Hub's client."""
+"""Hub ids, tested against a mock of huggingface_hub."""
 
 import json
 import shutil
@@ -14,17 +14,17 @@ from qconvert.checkpoint.source import locate
 
 
 @pytest.fixture
-def serve(monkeypatch):
-    """Serves a folder, and lists `others` beside its files. Gives what was asked for, and at which revision."""
+def mock_hub(monkeypatch):
+    """Mock a repository that has a folder's files, and also lists `others`. Returns the requests and the files."""
 
     def start(folder, others=()):
         names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
         info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=name) for name in [*names, *others]])
-        asked = {}
+        requested = {}
 
         def download(repo, name, revision, **options):
             start.download_options = options
-            asked[name] = repo, revision
+            requested[name] = repo, revision
             return folder / name
 
         def model_info(repo, revision, token):
@@ -33,48 +33,48 @@ def serve(monkeypatch):
 
         monkeypatch.setattr(huggingface_hub, "model_info", model_info)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        return asked, set(names)
+        return requested, set(names)
 
     return start
 
 
-def test_only_the_needed_files_are_downloaded(source_folder, serve):
+def test_only_the_needed_files_are_downloaded(source_folder, mock_hub):
     others = ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "original/consolidated.00.pth"]
-    asked, needed = serve(source_folder, others)
+    requested, needed = mock_hub(source_folder, others)
     qconvert.quantize("owner/name@v2", dry_run=True)
-    assert asked.keys() == needed
-    assert set(asked.values()) == {("owner/name", "v2"), ("owner/name", "abc")}
+    assert requested.keys() == needed
+    assert set(requested.values()) == {("owner/name", "v2"), ("owner/name", "abc")}
 
 
-def test_a_model_that_has_only_bin_files(tensors, serve):
+def test_a_model_that_has_only_bin_files(tensors, mock_hub):
     (old := Path("old")).mkdir()
     save_torch_state_dict(tensors, old, safe_serialization=False, max_shard_size="60KB")
-    asked, needed = serve(old, ["tf_model.h5", "flax_model.msgpack", "optimizer.pt"])
+    requested, needed = mock_hub(old, ["tf_model.h5", "flax_model.msgpack", "optimizer.pt"])
     assert len(qconvert.quantize("owner/name", dry_run=True).tensors) == len(tensors)
-    assert asked.keys() == needed
+    assert requested.keys() == needed
 
 
-def test_of_a_pipeline_each_model_is_downloaded_once(source_folder, serve):
+def test_each_model_of_a_pipeline_is_downloaded_once(source_folder, mock_hub):
     shutil.copytree(source_folder, "pipeline/text_encoder")
     Path("pipeline/model_index.json").write_text(json.dumps({"text_encoder": ["transformers", "LlamaModel"]}))
     copies = ["model.fp16.safetensors", "model.safetensors.index.fp16.json", "pytorch_model.bin", "model.onnx"]
     others = ["v1-5.safetensors", "v1-5.ckpt", "vae_1_0/diffusion_pytorch_model.safetensors"]
-    asked, needed = serve(Path("pipeline"), [*others, *(f"text_encoder/{name}" for name in copies)])
+    requested, needed = mock_hub(Path("pipeline"), [*others, *(f"text_encoder/{name}" for name in copies)])
     locate("owner/name")
-    assert asked.keys() == needed
+    assert requested.keys() == needed
 
 
-def test_a_converted_model_comes_with_its_manifest(source_folder, serve):
-    asked, needed = serve(qconvert.quantize(source_folder, method="rtn").path)
+def test_a_converted_model_comes_with_its_manifest(source_folder, mock_hub):
+    requested, needed = mock_hub(qconvert.quantize(source_folder, method="rtn").path)
     assert qconvert.verify("owner/name").ok
-    assert asked.keys() == needed
+    assert requested.keys() == needed
 
 
-def test_nothing_is_downloaded_of_a_model_that_cannot_be_chosen(serve):
-    asked, _ = serve(Path(), ["a.safetensors", "b.safetensors"])
+def test_nothing_is_downloaded_if_the_weights_file_is_ambiguous(mock_hub):
+    requested, _ = mock_hub(Path(), ["a.safetensors", "b.safetensors"])
     with pytest.raises(qconvert.QConvertError, match=r"a\.safetensors, b\.safetensors.*hf download"):
         qconvert.quantize("owner/name")
-    assert not asked
+    assert not requested
 
 
 def failure(kind, status=None):
@@ -97,11 +97,11 @@ def failure(kind, status=None):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_failure_gets_a_plain_message(call, error, message, source_folder, serve, monkeypatch):
+def test_a_failure_gets_a_plain_message(call, error, message, source_folder, mock_hub, monkeypatch):
     def fail(*_, **__):
         raise error
 
-    serve(source_folder)
+    mock_hub(source_folder)
     monkeypatch.setattr(huggingface_hub, call, fail)
     with pytest.raises(qconvert.QConvertError, match=message):
         qconvert.quantize("owner/name")
@@ -113,7 +113,7 @@ def test_offline_mode_is_named(monkeypatch):
         qconvert.quantize("owner/name")
 
 
-def test_without_a_network_the_cache_serves(source_folder, tmp_path, monkeypatch):
+def test_the_cache_is_used_without_a_network(source_folder, tmp_path, monkeypatch):
     def offline(*_, **__):
         raise ConnectionError
 
@@ -131,15 +131,15 @@ def test_without_a_network_the_cache_serves(source_folder, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("subfolder", ["small", "small/"])
-def test_from_pretrained_passes_its_download_options_on(subfolder, source_folder, serve):
+def test_from_pretrained_passes_its_download_options_on(subfolder, source_folder, mock_hub):
     pytest.importorskip("transformers")
     qconvert.quantize(source_folder, "repo/small", method="rtn")
-    asked, needed = serve(Path("repo"), ["model.safetensors", "smaller/model.safetensors"])
+    requested, needed = mock_hub(Path("repo"), ["model.safetensors", "smaller/model.safetensors"])
     options = {"token": "secret", "cache_dir": "elsewhere", "force_download": True}
     assert qconvert.from_pretrained("owner/name@v1", revision="v2", subfolder=subfolder, **options).config.vocab_size
-    assert asked.keys() == needed
-    assert set(asked.values()) == {("owner/name", "v2"), ("owner/name", "abc")}
-    assert serve.listed_with == ("v2", "secret") and serve.download_options == options
+    assert requested.keys() == needed
+    assert set(requested.values()) == {("owner/name", "v2"), ("owner/name", "abc")}
+    assert mock_hub.listed_with == ("v2", "secret") and mock_hub.download_options == options
 
 
 def test_from_pretrained_with_a_cache_of_its_own(source_folder, monkeypatch):

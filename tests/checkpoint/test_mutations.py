@@ -1,4 +1,4 @@
-"""Seeded mutations of headers, indexes, manifests, recipes and pickles. Each gives a right result or a clear error."""
+"""Seeded mutations of headers, indexes, manifests, recipes and pickles. Each must work or raise QConvertError."""
 
 import copy
 import json
@@ -29,15 +29,15 @@ ODD_VALUES = [
 ]
 
 
-def places(node):
+def all_fields(node):
     for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
         yield node, key
-        yield from places(node[key])
+        yield from all_fields(node[key])
 
 
 def mutated(document, rng):
     document = copy.deepcopy(document)
-    everywhere = list(places(document))
+    everywhere = list(all_fields(document))
     parent, key = rng.choice(everywhere if rng.random() < 0.8 else [(document, key) for key in document])
     other, other_key = rng.choice(everywhere)
     action = rng.randrange(6)
@@ -54,7 +54,7 @@ def mutated(document, rng):
     return document
 
 
-def scrambled(data, rng):
+def corrupt_bytes(data, rng):
     at = rng.randrange(len(data))
     return data[:at] + rng.choice([b"", rng.randbytes(1), rng.randbytes(3), b"9", b'"', b"["]) + data[at + 1 :]
 
@@ -63,7 +63,7 @@ def variants(document, dump=lambda document: json.dumps(document).encode()):
     """Mutations of a document's structure, and every fifth time of its bytes."""
     for seed in range(ROUNDS):
         rng = random.Random(seed)
-        yield dump(mutated(document, rng)) if seed % 5 else scrambled(dump(document), rng)
+        yield dump(mutated(document, rng)) if seed % 5 else corrupt_bytes(dump(document), rng)
 
 
 def split(data):
@@ -76,7 +76,7 @@ def joined(header, data):
 
 
 def attempt(function, *arguments, **options):
-    """None for a clear error. Any other exception fails the test."""
+    """Return None on a QConvertError. Any other exception fails the test."""
     with suppress(qconvert.QConvertError):
         return function(*arguments, **options)
     return None
@@ -125,7 +125,7 @@ def test_an_index_never_loses_or_swaps_a_tensor_unnoticed(small):
 
 
 @pytest.mark.parametrize("layout", ["native", "compressed-tensors"])
-def test_a_config_never_stops_a_plan_unexplained(layout, small):
+def test_a_mutated_config_never_crashes_planning(layout, small):
     config = read_json(file := small / "config.json") | {"text_config": {"hidden_size": 32}, "dtype": "bfloat16"}
     for text in variants(config):
         file.write_bytes(text)
@@ -149,7 +149,7 @@ def test_a_manifest_never_changes_what_is_loaded(options, small):
 
 
 @pytest.mark.parametrize("options", [{"rank": 2, "hadamard": True}, {"layout": "bnb"}], ids=str)
-def test_a_wrong_description_under_a_right_checksum_passes_only_if_the_values_are_right(options):
+def test_a_mutated_header_manifest_with_a_valid_checksum_verifies_only_if_the_values_are_right(options):
     source = {"fc.weight": torch.randn(16, 64), "fc.bias": torch.randn(16)}
     Path("a.safetensors").write_bytes(save(source))
     header, data = split(convert("a.safetensors", **options).path.read_bytes())
@@ -172,7 +172,7 @@ def toml(value, top=True):
     return "1979-05-27" if value is None else repr(value) if isinstance(value, float) else json.dumps(value)
 
 
-def test_a_recipe_is_refused_or_gives_a_sound_output(small):
+def test_a_recipe_is_refused_or_gives_a_valid_output(small):
     recipe = {
         **{"scheme": "int4", "group_size": 32, "method": "rtn", "layout": "native", "seed": 1, "skip": ["*.gate_proj"]},
         "override": [{"match": ["*.up_proj"], "scheme": "own", "rank": 2, "rounding": "stochastic", "hadamard": True}],
@@ -192,8 +192,8 @@ def test_a_recipe_is_refused_or_gives_a_sound_output(small):
 
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_scrambled_pickle_is_refused_or_read_as_torch_reads_it(zipped):
-    saved = {"fc.weight": torch.randn(2, 3), "turned": torch.randn(3, 2).T}
+def test_a_corrupted_pickle_is_refused_or_read_as_torch_reads_it(zipped):
+    saved = {"fc.weight": torch.randn(2, 3), "transposed": torch.randn(3, 2).T}
     torch.save(saved, file := Path("a.pt"), _use_new_zipfile_serialization=zipped)
     data = file.read_bytes()
     for seed in range(ROUNDS):
@@ -211,10 +211,10 @@ def depth(node):
     return 1 + max(map(depth, inner), default=0) if isinstance(node, dict | list) else 0
 
 
-def test_nesting_is_measured_as_a_parser_would_wherever_the_text_is_cut(monkeypatch):
+def test_nesting_depth_is_correct_for_any_chunk_size(monkeypatch):
     rng = random.Random(0)
     for _ in range(ROUNDS):
-        monkeypatch.setattr(limits, "_PIECE", rng.randint(1, 40))
+        monkeypatch.setattr(limits, "_CHUNK_BYTES", rng.randint(1, 40))
         document = 0
         for _ in range(limits.MAX_NESTING + rng.randint(-1, 1)):
             text = "".join(rng.choices('[]{}"\\é', k=3))

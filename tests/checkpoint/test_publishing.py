@@ -1,4 +1,4 @@
-"""An output appears whole or not at all, and harms nothing that was there."""
+"""An output is published atomically, and never destroys existing files."""
 
 import errno
 import os
@@ -27,7 +27,7 @@ def earlier(source):
 
 
 @pytest.fixture
-def harmless(tmp_path):
+def fails_without_changes(tmp_path):
     def state(hidden):
         paths = [path for path in tmp_path.rglob("*") if hidden or ".partial" not in str(path)]
         return {path: path.is_file() and path.read_bytes() for path in paths}
@@ -41,8 +41,8 @@ def harmless(tmp_path):
     return check
 
 
-def test_an_earlier_output_is_replaced_only_on_request(source, earlier, harmless):
-    harmless("--overwrite", source, earlier)
+def test_an_earlier_output_is_replaced_only_on_request(source, earlier, fails_without_changes):
+    fails_without_changes("--overwrite", source, earlier)
     qconvert.quantize(source, earlier, scheme="fp8", overwrite=True)
     report = qconvert.verify(earlier, source)
     assert report.ok and report.quantized[0].scheme == "fp8"
@@ -54,26 +54,26 @@ def test_a_damaged_earlier_output_can_be_replaced(source, earlier):
     assert qconvert.verify(qconvert.quantize(source, earlier, overwrite=True).path).ok
 
 
-def test_the_source_is_never_replaced(source, harmless):
-    harmless("is the source", source, source, overwrite=True)
+def test_the_source_is_never_replaced(source, fails_without_changes):
+    fails_without_changes("is the source", source, source, overwrite=True)
     (link := Path("link" + source.suffix)).symlink_to(source)
-    harmless("is the source", source, link, overwrite=True)
+    fails_without_changes("is the source", source, link, overwrite=True)
 
 
-def test_what_qconvert_did_not_write_is_never_replaced(source, harmless):
+def test_what_qconvert_did_not_write_is_never_replaced(source, fails_without_changes):
     copy = shutil.copytree(source, "mine") if source.is_dir() else shutil.copy(source, "mine.safetensors")
-    harmless("not qconvert's own output", source, copy, overwrite=True)
+    fails_without_changes("not qconvert's own output", source, copy, overwrite=True)
 
 
-def test_a_users_file_in_an_earlier_output_is_not_lost(source_folder, harmless):
+def test_a_users_file_in_an_earlier_output_is_not_lost(source_folder, fails_without_changes):
     output = qconvert.quantize(source_folder).path
     (output / "notes.txt").write_text("mine")
-    harmless("notes.txt exists", source_folder, overwrite=True)
+    fails_without_changes("notes.txt exists", source_folder, overwrite=True)
 
 
-def test_a_folder_that_merely_holds_outputs_is_not_replaced(source_folder, source_file, harmless):
+def test_a_folder_that_merely_holds_outputs_is_not_replaced(source_folder, source_file, fails_without_changes):
     dequantize(qconvert.quantize(source_file).path, "results")
-    harmless("not qconvert's own output", source_folder, "results", overwrite=True)
+    fails_without_changes("not qconvert's own output", source_folder, "results", overwrite=True)
 
 
 def test_an_empty_folder_may_be_the_output(source_folder):
@@ -94,7 +94,7 @@ def test_dequantize_guards_its_output_too(source, earlier):
 
 
 @pytest.mark.parametrize("call", ["pwrite", "fsync"])
-def test_a_disk_that_fills_up(call, source, earlier, harmless, monkeypatch):
+def test_a_disk_that_fills_up(call, source, earlier, fails_without_changes, monkeypatch):
     real, calls = getattr(os, call), []
 
     def failing(*arguments):
@@ -104,23 +104,25 @@ def test_a_disk_that_fills_up(call, source, earlier, harmless, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(os, call, failing)
-    harmless("No space left", source, earlier, keeps_work=True, overwrite=True)
+    fails_without_changes("No space left", source, earlier, keeps_work=True, overwrite=True)
 
 
-def test_space_is_checked_first(source, harmless, monkeypatch):
+def test_space_is_checked_first(source, fails_without_changes, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=shutil.disk_usage: usage(".")._replace(free=1000))
-    harmless("has 1.0 kB free", source)
+    fails_without_changes("has 1.0 kB free", source)
 
 
-def test_an_interrupt(source, earlier, harmless):
+def test_an_interrupt(source, earlier, fails_without_changes):
     def interrupt(done, total):
         if done > total / 2:
             raise KeyboardInterrupt
 
-    harmless(None, source, earlier, error=KeyboardInterrupt, keeps_work=True, overwrite=True, progress=interrupt)
+    fails_without_changes(
+        None, source, earlier, error=KeyboardInterrupt, keeps_work=True, overwrite=True, progress=interrupt
+    )
 
 
-def test_a_second_run_is_refused_while_the_first_goes_on(source):
+def test_a_concurrent_run_is_refused(source):
     def second_run(done, total):
         if done == total:
             with pytest.raises(qconvert.QConvertError, match="Another run"):
@@ -132,7 +134,7 @@ def test_a_second_run_is_refused_while_the_first_goes_on(source):
     assert refusals
 
 
-def test_a_killed_run_harms_nothing_and_blocks_nothing(source, earlier, tmp_path):
+def test_a_killed_run_changes_nothing_and_leaves_no_lock(source, earlier, tmp_path):
     before = contents(tmp_path)
     script = (
         "import os, sys, qconvert\n"
@@ -147,13 +149,13 @@ def test_a_killed_run_harms_nothing_and_blocks_nothing(source, earlier, tmp_path
 
 
 @pytest.mark.parametrize("output", ["loop", "loop/x.safetensors", "a\0b"])
-def test_an_output_that_is_no_possible_path(output, source_file):
+def test_an_invalid_output_path(output, source_file):
     Path("loop").symlink_to("loop")
     with pytest.raises(qconvert.QConvertError):
         qconvert.quantize(source_file, output)
 
 
-def test_a_strangers_file_in_the_work_folder_is_left_there(source_folder):
+def test_an_unknown_file_in_the_work_folder_is_left_there(source_folder):
     Path(".out.partial").mkdir()
     (theirs := Path(".out.partial/.DS_Store")).touch()
     assert qconvert.verify(qconvert.quantize(source_folder, "out").path).ok and theirs.exists()

@@ -25,7 +25,7 @@ def refused(tmp_path):
     return check
 
 
-def container(header, data=b""):
+def safetensors_bytes(header, data=b""):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + data
 
@@ -59,22 +59,22 @@ def test_values_that_a_layouts_scales_cannot_hold(size, source_file, refused):
         (b"GGUF\x03\0\0\0" + bytes(40), "GGUF"),
         (b"PK\x03\x04" + bytes(40), "torch.save"),
         (b"\x07" * 100, "not a safetensors file"),
-        (container({"a": entry(0, 4)})[:20], "cut off inside its header"),
-        (container({"a": entry(0, 4)}, b"xx"), "cut off: it has"),
-        (container({"a": entry(0, 4)}, bytes(9)), "belong to no tensor"),
+        (safetensors_bytes({"a": entry(0, 4)})[:20], "cut off inside its header"),
+        (safetensors_bytes({"a": entry(0, 4)}, b"xx"), "cut off: it has"),
+        (safetensors_bytes({"a": entry(0, 4)}, bytes(9)), "belong to no tensor"),
         ((2**35).to_bytes(8, "little") + b"{}", "the limit is"),
-        (container(b'{"a":' + b"[" * 100_000), "damaged header"),
-        (container(b'{"a": {}, "a": {}}'), "occurs twice"),
-        (container({"a": entry(0, 4), "b": entry(2, 6)}, bytes(6)), "overlaps"),
-        (container({"a": entry(0, 4, shape=(2**40, 2**40))}, bytes(4)), "do not fit its shape"),
-        (container({"a": entry(0, 4, shape=(-1, -1))}, bytes(4)), "impossible shape"),
-        (container({"a": entry(0, 4, dtype="F31")}, bytes(4)), "unknown dtype"),
-        (container({"a": 3}), "damaged header"),
-        (container({}), "there are no tensors"),
+        (safetensors_bytes(b'{"a":' + b"[" * 100_000), "damaged header"),
+        (safetensors_bytes(b'{"a": {}, "a": {}}'), "occurs twice"),
+        (safetensors_bytes({"a": entry(0, 4), "b": entry(2, 6)}, bytes(6)), "overlaps"),
+        (safetensors_bytes({"a": entry(0, 4, shape=(2**40, 2**40))}, bytes(4)), "do not fit its shape"),
+        (safetensors_bytes({"a": entry(0, 4, shape=(-1, -1))}, bytes(4)), "impossible shape"),
+        (safetensors_bytes({"a": entry(0, 4, dtype="F31")}, bytes(4)), "unknown dtype"),
+        (safetensors_bytes({"a": 3}), "damaged header"),
+        (safetensors_bytes({}), "there are no tensors"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_file_that_is_not_what_it_seems(data, message, tmp_path, refused):
+def test_an_invalid_safetensors_file(data, message, tmp_path, refused):
     (tmp_path / "model.safetensors").write_bytes(data)
     refused("model.safetensors", message)
 
@@ -84,7 +84,7 @@ def test_a_file_that_is_not_what_it_seems(data, message, tmp_path, refused):
     [
         ({"scheme": "nf5"}, "no scheme 'nf5'. Nearest: nf4"),
         ({"scheme": "fp6-e1m1"}, "must add up to 5"),
-        ({"scheme": "int4:0"}, "a block has two sides"),
+        ({"scheme": "int4:0"}, "a block has two dimensions"),
         ({"scheme": "int4:wide"}, "a block is tensor, row"),
         ({"method": "best"}, "Choose from: search, rtn"),
         ({"layout": "gguf"}, "Choose from: native, bnb"),
@@ -122,7 +122,7 @@ def test_a_wrong_option(options, message, source_folder, refused):
     [(b"{},", 1_100_000, "1,000,000 tensors"), (b"0,", 13_000_000, "12,000,000 values"), (b"[", 65, "64 deep")],
 )
 def test_a_header_past_a_limit_is_refused_before_it_is_parsed(piece, count, message, tmp_path, refused, monkeypatch):
-    (tmp_path / "model.safetensors").write_bytes(container(b'{"a":[' + piece * count + b"0]}"))
+    (tmp_path / "model.safetensors").write_bytes(safetensors_bytes(b'{"a":[' + piece * count + b"0]}"))
     monkeypatch.delattr(json, "loads")
     refused("model.safetensors", f"more than {message}, which is the limit")
 
@@ -142,7 +142,7 @@ def test_the_limit_on_tensors_holds_over_all_shards(source_folder, refused, monk
     refused(source_folder, "tensors, which is the limit")
 
 
-def test_a_source_that_is_not_there(refused, tmp_path):
+def test_a_missing_source(refused, tmp_path):
     refused("absent.safetensors", "does not exist")
     refused("~nobody-here/model", "does not exist")
     (tmp_path / "old").mkdir()
@@ -168,18 +168,18 @@ def test_shards_without_their_index_are_not_taken_for_the_model(source_folder, r
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
-def test_json_that_a_download_did_not_bring(name, source_folder, refused):
+def test_a_json_file_from_a_failed_download(name, source_folder, refused):
     for text, message in (("", "is empty"), (POINTER, "is a Git LFS pointer"), ("<html>", "is an HTML page")):
         (source_folder / name).write_text(text)
         refused(source_folder, f"{name} {message}")
 
 
-def test_a_side_file_that_is_a_pointer_is_warned_of(source_folder):
+def test_a_side_file_that_is_an_lfs_pointer_gives_a_warning(source_folder):
     (source_folder / "tokenizer.model").write_text(POINTER)
-    assert "LFS pointers stand in for tokenizer.model." in qconvert.quantize(source_folder, dry_run=True).notes[0]
+    assert "Git LFS pointers: tokenizer.model." in qconvert.quantize(source_folder, dry_run=True).notes[0]
 
 
-def test_side_files_of_odd_names_and_kinds_never_spoil_the_output(source_folder, refused):
+def test_side_files_with_unusual_names_or_types(source_folder, refused):
     names = {"Icon\r", "Screenshot at 1.02\u202fPM.png"}  # as macOS writes them
     for name in names:
         (source_folder / name).write_text("x")
@@ -197,9 +197,9 @@ def test_side_files_of_odd_names_and_kinds_never_spoil_the_output(source_folder,
     ("home", "message"),
     [("../x.safetensors", "outside"), ("/x", "outside"), ("model-00001-of-00003.safetensors", "does not hold it")],
 )
-def test_an_index_that_misleads(home, message, source_folder, refused):
+def test_an_index_with_a_wrong_shard(home, message, source_folder, refused):
     index = json.loads((file := source_folder / "model.safetensors.index.json").read_text())
-    file.write_text(json.dumps({"weight_map": index["weight_map"] | {"ghost": home}}))
+    file.write_text(json.dumps({"weight_map": index["weight_map"] | {"absent": home}}))
     refused(source_folder, message)
 
 
@@ -227,6 +227,6 @@ def test_a_source_that_is_quantized_in_a_way_that_cannot_be_read(source_folder, 
     refused(source_folder, "its config is of no known format")
 
 
-def test_a_name_that_a_part_would_take(source_file, refused):
+def test_a_source_tensor_whose_name_collides_with_a_scale(source_file, refused):
     resave(source_file, lambda tensors: tensors.update({f"{WEIGHT}_scale": torch.ones(3)}))
     refused(source_file, "would both be stored as")

@@ -1,4 +1,4 @@
-"""Files of torch.save: the same result as from safetensors, and no code is run."""
+"""A torch.save file gives the same result as a safetensors file, and no code in it is run."""
 
 import argparse
 import gc
@@ -80,7 +80,7 @@ def test_any_view_of_any_storage_gives_what_safetensors_gives(save, file, tensor
     assert not list(scratch.glob("qconvert-*"))
 
 
-def test_plain_rows_are_read_where_they_lie(tensors):
+def test_contiguous_tensors_are_read_in_place(tensors):
     torch.save(tensors, "a.pt")
     assert {tensor.file for tensor in open_checkpoint("a.pt").tensors.values()} == {Path("a.pt")}
 
@@ -100,7 +100,9 @@ def test_a_training_checkpoint(key, save, tensors, source_file, monkeypatch):
         save({"epoch": 3, key: tensors, **others}, "last.ckpt")
     assert_same(decoded("last.ckpt"), decoded(source_file))
     for report in (inspect_checkpoint("last.ckpt"), qconvert.quantize("last.ckpt", dry_run=True)):
-        assert report.notes == ["Left out, as no part of the state dict: epoch, optimizer_states, args, callbacks."]
+        assert report.notes == [
+            "Skipped entries that are not part of the state dict: epoch, optimizer_states, args, callbacks."
+        ]
 
 
 def test_several_models_in_one_file_are_named_by_their_keys():
@@ -111,12 +113,12 @@ def test_several_models_in_one_file_are_named_by_their_keys():
 @pytest.mark.parametrize(("shard_size", "layout"), [("60KB", "native"), ("1GB", "compressed-tensors")])
 def test_a_folder_of_bin_files_becomes_one_that_transformers_opens(shard_size, layout, tensors):
     transformers = pytest.importorskip("transformers")
-    twin = write_folder(Path("twin"), tensors, llama_config())
+    reference = write_folder(Path("twin"), tensors, llama_config())
     (old := Path("old")).mkdir()
     save_torch_state_dict(tensors, old, safe_serialization=False, max_shard_size=shard_size)
     (old / "config.json").write_text(json.dumps(llama_config()))
     torch.save(argparse.Namespace(), old / "training_args.bin")
-    assert_same(decoded(twin, layout=layout), expected := decoded(old, layout=layout))
+    assert_same(decoded(reference, layout=layout), expected := decoded(old, layout=layout))
     assert not list(Path("out").glob("pytorch_model*"))
     model = transformers.AutoModelForCausalLM.from_pretrained(dequantize("out", "plain").path, dtype=torch.bfloat16)
     assert_same(dict(model.state_dict()), expected)
@@ -149,7 +151,7 @@ def test_code_never_runs(save, tensors, source_file, monkeypatch):
     assert not Path("it-ran").exists()
 
 
-def endless():
+def self_referential():
     saved = {}
     saved["model"] = saved
     return saved
@@ -166,11 +168,11 @@ def endless():
         (lambda: {"w": torch.ones(8, 64, device="meta")}, "no values for w"),
         (lambda: {"w": torch.ones(1).expand(2**20, 2**20)}, "w repeats a few values"),
         (lambda: {"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}, "a.b is taken"),
-        (endless, "nested more than 64 deep"),
+        (self_referential, "nested more than 64 deep"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_no_state_dict_is_explained(make, message):
+def test_an_object_that_is_not_a_state_dict_is_refused(make, message):
     torch.save(make(), "a.pt")
     with pytest.raises(qconvert.QConvertError, match=message):
         qconvert.quantize("a.pt")
@@ -198,14 +200,14 @@ def test_a_file_cut_off_anywhere(save):
 
 @pytest.mark.parametrize("save", [torch.save, legacy])
 @pytest.mark.parametrize("named", ["lm_head", "*.embed_tokens"])
-def test_tied_tensors_are_chosen_together(named, save, tensors):
+def test_tied_tensors_get_the_same_scheme(named, save, tensors):
     pair = ["model.embed_tokens.weight", "lm_head.weight"]
     save(tensors | {pair[1]: tensors[pair[0]]}, "tied.bin")
     embedding, head = map(decoded("tied.bin", set={named: "int8-row"}).get, pair)
     assert torch.equal(embedding, head) and not torch.equal(head, tensors[pair[0]])
 
 
-def test_no_unpacked_copy_outlives_an_error_or_the_run_after_a_kill(tensors, tmp_path, monkeypatch):
+def test_temporary_files_are_removed_after_an_error_or_a_killed_run(tensors, tmp_path, monkeypatch):
     legacy(tensors, "old.bin")
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))

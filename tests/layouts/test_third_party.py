@@ -1,4 +1,4 @@
-"""Checkpoints that other tools made: they decode as those tools decode them, and can be audited and repacked."""
+"""Third-party checkpoints decode as their own tools decode them, and can be verified and repacked."""
 
 import importlib.util
 import json
@@ -72,9 +72,9 @@ case("gptq-v2", "gptq", bits=8, group_size=-1, sym=False, less_one=False)
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def case_folder(tmp_path_factory):
     """The folder of a case, as make_third_party.py leaves it."""
-    scratch = tmp_path_factory.mktemp("foreign")
+    scratch = tmp_path_factory.mktemp("third_party")
 
     def installed(maker):
         return importlib.util.find_spec(_PACKAGES.get(maker, maker)) and (maker != "gptq" or GPTQMODEL.is_dir())
@@ -93,8 +93,8 @@ def made(tmp_path_factory):
 
 
 @pytest.fixture
-def copy_of(made):
-    return lambda name: shutil.copytree(made(name) / "checkpoint", Path(name))
+def copy_of(case_folder):
+    return lambda name: shutil.copytree(case_folder(name) / "checkpoint", Path(name))
 
 
 def edit_config(folder, change):
@@ -108,22 +108,22 @@ def weights_file(folder):
     return file
 
 
-def exact(path):
+def load_float32(path):
     return qconvert.load_state_dict(path, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_decodes_as_its_tool_does_and_passes_an_audit(name, made, device):
-    place = made(name)
-    theirs, original = load_file(place / "decoded.safetensors"), load_file(weights_file(place / "original"))
-    ours = qconvert.load_state_dict(place / "checkpoint", dtype=torch.float32, device=device)
+def test_it_decodes_as_its_tool_does_and_passes_verify(name, case_folder, device):
+    root = case_folder(name)
+    theirs, original = load_file(root / "decoded.safetensors"), load_file(weights_file(root / "original"))
+    ours = qconvert.load_state_dict(root / "checkpoint", dtype=torch.float32, device=device)
     assert {key: tensor.shape for key, tensor in ours.items()} == {key: t.shape for key, t in original.items()}
-    assert theirs and {tensor.name for tensor in inspect_checkpoint(place / "checkpoint").quantized} == theirs.keys()
+    assert theirs and {tensor.name for tensor in inspect_checkpoint(root / "checkpoint").quantized} == theirs.keys()
     for key, tensor in theirs.items():
         # The tool may round to its dtype more than once. A step of even an 8-bit grid is 0.005.
         assert relative_error(ours[key].cpu(), tensor) <= max(1e-6, torch.finfo(tensor.dtype).eps / 2), key
 
-    report = qconvert.verify(place / "checkpoint", place / "original", device=device)
+    report = qconvert.verify(root / "checkpoint", root / "original", device=device)
     assert {problem.kind for problem in report.problems} <= ({"error"} if name == "sdnq-int2" else set())
     if name != "awq-folded":
         for tensor in report.quantized:
@@ -133,43 +133,43 @@ def test_it_decodes_as_its_tool_does_and_passes_an_audit(name, made, device):
 
 
 @pytest.mark.parametrize("name", ["bnb-gpt2", "ct-NVFP4", "gptq-act-order", "quanto-qint4", "sdnq-uint4", "gpt-oss"])
-def test_dequantize_gives_a_folder_like_the_original(name, made):
-    place = made(name)
-    plain = dequantize(place / "checkpoint", "plain", dtype="float32").path
-    assert contents(plain).keys() <= contents(place / "original").keys() | {"README.md"}
+def test_dequantize_gives_a_folder_like_the_original(name, case_folder):
+    root = case_folder(name)
+    plain = dequantize(root / "checkpoint", "plain", dtype="float32").path
+    assert contents(plain).keys() <= contents(root / "original").keys() | {"README.md"}
     assert "quantization_config" not in json.loads((plain / "config.json").read_text())
     stored = load_file(plain / "model.safetensors")
-    assert all(torch.equal(tensor, stored[key]) for key, tensor in exact(place / "checkpoint").items())
+    assert all(torch.equal(tensor, stored[key]) for key, tensor in load_float32(root / "checkpoint").items())
     assert qconvert.quantize(plain, dry_run=True).quantized
 
 
 @pytest.mark.parametrize("name", ["bnb-nf4", "ct-W4A16_ASYM", "awq", "gptq-act-order", "sdnq-uint4", "gpt-oss"])
-def test_from_pretrained_runs_it(name, made):
-    place = made(name)
-    model = qconvert.from_pretrained(place / "checkpoint", dtype=torch.float32)
+def test_from_pretrained_runs_it(name, case_folder):
+    root = case_folder(name)
+    model = qconvert.from_pretrained(root / "checkpoint", dtype=torch.float32)
     with torch.no_grad():
         logits = model(torch.tensor([TOKENS])).logits[0]
-    assert relative_error(logits, logits_with(exact(place / "checkpoint"), place / "original")) < 1e-4
+    assert relative_error(logits, logits_with(load_float32(root / "checkpoint"), root / "original")) < 1e-4
 
 
-def test_an_audit_takes_out_the_scales_that_awq_folded_in(made, copy_of):
-    plain = qconvert.verify(made("awq") / "checkpoint", made("awq") / "original")
+def test_verify_undoes_the_scales_that_awq_folded_in(case_folder, copy_of):
+    plain = qconvert.verify(case_folder("awq") / "checkpoint", case_folder("awq") / "original")
     assert not any("folded" in note for note in plain.notes)
-    original, checkpoint = made("awq-folded") / "original", copy_of("awq-folded")
+    original, checkpoint = case_folder("awq-folded") / "original", copy_of("awq-folded")
     name = f"{DOWN}.weight"
-    assert relative_error(exact(checkpoint)[name], load_file(weights_file(original))[name]) > 0.5
+    assert relative_error(load_float32(checkpoint)[name], load_file(weights_file(original))[name]) > 0.5
     report = qconvert.verify(checkpoint, original)
     assert report.ok and report.error.relative < 0.3 and any("folded into 16 tensors" in n for n in report.notes)
 
-    # A norm that has changed is no fold unless the layers that read it have changed to match.
+    # A changed norm is accepted as a fold only if the layers that consume it have changed to match.
     norm, checkpoint = "model.layers.1.input_layernorm.weight", copy_of("awq")
     resave(weights_file(checkpoint), lambda tensors: tensors[norm].mul_(1 + 0.2 * torch.rand(128)))
-    report = qconvert.verify(checkpoint, made("awq") / "original")
+    report = qconvert.verify(checkpoint, case_folder("awq") / "original")
     assert [(problem.kind, problem.tensor) for problem in report.problems] == [("kept", norm)]
 
 
 @pytest.mark.parametrize(
-    ("harm", "kind", "needs_original"),
+    ("damage", "kind", "needs_original"),
     [
         (lambda t: t[f"{DOWN}.qweight"].copy_(t[f"{DOWN}.qweight"].flip(0)), "error", True),
         (lambda t: t[f"{DOWN}.scales"][0, 0].fill_(torch.nan), "damaged", False),
@@ -179,14 +179,14 @@ def test_an_audit_takes_out_the_scales_that_awq_folded_in(made, copy_of):
         (lambda t: t.update(stray=torch.ones(2)), "extra", True),
     ],
 )
-def test_an_audit_finds_harm(harm, kind, needs_original, made, copy_of):
-    resave(weights_file(checkpoint := copy_of("awq")), harm)
-    assert {problem.kind for problem in qconvert.verify(checkpoint, made("awq") / "original").problems} == {kind}
+def test_verify_finds_damage(damage, kind, needs_original, case_folder, copy_of):
+    resave(weights_file(checkpoint := copy_of("awq")), damage)
+    assert {problem.kind for problem in qconvert.verify(checkpoint, case_folder("awq") / "original").problems} == {kind}
     assert qconvert.verify(checkpoint).ok == needs_original
 
 
-def test_an_audit_allows_for_how_transformers_saves_a_model(made, copy_of):
-    original = shutil.copytree(made("bnb-gpt2") / "original", Path("original"))
+def test_verify_allows_for_how_transformers_saves_a_model(case_folder, copy_of):
+    original = shutil.copytree(case_folder("bnb-gpt2") / "original", Path("original"))
 
     def as_published(tensors):
         for name in list(tensors):
@@ -200,8 +200,8 @@ def test_an_audit_allows_for_how_transformers_saves_a_model(made, copy_of):
         tensors |= {"lm_head.weight": tensors["transformer.wte.weight"].clone(), "lm_head.bias": torch.zeros(320)}
 
     resave(weights_file(checkpoint), with_copies)
-    assert qconvert.verify(checkpoint, original, report="audit.html").ok
-    assert "transformer.h.0.mlp.c_fc.weight" in Path("audit.html").read_text()
+    assert qconvert.verify(checkpoint, original, report="report.html").ok
+    assert "transformer.h.0.mlp.c_fc.weight" in Path("report.html").read_text()
     assert not qconvert.verify(checkpoint, original, max_error=0.05).ok
 
 
@@ -228,11 +228,11 @@ def test_an_audit_allows_for_how_transformers_saves_a_model(made, copy_of):
         ("gpt-oss", "native"),
     ],
 )
-def test_repacking_loses_nothing(name, layout, made):
-    source = made(name) / "checkpoint"
+def test_repacking_loses_nothing(name, layout, case_folder):
+    source = case_folder(name) / "checkpoint"
     report = qconvert.quantize(source, layout=layout)
     assert report.error.relative == 0 and "repacked" in report.notes[-1]
-    before, after = exact(source), exact(report.path)
+    before, after = load_float32(source), load_float32(report.path)
     assert before.keys() == after.keys() and all(torch.equal(before[key], after[key]) for key in before)
     assert len(report.quantized) == len(inspect_checkpoint(source).quantized)
     assert qconvert.verify(report.path, source).ok
@@ -249,18 +249,18 @@ def test_repacking_loses_nothing(name, layout, made):
         ("ct-NVFP4", {"layout": CT}, "cannot hold the nvfp4"),
     ],
 )
-def test_what_cannot_be_repacked_is_rounded_again_and_says_so(name, options, why, made):
-    source = made(name) / "checkpoint"
+def test_what_cannot_be_repacked_is_requantized_with_a_note(name, options, why, case_folder):
+    source = case_folder(name) / "checkpoint"
     report = qconvert.quantize(source, **options)
     assert any("rounded again" in note and why in note for note in report.notes)
     assert 0 < report.error.relative < 0.3 and qconvert.verify(report.path, source).ok
     assert not {"quantization_config.json", "quantize_config.json"} & contents(report.path).keys()
 
 
-def test_repacking_beside_overrides(made):
-    source = made("awq") / "checkpoint"
+def test_repacking_with_overrides(case_folder):
+    source = case_folder("awq") / "checkpoint"
     output = qconvert.quantize(source, layout=CT, scheme="int4", set="*.o_proj=int8", skip=DOWN).path
-    before, after = exact(source), exact(output)
+    before, after = load_float32(source), load_float32(output)
     changed = {key for key in before if not torch.equal(before[key], after[key])}
     assert changed == {f"{DOWN}.weight", *(f"model.layers.{i}.self_attn.o_proj.weight" for i in range(2))}
     assert torch.equal(after[f"{DOWN}.weight"], before[f"{DOWN}.weight"].half().float())
@@ -315,25 +315,29 @@ def _group(**values):
 )
 def test_a_variant_that_is_not_understood_is_refused_by_name(name, change, message, copy_of):
     change(checkpoint := copy_of(name))
-    for function in (qconvert.load_state_dict, qconvert.verification, qconvert.quantize):
+    for function in (qconvert.load_state_dict, qconvert.verify, qconvert.quantize):
         with pytest.raises(qconvert.QConvertError, match=message):
             function(checkpoint)
     assert "listed as they are stored" in inspect_checkpoint(checkpoint).notes[0]
 
 
-def test_a_wrong_gptq_label_is_noticed(made, copy_of):
+def test_a_wrong_gptq_label_is_noticed(case_folder, copy_of):
     _setting(checkpoint_format="gptq_v2")(checkpoint := copy_of("gptq"))
     with pytest.raises(qconvert.QConvertError, match=r"checkpoint_format.* may be wrong"):
         qconvert.load_state_dict(checkpoint)
-    assert {problem.kind for problem in qconvert.verify(checkpoint, made("gptq") / "original").problems} == {"damaged"}
+    assert {problem.kind for problem in qconvert.verify(checkpoint, case_folder("gptq") / "original").problems} == {
+        "damaged"
+    }
 
 
-def test_a_config_in_a_file_of_its_own(made, copy_of):
+def test_a_config_in_a_file_of_its_own(case_folder, copy_of):
     config = json.loads(((checkpoint := copy_of("awq")) / "config.json").read_text())
     del config["quantization_config"]
     (checkpoint / "config.json").write_text(json.dumps(config))
     (checkpoint / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 128, "version": "GEMM"}')
-    assert torch.equal(exact(checkpoint)[f"{DOWN}.weight"], exact(made("awq") / "checkpoint")[f"{DOWN}.weight"])
+    assert torch.equal(
+        load_float32(checkpoint)[f"{DOWN}.weight"], load_float32(case_folder("awq") / "checkpoint")[f"{DOWN}.weight"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -344,7 +348,7 @@ def test_a_config_in_a_file_of_its_own(made, copy_of):
         ("awq-v2", {"version": "llm-awq"}, {"qzeros": "scaled_zeros"}),
     ],
 )
-def test_formats_that_differ_only_in_their_names(name, config, renamed, made, copy_of):
+def test_formats_that_differ_only_in_their_names(name, config, renamed, case_folder, copy_of):
     def rename(tensors):
         for key in list(tensors):
             module, _, part = key.rpartition(".")
@@ -352,14 +356,17 @@ def test_formats_that_differ_only_in_their_names(name, config, renamed, made, co
 
     _setting(**config)(checkpoint := copy_of(name))
     resave(weights_file(checkpoint), rename)
-    expected, found = exact(made(name) / "checkpoint"), exact(checkpoint)
+    expected, found = load_float32(case_folder(name) / "checkpoint"), load_float32(checkpoint)
     assert expected.keys() == found.keys() and all(torch.equal(found[key], expected[key]) for key in expected)
 
 
-def test_reordered_groups_in_compressed_tensors(made, copy_of):
+def test_reordered_groups_in_compressed_tensors(case_folder, copy_of):
     def swap_groups(tensors):
         tensors[f"{DOWN}.weight_g_idx"] = 1 - torch.arange(256, dtype=torch.int32) // 128
         tensors[f"{DOWN}.weight_scale"] = tensors[f"{DOWN}.weight_scale"].flip(1)
 
     resave(weights_file(checkpoint := copy_of("ct-W4A16")), swap_groups)
-    assert torch.equal(exact(checkpoint)[f"{DOWN}.weight"], exact(made("ct-W4A16") / "checkpoint")[f"{DOWN}.weight"])
+    assert torch.equal(
+        load_float32(checkpoint)[f"{DOWN}.weight"],
+        load_float32(case_folder("ct-W4A16") / "checkpoint")[f"{DOWN}.weight"],
+    )
