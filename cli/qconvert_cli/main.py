@@ -13,7 +13,8 @@ from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.safetensors import DTYPE_NAMES
 from qconvert.layouts import LAYOUTS
-from qconvert.planning.recipe import METHODS, CalibrationConfig
+from qconvert.methods import METHODS
+from qconvert.planning.recipe import CalibrationConfig
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.schemes.presets import PRESETS

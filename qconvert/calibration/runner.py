@@ -13,6 +13,7 @@ from qconvert.calibration.forward_threads import BatchPair, walk
 from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import OutOfMemory, QConvertError
+from qconvert.methods import METHODS
 from qconvert.planning.plan import Plan, TensorJob
 from qconvert.runtime.device import Device, total_memory
 from qconvert.runtime.scheduler import Progress
@@ -46,10 +47,12 @@ class SequentialRunner:
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
             else:
                 self.batches = own_batches(blank, data, plan, device.torch)
-            if any(job.choice.method == "awq" for job in plan.jobs) and not (
-                plan.layout.holds_extras or plan.smoothing.groups
-            ):
-                self.batches.notes.append("WARNING: with no fold for its scales, awq could only clip. gptq needs none.")
+            methods = {job.choice.method for job in plan.jobs if job.calibrated}
+            for name in () if plan.layout.holds_extras or plan.smoothing.groups else sorted(methods):
+                if METHODS[name].balance:
+                    self.batches.notes.append(
+                        f"WARNING: with no fold for its scales, {name} could only clip. gptq needs none."
+                    )
             if hasattr(blank, "set_experts_implementation"):  # its other ways hide which tokens an expert gets
                 blank.set_experts_implementation("eager")  # type: ignore[operator]
 

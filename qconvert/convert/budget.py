@@ -13,9 +13,10 @@ from qconvert.convert.matrices import numbered, survey
 from qconvert.errors import QConvertError
 from qconvert.formatting import format_bytes
 from qconvert.kernels.quantize import Kernels
+from qconvert.methods import METHODS
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.balance import column_scales_of
-from qconvert.methods.pipeline import rounder
+from qconvert.methods.options import DEFAULT_OPTIONS
 from qconvert.planning.plan import Plan, TensorJob, make_plan
 from qconvert.planning.recipe import Override, Recipe, Settings
 from qconvert.runtime.device import Device
@@ -24,7 +25,7 @@ from qconvert.runtime.scheduler import Progress, Scheduler
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, ceil_div
 from qconvert.weights.measure import error_between
-from qconvert.weights.transform import transformed
+from qconvert.weights.transform import InputTransform
 
 # By rising size, and densest from 3 to 5 bits, where budgets mostly lie.
 LADDER = (
@@ -130,18 +131,19 @@ def losses_of(job: TensorJob, device: Device, inputs: Sequence[ActivationStats] 
 
     def sampled(chunks: Iterable[Tensor], kernels: Kernels) -> Losses:
         scales = column_scales_of(chunks, kernels) if job.qspec.column_scale else None
+        transform, quantize = InputTransform(scales, job.qspec.hadamard), METHODS[job.choice.method].quantize
         samples, energies = [], []
         for rows, chunk in numbered(chunks):
-            matrix = transformed(chunk, scales, job.qspec.hadamard)
+            matrix = transform.apply(chunk)
             first, last = (ceil_div(row * count, height) for row in (rows.start, rows.stop))
             samples.append(matrix[torch.arange(first, last, device=matrix.device) * height // count - rows.start])
             energies.append(kernels.compare(matrix, matrix)[:, 0])
         sample, sensitivity = torch.cat(samples), _sensitivity(job, torch.cat(energies))
         busiest = max(inputs, key=lambda one: one.tokens, default=None)
-        met = [replace(busiest, rows=slice(None)).through(None, scales, job.qspec.hadamard)] if busiest else []
+        met = [replace(busiest, rows=slice(None)).transformed(transform)] if busiest else []
         losses = {}
         for scheme in LADDER:
-            decoded = rounder(_qspec(job, scheme), job.choice.method, kernels)(sample).decode(kernels)
+            decoded = quantize(sample, _qspec(job, scheme), kernels, DEFAULT_OPTIONS).decode(kernels)
             error = output_error(sample, decoded, met) if met else error_between(sample, decoded, kernels).relative
             losses[scheme] = error**2 * sensitivity
         return losses

@@ -1,6 +1,7 @@
 """Rounding and writing a block's tensors, for the inputs that they meet."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,18 +19,21 @@ from qconvert.convert.matrices import finite_matrix
 from qconvert.convert.prepass import vectors_of
 from qconvert.convert.resume import JournalStep, ResumeState
 from qconvert.convert.shared_scales import shared_scale
+from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.awq import Consumer, HeadSharing
-from qconvert.methods.calibrated import Approach, quantize_calibrated, scales_for
 from qconvert.methods.gptq import Unsolvable
-from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.options import MethodOptions
+from qconvert.methods.pipeline import calibrated_scales, quantize_matrix
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.plan import Plan, TensorJob, TensorResult
-from qconvert.schemes.error_bounds import ceiling
+from qconvert.planning.repacking import REPACK
 from qconvert.weights.measure import decoded_matrix, measure
+from qconvert.weights.transform import InputTransform
 from qconvert.weights.views import FoldScales
 
 _UNSEEN = "no usable calibration input reached it, so it was rounded without"
+_UNUSED = "calibration moved it too far from the original, so it was not used"
 _PARTLY_SEEN = "no usable calibration input reached some of its rows, which were rounded without"
 _SURVEYED_BATCHES = 4
 
@@ -74,7 +78,8 @@ class _Calibrator:
         assert plan.recipe.calibration
         self._plan, self._converter, self._device, self._done = plan, converter, converter.device, done
         self._jobs = {job.entry.name: job for job in plan.jobs}
-        self.drift = plan.recipe.calibration.drift if any(job.choice.method == "gptq" for job in plan.jobs) else 0
+        feedback = any(job.choice.method != REPACK and METHODS[job.choice.method].error_feedback for job in plan.jobs)
+        self.drift = plan.recipe.calibration.drift if feedback else 0
         self._resume_state, self._visits = resume_state, 0
         self.results: list[TensorResult] = []
         self._written: set[str] = set()
@@ -147,7 +152,7 @@ class _Calibrator:
             consumers = [Consumer(self._matrix(job)[0], job.qspec, found[job.entry.name]) for job in jobs]
             balance = torch.frombuffer(bytearray(vectors[group.columns_vector]), dtype=torch.float32).to(device.torch)
             sharing = HeadSharing(group.repeats, group.head_size)
-            scales = scales_for(consumers, jobs[0].choice.method, balance, sharing, device.kernels)
+            scales = calibrated_scales(jobs[0].choice.method, consumers, balance, sharing, device.kernels)
             own = scales.view(-1, group.repeats, group.head_size)[:, 0].reshape(-1).cpu()
             vectors.update(vectors_of(group, own, self._plan, device))
         for names in self._plan.scale_sharers if groups else ():
@@ -155,39 +160,35 @@ class _Calibrator:
                 scale = shared_scale([self._jobs[name] for name in names], vectors, device)
                 self._converter.outer_scales.update(dict.fromkeys(names, scale))
 
-    def _approaches(self, method: str) -> Iterator[tuple[Approach, str | None]]:
-        """From the best to the safest, each with what it gives up."""
-        yield Approach(method, self.drift), None
-        if method == "gptq":
-            yield Approach(method, self.drift, 0.1), "gptq took it too far from the original, until damped more"
-            yield Approach(method, 0, 0.1), "gptq took it too far from the original, until drift was left out"
-        if method != "search":
-            yield Approach("search"), f"{method} took it too far from the original, so its scales were only searched"
+    def _attempts(self, method: str, options: MethodOptions) -> Iterator[tuple[str, MethodOptions, str | None]]:
+        """Methods and options to try in turn, from the most accurate to the safest, each with a note for the user."""
+        excess = f"{method} moved it too far from the original, so"
+        yield method, replace(options, drift=self.drift), None
+        if METHODS[method].error_feedback:
+            yield method, replace(options, drift=self.drift, damping=0.1), f"{excess} more damping was used"
+            yield method, replace(options, damping=0.1), f"{excess} drift correction was left out"
+        if method != DEFAULT_METHOD:
+            yield DEFAULT_METHOD, options, f"{excess} its scales were only searched"
 
     def convert(self, job: TensorJob, inputs: list[ActivationStats]) -> TensorResult:
-        """Write a tensor, within the limits that `verify` will hold it to."""
-        entry, qspec, converter = job.entry, job.qspec, self._converter
+        """Quantize and write a tensor, with the first attempt that `verify` will accept."""
+        entry, converter = job.entry, self._converter
         source, checksum = self._matrix(job)
         with self._device.computing(entry.name) as kernels:
             fold = FoldScales.of(entry.fold, converter.vectors, source.device) if entry.fold else None
-            matrix, outer = fold.apply(source) if fold else source, converter.outer_scale(entry.name)
-            folded = [one.through(fold.rows, fold.columns) for one in inputs] if fold else inputs
-            for approach, fallback in self._approaches(job.choice.method) if inputs else ():  # noqa: B007
-                try:
-                    weight = quantize_calibrated(matrix, qspec, folded, approach, kernels, outer)
-                except Unsolvable:
-                    continue
-                decoded = decoded_matrix(weight, fold, kernels)
-                found = measure(source, decoded, weight, fold, entry.rounding, kernels)
-                limit = min(found.bound, ceiling(qspec.scheme, entry.rounding))
-                if found.error.relative <= limit and found.ruined_row is None:
-                    break
-            else:
-                fallback = "calibration took it too far from the original, so it was not used" if inputs else _UNSEEN
-                weight = quantize_matrix(matrix, qspec, "search", kernels, None, outer, detachable=True)
-                decoded = decoded_matrix(weight, fold, kernels)
-                found = measure(source, decoded, weight, fold, entry.rounding, kernels)
-                converter.require_within(found.bound, found.error, [source], qspec.scheme, entry.name)
+            matrix, data_free = fold.apply(source) if fold else source, converter.method_options(job)
+            stats = [one.transformed(InputTransform(fold.columns), fold.rows) for one in inputs] if fold else inputs
+            attempts = list(self._attempts(job.choice.method, replace(data_free, stats=stats))) if inputs else []
+            attempts.append(
+                (DEFAULT_METHOD, replace(data_free, optional_low_rank=True), _UNUSED if inputs else _UNSEEN)
+            )
+            for method, options, fallback in attempts:  # noqa: B007
+                with suppress(Unsolvable):
+                    weight = quantize_matrix(matrix, job.qspec, method, kernels, options)
+                    decoded = decoded_matrix(weight, fold, kernels)
+                    if (found := measure(source, decoded, weight, fold, entry.rounding, kernels)).acceptable:
+                        break
+            converter.require_correct(found, [source], job)
             if sum(one.rows.stop - one.rows.start for one in inputs) < len(source):
                 fallback = fallback or _PARTLY_SEEN
             error = output_error(source, decoded, inputs) if inputs else None

@@ -11,46 +11,47 @@ from qconvert.containers.safetensors import TensorLocation
 from qconvert.convert.matrices import Chunks, numbered
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import shape_of, to_blocks
-from qconvert.methods.balance import column_scales_of
-from qconvert.methods.pipeline import rounder
+from qconvert.methods import METHODS
+from qconvert.methods.options import MethodOptions
+from qconvert.methods.pipeline import data_free_transform, quantize_matrix
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
 from qconvert.weights.measure import RowFigures, row_figures
 from qconvert.weights.quantized import QuantizedWeight
-from qconvert.weights.transform import transformed
 from qconvert.weights.views import FoldScales
 
 
 def quantize_chunks(
-    chunks: Chunks, fold: FoldScales | None, method: str, kernels: Kernels, seed: int | None, outer: Tensor | None
+    chunks: Chunks, fold: FoldScales | None, kernels: Kernels, options: MethodOptions
 ) -> Iterator[tuple[QuantizedWeight, RowFigures]]:
-    """Each chunk as a weight of its own, measured. What all rows share is found first, and is the same in each."""
-    qspec, scheme = chunks.job.qspec, chunks.job.qspec.scheme
-    column_scale = column_scales_of(chunks, kernels).bfloat16() if qspec.column_scale else None
+    """Quantize and measure each chunk. The transform, and any scales that span all rows, are fitted first."""
+    qspec, scheme, method = chunks.job.qspec, chunks.job.qspec.scheme, chunks.job.choice.method
+    transform = data_free_transform(chunks, qspec, kernels)
 
-    def prepared(rows: slice, chunk: Tensor) -> Tensor:
-        return transformed(fold.of_rows(rows).apply(chunk) if fold else chunk, column_scale, qspec.hadamard)
+    def folded(rows: slice, chunk: Tensor) -> Tensor:
+        return fold.of_rows(rows).apply(chunk) if fold else chunk
 
     shared, ranges = None, None
-    tall = scheme.block[0] == WHOLE
-    if tall or (outer is None and isinstance(scheme.scale, Scheme) and scheme.scale.block[0] == WHOLE):
-        sample, ends = _sample(((rows, prepared(rows, chunk)) for rows, chunk in numbered(chunks)), chunks, kernels)
-        fitted = rounder(qspec, method, kernels, seed, outer)(sample)
+    spans_rows = scheme.block[0] == WHOLE
+    if spans_rows or (options.outer is None and isinstance(scheme.scale, Scheme) and scheme.scale.block[0] == WHOLE):
+        matrices = ((rows, transform.apply(folded(rows, chunk))) for rows, chunk in numbered(chunks))
+        sample, extremes = _sample(matrices, chunks, kernels)
+        fitted = METHODS[method].quantize(sample, qspec, kernels, options)
         del sample
-        if tall:
-            shared, ranges = fitted, ends
+        if spans_rows:
+            shared, ranges = replace(fitted, transform=transform), extremes
         elif isinstance(fitted.scale, QuantizedWeight):
-            outer = fitted.scale.scales(kernels)
+            options = replace(options, outer=fitted.scale.scales(kernels))
 
     for rows, chunk in numbered(chunks):
-        # A row's random numbers follow from `seed ^ row`, so chunks of 2^n rows draw those of the whole matrix.
-        own_seed = None if seed is None else (seed ^ rows.start) % 2**31
+        # A row's random numbers depend on `seed ^ row`, so chunks of 2^n rows draw those of the whole matrix.
+        seed = None if options.seed is None else (options.seed ^ rows.start) % 2**31
         if shared is None:
-            weight = rounder(qspec, method, kernels, own_seed, outer)(prepared(rows, chunk))
+            weight = quantize_matrix(
+                folded(rows, chunk), qspec, method, kernels, replace(options, seed=seed), transform
+            )
         else:
-            weight = _under(shared, prepared(rows, chunk), qspec, own_seed, kernels)
-        weight = replace(weight, column_scale=column_scale, hadamard=qspec.hadamard)
-        own = fold.of_rows(rows) if fold else None
-        yield weight, row_figures(chunk, weight, own, kernels, ranges)
+            weight = _under(shared, transform.apply(folded(rows, chunk)), qspec, seed, kernels)
+        yield weight, row_figures(chunk, weight, fold.of_rows(rows) if fold else None, kernels, ranges)
 
 
 def _sample(

@@ -16,24 +16,19 @@ from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels
 from qconvert.layouts import Layout
 from qconvert.layouts.quantized_tensor import QuantizedTensor
+from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.methods.repack import repack
 from qconvert.planning.plan import TensorJob, TensorResult
 from qconvert.planning.repacking import REPACK
 from qconvert.runtime.device import Device
 from qconvert.schemes.error_bounds import ErrorMetrics
-from qconvert.schemes.scheme import Scheme
-from qconvert.weights.measure import error_between, judged, row_figures
+from qconvert.weights.measure import Measurement, error_between, judged, row_figures
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
 from qconvert.weights.views import FoldScales
 
 _SCALE_ROUNDING = 2.0**-8
 """The most that repacking may lose, where a layout stores scales in a narrower float."""
-
-
-def _rounding(job: TensorJob) -> tuple[str, int | None]:
-    """The method, and the seed if rounding is stochastic."""
-    return "rtn" if job.choice.method == "rtn" else "search", job.seed if job.entry.rounding == "stochastic" else None
 
 
 @dataclass(frozen=True)
@@ -50,10 +45,13 @@ class Converter:
     def _whole(self, job: TensorJob) -> TensorResult:
         return self.write(job, *(self._repacked(job) if job.choice.method == REPACK else self._converted(job)))
 
-    def outer_scale(self, name: str) -> Tensor | None:
-        if name not in self.outer_scales:
-            return None
-        return torch.full((1, 1), self.outer_scales[name], dtype=torch.float32, device=self.device.torch)
+    def method_options(self, job: TensorJob) -> MethodOptions:
+        scale = self.outer_scales.get(job.entry.name)
+        return MethodOptions(
+            seed=job.seed if job.entry.rounding == "stochastic" else None,
+            outer=None if scale is None else torch.full((1, 1), scale, dtype=torch.float32, device=self.device.torch),
+            optional_low_rank=not self.layout.holds_extras,
+        )
 
     def write(
         self, job: TensorJob, parts: dict[str, Tensor], source_checksum: str, error: ErrorMetrics | None
@@ -83,23 +81,20 @@ class Converter:
                 return {KEPT_PART: stored}, source_checksum, None
 
             source = finite_matrix(tensor, job.source, entry.view)
-            (method, seed), outer = _rounding(job), self.outer_scale(entry.name)
             folded = fold.apply(source) if fold else source
-            detachable = not self.layout.holds_extras  # a runtime may leave an adapter out, and say nothing
-            weight = quantize_matrix(folded, entry.qspec, method, kernels, seed, outer, detachable)
+            weight = quantize_matrix(folded, entry.qspec, job.choice.method, kernels, self.method_options(job))
             del folded
             found = judged([row_figures(source, weight, fold, kernels)], weight.scheme, entry.rounding)
-            self.require_within(found.bound, found.error, [source], weight.scheme, entry.name)
+            self.require_correct(found, [source], job)
             return self.parts(weight, entry.name, kernels), source_checksum, found.error
 
     def _chunked(self, chunks: Chunks, kernels: Kernels) -> TensorResult:
         job, entry, staging = chunks.job, chunks.job.entry, self.staging
         fold = FoldScales.of(entry.fold, self.vectors, self.device.torch) if entry.fold else None
-        method, seed = _rounding(job)
         constants = self.layout.constants(entry, job.qspec)
         joiners = {key: ChunkJoiner(target) for key, target in job.targets.items() if key not in constants}
         figures = []
-        for weight, measured in quantize_chunks(chunks, fold, method, kernels, seed, self.outer_scale(entry.name)):
+        for weight, measured in quantize_chunks(chunks, fold, kernels, self.method_options(job)):
             figures.append(measured)
             parts = self.parts(weight, entry.name, kernels)
             for key, joiner in joiners.items():
@@ -108,7 +103,7 @@ class Converter:
                 with staging.writing(target.file, target.offset) as sink:
                     self.device.store(part, joiner.place(part, sink))
         found = judged(figures, job.qspec.scheme, entry.rounding)
-        self.require_within(found.bound, found.error, chunks, job.qspec.scheme, entry.name)
+        self.require_correct(found, chunks, job)
         for key, constant in constants.items():
             with staging.writing(job.targets[key].file, job.targets[key].offset) as sink:
                 sink(0, memoryview(constant.data))
@@ -124,21 +119,24 @@ class Converter:
             source = finite_matrix(before.decode(kernels), job.source, ROWS_FIRST)
             weight = repack(before, job.entry.qspec.scheme, kernels)
             error = error_between(source, weight.decode(kernels), kernels)
-            self.require_within(_SCALE_ROUNDING, error, [source], weight.scheme, job.entry.name)
+            self.require_correct(Measurement(error, _SCALE_ROUNDING, _SCALE_ROUNDING, None), [source], job)
             return self.parts(weight, job.entry.name, kernels), source_checksum, error
 
-    def require_within(
-        self, bound: float, error: ErrorMetrics, source: Iterable[Tensor], scheme: Scheme, name: str
-    ) -> None:
-        if not error.relative <= bound:
-            storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
-            peak = max(chunk.abs().max().item() for chunk in source)
-            other = "" if self.layout.holds_extras else "Use --layout native, or "
-            raise QConvertError(
-                f"{name} would come out with a relative error of {error.relative:.3g}, where "
-                f"{scheme.name} should give at most {bound:.3g}. Its values reach "
-                f"{peak:.3g}, which {storage} scales cannot hold. {other}--skip '{name}'."
-            )
+    def require_correct(self, measured: Measurement, source: Iterable[Tensor], job: TensorJob) -> None:
+        """Refuse a result that is worse than rounding can explain, which means that a scale was out of range."""
+        if measured.rounded_correctly:
+            return
+        name, scheme, error = job.entry.name, job.qspec.scheme, measured.error.relative
+        fault = f"a relative error of {error:.3g}, where {scheme.name} should give at most {measured.bound:.3g}"
+        if error <= measured.bound:
+            fault = f"far more error in row {measured.ruined_row} than {scheme.name} should give"
+        storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
+        peak = max(chunk.abs().max().item() for chunk in source)
+        other = "" if self.layout.holds_extras else "Use --layout native, or "
+        raise QConvertError(
+            f"{name} would come out with {fault}. Its values reach {peak:.3g}, which {storage} scales cannot hold. "
+            f"{other}--skip '{name}'."
+        )
 
     def parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:
         try:

@@ -63,18 +63,21 @@ class Native(Layout):
             parts |= {"scale": weight.scale.codes, "scale_scale": nested["scale"]}
         else:
             parts["scale"] = weight.scale
-        extras = {"zero": weight.zero, "column_scale": weight.column_scale, "up": weight.up, "down": weight.down}
+        extras = {"zero": weight.zero, **weight.transform.tensors(), "up": weight.up, "down": weight.down}
         return parts | {key: tensor for key, tensor in extras.items() if tensor is not None}
 
     def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         from qconvert.weights.quantized import QuantizedWeight
+        from qconvert.weights.transform import InputTransform
 
         scale: Tensor | QuantizedWeight = parts["scale"]
         if isinstance(nested := qspec.scheme.scale, Scheme):
             scale = QuantizedWeight(nested, qspec.scheme.scale_shape(qspec.shape), parts["scale"], parts["scale_scale"])
         codes = parts["codes"].view(qspec.shape[0], -1)
-        zero, column_scale, up, down = (parts.get(key) for key in ("zero", "column_scale", "up", "down"))
-        return QuantizedWeight(qspec.scheme, qspec.shape, codes, scale, zero, column_scale, qspec.hadamard, up, down)
+        zero, transform = parts.get("zero"), InputTransform.from_tensors(qspec, parts)
+        return QuantizedWeight(
+            qspec.scheme, qspec.shape, codes, scale, zero, transform, parts.get("up"), parts.get("down")
+        )
 
     def config(self, entries: Sequence[ManifestEntry]) -> Json:
         return {"quant_method": "qconvert", "format_version": FORMAT_VERSION}

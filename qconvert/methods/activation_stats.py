@@ -1,4 +1,4 @@
-"""What calibration learns about the inputs of a matrix."""
+"""The statistics that calibration collects on a layer's inputs."""
 
 from __future__ import annotations
 
@@ -8,32 +8,32 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.hadamard import rotate
+from qconvert.weights.transform import InputTransform
 
 
 @dataclass(frozen=True)
 class ActivationStats:
-    """Float32 means over the tokens X that some rows of a matrix met. Each expert of a fused tensor has its own."""
+    """Float32 means over the inputs X [tokens, in] of some rows of a weight, such as one expert of a fused tensor."""
 
     rows: slice
     tokens: int
     hessian: Tensor
-    """Of XᵀX."""
+    """XᵀX / tokens, [in, in]."""
     magnitude: Tensor
-    """Of |X|."""
+    """The mean of |X|, [in]."""
     drift: Tensor | None = None
-    """Of DᵀX, where D is what the rounding of earlier layers has taken from these rows' outputs."""
+    """DᵀX / tokens, [rows, in], where D is the error in these rows' outputs from quantizing earlier layers."""
 
-    def through(self, row_scale: Tensor | None, column_scale: Tensor | None, hadamard: int = 0) -> ActivationStats:
-        """For the matrix with its rows multiplied, its columns divided, and then rotated."""
-        hessian, magnitude, drift = self.hessian, self.magnitude, self.drift
-        if column_scale is not None:
-            scale = column_scale.float()
+    def transformed(self, transform: InputTransform, row_scale: Tensor | None = None) -> ActivationStats:
+        """The statistics of the transformed inputs, for a weight whose rows are also multiplied by `row_scale`."""
+        hessian, magnitude = self.hessian, self.magnitude
+        if transform.column_scale is not None:
+            scale = transform.column_scale.float()
             hessian, magnitude = (hessian * scale).mul_(scale[:, None]), magnitude * scale
-            drift = None if drift is None else drift * scale
-        if hadamard:
-            hessian = rotate(hessian, hadamard).T.contiguous()
-            hessian = rotate(hessian, hadamard)
-            drift = None if drift is None else rotate(drift, hadamard)
+        if transform.hadamard:
+            hessian = rotate(hessian, transform.hadamard).T.contiguous()
+            hessian = rotate(hessian, transform.hadamard)
+        drift = None if self.drift is None else transform.apply_to_inputs(self.drift)
         if row_scale is not None and drift is not None:
             drift = drift * row_scale[self.rows, None]
         return replace(self, hessian=hessian, magnitude=magnitude, drift=drift)

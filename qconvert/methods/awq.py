@@ -13,7 +13,7 @@ from qconvert.kernels.quantize import Kernels
 from qconvert.methods.activation_stats import ActivationStats
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.scheme import QuantSpec
-from qconvert.weights.transform import transformed
+from qconvert.weights.transform import InputTransform
 
 _POWERS = [(balance, activation / 10) for balance in (0.0, 0.5) for activation in range(10)]
 _SAMPLED_ROWS = 256
@@ -52,7 +52,7 @@ def _centred(scales: Tensor) -> Tensor:
     return (scales / scales.log().mean().exp()).clamp_(1 / _LIMIT, _LIMIT)
 
 
-def blended_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing) -> Tensor:
+def blended_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, _: Kernels) -> Tensor:
     """Halfway between the data-free `balance` and the inputs' sizes, for methods that weigh columns themselves."""
     return _centred((balance / _mean(consumers, sharing, squared=True) ** 0.25).sqrt())
 
@@ -67,9 +67,8 @@ def searched_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: Hea
         rows = consumer.matrix[inputs.rows]
         sample, qspec = rows[:: max(1, len(rows) // _SAMPLED_ROWS)].float().contiguous(), consumer.qspec
         for index, scales in enumerate(candidates):
-            rounded = round_to_nearest(transformed(sample, scales, qspec.hadamard), qspec.scheme, kernels).decode(
-                kernels
-            )
-            lost = transformed(rounded, None, qspec.hadamard) * scales - sample
+            transform = InputTransform(scales, qspec.hadamard)
+            rounded = round_to_nearest(transform.apply(sample), qspec.scheme, kernels).decode(kernels)
+            lost = transform.invert(rounded) - sample
             losses[index] += inputs.energy(lost) * (inputs.tokens * len(rows) / len(sample))
     return candidates[int(losses.nan_to_num(torch.inf).argmin())]

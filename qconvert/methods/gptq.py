@@ -6,7 +6,7 @@ That is GPTQ's result from one Cholesky factor, without an inverse (LDLQ, arXiv 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels, reference
 from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS
 from qconvert.methods.activation_stats import ActivationStats
+from qconvert.methods.options import MethodOptions
+from qconvert.methods.rounding import search
+from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.quantized import QuantizedWeight
 
 
@@ -56,6 +59,19 @@ class Decomposition:
         solved /= self.roots.square()
         solved = torch.linalg.solve_triangular(self.upper, solved, upper=True, left=False, unitriangular=True)
         return solved[:, self.order.argsort()]
+
+
+def gptq(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOptions) -> QuantizedWeight:
+    """Correct `matrix` for drift in place, search for scales, and choose the codes with error feedback."""
+    parts = [(stats.rows, Decomposition.of(stats, options.damping)) for stats in options.stats]
+    for stats, (rows, decomposition) in zip(options.stats, parts, strict=True):
+        if options.drift and stats.drift is not None:
+            nonzero = matrix[rows].any(dim=1, keepdim=True)
+            matrix[rows] += decomposition.solve(stats.drift).mul_(nonzero * options.drift)
+    if parts and not matrix.isfinite().all():
+        raise Unsolvable("the drift correction is not finite")
+    weight = search(matrix, qspec, kernels, options)
+    return replace(weight, codes=round_with_feedback(matrix, weight, parts, kernels)) if parts else weight
 
 
 def round_with_feedback(

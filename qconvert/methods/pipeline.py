@@ -1,76 +1,64 @@
-"""The passes in their order: transform, fit scales and round, correct."""
+"""Quantizing one matrix: fit the input transform, run the method, and add the low-rank correction."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
-from qconvert.methods.balance import column_scales
-from qconvert.methods.low_rank import low_rank_factors
-from qconvert.methods.rounding import round_to_nearest, round_with_search
+from qconvert.methods import METHODS
+from qconvert.methods.awq import Consumer, HeadSharing
+from qconvert.methods.balance import column_scales, column_scales_of
+from qconvert.methods.low_rank import round_with_low_rank, weighted_low_rank_factors
+from qconvert.methods.options import DEFAULT_OPTIONS, MethodOptions
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.quantized import QuantizedWeight
-from qconvert.weights.transform import transformed
+from qconvert.weights.transform import InputTransform
 
-_ALTERNATIONS = 4
-
-Rounder = Callable[[Tensor], QuantizedWeight]
+_LOW_RANK_ALTERNATIONS = 4
 
 
 def quantize_matrix(
-    matrix: Tensor,
-    qspec: QuantSpec,
-    method: str,
-    kernels: Kernels,
-    seed: int | None = None,
-    outer: Tensor | None = None,
-    detachable: bool = False,
-) -> QuantizedWeight:
-    """Quantize a finite [out, in] matrix. With a seed, rounding is stochastic.
+    matrix: Tensor, qspec: QuantSpec, method: str, kernels: Kernels, options: MethodOptions = DEFAULT_OPTIONS,
+    transform: InputTransform | None = None,
+) -> QuantizedWeight:  # fmt: skip
+    """Quantize a finite matrix [out, in]. Give `transform` if the matrix is one chunk of rows of a larger one."""
+    if transform is None and options.stats and qspec.column_scale:
+        consumers, balance = [Consumer(matrix, qspec, options.stats)], column_scales(matrix, kernels)
+        scales = calibrated_scales(method, consumers, balance, HeadSharing(), kernels)
+        transform = InputTransform(scales.bfloat16(), qspec.hadamard)
+    elif transform is None:
+        transform = data_free_transform([matrix], qspec, kernels)
+    matrix = transform.apply(matrix)
+    if options.stats:
+        matrix = matrix.to(torch.float32, copy=True)
+        options = replace(options, stats=[stats.transformed(transform) for stats in options.stats])
 
-    `outer` fixes its outermost scale. A `detachable` low-rank pair leaves a weight that is sound without it.
-    """
-    column_scale = column_scales(matrix, kernels).bfloat16() if qspec.column_scale else None
-    matrix = transformed(matrix, column_scale, qspec.hadamard)
-    rounded = rounder(qspec, method, kernels, seed, outer)
-    if qspec.rank:
-        alternations = 0 if method == "rtn" or detachable else _ALTERNATIONS
-        weight = _corrected(matrix.float(), rounded, qspec.rank, alternations, kernels)
+    quantize = partial(METHODS[method].quantize, qspec=qspec, kernels=kernels, options=options)
+    if not qspec.rank:
+        weight = quantize(matrix)
+    elif options.stats:
+        weight = quantize(matrix)
+        residual = matrix.sub_(weight.decode(kernels))
+        up, down = weighted_low_rank_factors(residual, options.stats, qspec.rank, options.damping)
+        weight = replace(weight, up=up, down=down)
     else:
-        weight = rounded(matrix)
-    return replace(weight, column_scale=column_scale, hadamard=qspec.hadamard)
+        refits = METHODS[method].refits_low_rank and not options.optional_low_rank
+        weight = round_with_low_rank(matrix.float(), quantize, qspec.rank, _LOW_RANK_ALTERNATIONS * refits, kernels)
+    return replace(weight, transform=transform)
 
 
-def rounder(
-    qspec: QuantSpec, method: str, kernels: Kernels, seed: int | None = None, outer: Tensor | None = None
-) -> Rounder:
-    if method == "rtn":
-        return partial(round_to_nearest, scheme=qspec.scheme, kernels=kernels, seed=seed, outer=outer)
-    search = partial(round_with_search, scheme=qspec.scheme, kernels=kernels, seed=seed, outer=outer)
-    return partial(search, emphasis=0.0) if qspec.hadamard else search  # after a rotation, no weight is special
+def data_free_transform(chunks: Iterable[Tensor], qspec: QuantSpec, kernels: Kernels) -> InputTransform:
+    """The transform that `qspec` asks for, fitted to a matrix in chunks of rows, which are iterated several times."""
+    return InputTransform(column_scales_of(chunks, kernels).bfloat16() if qspec.column_scale else None, qspec.hadamard)
 
 
-def _corrected(matrix: Tensor, rounded: Rounder, rank: int, alternations: int, kernels: Kernels) -> QuantizedWeight:
-    """Fit a low-rank pair to what rounding lost.
-
-    With alternations (LoftQ, arXiv 2310.08659), also take the pair out before rounding, and refit the two
-    in turn. The best result is kept, so alternating never does harm.
-    """
-
-    def attempt(target: Tensor) -> tuple[float, QuantizedWeight, Tensor, Tensor]:
-        weight = rounded(target)
-        residual = weight.decode(kernels).neg_().add_(matrix)
-        up, down = low_rank_factors(residual, rank)
-        residual.addmm_(up.float(), down.float(), alpha=-1)
-        return kernels.compare(residual, residual)[:, 0].sum().item(), weight, up, down
-
-    best = attempt(matrix)
-    if alternations:
-        up, down = low_rank_factors(matrix, rank)
-        for _ in range(alternations):
-            latest = attempt(torch.addmm(matrix, up.float(), down.float(), alpha=-1))
-            best, (up, down) = min(best, latest, key=lambda result: result[0]), latest[2:]
-    return replace(best[1], up=best[2], down=best[3])
+def calibrated_scales(
+    method: str, consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, kernels: Kernels
+) -> Tensor:
+    """The column scales [in] that a method chooses for some layers. `balance` holds their data-free scales."""
+    scales: Tensor = resolve_name(METHODS[method].column_scales)(consumers, balance, sharing, kernels)
+    return scales

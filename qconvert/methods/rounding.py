@@ -1,4 +1,4 @@
-"""Fit scales and round: plainly, or after a search for the scales that lose least."""
+"""The methods `rtn` (round to nearest) and `search` (round after a search for the best scales)."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -9,9 +9,27 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import ScaleCandidates, shape_of, spread, to_blocks
 from qconvert.kernels.quantize.reference import plain_scale
+from qconvert.methods.options import MethodOptions
 from qconvert.schemes.grids import FloatGrid, IntGrid, levels
-from qconvert.schemes.scheme import Scheme
+from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
+
+_EMPHASIS = 4.0
+
+
+def rtn(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOptions) -> QuantizedWeight:
+    return round_to_nearest(matrix, qspec.scheme, kernels, options.seed, options.outer)
+
+
+def search(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOptions) -> QuantizedWeight:
+    """With calibration, each column's error counts by its mean squared input. Rows without statistics count evenly."""
+    importance = torch.ones_like(matrix) if options.stats else None
+    for stats in options.stats:
+        squares = stats.hessian.diagonal() + stats.ridge(options.damping)
+        importance[stats.rows] = squares / squares.mean()  # type: ignore[index]
+    # Large weights need no extra emphasis after a rotation, or when the inputs show which columns matter.
+    emphasis = 0.0 if options.stats or qspec.hadamard else _EMPHASIS
+    return round_with_search(matrix, qspec.scheme, kernels, options.seed, options.outer, emphasis, importance)
 
 
 def round_to_nearest(
@@ -44,7 +62,7 @@ def round_with_search(
     kernels: Kernels,
     seed: int | None = None,
     outer: Tensor | None = None,
-    emphasis: float = 4.0,
+    emphasis: float = _EMPHASIS,
     importance: Tensor | None = None,
 ) -> QuantizedWeight:
     """Try several scales for each block, and round against the best as it will be stored.

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels.hadamard import rotate
 from qconvert.kernels.matmul import reference
 from qconvert.kernels.matmul.constants import Stack, decodes_in_registers, is_eight_bit_operand
 from qconvert.kernels.matmul.parts import Parts
@@ -20,6 +19,7 @@ from qconvert.layouts import LAYOUTS
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.transform import InputTransform
 
 if TYPE_CHECKING:
     from qconvert.kernels.matmul.launcher import CachedLaunch
@@ -80,7 +80,7 @@ class Matmul:
         return self._weight(parts).decode(_kernels_for(self._device), dtype)
 
     def _core(self, parts: Parts, dtype: torch.dtype) -> Tensor:
-        core = replace(self._weight(parts), column_scale=None, hadamard=0, up=None, down=None)
+        core = replace(self._weight(parts), transform=InputTransform(), up=None, down=None)
         return core.decode(_kernels_for(self._device), dtype)
 
     def rows(self, index: Tensor, parts: Parts, dtype: torch.dtype) -> Tensor:
@@ -146,10 +146,8 @@ class Matmul:
             line = flat @ self._core(parts, dtype)
             if parts.up is not None and parts.down is not None:
                 line.addmm_(flat @ parts.up.to(dtype), parts.down.to(dtype))
-            if self._qspec.hadamard and len(line):
-                line = rotate(line.float(), self._qspec.hadamard)
-            if parts.column_scale is not None:
-                line *= parts.column_scale
+            if len(line):
+                line = self._weight(parts).transform.invert(line)
         return line.to(dtype).view(*gradient.shape[:-1], self._qspec.shape[1])
 
     def routed(self, x: Tensor, expert: Tensor, parts: Parts, backward: bool) -> Tensor:

@@ -16,6 +16,7 @@ from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
+from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.module_names import fused_into
 from qconvert.models.roles import ModelInfo
 from qconvert.planning.chunking import WAITING_SHARE, Chunking, chunking_for
@@ -126,7 +127,7 @@ class Plan:
         """The recipe with its defaults spelled out, so that it means the same to later releases."""
         if self.repacks:
             return self.recipe
-        defaults = Settings(scheme_text(self.recipe.settings, self.layout), method="search", rounding="nearest")
+        defaults = Settings(scheme_text(self.recipe.settings, self.layout), method=DEFAULT_METHOD, rounding="nearest")
         return replace(self.recipe, settings=defaults.under(self.recipe.settings))
 
     def headers(self, manifest: Manifest) -> dict[Path, bytes]:

@@ -16,12 +16,11 @@ from qconvert.containers.files import read_text
 from qconvert.errors import QConvertError, nearest
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
+from qconvert.methods import METHODS
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
 from qconvert.schemes.scheme import ACTIVATIONS, Scheme
 
-METHODS = ("search", "rtn", "awq", "gptq")
-NEED_CALIBRATION = METHODS[2:]
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -151,7 +150,7 @@ class Recipe:
         """`given` says whether a command names data. Without it, a method that needs some has the model sample it."""
         methods = {settings.method for settings in (self.settings, *(o.settings for o in self.overrides))}
         sizes: Json = {key: value for key, value in (("windows", windows), ("length", length)) if value is not None}
-        if given or self.calibration or methods & {*NEED_CALIBRATION}:
+        if given or self.calibration or any(METHODS[name].calibration == "required" for name in methods if name):
             return replace(self, calibration=replace(self.calibration or CalibrationConfig(), **sizes))
         if sizes:
             raise QConvertError(f"--calibration-{next(iter(sizes))} needs --calibration, or --method awq or gptq.")

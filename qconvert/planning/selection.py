@@ -12,9 +12,10 @@ from qconvert.errors import QConvertError, nearest
 from qconvert.formatting import plural
 from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
+from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.models.roles import ModelInfo, rule_for, view_for
 from qconvert.planning.constraints import check_alike, fused_sets, settle_group
-from qconvert.planning.recipe import NEED_CALIBRATION, Recipe, Settings
+from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK, repacked_qspecs, rounded_again
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.presets import parse_scheme
@@ -32,7 +33,7 @@ class Choice:
     kept: str | None
     qspec: QuantSpec | None = None
     view: str = ROWS_FIRST
-    method: str = "search"
+    method: str = DEFAULT_METHOD
     rounding: str = "nearest"
     balance: bool = False
     """Whether columns are balanced: into `qspec.column_scale` if the layout has a place for it, else by a fold."""
@@ -221,18 +222,18 @@ def _check(choices: Mapping[str, Choice], model: ModelInfo, layout: Layout) -> N
 
 
 def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recipe) -> Choice:
-    shape, method, layout = choice.shape, settings.method or "search", LAYOUTS[recipe.layout]
+    shape, method, layout = choice.shape, METHODS[settings.method or DEFAULT_METHOD], LAYOUTS[recipe.layout]
     balance, rounding = settings.balance, settings.rounding or "nearest"
-    if rounding == "stochastic" and method in NEED_CALIBRATION:
-        raise QConvertError(f"Stochastic rounding would undo what the method {method} gains. Drop one of the two.")
-    if recipe.calibration and method != "rtn" and rounding == "nearest" and choice.role != "embedding":
+    if rounding == "stochastic" and method.calibration == "required":
+        raise QConvertError(f"Stochastic rounding would undo what the method {method.name} gains. Drop one of the two.")
+    if recipe.calibration and method.calibration != "never" and rounding == "nearest" and choice.role != "embedding":
         rounding = CALIBRATED
-    if balance is None and method == "awq":
-        balance = True
-    elif balance is None:
+    if balance is None:
+        balance = method.balance
+    if balance is None:
         # Scaling a column up raises the scale of any block where it holds a large weight. A short block
         # contains that harm, and a rotation spreads it thin; a whole row would pay for it.
-        balance = method != "rtn" and bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
+        balance = bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
     multiplies = choice.role not in ("embedding", "convolution")
     # Runtimes fuse experts, which puts them out of an adapter's reach.
     adaptable = layout.holds_extras or ".experts." not in choice.tensor.name
@@ -244,4 +245,4 @@ def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recip
         hadamard=HADAMARD_RUN if settings.hadamard else 0,
         activations=settings.activations if multiplies and settings.activations != "none" else None,
     )
-    return replace(choice, qspec=qspec, method=method, rounding=rounding, balance=balance)
+    return replace(choice, qspec=qspec, method=method.name, rounding=rounding, balance=balance)

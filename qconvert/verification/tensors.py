@@ -11,7 +11,7 @@ from qconvert.kernels.quantize import reference
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Problem
-from qconvert.schemes.error_bounds import TUNED_CEILING, ceiling
+from qconvert.schemes.error_bounds import TUNED_CEILING
 from qconvert.verification.result import TensorCheck
 from qconvert.weights.measure import decoded_matrix, histogram, measure, nearly_equal
 from qconvert.weights.views import to_matrix
@@ -53,7 +53,7 @@ class Examiner:
 
         scheme = entry.qspec.scheme
         finding.error = found.error
-        finding.check_error(entry, scheme.name, min(ceiling(scheme, entry.rounding), found.bound), self.max_error)
+        finding.check_error(entry, scheme.name, found.limit, self.max_error)
         within = found.error.relative <= (finding.limit or 0)
         if within and found.ruined_row is not None and self.max_error is None:
             message = f"Row {found.ruined_row} of {entry.name} is further off than {scheme.name} can explain."

@@ -3,20 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qconvert.kernels.hadamard import stretches
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import to_blocks
-from qconvert.schemes.error_bounds import HISTOGRAM_BINS, HISTOGRAM_REACH, ErrorMetrics, Histogram, rounding_bound
+from qconvert.schemes.error_bounds import (
+    HISTOGRAM_BINS,
+    HISTOGRAM_REACH,
+    ErrorMetrics,
+    Histogram,
+    ceiling,
+    rounding_bound,
+)
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight
-from qconvert.weights.transform import transformed
 from qconvert.weights.views import FoldScales
 
 _ROW_MARGIN = 3.0
@@ -27,11 +31,23 @@ RowFigures = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 @dataclass(frozen=True)
 class Measurement:
+    """A tensor's error, and the one rule by which `quantize`, `tune` and `verify` accept it."""
+
     error: ErrorMetrics
     bound: float
-    """The most relative error that correct rounding of this source could have given."""
+    """The largest relative error that correct rounding of this source can give."""
+    limit: float
+    """The largest that `verify` accepts. It is below `bound` if the scheme is too coarse for this source."""
     ruined_row: int | None
-    """A row whose error is far beyond its share of that bound. A few such rows vanish in the whole."""
+    """A row whose error is far above its share of `bound`. A few such rows do not show in the overall error."""
+
+    @property
+    def rounded_correctly(self) -> bool:
+        return self.error.relative <= self.bound and self.ruined_row is None
+
+    @property
+    def acceptable(self) -> bool:
+        return self.rounded_correctly and self.error.relative <= self.limit
 
 
 def decoded_matrix(weight: QuantizedWeight, fold: FoldScales | None, kernels: Kernels) -> Tensor:
@@ -68,7 +84,7 @@ def judged(chunks: Sequence[RowFigures], scheme: Scheme, rounding: str) -> Measu
     with np.errstate(invalid="ignore"):
         shares = np.maximum(sums[:, 0], np.maximum(sums[:, 0].mean(), scales / scales.sum() * sums[:, 0].sum()))
         ruined = np.flatnonzero(sums[:, 2] > (_ROW_MARGIN * bound) ** 2 * shares)
-    return Measurement(error, bound, int(ruined[0]) if len(ruined) else None)
+    return Measurement(error, bound, min(ceiling(scheme, rounding), bound), int(ruined[0]) if len(ruined) else None)
 
 
 def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> ErrorMetrics:
@@ -112,16 +128,10 @@ def _scale_energies(
     """Each row's sum of its weights' squared plain scales: found as they were rounded, weighed as in the source."""
     scheme, (rows, columns) = weight.scheme, weight.shape
     matrix = source if fold.rows is None and fold.columns is None else fold.apply(source)
-    low, high = ranges or kernels.ranges(to_blocks(transformed(matrix, weight.column_scale, weight.hadamard), scheme))
+    low, high = ranges or kernels.ranges(to_blocks(weight.transform.apply(matrix), scheme))
     reach = high.double() - low if scheme.zero else torch.maximum(high, -low).double()
 
-    factors = [vector.double() for vector in (fold.columns, weight.column_scale) if vector is not None]
-    gains = reduce(torch.mul, factors or [reach.new_ones(columns)])
-    gains = gains * gains
-    if weight.hadamard:
-        for stretch, size in stretches(columns, weight.hadamard):
-            runs = gains[stretch].view(-1, size)
-            runs.copy_(runs.mean(dim=1, keepdim=True))
+    gains = weight.transform.error_gains(reach.new_ones(columns) if fold.columns is None else fold.columns.double())
     height, width = scheme.block_for(weight.shape)
     across = (torch.nn.functional.pad(gains, (0, -columns % width)) if columns % width else gains).view(-1, width)
 

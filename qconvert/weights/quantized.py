@@ -1,4 +1,4 @@
-"""The quantized weight: the one record at which every pass, layout and kernel meets, and its only decode."""
+"""`QuantizedWeight`: what every method produces and every layout stores, and the one function that decodes it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.kernels.hadamard import rotate
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.reference import largest_finite
 from qconvert.schemes.scheme import Scheme, Shape2
+from qconvert.weights.transform import InputTransform
 
 TORCH_DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
@@ -19,6 +19,7 @@ TORCH_DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
 }  # fmt: skip
+_IDENTITY = InputTransform()
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class QuantizedWeight:
         core = (grid[codes] - grid[zero]) * scale
         y    = (x @ T) @ (core + up @ down).T
 
-    T multiplies by `column_scale`, and then rotates runs of `hadamard` columns.
+    T is `transform`. `up` [out, rank] and `down` [rank, in] are the optional low-rank correction.
     """
 
     scheme: Scheme
@@ -36,8 +37,7 @@ class QuantizedWeight:
     codes: Tensor
     scale: Tensor | QuantizedWeight
     zero: Tensor | None = None
-    column_scale: Tensor | None = None
-    hadamard: int = 0
+    transform: InputTransform = _IDENTITY
     up: Tensor | None = None
     down: Tensor | None = None
 
@@ -54,7 +54,7 @@ class QuantizedWeight:
         zero = self.zero
         if zero is not None:
             zero = kernels.unpack(zero, self.scheme.scale_shape(self.shape)[1], self.scheme.grid.bits)
-        bare = self.up is None and self.column_scale is None and not self.hadamard
+        bare = self.up is None and not self.transform
         matrix = kernels.dequantize(
             self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if bare else torch.float32
         )
@@ -64,11 +64,7 @@ class QuantizedWeight:
         """The ordinary matrix, from the core in float32, which it may overwrite."""
         if self.up is not None and self.down is not None:
             matrix.addmm_(self.up.float(), self.down.float())
-        if self.hadamard:
-            matrix = rotate(matrix, self.hadamard)
-        if self.column_scale is not None:
-            matrix *= self.column_scale.float()
-        return matrix
+        return self.transform.invert(matrix)
 
 
 def saturating_cast(matrix: Tensor, dtype: torch.dtype) -> Tensor:

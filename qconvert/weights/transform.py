@@ -1,12 +1,63 @@
-"""The input transform of a layer."""
+"""The input transform of a layer: per-channel scales, then a block Hadamard rotation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from qconvert.kernels.hadamard import rotate
+from qconvert.kernels.hadamard import rotate, stretches
+from qconvert.schemes.scheme import QuantSpec
 
 
-def transformed(matrix: Tensor, column_scale: Tensor | None, hadamard: int) -> Tensor:
-    """The matrix as it is rounded."""
-    if column_scale is not None:
-        matrix = matrix / column_scale.float()
-    return rotate(matrix.float(), hadamard) if hadamard else matrix
+@dataclass(frozen=True)
+class InputTransform:
+    """An invertible matrix T [in, in]. A layer computes `(x @ T) @ apply(W).T`, which equals `x @ W.T`.
+
+    The default is the identity.
+    """
+
+    column_scale: Tensor | None = None
+    """[in]. It multiplies the layer's input, and divides the weight's columns."""
+    hadamard: int = 0
+    """The largest block of columns that is rotated together, or 0 for no rotation."""
+
+    @classmethod
+    def from_tensors(cls, qspec: QuantSpec, tensors: Mapping[str, Tensor]) -> InputTransform:
+        return cls(tensors.get("column_scale"), qspec.hadamard)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint stores of it, by part name."""
+        return {} if self.column_scale is None else {"column_scale": self.column_scale}
+
+    def __bool__(self) -> bool:
+        return self.column_scale is not None or self.hadamard > 0
+
+    def apply(self, weight: Tensor) -> Tensor:
+        """The matrix [out, in] that is quantized in place of `weight`."""
+        if self.column_scale is not None:
+            weight = weight / self.column_scale.float()
+        return rotate(weight.float(), self.hadamard) if self.hadamard else weight
+
+    def invert(self, matrix: Tensor) -> Tensor:
+        """The inverse of `apply`. It may overwrite `matrix`, which is float32 unless the transform only scales."""
+        if self.hadamard:
+            matrix = rotate(matrix.float(), self.hadamard)
+        return matrix if self.column_scale is None else matrix.mul_(self.column_scale)
+
+    def apply_to_inputs(self, x: Tensor) -> Tensor:
+        """`x @ T`, for a float32 matrix [tokens, in]."""
+        if self.column_scale is not None:
+            x = x * self.column_scale.float()
+        return rotate(x, self.hadamard) if self.hadamard else x
+
+    def error_gains(self, gains: Tensor) -> Tensor:
+        """How much `invert`, followed by the float64 column factors `gains` [in], multiplies each squared error."""
+        if self.column_scale is not None:
+            gains = gains * self.column_scale.double()
+        squares = gains * gains
+        for columns, size in stretches(len(gains), self.hadamard) if self.hadamard else ():
+            blocks = squares[columns].view(-1, size)
+            blocks.copy_(blocks.mean(dim=1, keepdim=True))
+        return squares

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import qconvert
 from qconvert.kernels.quantize import reference
 from qconvert.layouts import LAYOUTS
+from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.schemes.grids import levels
 from qconvert.schemes.presets import PRESETS, parse_scheme
@@ -83,7 +84,7 @@ def random_case(seed):
 def test_any_matrix_comes_back_within_the_bound(seed):
     matrix, qspec, method, noise = random_case(seed)
     native = LAYOUTS["native"]
-    parts = native.write(quantize_matrix(matrix, qspec, method, reference, noise), reference)
+    parts = native.write(quantize_matrix(matrix, qspec, method, reference, MethodOptions(noise)), reference)
     planned = {key: (TORCH_DTYPES[spec.dtype], spec.shape) for key, spec in native.parts("w", qspec).items()}
     assert {key: (part.dtype, part.shape) for key, part in parts.items()} == planned
 

@@ -7,8 +7,8 @@ import torch
 
 from qconvert.kernels.quantize import reference
 from qconvert.methods.activation_stats import ActivationStats, output_error
-from qconvert.methods.calibrated import Approach, quantize_calibrated
 from qconvert.methods.gptq import Decomposition, round_with_feedback
+from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.presets import parse_scheme
@@ -70,7 +70,7 @@ def test_on_new_inputs_feedback_beats_weighing_which_beats_no_data(scheme, extra
     qspec, inputs = QuantSpec(parse_scheme(scheme), (48, 160), **extras), [inputs_of(seen, 48)]
     blind = lost(quantize_matrix(matrix, qspec, "search", reference), matrix, new)
     weighed, fed = (
-        lost(quantize_calibrated(matrix, qspec, inputs, Approach(method), reference), matrix, new)
+        lost(quantize_matrix(matrix, qspec, method, reference, MethodOptions(stats=inputs)), matrix, new)
         for method in ("search", "gptq")
     )
     assert fed < 0.8 * weighed
@@ -80,16 +80,16 @@ def test_on_new_inputs_feedback_beats_weighing_which_beats_no_data(scheme, extra
 def test_awq_finds_the_columns_that_matter():
     matrix, seen, new = torch.randn(48, 128) * 0.05, activations(2000, 128), activations(1000, 128)
     qspec, inputs = QuantSpec(parse_scheme("int4"), (48, 128), column_scale=True), [inputs_of(seen, 48)]
-    weight = quantize_calibrated(matrix, qspec, inputs, Approach("awq"), reference)
+    weight = quantize_matrix(matrix, qspec, "awq", reference, MethodOptions(stats=inputs))
     assert lost(weight, matrix, new) < 0.7 * lost(quantize_matrix(matrix, qspec, "search", reference), matrix, new)
-    assert torch.corrcoef(torch.stack([weight.column_scale.float(), seen.std(dim=0)]).log())[0, 1] < -0.9
+    assert torch.corrcoef(torch.stack([weight.transform.column_scale.float(), seen.std(dim=0)]).log())[0, 1] < -0.9
     assert output_error(matrix, weight.decode(reference), inputs) == pytest.approx(lost(weight, matrix, seen), rel=1e-3)
 
 
 def test_the_weighted_pair_is_near_the_closed_form():
     matrix, x = torch.randn(48, 128) * 0.05, activations(4000, 128)
     qspec, inputs = QuantSpec(parse_scheme("int3"), (48, 128), rank=8), [inputs_of(x, 48)]
-    weight = quantize_calibrated(matrix, qspec, inputs, Approach("search"), reference)
+    weight = quantize_matrix(matrix, qspec, "search", reference, MethodOptions(stats=inputs))
     missed = x @ (replace(weight, up=None, down=None).decode(reference) - matrix).T
     best = torch.linalg.svdvals(missed)[8:].norm() / (x @ matrix.T).norm()
     assert lost(weight, matrix, x) < 1.03 * best
@@ -104,7 +104,9 @@ def test_drift_correction_aims_at_the_originals_output(extras):
     inputs = [inputs_of(drifted, 48, ((true - drifted) @ matrix.T + (torch.arange(48) == 5)).T @ drifted / 4000)]
 
     def gap(drift):
-        decoded = quantize_calibrated(matrix, qspec, inputs, Approach("gptq", drift), reference).decode(reference)
+        decoded = quantize_matrix(matrix, qspec, "gptq", reference, MethodOptions(stats=inputs, drift=drift)).decode(
+            reference
+        )
         assert not decoded[5].any()
         return (drifted @ decoded.T - true @ matrix.T).norm() / (true @ matrix.T).norm()
 
@@ -118,5 +120,7 @@ def test_dead_channels_and_too_few_tokens_do_no_harm(method):
     matrix, x = torch.randn(32, 128), activations(20, 128)
     x[:, 64:100] = 0
     qspec = QuantSpec(parse_scheme("nf4"), (32, 128), column_scale=True, rank=2)
-    decoded = quantize_calibrated(matrix, qspec, [inputs_of(x, 32)], Approach(method), reference).decode(reference)
+    decoded = quantize_matrix(matrix, qspec, method, reference, MethodOptions(stats=[inputs_of(x, 32)])).decode(
+        reference
+    )
     assert (decoded - matrix).norm() < 0.5 * matrix.norm()

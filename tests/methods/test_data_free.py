@@ -5,6 +5,7 @@ from qconvert.kernels.hadamard import rotate
 from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.methods.balance import column_scales
 from qconvert.methods.low_rank import low_rank_factors
+from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.methods.rounding import round_with_search
 from qconvert.reports.catalogue import TYPICAL_ERRORS, WIDTH
@@ -15,7 +16,7 @@ from tests.support.checkpoints import relative_error
 
 def decoded(matrix, scheme, method="search", seed=None, **extras):
     kernels, qspec = kernels_for(matrix.device), QuantSpec(parse_scheme(scheme), tuple(matrix.shape), **extras)
-    return quantize_matrix(matrix, qspec, method, kernels, seed).decode(kernels)
+    return quantize_matrix(matrix, qspec, method, kernels, MethodOptions(seed)).decode(kernels)
 
 
 def error(matrix, scheme, method="search", **extras):

@@ -10,6 +10,7 @@ from qconvert.layouts import LAYOUTS
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
+from qconvert.weights.transform import InputTransform
 
 
 def quantized(scheme, shape, device, **options):
@@ -21,9 +22,8 @@ def quantized(scheme, shape, device, **options):
         return torch.randn(*size, device=device)
 
     matrix = random(rows, columns) * 0.02 * (random(rows, 1) / 2).exp() * (random(columns) / 2).exp()
-    weight = replace(round_to_nearest(matrix, qspec.scheme, kernels), hadamard=qspec.hadamard)
-    if qspec.column_scale:
-        weight = replace(weight, column_scale=(random(columns) / 2).exp().bfloat16())
+    transform = InputTransform((random(columns) / 2).exp().bfloat16() if qspec.column_scale else None, qspec.hadamard)
+    weight = replace(round_to_nearest(matrix, qspec.scheme, kernels), transform=transform)
     if rank := qspec.rank:
         weight = replace(weight, up=(random(rows, rank) / 8).bfloat16(), down=(random(rank, columns) / 8).bfloat16())
     return qspec, Parts(**LAYOUTS["native"].write(weight, kernels)), weight.decode(kernels).double()

@@ -19,7 +19,7 @@ from qconvert.layouts import LAYOUTS
 from qconvert.planning.plan import TensorResult
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
-from qconvert.schemes.error_bounds import CALIBRATED, TUNED_CEILING, ErrorMetrics, ceiling
+from qconvert.schemes.error_bounds import CALIBRATED, TUNED_CEILING, ErrorMetrics
 from qconvert.training.tuning.student import Snapshot
 from qconvert.weights.measure import decoded_matrix, measure, nearly_equal
 from qconvert.weights.quantized import QuantizedWeight
@@ -55,8 +55,7 @@ def acceptable_changes(reader: TensorReader, source: Checkpoint, snapshot: Snaps
                 continue
             decoded = decoded_matrix(trained, fold, kernels)
             found = measure(to_matrix(original, entry.view), decoded, trained, fold, CALIBRATED, kernels)
-            limit = min(found.bound, ceiling(trained.scheme, CALIBRATED))
-            if found.ruined_row is None and found.error.relative <= limit:
+            if found.acceptable:
                 with suppress(QConvertError):
                     changes[name] = LAYOUTS[converted.layout.name].write_corrected(trained, kernels), found.error
     return changes

@@ -5,6 +5,7 @@ rate suits every scheme, model and kind of parameter.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -15,7 +16,6 @@ from qconvert.kernels.quantize.blocks import spread
 from qconvert.methods.rounding import scales_under
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
-from qconvert.weights.transform import transformed
 
 REACH = 2.5
 """The most units that a parameter may move. With the next two, scales keep their signs and norms still verify."""
@@ -59,9 +59,7 @@ class TrainedWeight:
         self._zero = None if weight.zero is None else kernels.unpack(weight.zero, scales.shape[1], scheme.grid.bits)
         fixed = scheme.scale == "E8M0" or (shared and not isinstance(scheme.scale, Scheme))
         self._scale = Offset.relative(scales, 0.0 if fixed else error)
-        self._extras: dict[str, Offset] = {}
-        if weight.column_scale is not None:
-            self._extras["column_scale"] = Offset.relative(weight.column_scale, error)
+        self._extras = {key: Offset.relative(tensor, error) for key, tensor in weight.transform.tensors().items()}
         if weight.up is not None and weight.down is not None:
             lost = error * self._scaled(self._numbers(weight.codes), scales).norm()
             for key, factor, other, side in (("up", weight.up, weight.down, 0), ("down", weight.down, weight.up, 1)):
@@ -86,7 +84,7 @@ class TrainedWeight:
     def _unrounded(self, source: Tensor, scales: Tensor, numbers: Tensor) -> Tensor:
         """The source in the grid's numbers, wherever that rounds to the stored code. Training starts at the file."""
         weight = self._weight
-        matrix = transformed(source.float(), weight.column_scale, weight.hadamard)
+        matrix = weight.transform.apply(source.float())
         if weight.up is not None and weight.down is not None:
             matrix = torch.addmm(matrix, weight.up.float(), weight.down.float(), alpha=-1)
         wanted = matrix * spread(reference.inverse(scales), weight.scheme, weight.shape)
@@ -117,13 +115,17 @@ class TrainedWeight:
             numbers = self._numbers(self._weight.codes)
         else:
             numbers = _StraightThrough.apply(self.latent, self._numbers(self._codes(self.latent)))  # type: ignore[no-untyped-call]
-        extras = {key: offset.value() for key, offset in self._extras.items()}
-        return replace(self._weight, **extras).around(self._scaled(numbers, scales))  # type: ignore[arg-type]
+        return self._with_extras(Offset.value).around(self._scaled(numbers, scales))
+
+    def _with_extras(self, read: Callable[[Offset], Tensor]) -> QuantizedWeight:
+        """The weight with its trained transform and low-rank factors."""
+        extras = {key: read(offset) for key, offset in self._extras.items()}
+        up, down = extras.pop("up", None), extras.pop("down", None)
+        return replace(self._weight, transform=replace(self._weight.transform, **extras), up=up, down=down)  # type: ignore[arg-type]
 
     def stored(self) -> QuantizedWeight:
-        extras = {key: offset.stored() for key, offset in self._extras.items()}
         codes = self._weight.codes if self.latent is None else self._codes(self.latent)
-        return replace(self._weight, codes=codes, scale=self._stored_scale(self._scale.stored()), **extras)  # type: ignore[arg-type]
+        return replace(self._with_extras(Offset.stored), codes=codes, scale=self._stored_scale(self._scale.stored()))
 
 
 class _StraightThrough(torch.autograd.Function):
