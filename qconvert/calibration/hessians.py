@@ -11,7 +11,7 @@ from qconvert.calibration.blockwise_model import MaterializedBlock, RowRange
 from qconvert.calibration.forward_threads import BatchPair
 from qconvert.calibration.observer import Activation, Observer
 from qconvert.methods.activation_stats import ActivationStats
-from qconvert.planning.plan import TensorJob
+from qconvert.planning.jobs import TensorJob
 
 _MOST_BYTES = 2**31
 """Of Hessians at a time. The experts beyond that wait for another pass over the batches."""

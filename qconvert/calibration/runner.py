@@ -14,7 +14,8 @@ from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.methods import METHODS
-from qconvert.planning.plan import Plan, TensorJob
+from qconvert.planning.jobs import TensorJob
+from qconvert.planning.plan import Plan
 from qconvert.runtime.device import Device, total_memory
 from qconvert.runtime.scheduler import Progress
 

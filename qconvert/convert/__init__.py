@@ -1,1 +1,1 @@
-"""The pipeline of `quantize`: it runs a plan's jobs and writes their results. Start at `pipeline`."""
+"""What `quantize` does with a plan. Start at `model`, which calls `writer`, which calls `converter`."""

@@ -17,11 +17,12 @@ from qconvert.methods import METHODS
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.balance import column_scales_of
 from qconvert.methods.options import DEFAULT_OPTIONS
-from qconvert.planning.plan import Plan, TensorJob, make_plan
+from qconvert.planning.jobs import TensorJob
+from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.recipe import Override, Recipe, Settings
+from qconvert.runtime.context import RunContext, Stage
 from qconvert.runtime.device import Device
-from qconvert.runtime.executor import Executor, TaskBatch
-from qconvert.runtime.scheduler import Progress, Scheduler
+from qconvert.runtime.executor import TaskBatch
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, ceil_div
 from qconvert.weights.measure import error_between
@@ -95,7 +96,7 @@ def _use(plan: Plan, asked: Recipe) -> int:
     """The bytes that count: those of the weights files for a size, and those of the quantized tensors for bits."""
     if asked.target_size:
         return plan.weights_bytes
-    return sum(part.nbytes for job in plan.jobs if job.entry.qspec for part in job.targets.values())
+    return sum(part.nbytes for job in plan.jobs if job.entry.qspec for part in job.outputs.values())
 
 
 def _shown(nbytes: int, plan: Plan) -> str:
@@ -116,12 +117,10 @@ def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:
     return make_plan(plan.source, recipe, plan.max_memory)
 
 
-def weight_losses(
-    executor: Executor, progress: Progress | None, in_flight: int | None, jobs: list[TensorJob]
-) -> list[Losses]:
+def weight_losses(run: RunContext, in_flight: int | None, jobs: list[TensorJob]) -> list[Losses]:
     tasks: TaskBatch[TensorJob, Losses] = TaskBatch(jobs, lambda job: job.source.nbytes)
-    with Scheduler(sum(map(tasks.size, jobs)), progress, in_flight) as scheduler:
-        return executor.compute(scheduler, lambda device, job: losses_of(job, device), tasks)()
+    with Stage(run, sum(map(tasks.size, jobs)), in_flight) as stage:
+        return stage.compute(lambda device, job: losses_of(job, device), tasks)()
 
 
 def losses_of(job: TensorJob, device: Device, inputs: Sequence[ActivationStats] = ()) -> Losses:

@@ -5,7 +5,7 @@ from qconvert.calibration.forward_threads import BatchPair
 from qconvert.calibration.hessians import collect_hessians
 from qconvert.calibration.runner import SequentialRunner
 from qconvert.convert.budget import Losses, losses_of
-from qconvert.planning.plan import TensorJob
+from qconvert.planning.jobs import TensorJob
 
 
 def output_losses(runner: SequentialRunner, jobs: list[TensorJob]) -> list[Losses]:

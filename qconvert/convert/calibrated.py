@@ -18,7 +18,6 @@ from qconvert.convert.converter import Converter
 from qconvert.convert.matrices import finite_matrix
 from qconvert.convert.prepass import vectors_of
 from qconvert.convert.resume import JournalStep, ResumeState
-from qconvert.convert.shared_scales import shared_scale
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.awq import Consumer, HeadSharing
@@ -26,7 +25,8 @@ from qconvert.methods.gptq import Unsolvable
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import calibrated_scales, quantize_matrix
 from qconvert.models.smoothing import SmoothingGroup
-from qconvert.planning.plan import Plan, TensorJob, TensorResult
+from qconvert.planning.jobs import TensorJob, TensorResult
+from qconvert.planning.plan import Plan
 from qconvert.planning.repacking import REPACK
 from qconvert.weights.measure import decoded_matrix, measure
 from qconvert.weights.transform import InputTransform
@@ -35,21 +35,21 @@ from qconvert.weights.views import FoldScales
 _UNSEEN = "no usable calibration input reached it, so it was rounded without"
 _UNUSED = "calibration moved it too far from the original, so it was not used"
 _PARTLY_SEEN = "no usable calibration input reached some of its rows, which were rounded without"
-_SURVEYED_BATCHES = 4
+_BATCHES_FOR_SCALES = 4
 
 Value = TypeVar("Value")
 
 
 def calibrate(
-    plan: Plan, runner: SequentialRunner, converter: Converter, resume_state: ResumeState, done: Callable[[int], None]
-) -> list[TensorResult]:
-    """Do the calibrated jobs. That changes the converter's fold vectors and shared scales, so others come after."""
-    resume_state.journal.agree({"the calibration": _fingerprint(runner.batches.calls)})
-    calibrator = _Calibrator(plan, converter, resume_state, done)
+    plan: Plan, runner: SequentialRunner, converter: Converter, state: ResumeState, advance: Callable[[int], None]
+) -> None:
+    """Run the calibrated jobs. This changes the converter's fold vectors, so all other jobs must come afterwards."""
+    state.journal.agree({"the calibration": _fingerprint(runner.batches.calls)})
+    calibrator = _Calibrator(plan, converter, state, advance)
     jobs = {job.entry.name: job for job in plan.jobs if job.calibrated}
-    for job in runner.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
-        calibrator.finish(resume_state.once(lambda job: calibrator.convert(job, []))(job))
-    return calibrator.results
+    for unreached in runner.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
+        if unreached.entry.name not in state.results:
+            state.record(JournalStep([calibrator.convert(unreached, [])]))
 
 
 def _fingerprint(calls: Sequence[Call]) -> dict[str, str]:
@@ -72,64 +72,57 @@ def _changes(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[st
 
 
 class _Calibrator:
-    def __init__(
-        self, plan: Plan, converter: Converter, resume_state: ResumeState, done: Callable[[int], None]
-    ) -> None:
+    def __init__(self, plan: Plan, converter: Converter, state: ResumeState, advance: Callable[[int], None]) -> None:
         assert plan.recipe.calibration
-        self._plan, self._converter, self._device, self._done = plan, converter, converter.device, done
-        self._jobs = {job.entry.name: job for job in plan.jobs}
+        self._plan, self._converter, self._device, self._advance = plan, converter, converter.device, advance
         feedback = any(job.choice.method != REPACK and METHODS[job.choice.method].error_feedback for job in plan.jobs)
         self.drift = plan.recipe.calibration.drift if feedback else 0
-        self._resume_state, self._visits = resume_state, 0
-        self.results: list[TensorResult] = []
-        self._written: set[str] = set()
+        self._state, self._visits = state, 0
         self._used: set[str] = set()
-        """The vectors that have been folded into a written tensor."""
+        """The fold vectors of written tensors, which can no longer change."""
 
     def visit(self, block: MaterializedBlock, pairs: list[BatchPair], pending: dict[str, TensorJob]) -> None:
-        """A block that a stopped run finished is read back, which leaves the walk just where solving it would."""
+        """Quantize a block's pending tensors, or read them back if an interrupted run has finished them."""
         converter, self._visits = self._converter, self._visits + 1
-        if step := self._resume_state.finished.get(key := f"block {self._visits}"):
+        if step := self._state.restored.get(key := f"block {self._visits}"):
             converter.vectors.update(step.vectors)
             converter.outer_scales.update(step.outer_scales)
             for result in step.results:
-                block.replace({result.entry.name: self._as_stored(pending.pop(result.entry.name))})
-                self.finish(result)
+                self._install(block, pending.pop(result.entry.name))
             return
-        first, vectors, scales = len(self.results), dict(converter.vectors), dict(converter.outer_scales)
-        self._solve(block, pairs, pending)
+        vectors, scales = dict(converter.vectors), dict(converter.outer_scales)
+        results = list(self._solve(block, pairs, pending))
         changed = _changes(vectors, converter.vectors), _changes(scales, converter.outer_scales)
-        self._resume_state.note(key, JournalStep(self.results[first:], *changed))
+        self._state.record(JournalStep(results, *changed), key)
 
-    def _solve(self, block: MaterializedBlock, pairs: list[BatchPair], pending: dict[str, TensorJob]) -> None:
-        """With drift a block goes in stages, so that each layer sees those before it as they were rounded."""
+    def _solve(
+        self, block: MaterializedBlock, pairs: list[BatchPair], pending: dict[str, TensorJob]
+    ) -> Iterator[TensorResult]:
+        """With drift correction, layers are quantized in order, and each sees the quantized layers before it."""
         found = None
         if not self.drift or self._groups(pending):
-            surveyed = pairs[:: max(1, len(pairs) // _SURVEYED_BATCHES)] if self.drift else pairs
-            found = collect_hessians(block, surveyed, pending, staged=False)
+            sample = pairs[:: max(1, len(pairs) // _BATCHES_FOR_SCALES)] if self.drift else pairs
+            found = collect_hessians(block, sample, pending, staged=False)
             self._fold(found, pending)
             found = None if self.drift else found
         while pending and (found := found or collect_hessians(block, pairs, pending, staged=bool(self.drift))):
             while found:
                 name = next(iter(found))
-                self.finish(self.convert(pending[name], found.pop(name)))
-                block.replace({name: self._as_stored(pending.pop(name))})
+                yield self.convert(pending[name], found.pop(name))
+                self._install(block, pending.pop(name))
+
+    def _install(self, block: MaterializedBlock, job: TensorJob) -> None:
+        block.replace({job.entry.name: self._as_stored(job)})
+        self._used.update(job.entry.fold.vectors if job.entry.fold else ())
 
     def _as_stored(self, job: TensorJob) -> Tensor:
         """A written tensor, decoded. Solved and resumed blocks both go on from this, and so agree to the bit."""
         device, converter, fold = self._device, self._converter, job.entry.fold
-        parts = {key: device.load(converter.staging.placed(target))[0] for key, target in job.targets.items()}
+        parts = {key: device.load(converter.staging.placed(target))[0] for key, target in job.outputs.items()}
         with device.computing(job.entry.name) as kernels:
             weight = converter.layout.read_corrected(job.qspec, parts, kernels)
             rescaling = FoldScales.of(fold, converter.vectors, device.torch) if fold else None
             return decoded_matrix(weight, rescaling, kernels)
-
-    def finish(self, result: TensorResult) -> None:
-        entry = result.entry
-        self.results.append(result)
-        self._written.add(entry.name)
-        self._used.update(entry.fold.vectors if entry.fold else ())
-        self._done(entry.source.nbytes)
 
     def _groups(self, pending: dict[str, TensorJob]) -> list[SmoothingGroup]:
         return [
@@ -155,10 +148,6 @@ class _Calibrator:
             scales = calibrated_scales(jobs[0].choice.method, consumers, balance, sharing, device.kernels)
             own = scales.view(-1, group.repeats, group.head_size)[:, 0].reshape(-1).cpu()
             vectors.update(vectors_of(group, own, self._plan, device))
-        for names in self._plan.scale_sharers if groups else ():
-            if not pending.keys().isdisjoint(names) and self._written.isdisjoint(names):
-                scale = shared_scale([self._jobs[name] for name in names], vectors, device)
-                self._converter.outer_scales.update(dict.fromkeys(names, scale))
 
     def _attempts(self, method: str, options: MethodOptions) -> Iterator[tuple[str, MethodOptions, str | None]]:
         """Methods and options to try in turn, from the most accurate to the safest, each with a note for the user."""
@@ -173,6 +162,7 @@ class _Calibrator:
     def convert(self, job: TensorJob, inputs: list[ActivationStats]) -> TensorResult:
         """Quantize and write a tensor, with the first attempt that `verify` will accept."""
         entry, converter = job.entry, self._converter
+        converter.fix_shared_scale(self._plan.scale_sets.get(entry.name, ()))
         source, checksum = self._matrix(job)
         with self._device.computing(entry.name) as kernels:
             fold = FoldScales.of(entry.fold, converter.vectors, source.device) if entry.fold else None
@@ -193,4 +183,6 @@ class _Calibrator:
                 fallback = fallback or _PARTLY_SEEN
             error = output_error(source, decoded, inputs) if inputs else None
             parts = converter.parts(weight, entry.name, kernels)
-        return replace(converter.write(job, parts, checksum, found.error), output_error=error, fallback=fallback)
+        result = converter.write(job, parts, checksum, found.error)
+        self._advance(job.source.nbytes)
+        return replace(result, output_error=error, fallback=fallback)

@@ -1,6 +1,6 @@
 """The work of a conversion that needs torch: one job from source bytes to output bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +12,7 @@ from qconvert.checkpoint.staging import StagedFiles
 from qconvert.containers.files import checksum, stream
 from qconvert.convert.chunked import ChunkJoiner, quantize_chunks
 from qconvert.convert.matrices import Chunks, finite_matrix, within_memory
+from qconvert.convert.shared_scales import shared_scale
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels
 from qconvert.layouts import Layout
@@ -19,7 +20,7 @@ from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.methods.repack import repack
-from qconvert.planning.plan import TensorJob, TensorResult
+from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.repacking import REPACK
 from qconvert.runtime.device import Device
 from qconvert.schemes.error_bounds import ErrorMetrics
@@ -39,7 +40,13 @@ class Converter:
     outer_scales: dict[str, float]
     staging: StagedFiles
 
-    def __call__(self, job: TensorJob) -> TensorResult:
+    def fix_shared_scale(self, scale_set: Sequence[TensorJob]) -> None:
+        """Compute the scale that these tensors share, unless it is known. Call it before converting any of them."""
+        if scale_set and scale_set[0].entry.name not in self.outer_scales:
+            scale = shared_scale(scale_set, self.vectors, self.device)
+            self.outer_scales.update({job.entry.name: scale for job in scale_set})
+
+    def convert(self, job: TensorJob) -> TensorResult:
         return within_memory(job, self.device, partial(self._whole, job), self._chunked)
 
     def _whole(self, job: TensorJob) -> TensorResult:
@@ -58,7 +65,7 @@ class Converter:
     ) -> TensorResult:
         constants = self.layout.constants(job.entry, job.entry.qspec) if job.entry.qspec else {}
         checksums = {}
-        for key, target in job.targets.items():
+        for key, target in job.outputs.items():
             with self.staging.writing(target.file, target.offset) as sink:
                 if key in constants:
                     sink(0, memoryview(constants[key].data))
@@ -92,23 +99,23 @@ class Converter:
         job, entry, staging = chunks.job, chunks.job.entry, self.staging
         fold = FoldScales.of(entry.fold, self.vectors, self.device.torch) if entry.fold else None
         constants = self.layout.constants(entry, job.qspec)
-        joiners = {key: ChunkJoiner(target) for key, target in job.targets.items() if key not in constants}
+        joiners = {key: ChunkJoiner(target) for key, target in job.outputs.items() if key not in constants}
         figures = []
         for weight, measured in quantize_chunks(chunks, fold, kernels, self.method_options(job)):
             figures.append(measured)
             parts = self.parts(weight, entry.name, kernels)
             for key, joiner in joiners.items():
-                part, target = parts.pop(key), job.targets[key]
+                part, target = parts.pop(key), job.outputs[key]
                 assert (part.dtype, part.is_contiguous()) == (TORCH_DTYPES[target.dtype], True)
                 with staging.writing(target.file, target.offset) as sink:
                     self.device.store(part, joiner.place(part, sink))
         found = judged(figures, job.qspec.scheme, entry.rounding)
         self.require_correct(found, chunks, job)
         for key, constant in constants.items():
-            with staging.writing(job.targets[key].file, job.targets[key].offset) as sink:
+            with staging.writing(job.outputs[key].file, job.outputs[key].offset) as sink:
                 sink(0, memoryview(constant.data))
         # Neither the source nor the parts went by in the order of their bytes, so both are read again to be hashed.
-        checksums = {key: stream(staging.placed(target)) for key, target in job.targets.items()}
+        checksums = {key: stream(staging.placed(target)) for key, target in job.outputs.items()}
         return job.finished(stream(job.source), checksums, found.error)
 
     def _repacked(self, job: TensorJob) -> tuple[dict[str, Tensor], str, ErrorMetrics]:

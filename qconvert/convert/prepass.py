@@ -13,18 +13,19 @@ from qconvert.containers.safetensors import TensorLocation
 from qconvert.convert.matrices import survey
 from qconvert.methods.balance import column_scales_of, group_vectors, pooled
 from qconvert.models.smoothing import SmoothingGroup
-from qconvert.planning.plan import Plan, TensorJob
+from qconvert.planning.jobs import TensorJob
+from qconvert.planning.plan import Plan
+from qconvert.runtime.context import Stage
 from qconvert.runtime.device import Device
-from qconvert.runtime.executor import Executor, TaskBatch
-from qconvert.runtime.scheduler import Scheduler
+from qconvert.runtime.executor import TaskBatch
 from qconvert.weights.views import FoldScales
 
 
-def fold_vectors(plan: Plan, executor: Executor, scheduler: Scheduler) -> dict[str, bytes]:
+def fold_vectors(plan: Plan, stage: Stage) -> dict[str, bytes]:
     jobs, groups = {job.entry.name: job for job in plan.jobs}, plan.smoothing.groups
     names = [name for group in groups for name in group.consumers]
     tasks: TaskBatch[TensorJob, Tensor] = TaskBatch([jobs[name] for name in names], lambda job: job.source.nbytes)
-    found = dict(zip(names, executor.compute(scheduler, _column_scales, tasks)(), strict=True))
+    found = dict(zip(names, stage.compute(_column_scales, tasks)(), strict=True))
 
     def agreed(group: SmoothingGroup) -> tuple[SmoothingGroup, Tensor, TensorLocation]:
         # Each reader's scales as [repeats, length]: heads that share a head of v vote on one vector.
@@ -34,9 +35,7 @@ def fold_vectors(plan: Plan, executor: Executor, scheduler: Scheduler) -> dict[s
         sizes = [jobs[name].source.size for name in group.consumers for _ in range(group.repeats)]
         return group, pooled(torch.cat(votes), sizes), plan.source.tensors[group.producer.name]
 
-    each: Sequence[dict[str, bytes]] = executor.compute(
-        scheduler, _vectors, TaskBatch(list(map(agreed, groups)), lambda _: 0)
-    )()
+    each: Sequence[dict[str, bytes]] = stage.compute(_vectors, TaskBatch(list(map(agreed, groups)), lambda _: 0))()
     return {name: vector for vectors in each for name, vector in vectors.items()}
 
 

@@ -1,4 +1,4 @@
-"""Finding the per-tensor scale that fused layers share. A server keeps one for q, k and v."""
+"""Computing the per-tensor scale that fused layers, such as q, k and v, must share."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,30 +7,13 @@ from torch import Tensor
 
 from qconvert.convert.matrices import numbered, survey
 from qconvert.kernels.quantize import Kernels
-from qconvert.planning.plan import Plan, TensorJob
+from qconvert.planning.jobs import TensorJob
 from qconvert.runtime.device import Device
-from qconvert.runtime.executor import Executor, TaskBatch
-from qconvert.runtime.scheduler import Scheduler
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.views import FoldScales
 
 _HEADROOM = 2.0
 """For the largest scale that a search tries."""
-
-
-def shared_scales(
-    plan: Plan, vectors: Mapping[str, bytes], executor: Executor, scheduler: Scheduler
-) -> dict[str, float]:
-    jobs = {job.entry.name: job for job in plan.jobs}
-    groups = [[jobs[name] for name in names] for names in plan.scale_sharers]
-
-    def size(group: Sequence[TensorJob]) -> int:
-        return sum(job.source.nbytes for job in group)
-
-    scales = executor.compute(
-        scheduler, lambda device, group: shared_scale(group, vectors, device), TaskBatch(groups, size)
-    )()
-    return {name: scale for names, scale in zip(plan.scale_sharers, scales, strict=True) for name in names}
 
 
 def shared_scale(jobs: Sequence[TensorJob], vectors: Mapping[str, bytes], device: Device) -> float:

@@ -8,7 +8,8 @@ from qconvert.errors import QConvertError
 from qconvert.formatting import format_bytes
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.chunking import WAITING_SHARE, bytes_per_weight
-from qconvert.planning.plan import Plan, TensorJob
+from qconvert.planning.jobs import TensorJob
+from qconvert.planning.plan import Plan
 from qconvert.schemes.scheme import ceil_div
 
 

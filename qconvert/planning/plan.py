@@ -13,67 +13,16 @@ from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.containers.files import checksum, json_bytes, require_listable
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, build_header
 from qconvert.errors import QConvertError
-from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS, Layout, adapter
-from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods import DEFAULT_METHOD
-from qconvert.models.module_names import fused_into
 from qconvert.models.roles import ModelInfo
-from qconvert.planning.chunking import WAITING_SHARE, Chunking, chunking_for
+from qconvert.planning.chunking import WAITING_SHARE, chunking_for
+from qconvert.planning.jobs import TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, Settings
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import Choice, choose, scheme_text
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
-from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, json_number
 from qconvert.schemes.scheme import QuantSpec, Scheme
-
-
-@dataclass(frozen=True)
-class TensorResult:
-    entry: ManifestEntry
-    error: ErrorMetrics | None = None
-    output_error: float | None = None
-    fallback: str | None = None
-    """Why a calibrated tensor got less than its method."""
-
-    def measurements(self) -> Json:
-        """What the manifest adds to the record."""
-        found = {"error": self.error and self.error.to_json(), "fallback": self.fallback}
-        output = {} if self.output_error is None else {"output_error": json_number(self.output_error)}
-        return {key: value for key, value in found.items() if value} | output
-
-
-@dataclass(frozen=True)
-class TensorJob:
-    """One source tensor, and where its parts go. Jobs are independent of each other, and can be pickled."""
-
-    source: TensorLocation
-    entry: ManifestEntry
-    """With blank checksums."""
-    targets: Mapping[str, TensorLocation]
-    choice: Choice
-    seed: int
-    chunking: Chunking
-
-    @property
-    def copied(self) -> bool:
-        """Whether the source's bytes are all there is to write."""
-        return self.entry.copied and not isinstance(self.source, QuantizedTensor)
-
-    @property
-    def qspec(self) -> QuantSpec:
-        assert self.entry.qspec
-        return self.entry.qspec
-
-    @property
-    def calibrated(self) -> bool:
-        return self.entry.rounding == CALIBRATED
-
-    def finished(
-        self, source_checksum: str, checksums: Mapping[str, str], error: ErrorMetrics | None = None
-    ) -> TensorResult:
-        parts = {key: Part(part.name, checksums[key]) for key, part in self.entry.parts.items()}
-        return TensorResult(replace(self.entry, parts=parts, source_checksum=source_checksum), error)
 
 
 @dataclass(frozen=True)
@@ -94,8 +43,8 @@ class Plan:
     manifest: Manifest
     """With blank checksums and fold vectors."""
     smoothing: SmoothingPlan
-    scale_sharers: Sequence[Sequence[str]]
-    """Sets of tensors that share their outermost scale: that of all weights, or of all scales."""
+    scale_sets: Mapping[str, tuple[TensorJob, ...]]
+    """For each tensor whose outermost scale is fixed beforehand, all the tensors that share that scale."""
     adapter: Shard | None
     written_files: Mapping[str, bytes]
     copied_files: Sequence[str]
@@ -194,8 +143,8 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     require_listable(source.path, copied)
     notes += [*_notes_on_files(source, layout, written), *smoothing.notes]
     notes += filter(None, [layout.misreading(entries)])
-    sharers = _scale_sharers(jobs, layout)
-    return Plan(source, recipe, jobs, shards, manifest, smoothing, sharers, lora, written, copied, notes, max_memory)
+    shared = shared_scale_sets(jobs, layout)
+    return Plan(source, recipe, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory)
 
 
 def _records(
@@ -227,16 +176,6 @@ def _labelled(qspec: QuantSpec, namesakes: dict[str, list[Scheme]]) -> QuantSpec
     if index := known.index(qspec.scheme):
         return replace(qspec, scheme=replace(qspec.scheme, name=f"{qspec.scheme.name}#{index + 1}"))
     return qspec
-
-
-def _scale_sharers(jobs: Sequence[TensorJob], layout: Layout) -> list[list[str]]:
-    sharers = defaultdict(list)
-    for job in jobs:
-        if (qspec := job.entry.qspec) and job.choice.method != REPACK and layout.shares_tensor_scale(qspec.scheme):
-            sharers[fused_into(job.entry.name) or job.entry.name].append(job)
-    # A plain scale that nothing shares is left to the search.
-    shared = (group for group in sharers.values() if group[1:] or isinstance(group[0].qspec.scheme.scale, Scheme))
-    return [[job.entry.name for job in group] for group in shared]
 
 
 def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shard]) -> dict[str, bytes]:

@@ -1,6 +1,7 @@
 """Reading a converted checkpoint's tensors onto a device, checksums checked."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from qconvert.errors import IntegrityError, QConvertError
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.runtime.device import Device
+from qconvert.runtime.scheduler import Scheduler
 from qconvert.weights.measure import decoded_matrix
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight, saturating_cast
 from qconvert.weights.views import FoldScales, from_matrix
@@ -61,6 +63,15 @@ class TensorReader:
             else:
                 return from_matrix(self.converted.weight(entry, parts, kernels).decode(kernels, dtype), entry)
             return from_matrix(_half(matrix, entry) if halved else saturating_cast(matrix, dtype), entry)
+
+
+def read_state_dict(converted: QuantizedCheckpoint, device: Device, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """Every tensor, decoded."""
+    read, entries = partial(TensorReader(converted, device).tensor, dtype=dtype), converted.entries
+    with Scheduler(0, None) as scheduler:
+        tensors = scheduler.start(read, entries.values(), lambda entry: entry.source.nbytes, device.threads)()
+    device.wait()
+    return dict(zip(entries, tensors, strict=True))
 
 
 def _half(tensor: Tensor, entry: ManifestEntry) -> Tensor:

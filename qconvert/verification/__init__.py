@@ -1,1 +1,1 @@
-"""The pipeline of `verify`: it checks each tensor against the original, and compares the models' outputs."""
+"""`verify` checks each tensor against the original, and compares the models' outputs. Start at `model`."""

@@ -20,9 +20,10 @@ class TensorCheck:
             message = f"{entry.name} in {source.file} is not the tensor that was converted."
             self.problems.append(Problem("original", message, entry.name))
 
-    def check_error(self, entry: ManifestEntry, scheme: str, limit: float, max_error: float | None) -> None:
-        assert self.error is not None
-        self.limit = limit if max_error is None else max_error
+    def check_error(
+        self, entry: ManifestEntry, error: ErrorMetrics, scheme: str, limit: float, max_error: float | None
+    ) -> None:
+        self.error, self.limit = error, limit if max_error is None else max_error
         if not self.error.relative <= self.limit:
             whose = f"the limit for {scheme}" if max_error is None else "--max-error"
             message = f"{entry.name} has a relative error of {self.error.relative:.4g}; {whose} is {self.limit:.4g}."

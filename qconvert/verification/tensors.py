@@ -1,61 +1,106 @@
-"""The part of `verify` that needs torch: decoding one tensor and measuring it against its source."""
+"""Decoding one tensor and measuring it against the original.
+
+Tensors are decoded by the reference implementation on any device, so that a faulty Triton kernel cannot confirm its
+own result. A third-party checkpoint has no checksums and its method is unknown (GPTQ adds weight error on purpose),
+so its tensors are held only to the limit above which they are ruined.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.containers.safetensors import TensorLocation
-from qconvert.kernels.quantize import reference
+from qconvert.errors import QConvertError
+from qconvert.kernels.quantize import Kernels, reference
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Problem
-from qconvert.schemes.error_bounds import TUNED_CEILING
+from qconvert.schemes.error_bounds import TUNED_CEILING, ceiling_at
+from qconvert.verification.options import VerifyOptions
 from qconvert.verification.result import TensorCheck
-from qconvert.weights.measure import decoded_matrix, histogram, measure, nearly_equal
-from qconvert.weights.views import to_matrix
+from qconvert.weights.measure import decoded_matrix, error_between, histogram, measure, nearly_equal
+from qconvert.weights.views import FoldScales, to_matrix
+
+_ESTIMATED_FOLD_TOLERANCE = 0.1
+"""The relative error allowed in a kept tensor whose fold was estimated from quantized tensors."""
 
 
 @dataclass(frozen=True)
-class Examiner:
+class TensorChecker:
     reader: TensorReader
     sources: Mapping[str, TensorLocation]
-    max_error: float | None
-    histograms: bool
+    options: VerifyOptions
 
-    def __call__(self, entry: ManifestEntry) -> TensorCheck:
-        device, source = self.reader.device, self.sources[entry.name]
+    def check(self, entry: ManifestEntry) -> TensorCheck:
+        device, converted, source = self.reader.device, self.reader.converted, self.sources.get(entry.name)
         parts, problems = self.reader.parts(entry)
-        finding = TensorCheck(problems)
-        tensor, checksum = device.load(source)
-        finding.check_original(entry, source, checksum)
+        check, original = TensorCheck(problems), None
+        if source:
+            original, checksum = device.load(source)
+            if not converted.third_party:
+                check.check_original(entry, source, checksum)
 
         with device.computing(entry.name) as kernels:
             fold = self.reader.fold(entry)
-            if entry.qspec is None:
-                stored = parts[KEPT_PART]
-                expected = (fold.apply(tensor) if fold else tensor).to(stored.dtype)
-                same = torch.allclose(stored, expected, 0, 0, equal_nan=True)
-                same = same or (entry.tuned and nearly_equal(stored, expected, TUNED_CEILING))
-                # Decoding may sum in another order on another device.
-                finding.check_kept(
-                    entry, same or (isinstance(source, QuantizedTensor) and nearly_equal(stored, expected))
-                )
-                return finding
-            # Decoded by the torch twin on any device, so that a fault in a Triton kernel cannot vouch for itself.
-            weight = self.reader.converted.weight(entry, parts, reference)
-            decoded = decoded_matrix(weight, fold, reference)
-            matrix = to_matrix(tensor, entry.view)
-            found = measure(matrix, decoded, weight, fold, entry.rounding, kernels)
-            if self.histograms:
-                finding.histogram = histogram(matrix, decoded, found.error)
+            if entry.kept is not None:
+                if original is not None:
+                    check.check_kept(entry, self._is_unchanged(entry, parts[KEPT_PART], original, fold))
+                return check
+            matrix = None if original is None else to_matrix(original, entry.view)
+            compare = self._compare_third_party if converted.third_party else self._compare
+            decoded = compare(check, entry, parts, matrix, fold, kernels)
+            if self.options.histograms and check.error and matrix is not None and decoded is not None:
+                check.histogram = histogram(matrix, decoded, check.error)
+        return check
 
-        scheme = entry.qspec.scheme
-        finding.error = found.error
-        finding.check_error(entry, scheme.name, found.limit, self.max_error)
-        within = found.error.relative <= (finding.limit or 0)
-        if within and found.ruined_row is not None and self.max_error is None:
-            message = f"Row {found.ruined_row} of {entry.name} is further off than {scheme.name} can explain."
-            finding.problems.append(Problem("error", message, entry.name))
-        return finding
+    def _is_unchanged(self, entry: ManifestEntry, stored: Tensor, original: Tensor, fold: FoldScales | None) -> bool:
+        expected = fold.apply(original) if fold else original
+        if self.reader.converted.third_party:
+            return nearly_equal(stored, expected, _ESTIMATED_FOLD_TOLERANCE if fold else None)
+        expected = expected.to(stored.dtype)
+        return (
+            torch.allclose(stored, expected, 0, 0, equal_nan=True)
+            or (entry.tuned and nearly_equal(stored, expected, TUNED_CEILING))
+            # Decoding a quantized original may sum in a different order on a different device.
+            or (isinstance(self.sources[entry.name], QuantizedTensor) and nearly_equal(stored, expected))
+        )
+
+    def _compare(
+        self, check: TensorCheck, entry: ManifestEntry, parts: Mapping[str, Tensor], matrix: Tensor | None,
+        fold: FoldScales | None, kernels: Kernels,
+    ) -> Tensor | None:  # fmt: skip
+        """Add the error of a tensor that qconvert quantized to `check`, and return the decoded matrix."""
+        assert matrix is not None
+        weight = self.reader.converted.weight(entry, parts, reference)
+        decoded, scheme = decoded_matrix(weight, fold, reference), weight.scheme.name
+        found = measure(matrix, decoded, weight, fold, entry.rounding, kernels)
+        check.check_error(entry, found.error, scheme, found.limit, self.options.max_error)
+        if self.options.max_error is None and found.error.relative <= found.limit and not found.acceptable:
+            message = f"Row {found.ruined_row} of {entry.name} is further off than {scheme} can explain."
+            check.problems.append(Problem("error", message, entry.name))
+        return decoded
+
+    def _compare_third_party(
+        self, check: TensorCheck, entry: ManifestEntry, parts: Mapping[str, Tensor], matrix: Tensor | None,
+        fold: FoldScales | None, kernels: Kernels,
+    ) -> Tensor | None:  # fmt: skip
+        """The same for another tool's tensor, which is also checked for NaN and Inf if there is no original."""
+        tensor = self.reader.converted.encoded[entry.name]
+        try:
+            decoded = tensor.matrix(parts, reference)
+            if not (decoded.abs().max() < torch.finfo(torch.float32).max):  # decoding clamps Inf to that value
+                raise QConvertError(f"{entry.name} decodes to NaN or Inf.")
+        except QConvertError as error:
+            check.problems.append(Problem("damaged", str(error), entry.name))
+            return None
+        if matrix is not None:
+            as_rounded = error_between(fold.apply(matrix), decoded, kernels).relative if fold else 0.0
+            decoded = fold.undo(decoded) if fold else decoded
+            metrics, limit = error_between(matrix, decoded, kernels), ceiling_at(tensor.bits)
+            if as_rounded:  # a fold moves error into the columns that matter least, which does no harm
+                limit *= max(1.0, metrics.relative / as_rounded)
+            check.check_error(entry, metrics, tensor.scheme_name, limit, self.options.max_error)
+        return decoded

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import qconvert
-from qconvert.convert import pipeline
+from qconvert.convert import writer
 from qconvert.runtime.device import Device
 from qconvert.runtime.executor import TaskBatch
 from tests.support import make_third_party
@@ -55,17 +55,18 @@ def cluster():
 @pytest.fixture
 def in_workers(cluster, monkeypatch):
     """Takes a function that workers then call after each job. The driver itself may not touch a tensor."""
-    real = pipeline._convert
+    real = writer._convert
 
     def install(after):
         def convert(*arguments):
-            outcome = real(*arguments)
-            after(outcome.entry.name)
-            return outcome
+            results = real(*arguments)
+            for result in results:
+                after(result.entry.name)
+            return results
 
-        monkeypatch.setattr(pipeline, "_convert", convert)
+        monkeypatch.setattr(writer, "_convert", convert)
         monkeypatch.setattr(Device, "__init__", None)
-        return lambda: monkeypatch.setattr(pipeline, "_convert", real)
+        return lambda: monkeypatch.setattr(writer, "_convert", real)
 
     return install
 
@@ -257,7 +258,7 @@ def test_the_command_joins_a_cluster_or_says_that_none_answers(source_file, clus
 def test_a_workers_death_leaves_the_json_whole(source_file, cluster):
     script = (
         "import os, pathlib; from qconvert import writing; from qconvert_cli.main import run\n"
-        "def copy(*a, real=pipeline._copy):\n"
+        "def copy(*a, real=writer._copy):\n"
         "    if not os.path.exists('died'): pathlib.Path('died').touch(), os.kill(os.getpid(), 9)\n"
         "    return real(*a)\n"
         "pipeline._copy = copy; run()"

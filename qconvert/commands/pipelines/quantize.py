@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from qconvert.checkpoint import folder
@@ -17,65 +18,64 @@ from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging
 from qconvert.commands.pipelines.components import as_kept, joined_notes, joined_tensors, own_files
 from qconvert.containers.files import require_listable, stream, whole_file
-from qconvert.convert.pipeline import copy_files
+from qconvert.convert.model import default_name, quantize_model
+from qconvert.convert.options import QuantizeOptions
+from qconvert.convert.writer import copy_files
 from qconvert.errors import QConvertError
-from qconvert.layouts import LAYOUTS
 from qconvert.planning.components import component_recipes
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.recipe import Recipe
-from qconvert.planning.selection import NothingQuantizedError, scheme_text
+from qconvert.planning.selection import NothingQuantizedError
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport, Report
-from qconvert.runtime.executor import Executor
-from qconvert.runtime.scheduler import Scheduler
+from qconvert.runtime.context import RunContext, Stage
 from qconvert.version import __version__
 
-Quantize = Callable[..., QuantizeReport]
-"""Takes one model, its output and a recipe. The options that say how to run are already given."""
 
-
-def quantize_pipeline(
-    path: Path, output: PathLike | None, recipe: Recipe, *, quantize: Quantize, executor: Executor,
-    max_memory: int | None, dry_run: bool, write_recipe: PathLike | None, resume: bool, overwrite: bool,
-) -> QuantizeReport:  # fmt: skip
+def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext) -> QuantizeReport:
+    recipe, executor = options.recipe, run.executor
     require_intact_weights(path)
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()
-    plans, reports = _plans(pipeline, recipe, max_memory)
+    plans, reports = _plans(pipeline, recipe, options.max_memory)
     copied, old = list(pipeline.side_files), list(pipeline.old_weights)
     for component in reports:
         files, others = own_files(pipeline, component)
         copied, old = copied + files, old + others
     require_listable(path, copied)
-    destination = Destination.choose(output, _default_name(path, recipe), is_folder=True)
+    destination = Destination.choose(output, default_name(folder_name(path), recipe), is_folder=True)
 
     ran_on = None
-    if dry_run:
-        reports |= {name: quantize(plan.source.path, None, plan.recipe, dry_run=True) for name, plan in plans.items()}
-        if write_recipe is not None:
-            write_side_output(Path(write_recipe), recipe.to_toml(), overwrite)
+    if options.dry_run:
+        for component, plan in plans.items():
+            own = replace(options, recipe=plan.recipe, write_recipe=None)
+            reports[component] = quantize_model(plan.source.path, None, own, run)
+        if options.write_recipe:
+            write_side_output(options.write_recipe, recipe.to_toml(), options.overwrite)
     else:
         shards = [f"{component}/{name}" for component, plan in plans.items() for name in plan.manifest.shards]
         # Under a budget the plans are only a guess at the size. Each component checks its own again.
         planned = 0 if recipe.has_budget else sum(plan.weights_bytes for plan in plans.values())
         nbytes = planned + sum((path / name).stat().st_size for name in copied)
-        with Output(destination, inputs, [*shards, *copied], nbytes, overwrite).staged(resume) as staging:
+        with Output(destination, inputs, [*shards, *copied], nbytes, options.overwrite).staged(
+            options.resume
+        ) as staging:
             ran_on = executor.described
             facts = {
                 "qconvert's version": __version__,
                 "the source": stamps(path, pipeline.files),
-                "the options": recipe.to_json() | {"max_memory": max_memory},
+                "the options": recipe.to_json() | {"max_memory": options.max_memory},
             }
             staging.journal.agree(facts | executor.facts)
             checksums: dict[str, str] = {}
             for component, plan in plans.items():
-                reports[component], written = _component(component, plan, quantize, staging)
+                reports[component], written = _component(component, plan, staging, options, run)
                 checksums |= written
             executor.require([path, staging.path(Path())])
-            with Scheduler(0, None) as scheduler:
-                checksums |= dict(zip(copied, copy_files(path, copied, staging, executor, scheduler)(), strict=True))
+            with Stage(RunContext(executor), 0) as stage:
+                checksums |= dict(zip(copied, copy_files(path, copied, staging, stage)(), strict=True))
             side_files = {name: checksum for name, checksum in checksums.items() if name not in shards}
             staging.write(Path(FOLDER_MANIFEST), PipelineManifest(list(plans), shards, side_files).to_bytes())
 
@@ -87,7 +87,7 @@ def quantize_pipeline(
         loading=[_loading(destination.path, plans, copied)],
         tensors=joined_tensors(reports),
         notes=[*joined_notes(reports), *folder.left_behind(old), *pointer_warnings(path, copied), *absences],
-        dry_run=dry_run,
+        dry_run=options.dry_run,
         device=ran_on,
     )
 
@@ -116,12 +116,6 @@ def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[
     return plans, kept
 
 
-def _default_name(path: Path, recipe: Recipe) -> str:
-    scheme = "mixed" if recipe.has_budget else scheme_text(recipe.settings, LAYOUTS[recipe.layout])
-    suffix = "" if recipe.layout == "native" else f"-{recipe.layout}"
-    return f"{folder_name(path)}.{scheme.strip().lower().replace(':', '-')}{suffix}"
-
-
 def _loading(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> str:
     """Weights named as a variant, such as `model.fp16.safetensors`, are found only on request."""
     names = [*(name for plan in plans.values() for name in plan.manifest.shards), *copied]
@@ -130,7 +124,9 @@ def _loading(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> st
     return f"qconvert.from_pretrained({str(path)!r}{variant})"
 
 
-def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging) -> tuple[Report, dict[str, str]]:
+def _component(
+    component: str, plan: Plan, staging: Staging, options: QuantizeOptions, run: RunContext
+) -> tuple[Report, dict[str, str]]:
     """Convert a component, unless a stopped run did. Gives its report, and the checksum of each of its files."""
     place = staging.path(Path(component))
 
@@ -145,7 +141,7 @@ def _component(component: str, plan: Plan, quantize: Quantize, staging: Staging)
         shutil.rmtree(place)
     staging.worth_keeping = True
     try:
-        report = quantize(plan.source.path, place, plan.recipe, resume=True)
+        report = quantize_model(plan.source.path, place, replace(options, recipe=plan.recipe, resume=True), run)
     except BaseException as error:
         vars(error).pop("__notes__", None)  # they speak of the component's work folder, which lies in the pipeline's
         raise

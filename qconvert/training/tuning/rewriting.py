@@ -16,7 +16,7 @@ from qconvert.containers.safetensors import Header, TensorLocation, build_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.layouts import LAYOUTS
-from qconvert.planning.plan import TensorResult
+from qconvert.planning.jobs import TensorResult
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
 from qconvert.schemes.error_bounds import CALIBRATED, TUNED_CEILING, ErrorMetrics

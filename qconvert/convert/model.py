@@ -1,0 +1,163 @@
+"""Converting one model: make the plan, fit it to a budget, write the output, publish it and report."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qconvert.calibration.dataset import TextDataset
+from qconvert.checkpoint.destination import Destination, write_side_output
+from qconvert.checkpoint.inputs import InputFiles
+from qconvert.checkpoint.publishing import Output
+from qconvert.checkpoint.source import CONFIG, PathLike
+from qconvert.convert.options import QuantizeOptions
+from qconvert.convert.resume import ResumeState
+from qconvert.convert.writer import write_output
+from qconvert.formatting import plural
+from qconvert.layouts import LAYOUTS
+from qconvert.planning.jobs import TensorResult
+from qconvert.planning.memory import check_memory
+from qconvert.planning.plan import Plan, make_plan
+from qconvert.planning.recipe import Recipe
+from qconvert.planning.repacking import REPACK
+from qconvert.planning.selection import scheme_text
+from qconvert.readers.source import open_source
+from qconvert.reports.report import QuantizeReport, TensorReport
+from qconvert.runtime.context import RunContext
+from qconvert.schemes.error_bounds import ceiling
+
+if TYPE_CHECKING:
+    from qconvert.calibration.runner import SequentialRunner
+
+
+def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext) -> QuantizeReport:
+    plan, executor = make_plan(open_source(src), options.recipe, options.max_memory), run.executor
+    inputs = InputFiles.of([plan.source.path], plan.source.shards, plan.source.side_paths)
+    on_text = isinstance(options.calibration.data, TextDataset | None)
+    check_memory(plan, on_text)
+    name = default_name(plan.source.name, plan.recipe, plan.repacks)
+    destination = Destination.choose(output, name, plan.is_folder)
+    runner = cache(partial(_open_runner, plan, options, run))
+    if options.recipe.has_budget:
+        if not options.dry_run:  # fitting a budget is slow, so a bad destination is refused first
+            _output(destination, inputs, plan, options.overwrite).check()
+        with inputs.unchanged():
+            plan = _fit_budget(plan, runner, run)
+        check_memory(plan, on_text)
+    if options.write_recipe:
+        write_side_output(options.write_recipe, plan.resolved_recipe().to_toml(), options.overwrite)
+
+    results, device, notes = [TensorResult(job.entry) for job in plan.jobs], None, [*plan.source.notes, *plan.notes]
+    if not options.dry_run:
+        with _output(destination, inputs, plan, options.overwrite).staged(options.resume) as staging:
+            executor.require([*plan.source.files, staging.path(Path())])
+            state, calibrated = ResumeState(plan, options.recipe, staging, run), any(j.calibrated for j in plan.jobs)
+            results = write_output(plan, staging, state, runner() if calibrated else None, run)
+            if calibrated:
+                notes += [*runner().batches.notes, *_fallbacks(results), *executor.single_device_note("Calibration")]
+            notes += [*state.notes, *_out_of_memory_note(executor.out_of_memory & plan.source.tensors.keys())]
+            device = executor.described
+
+    tensors = [
+        TensorReport.of(result.entry, list(job.outputs.values()), result.error, output_error=result.output_error)
+        for job, result in zip(plan.jobs, results, strict=True)
+    ]
+    return QuantizeReport(
+        path=destination.path,
+        layout=plan.layout.name,
+        loading=_load_commands(plan, destination.path),
+        tensors=tensors,
+        notes=[*notes, *_repacking_note(plan, results), *_too_coarse_warning(results)],
+        dry_run=options.dry_run,
+        device=device,
+    )
+
+
+def default_name(source: str, recipe: Recipe, repacks: bool = False) -> str:
+    """The output's name if the user gives none. The scheme is named as the user typed it."""
+    scheme = "mixed" if recipe.has_budget else recipe.settings.scheme
+    scheme = scheme or ("repacked" if repacks else scheme_text(recipe.settings, LAYOUTS[recipe.layout]))
+    suffix = "" if recipe.layout == "native" else f"-{recipe.layout}"
+    return f"{source}.{scheme.strip().lower().replace(':', '-')}{suffix}"
+
+
+def _output(destination: Destination, inputs: InputFiles, plan: Plan, overwrite: bool) -> Output:
+    names = [*plan.manifest.shards, plan.manifest.adapter, *plan.written_files, *plan.copied_files]
+    with inputs.unchanged():
+        side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
+    return Output(destination, inputs, names, plan.weights_bytes + side_bytes, overwrite)
+
+
+def _open_runner(plan: Plan, options: QuantizeOptions, run: RunContext) -> SequentialRunner:
+    device = run.executor.device  # first, so that the GPU starts while torch is imported
+    from qconvert.calibration.runner import SequentialRunner
+
+    return SequentialRunner(plan, device, options.calibration, run.progress)
+
+
+def _fit_budget(plan: Plan, runner: Callable[[], SequentialRunner], run: RunContext) -> Plan:
+    run.executor.require(plan.source.files)
+    run.executor.open()
+    from qconvert.convert.budget import fit_budget, weight_losses
+
+    if not plan.recipe.calibration:
+        return fit_budget(plan, partial(weight_losses, run, plan.in_flight))
+    from qconvert.convert.budget_calibrated import output_losses
+
+    return fit_budget(plan, lambda jobs: output_losses(runner(), jobs))
+
+
+def _load_commands(plan: Plan, path: Path) -> list[str]:
+    """Without a config.json, a checkpoint in another runtime's layout loads only in qconvert."""
+    model, layout = (plan.source.config or {}) if CONFIG in plan.written_files else {}, plan.layout
+    if not (layout.one_file or (CONFIG in plan.written_files and layout.serves(model))):
+        layout = LAYOUTS["native"]
+    return layout.loading(str(path), plan.manifest.entries, model)
+
+
+def _repacking_note(plan: Plan, results: Sequence[TensorResult]) -> list[str]:
+    repacked = [result for job, result in zip(plan.jobs, results, strict=True) if job.choice.method == REPACK]
+    if not repacked:
+        return []
+    worst = max(result.error.relative if result.error else 0 for result in repacked)
+    loss = f" Rounding their scales to the layout's type cost a relative error of up to {worst:.1e}." if worst else ""
+    return [f"{plural(len(repacked), 'tensor')} repacked, with the source's own codes.{loss}"]
+
+
+def _out_of_memory_note(names: Collection[str]) -> Iterator[str]:
+    if names:
+        yield (
+            f"Memory ran out at {plural(len(names), 'tensor')}, which then went in smaller chunks. "
+            "For the same bytes in every run, set a --max-memory that fits."
+        )
+
+
+def _fallbacks(results: Sequence[TensorResult]) -> Iterator[str]:
+    names = defaultdict(list)
+    for result in results:
+        names[result.fallback].append(result.entry.name)
+    for why, those in names.items():
+        if why:
+            others = f" and {len(those) - 1} more like it" if those[1:] else ""
+            yield f"{those[0]}{others}: {why}."
+
+
+def _too_coarse_warning(results: Sequence[TensorResult]) -> list[str]:
+    """A warning about tensors that were rounded correctly, but to a scheme that is too coarse for them."""
+    ruined = [
+        (result.error.relative, result.entry.name)
+        for result in results
+        if (qspec := result.entry.qspec)
+        and result.error
+        and result.error.relative > ceiling(qspec.scheme, result.entry.rounding)
+    ]
+    if not ruined:
+        return []
+    error, name = max(ruined)
+    return [
+        f"WARNING: the scheme is too coarse for {len(ruined)} of the tensors, and `verify` will fail them. The worst "
+        f"is {name}, with a relative error of {error:.2f}. Use smaller blocks or more bits, with -s or --set."
+    ]

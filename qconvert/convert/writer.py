@@ -1,0 +1,105 @@
+"""Running a plan's jobs into a staged output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qconvert.checkpoint.entry import KEPT_PART
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, conversion_id
+from qconvert.checkpoint.staging import StagedFiles, Staging
+from qconvert.convert.resume import PREPASS, JournalStep, ResumeState
+from qconvert.fields import Json
+from qconvert.layouts import Layout
+from qconvert.planning.jobs import JobGroup, TensorResult
+from qconvert.planning.plan import Plan
+from qconvert.runtime.context import RunContext, Stage
+from qconvert.runtime.executor import TaskBatch
+
+if TYPE_CHECKING:
+    from qconvert.calibration.runner import SequentialRunner
+    from qconvert.runtime.device import Device
+
+
+def write_output(
+    plan: Plan, staging: Staging, state: ResumeState, runner: SequentialRunner | None, run: RunContext
+) -> list[TensorResult]:
+    """Run every job that is not finished, and write the other files, the headers and the manifest."""
+    prepass_bytes = sum(plan.source.tensors[n].nbytes for group in plan.smoothing.groups for n in group.consumers)
+    for shard in () if run.executor.remote else plan.shards:
+        staging.reserve(shard.file, shard.size)
+    with Stage(run, sum(job.source.nbytes for job in plan.jobs) + prepass_bytes, plan.in_flight) as stage:
+        if state.results:
+            stage.advance(sum(result.entry.source.nbytes for result in state.results.values()))
+        # Copying needs no torch, so it starts now, and overlaps the seconds that the imports below take.
+        wait_for_copies = stage.stream(partial(_copy, staging), state.remaining(job for job in plan.jobs if job.copied))
+        wait_for_files = copy_files(plan.source.path, plan.copied_files, staging, stage)
+        state.journal.agree(run.executor.facts)
+        from qconvert.convert.converter import Converter
+        from qconvert.convert.prepass import fold_vectors
+
+        if prepass := state.restored.get(PREPASS):
+            stage.advance(prepass_bytes)
+        else:
+            state.record(prepass := JournalStep(vectors=fold_vectors(plan, stage)), PREPASS)
+        vectors, scales = dict(prepass.vectors), dict[str, float]()
+        if runner:
+            from qconvert.convert.calibrated import calibrate
+
+            if run.executor.remote:
+                wait_for_copies()  # only one machine may write to a file at a time
+                state.journal.agree({"the calibrating device": runner.device.kind})
+            converter = Converter(runner.device, plan.layout, vectors, scales, staging)
+            calibrate(plan, runner, converter, state, stage.advance)
+        convert = partial(_convert, plan.layout, vectors, scales, staging)
+        stage.compute(convert, state.remaining(job for job in plan.jobs if not job.copied))()
+        wait_for_copies()
+        side_files = dict(zip(plan.copied_files, wait_for_files(), strict=True))
+
+    results = [state.results[job.entry.name] for job in plan.jobs]
+    side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
+    _write_headers_and_manifest(plan, results, vectors, side_files, runner.batches.about if runner else None, staging)
+    return results
+
+
+def copy_files(root: Path, names: Sequence[str], staging: Staging, stage: Stage) -> Callable[[], list[str]]:
+    """Start to copy files of a folder into the output. The results are their checksums."""
+    tasks: TaskBatch[str, str] = TaskBatch(names, lambda _: 0, writes=lambda name: [staging.path(Path(name))])
+    return stage.stream(lambda name: staging.copy_file(root / name, Path(name)), tasks)
+
+
+def _copy(staging: StagedFiles, group: JobGroup) -> list[TensorResult]:
+    checksums = ((job, staging.copy(job.source, job.outputs[KEPT_PART])) for job in group.jobs)
+    return [job.finished(checksum, {KEPT_PART: checksum}) for job, checksum in checksums]
+
+
+def _convert(
+    layout: Layout, vectors: dict[str, bytes], scales: dict[str, float], staging: StagedFiles,
+    device: Device, group: JobGroup,
+) -> list[TensorResult]:  # fmt: skip
+    from qconvert.convert.converter import Converter
+
+    converter = Converter(device, layout, vectors, scales, staging)
+    converter.fix_shared_scale(group.scale_set)
+    return [converter.convert(job) for job in group.jobs]
+
+
+def _write_headers_and_manifest(
+    plan: Plan, results: Sequence[TensorResult], vectors: Mapping[str, bytes], side_files: Mapping[str, str],
+    calibration: Json | None, staging: Staging,
+) -> None:  # fmt: skip
+    """These come last, since they hold the checksums."""
+    entries = [result.entry for result in results]
+    manifest = replace(plan.manifest, id=conversion_id(entries), entries=entries, folds=vectors)
+    for file, header in plan.headers(manifest).items():
+        staging.write(file, header)
+    facts = {
+        "recipe": plan.resolved_recipe().to_json(),
+        **({"calibration": calibration} if calibration else {}),
+        "quantization_config": plan.layout.config(entries),
+    }
+    measurements = {result.entry.name: result.measurements() for result in results}
+    staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(facts, side_files, measurements))
