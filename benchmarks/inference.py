@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.table import print_table, verdict
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.quantize import kernels_for
-from qconvert.layouts import LAYOUTS
+from qconvert.layouts.native import NATIVE
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.nn.operators import Operators
 from qconvert.schemes.presets import parse_scheme
@@ -62,7 +62,7 @@ def _ours(scheme: str, matrix: Tensor, **options: Any) -> Layer:
         QuantSpec(parse_scheme(scheme), (len(matrix), matrix.shape[1]), **options),
         kernels_for(matrix.device),
     )
-    parts = Parts(**LAYOUTS["native"].write(quantize_matrix(matrix, qspec, "rtn", kernels), kernels))
+    parts = Parts(**NATIVE.write(quantize_matrix(matrix, qspec, "rtn", kernels), kernels))
     return partial(Operators(qspec).linear, parts=parts, bias=None)
 
 
@@ -113,7 +113,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Tensor], Layer]] = {
     "fp8, fp8 activations": partial(_ours, "fp8", activations="fp8"),
 }
 FOUR_BIT_PEERS = ["bitsandbytes NF4", "tinygemm int4", "GemLite int4"]
-TARGETS = [
+SPEED_TARGETS = [
     ("int4:128", FOUR_BIT_PEERS, {1: 1.0, 16: 1.4, 128: 1.4, 4096: 1.05}),
     ("nf4", ["bitsandbytes NF4"], {1: 1.3, 16: 2.0, 128: 1.6, 4096: 1.05}),
     ("nf4, column scales", ["bitsandbytes NF4"], {1: 1.3, 16: 2.0, 128: 1.6, 4096: 1.05}),
@@ -138,7 +138,7 @@ def _measure(shape: Shape2) -> dict[str, dict[int, float]]:
 
 
 def _verdicts(latencies: dict[str, dict[int, float]]) -> Iterator[tuple[object, ...]]:
-    for name, peers, targets in TARGETS:
+    for name, peers, targets in SPEED_TARGETS:
         for tokens, target in targets.items():
             time, peer = min((latencies[peer][tokens], peer) for peer in peers)
             ratio = time / latencies[name][tokens]

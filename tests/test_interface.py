@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 import qconvert
 from qconvert import training
-from qconvert.layouts import LAYOUTS
 from qconvert.schemes.presets import PRESETS
+from qconvert.targets import TARGETS
 from qconvert.training.stepping import Options
 from qconvert_cli.main import app
 
@@ -54,7 +54,7 @@ def interface():
             spelled = " ".join([*parameter.opts, *parameter.secondary_opts])
             yield f"qconvert {name} {spelled}" + (" (required)" if parameter.required else f" = {parameter.default}")
     yield f"schemes: {' '.join(PRESETS)}"
-    yield f"layouts: {' '.join(LAYOUTS)}"
+    yield f"layouts: {' '.join(TARGETS)}"
 
 
 def test_names_arguments_and_flags_are_as_pinned():

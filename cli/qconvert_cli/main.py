@@ -12,12 +12,12 @@ import qconvert
 from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.safetensors import DTYPE_NAMES
-from qconvert.layouts import LAYOUTS
 from qconvert.methods import METHODS
 from qconvert.planning.recipe import CalibrationConfig
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.schemes.presets import PRESETS
+from qconvert.targets import TARGETS
 from qconvert_cli import summaries
 from qconvert_cli.options import (
     CALIBRATION,
@@ -131,7 +131,7 @@ def quantize(
     layout: Annotated[
         str | None,
         option(
-            FOR_WHOM, f"The runtime's format: {', '.join(LAYOUTS)}. By default native.", metavar="NAME", offers=LAYOUTS
+            FOR_WHOM, f"The runtime's format: {', '.join(TARGETS)}. By default native.", metavar="NAME", offers=TARGETS
         ),
     ] = None,
     device: Devices = "auto",

@@ -171,7 +171,14 @@ def dequantized(report: Report) -> None:
 
 def schemes(entries: Sequence[SchemeInfo]) -> None:
     rows = [
-        (e.name, f"{e.bits_per_weight:.2f}", f"{e.typical_error:.4f}", ", ".join(e.layouts), e.about) for e in entries
+        (
+            e.name,
+            f"{e.bits_per_weight:.2f}",
+            f"{e.typical_error:.4f}" if e.typical_error else "",
+            ", ".join(e.layouts),
+            e.about,
+        )
+        for e in entries
     ]
     _table(("Scheme", "Bits", "Error", "Layouts", "What it is"), rows, right=(1, 2))
     console().print(

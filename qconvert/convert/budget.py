@@ -85,7 +85,7 @@ def _qspec(job: TensorJob, scheme: str) -> QuantSpec:
 
 
 def _bytes(plan: Plan, job: TensorJob, scheme: str) -> int:
-    return sum(spec.nbytes for spec in plan.layout.parts(job.entry.name, _qspec(job, scheme)).values())
+    return sum(spec.nbytes for spec in plan.target.codec.parts(job.entry.name, _qspec(job, scheme)).values())
 
 
 def _weights(plan: Plan) -> int:

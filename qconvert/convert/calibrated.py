@@ -120,7 +120,7 @@ class _Calibrator:
         device, converter, fold = self._device, self._converter, job.entry.fold
         parts = {key: device.load(converter.staging.placed(target))[0] for key, target in job.outputs.items()}
         with device.computing(job.entry.name) as kernels:
-            weight = converter.layout.read_corrected(job.qspec, parts, kernels)
+            weight = converter.target.codec.read_with_low_rank(job.qspec, parts, kernels)
             rescaling = FoldScales.of(fold, converter.vectors, device.torch) if fold else None
             return decoded_matrix(weight, rescaling, kernels)
 

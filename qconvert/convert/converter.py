@@ -15,7 +15,6 @@ from qconvert.convert.matrices import Chunks, finite_matrix, within_memory
 from qconvert.convert.shared_scales import shared_scale
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels
-from qconvert.layouts import Layout
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import quantize_matrix
@@ -24,6 +23,7 @@ from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.repacking import REPACK
 from qconvert.runtime.device import Device
 from qconvert.schemes.error_bounds import ErrorMetrics
+from qconvert.targets import Target
 from qconvert.weights.measure import Measurement, error_between, judged, row_figures
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
 from qconvert.weights.views import FoldScales
@@ -35,7 +35,7 @@ _SCALE_ROUNDING = 2.0**-8
 @dataclass(frozen=True)
 class Converter:
     device: Device
-    layout: Layout
+    target: Target
     vectors: dict[str, bytes]
     outer_scales: dict[str, float]
     staging: StagedFiles
@@ -57,13 +57,13 @@ class Converter:
         return MethodOptions(
             seed=job.seed if job.entry.rounding == "stochastic" else None,
             outer=None if scale is None else torch.full((1, 1), scale, dtype=torch.float32, device=self.device.torch),
-            optional_low_rank=not self.layout.holds_extras,
+            optional_low_rank=not self.target.holds_extras,
         )
 
     def write(
         self, job: TensorJob, parts: dict[str, Tensor], source_checksum: str, error: ErrorMetrics | None
     ) -> TensorResult:
-        constants = self.layout.constants(job.entry, job.entry.qspec) if job.entry.qspec else {}
+        constants = self.target.codec.constants(job.entry, job.entry.qspec) if job.entry.qspec else {}
         checksums = {}
         for key, target in job.outputs.items():
             with self.staging.writing(target.file, target.offset) as sink:
@@ -98,7 +98,7 @@ class Converter:
     def _chunked(self, chunks: Chunks, kernels: Kernels) -> TensorResult:
         job, entry, staging = chunks.job, chunks.job.entry, self.staging
         fold = FoldScales.of(entry.fold, self.vectors, self.device.torch) if entry.fold else None
-        constants = self.layout.constants(entry, job.qspec)
+        constants = self.target.codec.constants(entry, job.qspec)
         joiners = {key: ChunkJoiner(target) for key, target in job.outputs.items() if key not in constants}
         figures = []
         for weight, measured in quantize_chunks(chunks, fold, kernels, self.method_options(job)):
@@ -139,7 +139,7 @@ class Converter:
             fault = f"far more error in row {measured.ruined_row} than {scheme.name} should give"
         storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
         peak = max(chunk.abs().max().item() for chunk in source)
-        other = "" if self.layout.holds_extras else "Use --layout native, or "
+        other = "" if self.target.holds_extras else "Use --layout native, or "
         raise QConvertError(
             f"{name} would come out with {fault}. Its values reach {peak:.3g}, which {storage} scales cannot hold. "
             f"{other}--skip '{name}'."
@@ -147,6 +147,6 @@ class Converter:
 
     def parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:
         try:
-            return self.layout.write_corrected(weight, kernels)
+            return self.target.codec.write_with_low_rank(weight, kernels)
         except QConvertError as error:
             raise QConvertError(f"{name} cannot be stored: {error}. Use --layout native, or --skip '{name}'.") from None

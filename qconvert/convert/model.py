@@ -17,7 +17,6 @@ from qconvert.convert.options import QuantizeOptions
 from qconvert.convert.resume import ResumeState
 from qconvert.convert.writer import write_output
 from qconvert.formatting import plural
-from qconvert.layouts import LAYOUTS
 from qconvert.planning.jobs import TensorResult
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
@@ -28,6 +27,8 @@ from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport, TensorReport
 from qconvert.runtime.context import RunContext
 from qconvert.schemes.error_bounds import ceiling
+from qconvert.targets import TARGETS
+from qconvert.targets.load_commands import qconvert_lines
 
 if TYPE_CHECKING:
     from qconvert.calibration.runner import SequentialRunner
@@ -67,7 +68,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
     ]
     return QuantizeReport(
         path=destination.path,
-        layout=plan.layout.name,
+        layout=plan.target.name,
         loading=_load_commands(plan, destination.path),
         tensors=tensors,
         notes=[*notes, *_repacking_note(plan, results), *_too_coarse_warning(results)],
@@ -79,7 +80,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
 def default_name(source: str, recipe: Recipe, repacks: bool = False) -> str:
     """The output's name if the user gives none. The scheme is named as the user typed it."""
     scheme = "mixed" if recipe.has_budget else recipe.settings.scheme
-    scheme = scheme or ("repacked" if repacks else scheme_text(recipe.settings, LAYOUTS[recipe.layout]))
+    scheme = scheme or ("repacked" if repacks else scheme_text(recipe.settings, TARGETS[recipe.layout]))
     suffix = "" if recipe.layout == "native" else f"-{recipe.layout}"
     return f"{source}.{scheme.strip().lower().replace(':', '-')}{suffix}"
 
@@ -112,10 +113,10 @@ def _fit_budget(plan: Plan, runner: Callable[[], SequentialRunner], run: RunCont
 
 def _load_commands(plan: Plan, path: Path) -> list[str]:
     """Without a config.json, a checkpoint in another runtime's layout loads only in qconvert."""
-    model, layout = (plan.source.config or {}) if CONFIG in plan.written_files else {}, plan.layout
-    if not (layout.one_file or (CONFIG in plan.written_files and layout.serves(model))):
-        layout = LAYOUTS["native"]
-    return layout.loading(str(path), plan.manifest.entries, model)
+    config, target = (plan.source.config or {}) if CONFIG in plan.written_files else {}, plan.target
+    if target.one_file or (CONFIG in plan.written_files and (target.in_diffusers or "_class_name" not in config)):
+        return target.load_commands(str(path), plan.manifest.entries, config)
+    return qconvert_lines(str(path), config)
 
 
 def _repacking_note(plan: Plan, results: Sequence[TensorResult]) -> list[str]:

@@ -13,11 +13,11 @@ from qconvert.checkpoint.manifest import FOLDER_MANIFEST, conversion_id
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.convert.resume import PREPASS, JournalStep, ResumeState
 from qconvert.fields import Json
-from qconvert.layouts import Layout
 from qconvert.planning.jobs import JobGroup, TensorResult
 from qconvert.planning.plan import Plan
 from qconvert.runtime.context import RunContext, Stage
 from qconvert.runtime.executor import TaskBatch
+from qconvert.targets import Target
 
 if TYPE_CHECKING:
     from qconvert.calibration.runner import SequentialRunner
@@ -52,9 +52,9 @@ def write_output(
             if run.executor.remote:
                 wait_for_copies()  # only one machine may write to a file at a time
                 state.journal.agree({"the calibrating device": runner.device.kind})
-            converter = Converter(runner.device, plan.layout, vectors, scales, staging)
+            converter = Converter(runner.device, plan.target, vectors, scales, staging)
             calibrate(plan, runner, converter, state, stage.advance)
-        convert = partial(_convert, plan.layout, vectors, scales, staging)
+        convert = partial(_convert, plan.target, vectors, scales, staging)
         stage.compute(convert, state.remaining(job for job in plan.jobs if not job.copied))()
         wait_for_copies()
         side_files = dict(zip(plan.copied_files, wait_for_files(), strict=True))
@@ -77,12 +77,12 @@ def _copy(staging: StagedFiles, group: JobGroup) -> list[TensorResult]:
 
 
 def _convert(
-    layout: Layout, vectors: dict[str, bytes], scales: dict[str, float], staging: StagedFiles,
+    target: Target, vectors: dict[str, bytes], scales: dict[str, float], staging: StagedFiles,
     device: Device, group: JobGroup,
 ) -> list[TensorResult]:  # fmt: skip
     from qconvert.convert.converter import Converter
 
-    converter = Converter(device, layout, vectors, scales, staging)
+    converter = Converter(device, target, vectors, scales, staging)
     converter.fix_shared_scale(group.scale_set)
     return [converter.convert(job) for job in group.jobs]
 
@@ -99,7 +99,7 @@ def _write_headers_and_manifest(
     facts = {
         "recipe": plan.resolved_recipe().to_json(),
         **({"calibration": calibration} if calibration else {}),
-        "quantization_config": plan.layout.config(entries),
+        "quantization_config": plan.target.config(entries),
     }
     measurements = {result.entry.name: result.measurements() for result in results}
     staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(facts, side_files, measurements))

@@ -11,7 +11,7 @@ from torch import Tensor
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import explained_os_errors
 from qconvert.kernels.matmul.parts import Parts
-from qconvert.layouts import LAYOUTS
+from qconvert.layouts.native import NATIVE
 from qconvert.nn.matching import Binding
 from qconvert.nn.packed import StackedExperts, cut, pick
 from qconvert.readers.checkpoint import QuantizedCheckpoint
@@ -53,7 +53,7 @@ def _ordinary(reader: TensorReader, binding: Binding) -> Tensor:
 def _parts(reader: TensorReader, entry: ManifestEntry) -> Parts:
     weight = reader.weight(entry)
     with reader.device.computing(entry.name) as kernels:
-        return Parts(**{key: part.contiguous() for key, part in LAYOUTS["native"].write(weight, kernels).items()})
+        return Parts(**{key: part.contiguous() for key, part in NATIVE.write(weight, kernels).items()})
 
 
 def _quantized(reader: TensorReader, binding: Binding) -> dict[str, Tensor]:

@@ -6,12 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorSpec
-from qconvert.fields import Json
-from qconvert.layouts import adapter, packing
-from qconvert.layouts.base import Layout
-from qconvert.models import module_names
+from qconvert.layouts import packing
+from qconvert.layouts.base import Codec
+from qconvert.models.module_names import module_of
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
     from qconvert.weights.quantized import QuantizedWeight
 
 UINT4 = IntGrid(4, signed=False)
-_SCALED_ACTIVATIONS = ("bloom", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2")
 
 
 def _to_words(packed: Tensor, columns: int, kernels: Kernels) -> Tensor:
@@ -37,36 +34,12 @@ def _from_words(words: Tensor, kernels: Kernels) -> Tensor:
     return kernels.pack(codes.contiguous().view(-1, columns), 4)
 
 
-class Awq(Layout):
-    name = "awq"
-    default_scheme = "int4"
-    group_sizes: tuple[int, ...] = (128, 64, 32)
-    adapter_folder: str | None = "adapter"
-    fuses = True
-    version = "gemm"
-
-    def refusal(self, scheme: Scheme) -> str | None:
-        return None if scheme.grid == UINT4 and scheme.grouped else "it holds only grouped int4"
-
-    def adapt(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
+class AwqCodec(Codec):
+    def storable(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         return replace(scheme, scale="F16")
 
-    def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
-        return {"group size": scheme.block}
-
-    def multiples(self, scheme: Scheme) -> Shape2:
-        return 8, min(self.group_sizes)
-
-    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
-        return module_names.stays_float32(tensor.name) or super().leaves(tensor, role, view, scheme)
-
-    def objection(self, model: Json, role: str, scheme: Scheme) -> str | None:
-        if (model_type := model.get("model_type")) in _SCALED_ACTIVATIONS:
-            return f"its runtimes look for scaled activation functions in {model_type}. Use --layout compressed-tensors"
-        return super().objection(model, role, scheme)
-
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
-        module, (rows, columns) = module_names.module_of(name), qspec.shape
+        module, (rows, columns) = module_of(name), qspec.shape
         groups = qspec.scheme.scale_shape(qspec.shape)[1]
         return {
             "qweight": TensorSpec(f"{module}.qweight", "I32", (columns, rows // 8)),
@@ -86,22 +59,3 @@ class Awq(Layout):
     def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         codes, zero = (_from_words(parts[key], kernels) for key in ("qweight", "qzeros"))
         return packing.assembled(qspec, codes, parts["scales"].T, zero)
-
-    def config(self, entries: Sequence[ManifestEntry]) -> Json:
-        return {
-            "quant_method": "awq",
-            "bits": 4,
-            "group_size": next(entry.qspec.scheme.block[1] for entry in entries if entry.qspec),
-            "zero_point": True,
-            "version": self.version,
-            "modules_to_not_convert": module_names.skip_list(entries),
-        }
-
-    def misreading(self, entries: Sequence[ManifestEntry]) -> str | None:
-        return module_names.expert_warning(self.name) if module_names.has_experts(entries) else None
-
-    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
-        lines = [module_names.vllm_line(path, entries, self.adapter_folder)]
-        if not self.misreading(entries):
-            lines += [module_names.pretrained_line(path, model, "gptqmodel"), *adapter.loading(path, entries, self)]
-        return lines

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError
-from qconvert.fields import Json
 from qconvert.layouts import packing
-from qconvert.layouts.awq import Awq
-from qconvert.models import module_names
-from qconvert.schemes.scheme import QuantSpec, Scheme, ceil_div
+from qconvert.layouts.awq import AwqCodec
+from qconvert.models.module_names import module_of
+from qconvert.schemes.scheme import QuantSpec, ceil_div
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,18 +22,9 @@ _GROUPS_STEP = 8
 """Loaders expect scales and shifts to be filled up to a multiple of this many groups."""
 
 
-class AwqV2(Awq):
-    name = "awq-v2"
-    group_sizes = (128,)
-    adapter_folder = None
-    fuses = False
-    version = "gemv_fast"
-
-    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
-        return module_names.fused_expert(tensor.name, self.name) or super().leaves(tensor, role, view, scheme)
-
+class AwqV2Codec(AwqCodec):
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
-        module, (rows, columns) = module_names.module_of(name), qspec.shape
+        module, (rows, columns) = module_of(name), qspec.shape
         groups = ceil_div(qspec.scheme.scale_shape(qspec.shape)[1], _GROUPS_STEP) * _GROUPS_STEP
         return {
             "qweight": TensorSpec(f"{module}.qweight", "I16", (rows // 4, columns)),
@@ -66,8 +55,3 @@ class AwqV2(Awq):
         codes = kernels.unpack(packing.viewed(parts["qweight"], "U8"), 4 * columns, 4)
         codes = codes.view(-1, columns // 64, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4).reshape(rows, columns)
         return packing.assembled(qspec, kernels.pack(codes, 4), scales, kernels.pack(zero.byte().contiguous(), 4))
-
-    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
-        return [
-            module_names.pretrained_line(path, model, "gptqmodel and a GPU", 'dtype="float16"', 'device_map="cuda"')
-        ]

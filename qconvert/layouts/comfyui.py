@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts import packing
-from qconvert.layouts.base import Constant, Layout
-from qconvert.models import module_names
+from qconvert.layouts.base import Codec, Constant
+from qconvert.models.module_names import module_of
 from qconvert.schemes.grids import E2M1, E4M3, E5M2, INT8, Grid
-from qconvert.schemes.presets import PRESETS, ROW, TENSOR
-from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2, ceil_div
+from qconvert.schemes.presets import ROW
+from qconvert.schemes.scheme import QuantSpec, Shape2, ceil_div
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,6 @@ FORMATS: dict[Grid, tuple[str, str]] = {
     E2M1: ("nvfp4", "U8"),
 }
 """For each grid: the format's name, and the dtype of its weight."""
-_OTHER_MODELS = ("first_stage_model.", "vae.", "audio_vae.", "vocoder.", "cond_stage_model.", "conditioner.")
 
 
 def tiled_shape(blocks: Shape2) -> Shape2:
@@ -48,27 +47,7 @@ def untiled(scales: Tensor, blocks: Shape2) -> Tensor:
     return plain[: blocks[0], : blocks[1]]
 
 
-class Comfyui(Layout):
-    name = "comfyui"
-    default_scheme = "fp8:tensor"
-    aliases: ClassVar = {"fp8": "fp8:tensor", "fp8-e5m2": "fp8-e5m2:tensor", "int8": "int8-row"}
-    activations: ClassVar = {"fp8": "fp8:tensor", "int8": "int8-row"}
-    one_file = True
-
-    def refusal(self, scheme: Scheme) -> str | None:
-        blocks = {E4M3: (TENSOR,), E5M2: (TENSOR,), INT8: (TENSOR, ROW)}.get(scheme.grid, ())
-        if scheme == PRESETS["nvfp4"] or (scheme.block in blocks and scheme.scale == "F32"):
-            return None
-        return "it holds fp8 and fp8-e5m2 with one scale a tensor, int8-row, int8-global and nvfp4"
-
-    def multiples(self, scheme: Scheme) -> Shape2:
-        return (16, 16) if scheme.grid == E2M1 else (1, 1)
-
-    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
-        if tensor.name.startswith(_OTHER_MODELS):
-            return "a VAE or CLIP model beside the diffusion model"
-        return super().leaves(tensor, role, view, scheme)
-
+class ComfyuiCodec(Codec):
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         scheme, (rows, columns) = qspec.scheme, qspec.shape
         if scheme.grid == E2M1:
@@ -87,7 +66,7 @@ class Comfyui(Layout):
         if qspec.scheme.grid != E2M1 and not qspec.activations:
             marker["full_precision_matrix_mult"] = True
         text = json.dumps(marker).encode()
-        return {"comfy_quant": Constant(f"{module_names.module_of(entry.name)}.comfy_quant", "U8", (len(text),), text)}
+        return {"comfy_quant": Constant(f"{module_of(entry.name)}.comfy_quant", "U8", (len(text),), text)}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
         scheme, (scale, outer) = weight.scheme, packing.stored_scales(weight)
@@ -108,9 +87,3 @@ class Comfyui(Layout):
             outer = parts["weight_scale_2"].float()
             return packing.assembled(qspec, packing.swapped_nibbles(parts["weight"]), scale, outer=outer)
         return packing.assembled(qspec, packing.from_numbers(parts["weight"], scheme.grid), scale)
-
-    def config(self, entries: Sequence[ManifestEntry]) -> Json:
-        return {}
-
-    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
-        return [f"put {path} in ComfyUI's models/diffusion_models, or models/checkpoints if it holds a VAE too"]

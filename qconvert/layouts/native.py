@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.checkpoint.manifest import FORMAT_VERSION
 from qconvert.containers.safetensors import TensorSpec
-from qconvert.fields import Json
-from qconvert.layouts.base import Layout
-from qconvert.schemes.scheme import ACTIVATIONS, QuantSpec, Scheme, packed_width
+from qconvert.layouts.base import Codec
+from qconvert.schemes.scheme import QuantSpec, Scheme, packed_width
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,19 +20,7 @@ def _scale_dtype(storage: str | Scheme) -> str:
     return "U8" if isinstance(storage, Scheme) or storage == "E8M0" else storage
 
 
-class Native(Layout):
-    name = "native"
-    default_scheme = "nf4"
-    holds_extras = True
-    in_diffusers = True
-    activations: ClassVar = dict.fromkeys(ACTIVATIONS, default_scheme)
-
-    def takes_activations(self, scheme: Scheme, kind: str) -> bool:
-        return True
-
-    def leaves(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme) -> str | None:
-        return None
-
+class NativeCodec(Codec):
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         scheme, (rows, columns) = qspec.scheme, qspec.shape
         down, across = blocks = scheme.scale_shape(qspec.shape)
@@ -79,9 +64,5 @@ class Native(Layout):
             qspec.scheme, qspec.shape, codes, scale, zero, transform, parts.get("up"), parts.get("down")
         )
 
-    def config(self, entries: Sequence[ManifestEntry]) -> Json:
-        return {"quant_method": "qconvert", "format_version": FORMAT_VERSION}
 
-    def loading(self, path: str, entries: Sequence[ManifestEntry], model: Json) -> list[str]:
-        lines = [f"qconvert.from_pretrained({path!r})"] * ("model_type" in model or "_class_name" in model)
-        return [*lines, f"qconvert.load_into(model, {path!r})"]
+NATIVE = NativeCodec()

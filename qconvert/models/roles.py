@@ -11,9 +11,8 @@ from functools import cached_property
 from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED
 from qconvert.containers.safetensors import FLOAT_DTYPES, TensorSpec
 from qconvert.fields import Json
+from qconvert.models.architectures import CONV1D_MODULES, architecture_of
 
-CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-CONV1D_NAMES = r"c_attn|q_attn|c_fc|c_proj"
 _SMALL_CONVOLUTION, _SMALL_SHARE = 2**17, 0.03
 
 
@@ -23,6 +22,7 @@ class ModelInfo:
     def __init__(self, tensors: Mapping[str, TensorSpec], config: Json | None) -> None:
         self.tensors = tensors
         self.config = config or {}
+        self.architecture = architecture_of({"model_type": self.setting("model_type")})
 
     def setting(self, *keys: str) -> object:
         """The first of some config values that is set, at the top or for the text model."""
@@ -39,7 +39,7 @@ class ModelInfo:
         ]
         if known := [rows < columns for rows, columns in widening if rows != columns]:
             return known[0]
-        return self.setting("model_type") in CONV1D_MODELS
+        return self.architecture.conv1d
 
     @cached_property
     def generates_text(self) -> bool:
@@ -125,7 +125,7 @@ def _experts_inputs_first(tensor: TensorSpec, model: ModelInfo) -> bool:
         rows, columns = stack.shape[:0:-1] if _LEADS_BACK(stack, model) else stack.shape[1:]
         if (rows == hidden) != (columns == hidden):
             return rows == hidden
-    return bool(re.match("gpt_oss|llama4|qwen3_vl_moe|aria|openai_privacy_filter", str(model.setting("model_type"))))
+    return model.architecture.experts_inputs_first
 
 
 def _stack_owner(name: str) -> str:
@@ -145,7 +145,7 @@ class Rule:
 _EXPERTS = _named(r"\w*experts?")
 _FUSED_EXPERTS = _all(_axes(3), _named(r"\w*experts?|\w*moe|(in|out)put_linear"))
 _LEADS_BACK = _named(r"(down\w*|out(put)?_(linear|proj)|c_proj|(linear_)?fc2|\w*w2|wo|w_out)([._]weight)?$")
-_CONV1D = _all(_axes(2), _named(CONV1D_NAMES), lambda _, model: model.has_conv1d)
+_CONV1D = _all(_axes(2), _named(CONV1D_MODULES), lambda _, model: model.has_conv1d)
 
 # The first rule that matches decides.
 RULES = (

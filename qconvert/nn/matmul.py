@@ -15,7 +15,7 @@ from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.quantize import kernels_for
 from qconvert.kernels.quantize import reference as torch_kernels
-from qconvert.layouts import LAYOUTS
+from qconvert.layouts.native import NATIVE
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.quantized import QuantizedWeight
@@ -72,7 +72,7 @@ class Matmul:
 
     def _weight(self, parts: Parts) -> QuantizedWeight:
         named = {key: part for key, part in parts._asdict().items() if part is not None}
-        return LAYOUTS["native"].read(self._qspec, named, _kernels_for(self._device))
+        return NATIVE.read(self._qspec, named, _kernels_for(self._device))
 
     def decode(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         if self._kernels and self._expands and dtype in _FLOATS:

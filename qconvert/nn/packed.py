@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.kernels.matmul.parts import Parts
-from qconvert.layouts import LAYOUTS
+from qconvert.layouts.native import NATIVE
 from qconvert.nn.operators import Operators
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme
 from qconvert.weights.quantized import TORCH_DTYPES
@@ -50,7 +50,7 @@ class Piece:
         stack = (len(self.experts),) if self.experts else ()
         return {
             f"{self.key}_{field}": torch.empty(stack + spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta")
-            for field, spec in LAYOUTS["native"].parts(self.key, self.qspec).items()
+            for field, spec in NATIVE.parts(self.key, self.qspec).items()
         }
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorLocation
-from qconvert.layouts import Layout
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
+from qconvert.targets import Target
 
 WAITING_SHARE = 0.25
 """Of a limit, for tensors that are being read or written. The rest is for the one that computes."""
@@ -41,8 +41,8 @@ class Chunking:
         return self.within(min((self.rows or qspec.shape[0]) // 2, _MOST_IN_CHUNK // qspec.shape[1]))
 
 
-def chunking_for(source: TensorLocation, entry: ManifestEntry, layout: Layout, limit: int | None) -> Chunking:
-    qspec, whole = entry.qspec, Chunking(0, _step(source, entry, layout))
+def chunking_for(source: TensorLocation, entry: ManifestEntry, target: Target, limit: int | None) -> Chunking:
+    qspec, whole = entry.qspec, Chunking(0, _step(source, entry, target))
     if qspec is None or not whole.step or entry.rounding == CALIBRATED:
         return whole
     fitting = math.inf if limit is None else limit * (1 - WAITING_SHARE) / bytes_per_weight(source, qspec)
@@ -51,13 +51,13 @@ def chunking_for(source: TensorLocation, entry: ManifestEntry, layout: Layout, l
     return whole.within(int(min(fitting, _MOST_IN_CHUNK)) // qspec.shape[1])
 
 
-def _step(source: TensorLocation, entry: ManifestEntry, layout: Layout) -> int:
+def _step(source: TensorLocation, entry: ManifestEntry, target: Target) -> int:
     if (qspec := entry.qspec) is None or qspec.rank or isinstance(source, QuantizedTensor):
         return 0
     height, nested = qspec.scheme.block[0], qspec.scheme.scale
     # A block that spans all rows is fitted beforehand, and so does not bind them together.
     band = 1 if height == WHOLE else height * (abs(nested.block[0]) if isinstance(nested, Scheme) else 1)
-    step = math.lcm(band, 1 if layout.holds_extras else _PACKED_ROWS)
+    step = math.lcm(band, 1 if target.holds_extras else _PACKED_ROWS)
     return step if step < qspec.shape[0] else 0
 
 

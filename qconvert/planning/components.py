@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import QConvertError, nearest
-from qconvert.layouts import LAYOUTS
 from qconvert.planning.recipe import Override, Recipe
 from qconvert.planning.selection import SKIPPED, Names
+from qconvert.targets import TARGETS
 
 _BY_DEFAULT = re.compile(r"(^|_)(unet|transformer|prior|controlnet|text_encoder)(_\d+)?$|^decoder$")
 """Denoisers and text encoders hold nearly all of the bytes. An autoencoder is small, and its errors show."""
@@ -50,10 +50,10 @@ def _addressed(glob: str, models: Mapping[str, Checkpoint]) -> list[str]:
 
 
 def _check(recipe: Recipe) -> None:
-    layout, way_out = LAYOUTS[recipe.layout], "or give the folder of one component."
-    if not layout.in_diffusers:
-        known = " or ".join(name for name, other in LAYOUTS.items() if other.in_diffusers)
-        raise QConvertError(f"diffusers loads no pipeline in the {layout.name} layout. Use --layout {known}, {way_out}")
+    target, way_out = TARGETS[recipe.layout], "or give the folder of one component."
+    if not target.in_diffusers:
+        known = " or ".join(name for name, other in TARGETS.items() if other.in_diffusers)
+        raise QConvertError(f"diffusers loads no pipeline in the {target.name} layout. Use --layout {known}, {way_out}")
     if recipe.target_size is not None:
         raise QConvertError(f"--target-size is for one model, and a pipeline has several. Use --target-bits, {way_out}")
     if recipe.calibration:

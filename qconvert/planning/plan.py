@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qconvert.checkpoint.entry import KEPT_PART, PLACEHOLDER_CHECKSUM, ManifestEntry, Part
+from qconvert.checkpoint.entry import PLACEHOLDER_CHECKSUM, ManifestEntry, Part
 from qconvert.checkpoint.folder import index_bytes, left_behind
 from qconvert.checkpoint.manifest import Manifest
 from qconvert.checkpoint.source import CONFIG, Checkpoint
@@ -13,7 +13,6 @@ from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.containers.files import checksum, json_bytes, require_listable
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, build_header
 from qconvert.errors import QConvertError
-from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo
 from qconvert.planning.chunking import WAITING_SHARE, chunking_for
@@ -23,6 +22,7 @@ from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import Choice, choose, scheme_text
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.schemes.scheme import QuantSpec, Scheme
+from qconvert.targets import TARGETS, Target, adapter
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Plan:
     max_memory: int | None = None
 
     @property
-    def layout(self) -> Layout:
-        return LAYOUTS[self.recipe.layout]
+    def target(self) -> Target:
+        return TARGETS[self.recipe.layout]
 
     @property
     def weights_bytes(self) -> int:
@@ -76,7 +76,7 @@ class Plan:
         """The recipe with its defaults spelled out, so that it means the same to later releases."""
         if self.repacks:
             return self.recipe
-        defaults = Settings(scheme_text(self.recipe.settings, self.layout), method=DEFAULT_METHOD, rounding="nearest")
+        defaults = Settings(scheme_text(self.recipe.settings, self.target), method=DEFAULT_METHOD, rounding="nearest")
         return replace(self.recipe, settings=defaults.under(self.recipe.settings))
 
     def headers(self, manifest: Manifest) -> dict[Path, bytes]:
@@ -91,30 +91,19 @@ class Plan:
         return headers
 
 
-def stored_specs(entry: ManifestEntry, layout: Layout) -> dict[str, TensorSpec]:
-    if (qspec := entry.qspec) is None:
-        return {KEPT_PART: entry.source}
-    return {**layout.parts(entry.name, qspec), **layout.constants(entry, qspec), **adapter_specs(entry, layout)}
-
-
-def adapter_specs(entry: ManifestEntry, layout: Layout) -> dict[str, TensorSpec]:
-    """Those of `stored_specs` that lie in the adapter's file, and not in the record's shard."""
-    return adapter.parts(entry.name, entry.qspec, layout) if entry.qspec else {}
-
-
 def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None) -> Plan:
-    layout, model = LAYOUTS[recipe.layout], ModelInfo(source.tensors, source.config)
+    target, model = TARGETS[recipe.layout], ModelInfo(source.tensors, source.config)
     choices, notes = choose(model, recipe)
-    smoothing = SmoothingPlan() if layout.holds_extras else plan_smoothing(model, choices, source.is_folder)
+    smoothing = SmoothingPlan() if target.holds_extras else plan_smoothing(model, choices, source.is_folder)
     headers, names = source.shards, source.shard_names()
-    if layout.one_file:
+    if target.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
-    entries, specs = _records(headers, choices, smoothing, layout)
+    entries, specs = _records(headers, choices, smoothing, target)
 
-    in_adapter = [spec for entry in entries for spec in adapter_specs(entry, layout).values()]
-    adapter_file = adapter.place(layout, adapter.WEIGHTS) if in_adapter else ""
+    in_adapter = [spec for entry in entries for spec in target.adapter_specs(entry).values()]
+    adapter_file = target.adapter_path(adapter.WEIGHTS) if in_adapter else ""
     blank_folds = {name: bytes(4 * length) for name, length in smoothing.lengths.items()}
-    manifest = Manifest(layout.name, names, PLACEHOLDER_CHECKSUM, entries, blank_folds, adapter_file)
+    manifest = Manifest(target.name, names, PLACEHOLDER_CHECKSUM, entries, blank_folds, adapter_file)
     placed: dict[str, TensorLocation] = {}
 
     def shard(
@@ -135,20 +124,21 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
         targets = {key: placed[part.name] for key, part in entry.parts.items()}
         seed = int(checksum(f"{recipe.seed} {entry.name}".encode()), 16) % 2**31
         tensor = source.tensors[entry.name]
-        chunking = chunking_for(tensor, entry, layout, max_memory)
+        chunking = chunking_for(tensor, entry, target, max_memory)
         jobs.append(TensorJob(tensor, entry, targets, choices[entry.name], seed, chunking))
 
     written = _written_files(source, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
     require_listable(source.path, copied)
-    notes += [*_notes_on_files(source, layout, written), *smoothing.notes]
-    notes += filter(None, [layout.misreading(entries)])
-    shared = shared_scale_sets(jobs, layout)
+    notes += [*_notes_on_files(source, target, written), *smoothing.notes]
+    if refusal := target.check_model(entries):
+        notes.append(f"WARNING: {refusal.reason}")
+    shared = shared_scale_sets(jobs, target)
     return Plan(source, recipe, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory)
 
 
 def _records(
-    headers: Sequence[Header], choices: Mapping[str, Choice], smoothing: SmoothingPlan, layout: Layout
+    headers: Sequence[Header], choices: Mapping[str, Choice], smoothing: SmoothingPlan, target: Target
 ) -> tuple[list[ManifestEntry], dict[str, dict[str, TensorSpec]]]:
     entries: list[ManifestEntry] = []
     specs: dict[str, dict[str, TensorSpec]] = {}
@@ -159,7 +149,7 @@ def _records(
             c = choices[name]
             spec, qspec = TensorSpec(name, tensor.dtype, tensor.shape), c.qspec and _labelled(c.qspec, namesakes)
             entry = ManifestEntry(spec, index, c.role, {}, qspec, c.kept, c.view, c.rounding, smoothing.folds.get(name))
-            specs[name] = stored_specs(entry, layout)
+            specs[name] = target.stored_specs(entry)
             entries.append(replace(entry, parts={key: Part(part.name) for key, part in specs[name].items()}))
             for part in specs[name].values():
                 if (owner := owners.setdefault(part.name, name)) != name:
@@ -179,30 +169,30 @@ def _labelled(qspec: QuantSpec, namesakes: dict[str, list[Scheme]]) -> QuantSpec
 
 
 def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shard]) -> dict[str, bytes]:
-    layout, written = LAYOUTS[manifest.layout], {}
+    target, written = TARGETS[manifest.layout], {}
     if manifest.shards and source.config is not None:
-        written[CONFIG] = json_bytes(source.config | {"quantization_config": layout.config(manifest.entries)})
+        written[CONFIG] = json_bytes(source.config | {"quantization_config": target.config(manifest.entries)})
     if manifest.shards and source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
     if manifest.adapter:
         way_out = "Drop --rank, or use --layout native."
         if not source.is_folder:
-            raise QConvertError(f"--layout {layout.name} puts --rank in a LoRA adapter, in a model's folder. {way_out}")
+            raise QConvertError(f"--layout {target.name} puts --rank in a LoRA adapter, in a model's folder. {way_out}")
         if manifest.adapter in source.side_files:
             raise QConvertError(f"{source.path} has a LoRA adapter where --rank would put one. {way_out}")
-        written[adapter.place(layout, adapter.CONFIG)] = json_bytes(adapter.config(manifest.entries))
+        written[target.adapter_path(adapter.CONFIG)] = json_bytes(adapter.config(manifest.entries))
     return written
 
 
-def _notes_on_files(source: Checkpoint, layout: Layout, written: Mapping[str, bytes]) -> Iterator[str]:
-    if layout.one_file:
+def _notes_on_files(source: Checkpoint, target: Target, written: Mapping[str, bytes]) -> Iterator[str]:
+    if target.one_file:
         if "_diffusers_version" in (source.config or {}):
             yield "The tensors keep diffusers' names. ComfyUI loads a quantized model only under its own."
         return
-    if CONFIG not in written and not layout.holds_extras:
+    if CONFIG not in written and not target.holds_extras:
         yield "Runtimes need a config.json: convert the model's folder, or copy the manifest's quantization_config."
-    if not layout.serves(source.config or {}):
-        yield f"WARNING: diffusers does not load the {layout.name} layout; only qconvert will. It loads --layout bnb."
+    if "_class_name" in (source.config or {}) and not target.in_diffusers:
+        yield f"WARNING: diffusers does not load the {target.name} layout; only qconvert will. It loads --layout bnb."
     yield from left_behind(source.old_weights)
 
 

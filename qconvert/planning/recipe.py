@@ -15,11 +15,11 @@ from qconvert.checkpoint.entry import ROUNDINGS
 from qconvert.containers.files import read_text
 from qconvert.errors import QConvertError, nearest
 from qconvert.fields import Json
-from qconvert.layouts import LAYOUTS
 from qconvert.methods import METHODS
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
 from qconvert.schemes.scheme import ACTIVATIONS, Scheme
+from qconvert.targets import TARGETS
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -121,14 +121,14 @@ class Recipe:
     calibration: CalibrationConfig | None = None
 
     def __post_init__(self) -> None:
-        check_option("layout", self.layout, str, among=LAYOUTS)
+        check_option("layout", self.layout, str, among=TARGETS)
         check_option("seed", self.seed, int, low=0)
         check_option("target_bits", self.target_bits, float, low=1)
         if self.target_bits is not None and self.target_size is not None:
             raise QConvertError("Give --target-bits or --target-size, not both.")
         if self.has_budget and (self.settings.scheme or self.settings.group_size):
             raise QConvertError("A budget picks schemes and group sizes itself. Drop yours, or pin tensors with --set.")
-        if self.has_budget and not LAYOUTS[self.layout].holds_extras:
+        if self.has_budget and not TARGETS[self.layout].holds_extras:
             raise QConvertError(
                 f"A budget mixes schemes, which --layout {self.layout} cannot hold. Use --layout native."
             )

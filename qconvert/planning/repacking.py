@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.layouts import LAYOUTS, Layout
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.module_names import fused_into
 from qconvert.models.roles import ModelInfo, rule_for
@@ -12,6 +11,7 @@ from qconvert.planning.recipe import Recipe
 from qconvert.schemes.grids import E2M1, IntGrid
 from qconvert.schemes.presets import GROUP, ROW, TENSOR, named, parse_scheme
 from qconvert.schemes.scheme import QuantSpec, Scheme
+from qconvert.targets import TARGETS, Target
 
 REPACK = "repack"
 """The method of a tensor that keeps its codes."""
@@ -22,12 +22,12 @@ def repacked_qspecs(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, QuantSp
 
     There are none if the source must be rounded again.
     """
-    layout = LAYOUTS[recipe.layout]
+    target = TARGETS[recipe.layout]
     encoded = [tensor for tensor in model.tensors.values() if isinstance(tensor, QuantizedTensor)]
     qspecs: dict[str, QuantSpec | str] = {}
     for tensor in encoded:
-        if (qspec := _recast(tensor, rule_for(tensor, model).role, layout, recipe.settings.activations)) is None:
-            why = f"--layout {layout.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is"
+        if (qspec := _recast(tensor, rule_for(tensor, model).role, target, recipe.settings.activations)) is None:
+            why = f"--layout {target.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is"
             return {}, [rounded_again(why)]
         qspecs[tensor.name] = qspec
     if encoded and all(isinstance(qspec, str) for qspec in qspecs.values()):
@@ -48,27 +48,28 @@ def _suits(recipe: Recipe, scheme: Scheme) -> bool:
         return False
     if asked.scheme is None:
         return asked.group_size in (None, scheme.block[1])
-    text = LAYOUTS[recipe.layout].aliases.get(asked.scheme, asked.scheme)
+    text = TARGETS[recipe.layout].aliases.get(asked.scheme, asked.scheme)
     wanted = parse_scheme(text, asked.group_size, recipe.custom_schemes())
     any_group = wanted.block == GROUP and ":" not in text and not asked.group_size
     return wanted.grid == scheme.grid and (wanted.block == scheme.block or (any_group and scheme.grouped))
 
 
-def _recast(tensor: QuantizedTensor, role: str, layout: Layout, activations: str | None) -> QuantSpec | str | None:
-    if (qspec := tensor.qspec) is None or (qspec.rank and not layout.holds_extras):
+def _recast(tensor: QuantizedTensor, role: str, target: Target, activations: str | None) -> QuantSpec | str | None:
+    if (qspec := tensor.qspec) is None or (qspec.rank and not target.holds_extras):
         return None
     # Servers misread unequal scales of scales. Plain ones they reconcile, at no more loss than rounding again here.
-    if layout.shares_tensor_scale(qspec.scheme) and isinstance(qspec.scheme.scale, Scheme) and fused_into(tensor.name):
+    if target.shares_tensor_scale(qspec.scheme) and isinstance(qspec.scheme.scale, Scheme) and fused_into(tensor.name):
         return None
     for scheme in _equivalents(qspec.scheme):
         kind = activations or qspec.activations
-        if kind == "none" or (kind and not activations and not layout.takes_activations(scheme, kind)):
+        if kind == "none" or (kind and not activations and target.check_activations(scheme, kind)):
             kind = None
         repack = replace(qspec, scheme=named(scheme), activations=kind)
-        if layout.holds(ManifestEntry(tensor, 0, role, {}, repack, view=tensor.view)):
+        if target.accepts(ManifestEntry(tensor, 0, role, {}, repack, view=tensor.view)):
             return repack
-    held = (scheme for scheme in _equivalents(qspec.scheme) if not layout.refusal(scheme))
-    return next((layout.leaves(tensor, role, tensor.view, scheme) for scheme in held), None)
+    held = (scheme for scheme in _equivalents(qspec.scheme) if not target.check_scheme(scheme))
+    refusal = next((target.check_tensor(tensor, role, tensor.view, scheme, {}) for scheme in held), None)
+    return refusal.reason if refusal and not refusal.fatal else None
 
 
 def _equivalents(scheme: Scheme) -> Iterator[Scheme]:

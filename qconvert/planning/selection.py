@@ -10,7 +10,6 @@ from qconvert.checkpoint.entry import ROWS_FIRST, matrix_shape
 from qconvert.containers.safetensors import TensorLocation, TensorSpec
 from qconvert.errors import QConvertError, nearest
 from qconvert.formatting import plural
-from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.models.roles import ModelInfo, rule_for, view_for
@@ -20,6 +19,7 @@ from qconvert.planning.repacking import REPACK, repacked_qspecs, rounded_again
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
+from qconvert.targets import TARGETS, Target, adapter
 
 SKIPPED = "skipped on request"
 HADAMARD_RUN = 64
@@ -78,17 +78,17 @@ class Names:
 
 def choose(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
     """A choice for each tensor, and notes for the user."""
-    layout, custom = LAYOUTS[recipe.layout], recipe.custom_schemes()
+    target, custom = TARGETS[recipe.layout], recipe.custom_schemes()
     fates, notes = repacked_qspecs(model, recipe)
     choices, own = _by_name(model, recipe, fates)
     repacked = {name: qspec for name, qspec in fates.items() if isinstance(qspec, QuantSpec) and name not in own}
     rounded = [name for name, choice in choices.items() if not choice.kept and name not in repacked]
     wanted = {name: recipe.settings.under(own.get(name, Settings())) for name in rounded}
-    schemes = {settings: _scheme(settings, layout, custom) for settings in dict.fromkeys(wanted.values())}
-    for alias in sorted(layout.aliases.keys() & {settings.scheme for settings in schemes}):
-        notes.append(f"In the {layout.name} layout, {alias} means {layout.aliases[alias]}.")
+    schemes = {settings: _scheme(settings, target, custom) for settings in dict.fromkeys(wanted.values())}
+    for alias in sorted(target.aliases.keys() & {settings.scheme for settings in schemes}):
+        notes.append(f"In the {target.name} layout, {alias} means {target.aliases[alias]}.")
 
-    _leave_out(choices, {name: schemes[settings] for name, settings in wanted.items()}, model, layout)
+    _leave_out(choices, {name: schemes[settings] for name, settings in wanted.items()}, model, target)
     wanted = {name: settings for name, settings in wanted.items() if not choices[name].kept}
     notes += _assign_qspecs(choices, wanted, schemes, recipe)
     for name, qspec in repacked.items():
@@ -96,21 +96,24 @@ def choose(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, Choice], list[st
             choices[name] = replace(choices[name], qspec=qspec, method=REPACK)
     if again := len(wanted.keys() & fates.keys()):
         notes.append(rounded_again(f"a budget or an override chose for {plural(again, 'tensor')}"))
-    _check(choices, model, layout)
+    _check(choices, model, target)
     if recipe.calibration and not recipe.has_budget and all(c.rounding != CALIBRATED for c in choices.values()):
         raise QConvertError("No tensor would use the calibration. Drop it, or use --method search, awq or gptq.")
     return {name: c if c.qspec else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
 
 
-def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model: ModelInfo, layout: Layout) -> None:
+def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model: ModelInfo, target: Target) -> None:
     """Keep what the layout's runtimes need in floats, and what they fuse with that."""
     for name, scheme in schemes.items():
         choice = choices[name]
-        if why := layout.leaves(choice.tensor, choice.role, choice.view, scheme):
+        refusal = target.check_tensor(choice.tensor, choice.role, choice.view, scheme, model.config)
+        if refusal and not refusal.fatal:
             if rule_for(choice.tensor, model).kept:  # so it was asked for by name
-                raise QConvertError(f"--layout {layout.name} cannot hold {name}: {why}. Use --layout native.")
-            choices[name] = replace(choice, kept=why)
-    for names in fused_sets(choices, layout):
+                raise QConvertError(
+                    f"--layout {target.name} cannot hold {name}: {refusal.reason}. Use --layout native."
+                )
+            choices[name] = replace(choice, kept=refusal.reason)
+    for names in fused_sets(choices, target):
         if any(choices[name].kept not in (None, SKIPPED) for name in names):
             choices |= {n: replace(choices[n], kept=choices[n].kept or "fused with a kept layer") for n in names}
 
@@ -123,12 +126,12 @@ def _assign_qspecs(
     for name, settings in wanted.items():
         explicit = bool(settings.group_size) or ":" in (settings.scheme or "")
         sharing[schemes[settings], schemes[settings].name, explicit].append(choices[name])
-    layout = LAYOUTS[recipe.layout]
+    target = TARGETS[recipe.layout]
     notes, shapes = [], [choices[name].shape for name in wanted]
     dtype = next((choices[name].tensor.dtype for name in wanted), "")
     for (scheme, _, explicit), group in sharing.items():
-        scheme, remarks = settle_group(layout, scheme, explicit, {c.tensor.name: c.shape[1] for c in group})
-        scheme = layout.adapt(layout.preferred(scheme, dtype), shapes)
+        scheme, remarks = settle_group(target, scheme, explicit, {c.tensor.name: c.shape[1] for c in group})
+        scheme = target.codec.storable(target.with_runtime_scales(scheme, dtype), shapes)
         choices |= {c.tensor.name: _quantized(c, wanted[c.tensor.name], scheme, recipe) for c in group}
         notes += remarks
     return notes
@@ -176,53 +179,52 @@ def _by_name(
     return choices, own
 
 
-def scheme_text(settings: Settings, layout: Layout) -> str:
+def scheme_text(settings: Settings, target: Target) -> str:
     """The scheme that was asked for, as the layout understands it, or else the layout's usual one."""
-    text = settings.scheme or layout.activations.get(settings.activations or "", layout.default_scheme)
-    return layout.aliases.get(text, text)
+    text = settings.scheme or target.activations.get(settings.activations or "", target.default_scheme)
+    return target.aliases.get(text, text)
 
 
-def _scheme(settings: Settings, layout: Layout, custom: Mapping[str, Scheme]) -> Scheme:
-    text, flag = scheme_text(settings, layout), f"--layout {layout.name}"
+def _scheme(settings: Settings, target: Target, custom: Mapping[str, Scheme]) -> Scheme:
+    text, flag = scheme_text(settings, target), f"--layout {target.name}"
     scheme = parse_scheme(text, settings.group_size, custom)
-    if why := layout.refusal(scheme):
+    if refusal := target.check_scheme(scheme):
         raise QConvertError(
-            f"{flag} cannot hold {scheme.name}: {why}. Use -s {layout.default_scheme}, or --layout native."
+            f"{flag} cannot hold {scheme.name}: {refusal.reason}. Use -s {target.default_scheme}, or --layout native."
         )
     if settings.group_size and text != settings.scheme and not scheme.grouped:
         raise QConvertError(f"A group size does not apply to {text}, which {flag} takes here. Drop --group-size.")
-    if settings.hadamard and not layout.holds_extras:
+    if settings.hadamard and not target.holds_extras:
         raise QConvertError(f"{flag} has no place for --hadamard. Drop it, or use --layout native.")
-    if settings.rank and not layout.holds_extras and layout.adapter_folder is None:
+    if settings.rank and not target.holds_extras and target.adapter_folder is None:
         raise QConvertError(f"{flag} has no place for --rank. Drop it, or use --layout native.")
-    if (kind := settings.activations) and kind != "none" and not layout.takes_activations(scheme, kind):
-        way_out = f"Use -s {layout.activations[kind]}" if kind in layout.activations else "Drop it"
-        raise QConvertError(
-            f"{flag} has no place for --activations {kind} with {scheme.name}. {way_out}, or use --layout native."
-        )
+    if (kind := settings.activations) and kind != "none" and (refusal := target.check_activations(scheme, kind)):
+        raise QConvertError(f"{flag} {refusal.reason}, or use --layout native.")
     return scheme
 
 
-def _check(choices: Mapping[str, Choice], model: ModelInfo, layout: Layout) -> None:
+def _check(choices: Mapping[str, Choice], model: ModelInfo, target: Target) -> None:
     if not any(choice.qspec for choice in choices.values()):
         largest = sorted(model.tensors.values(), key=lambda tensor: -tensor.nbytes)[:3]
         reasons = "; ".join(f"{t.name}: {choices[t.name].kept}" for t in largest) or "there are no tensors"
-        way_out = "--set GLOB=SCHEME picks tensors by name" + ("" if layout.holds_extras else ", in --layout native")
+        way_out = "--set GLOB=SCHEME picks tensors by name" + ("" if target.holds_extras else ", in --layout native")
         raise NothingQuantizedError(f"Nothing would be quantized ({reasons}). {way_out}.")
     for name, choice in choices.items():
         if not choice.qspec:
             continue
-        if why := layout.objection(model.config, choice.role, choice.qspec.scheme):
-            raise QConvertError(f"--layout {layout.name} cannot hold {name} as {choice.qspec.scheme.name}: {why}.")
-        if adapter.parts(name, choice.qspec, layout) and (why := adapter.objection(name, model.config)):
+        if refusal := target.check_tensor(choice.tensor, choice.role, choice.view, choice.qspec.scheme, model.config):
             raise QConvertError(
-                f"--layout {layout.name} puts --rank in a LoRA adapter, and {why}. Drop it, or use --layout native."
+                f"--layout {target.name} cannot hold {name} as {choice.qspec.scheme.name}: {refusal.reason}."
             )
-    check_alike(layout, {name: choice.qspec for name, choice in choices.items()})
+        if choice.qspec.rank and not target.holds_extras and (why := adapter.missed_by_peft(name, model.config)):
+            raise QConvertError(
+                f"--layout {target.name} puts --rank in a LoRA adapter, and {why}. Drop it, or use --layout native."
+            )
+    check_alike(target, {name: choice.qspec for name, choice in choices.items()})
 
 
 def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recipe) -> Choice:
-    shape, method, layout = choice.shape, METHODS[settings.method or DEFAULT_METHOD], LAYOUTS[recipe.layout]
+    shape, method, target = choice.shape, METHODS[settings.method or DEFAULT_METHOD], TARGETS[recipe.layout]
     balance, rounding = settings.balance, settings.rounding or "nearest"
     if rounding == "stochastic" and method.calibration == "required":
         raise QConvertError(f"Stochastic rounding would undo what the method {method.name} gains. Drop one of the two.")
@@ -236,12 +238,12 @@ def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recip
         balance = bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
     multiplies = choice.role not in ("embedding", "convolution")
     # Runtimes fuse experts, which puts them out of an adapter's reach.
-    adaptable = layout.holds_extras or ".experts." not in choice.tensor.name
+    adaptable = target.holds_extras or ".experts." not in choice.tensor.name
     qspec = QuantSpec(
         scheme,
         shape,
         rank=min(settings.rank or 0, *shape) if adaptable else 0,
-        column_scale=balance and layout.holds_extras,
+        column_scale=balance and target.holds_extras,
         hadamard=HADAMARD_RUN if settings.hadamard else 0,
         activations=settings.activations if multiplies and settings.activations != "none" else None,
     )

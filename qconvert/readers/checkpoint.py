@@ -28,14 +28,13 @@ from qconvert.containers.files import contained, read_json, stream, whole_file
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, is_pickle, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
-from qconvert.layouts import LAYOUTS, Layout, adapter
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import Importer
 from qconvert.models.roles import ModelInfo, rule_for
-from qconvert.planning.plan import adapter_specs, stored_specs
 from qconvert.readers.detection import THIRD_PARTY_CONFIG_FILES, detect_third_party
 from qconvert.reports.report import Problem, TensorReport
 from qconvert.schemes.error_bounds import ErrorMetrics
+from qconvert.targets import TARGETS, Target, adapter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +53,7 @@ class NotQuantizedError(QConvertError):
 @dataclass
 class QuantizedCheckpoint:
     path: Path
-    layout: Layout | Importer = LAYOUTS["native"]
+    layout: Target | Importer = TARGETS["native"]
     third_party: Checkpoint | None = None
     """If another tool wrote it: the ordinary checkpoint that it stands for."""
     encoded: dict[str, QuantizedTensor] = field(default_factory=dict)
@@ -82,7 +81,7 @@ class QuantizedCheckpoint:
         """The folder's other files that make sense only beside the quantized weights."""
         if isinstance(self.layout, Importer):
             return list(THIRD_PARTY_CONFIG_FILES)
-        return [adapter.place(self.layout, name) for name in (adapter.WEIGHTS, adapter.CONFIG) if self.adapter]
+        return [self.layout.adapter_path(name) for name in (adapter.WEIGHTS, adapter.CONFIG) if self.adapter]
 
     def input_files(self, side_files: Iterable[str]) -> InputFiles:
         """Its weights files, its config, and these other files of its folder."""
@@ -93,7 +92,7 @@ class QuantizedCheckpoint:
         if isinstance(self.layout, Importer):
             return self.encoded[entry.name].weight(parts, kernels)
         assert entry.qspec is not None
-        return self.layout.read_corrected(entry.qspec, parts, kernels)
+        return self.layout.codec.read_with_low_rank(entry.qspec, parts, kernels)
 
     def side_file_problems(self) -> Iterator[Problem]:
         """What has become of the folder's other files since the conversion. Loading does not depend on them."""
@@ -264,9 +263,9 @@ def _open_shard(file: Path, converted: QuantizedCheckpoint) -> tuple[Header, Man
     except IntegrityError as error:
         converted.problems.append(Problem("damaged", str(error)))
         return None
-    if manifest.layout not in LAYOUTS:
+    if manifest.layout not in TARGETS:
         raise QConvertError(f"{file} has the layout '{manifest.layout}', which is unknown here. Upgrade qconvert.")
-    converted.layout = LAYOUTS[manifest.layout]
+    converted.layout = TARGETS[manifest.layout]
     return header, manifest
 
 
@@ -287,14 +286,14 @@ def _open_adapter(file: Path, manifest: Manifest, converted: QuantizedCheckpoint
 
 def _take_records(header: Header, manifest: Manifest, converted: QuantizedCheckpoint) -> Iterator[Problem]:
     """Match the file's tensors to its records, and keep the records that are whole."""
-    unclaimed, layout = dict(header.tensors), LAYOUTS[manifest.layout]
+    unclaimed, layout = dict(header.tensors), TARGETS[manifest.layout]
     for entry in manifest.entries:
-        specs, found = stored_specs(entry, layout) if layout.holds(entry) else {}, {}
+        specs, found = layout.stored_specs(entry) if layout.accepts(entry) else {}, {}
         named = {key: part.name for key, part in entry.parts.items()}
         if not specs or named != {key: spec.name for key, spec in specs.items()}:
             yield Problem("damaged", f"{header.file} describes {entry.name} wrongly.", entry.name)
             continue
-        in_adapter = adapter_specs(entry, layout)
+        in_adapter = layout.adapter_specs(entry)
         for key, spec in specs.items():
             if (home := converted.adapter if key in in_adapter else header) is None:
                 continue  # named already

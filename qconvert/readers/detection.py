@@ -14,7 +14,7 @@ from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import IMPORTERS, Importer, TensorStore
-from qconvert.models.roles import CONV1D_MODELS, CONV1D_NAMES
+from qconvert.models.architectures import CONV1D_MODULES, architecture_of
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _CONFIG_FILES = {"quantization_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -53,7 +53,7 @@ def detect_third_party(checkpoint: Checkpoint) -> tuple[Importer, Checkpoint] | 
 
     config = checkpoint.config or {}
     dtype = _model_dtype(store.tensors, config)
-    conv1d = importer.transposes_conv1d and config.get("model_type") in CONV1D_MODELS
+    conv1d = importer.transposes_conv1d and architecture_of(config).conv1d
     tensors = {**store.tensors, **{tensor.name: _settled(tensor, dtype, conv1d) for tensor in found}}
     ordinary = with_tensors(checkpoint, tensors, THIRD_PARTY_CONFIG_FILES)
     shards = (
@@ -136,6 +136,6 @@ def _model_dtype(tensors: Mapping[str, TensorLocation], config: Json) -> str:
 
 
 def _settled(tensor: QuantizedTensor, dtype: str, conv1d: bool) -> QuantizedTensor:
-    if conv1d and re.search(rf"(^|\.)({CONV1D_NAMES})\.weight$", tensor.name):
+    if conv1d and re.search(rf"(^|\.)({CONV1D_MODULES})\.weight$", tensor.name):
         tensor = replace(tensor, shape=tensor.shape[::-1], view=TRANSPOSED)
     return replace(tensor, dtype=dtype)

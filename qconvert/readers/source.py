@@ -5,10 +5,10 @@ from qconvert.checkpoint.manifest import KEY
 from qconvert.checkpoint.source import Checkpoint, PathLike, open_checkpoint
 from qconvert.containers.files import ChecksummedLocation
 from qconvert.containers.safetensors import TensorLocation
-from qconvert.layouts import Layout
 from qconvert.layouts.quantized_tensor import KnownFormat, QuantizedTensor
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.detection import detect_third_party, with_tensors
+from qconvert.targets import Target
 
 
 def open_source(where: PathLike) -> Checkpoint:
@@ -31,7 +31,7 @@ def _stored(converted: QuantizedCheckpoint, entry: ManifestEntry) -> TensorLocat
     }
     if entry.qspec is None:
         return parts[KEPT_PART]
-    assert isinstance(converted.layout, Layout)
+    assert isinstance(converted.layout, Target)
     source, file = entry.source, converted.headers[entry.shard].file
-    coding = KnownFormat(entry.qspec, converted.layout.read_corrected)
+    coding = KnownFormat(entry.qspec, converted.layout.codec.read_with_low_rank)
     return QuantizedTensor(source.name, source.dtype, source.shape, file, -1, parts, coding, entry.view)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from qconvert.layouts import LAYOUTS, Layout
 from qconvert.schemes.grids import DYNAMIC, FP4, NF4, FloatGrid, Grid, IntGrid
-from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import WHOLE, Scheme
+from qconvert.targets import TARGETS, Target
 
 WIDTH = 4096
 
@@ -26,7 +26,8 @@ _TABLES: dict[Grid, str] = {NF4: "NormalFloat table", FP4: "bitsandbytes' FP4 ta
 class SchemeInfo:
     name: str
     bits_per_weight: float
-    typical_error: float
+    typical_error: float | None
+    """None for a scheme that has not been measured."""
     layouts: list[str]
     about: str
 
@@ -36,24 +37,27 @@ def _about(scheme: Scheme) -> str:
     if isinstance(grid, IntGrid):
         numbers = "symmetric integers" if grid.signed else "integers with a zero point"
     else:
-        numbers = f"E{grid.exponent}M{grid.mantissa} floats" if isinstance(grid, FloatGrid) else _TABLES[grid]
+        numbers = (
+            f"E{grid.exponent}M{grid.mantissa} floats"
+            if isinstance(grid, FloatGrid)
+            else _TABLES.get(grid, "lookup table")
+        )
     block = {(WHOLE, WHOLE): "the tensor", (1, WHOLE): "each row"}.get(scheme.block)
     block = block or (f"{columns} weights" if rows == 1 else f"{rows} x {columns} weights")
     scale = "double-quantized" if isinstance(scheme.scale, Scheme) else scheme.scale
     return f"{numbers}; one {scale} scale for {block}"
 
 
-def _takes(layout: Layout, name: str) -> bool:
+def _takes(target: Target, name: str) -> bool:
     """An alias counts if it changes only the block."""
-    asked, meant = parse_scheme(name), parse_scheme(layout.aliases.get(name, name))
-    return asked.grid == meant.grid and not layout.refusal(meant)
+    asked, meant = parse_scheme(name), parse_scheme(target.aliases.get(name, name))
+    return asked.grid == meant.grid and not target.check_scheme(meant)
 
 
 def catalogue() -> list[SchemeInfo]:
     entries = []
-    for name, error in TYPICAL_ERRORS.items():
-        scheme = parse_scheme(name)
+    for name, scheme in PRESETS.items():
         bits = 8 * scheme.stored_bytes((WIDTH, WIDTH)) / WIDTH**2
-        layouts = [layout.name for layout in LAYOUTS.values() if _takes(layout, name)]
-        entries.append(SchemeInfo(name, bits, error, layouts, _about(scheme)))
+        layouts = [target.name for target in TARGETS.values() if _takes(target, name)]
+        entries.append(SchemeInfo(name, bits, TYPICAL_ERRORS.get(name), layouts, _about(scheme)))
     return entries

@@ -6,12 +6,10 @@ from collections.abc import Iterable
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.files import read_bytes
 from qconvert.containers.safetensors import FLOAT_DTYPES, TensorLocation, TensorSpec
+from qconvert.models.architectures import OBSOLETE_BUFFERS
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
-
-_BUFFERS = re.compile(r"(^|\.)(inv_freq|position_ids|attn\.bias|attention\.bias|masked_bias)$")
-"""Older releases of transformers saved these, and newer ones do not."""
 
 
 def pair_up(converted: QuantizedCheckpoint, source: Checkpoint) -> tuple[dict[str, TensorLocation], list[Problem]]:
@@ -32,7 +30,7 @@ def pair_up(converted: QuantizedCheckpoint, source: Checkpoint) -> tuple[dict[st
     absent = [name for name in source.tensors if name not in converted.entries]
     if converted.third_party:
         excused = {*others.values(), *_tied_heads(source.tensors.values(), source)}
-        absent = [name for name in absent if name not in excused and not _BUFFERS.search(name)]
+        absent = [name for name in absent if name not in excused and not OBSOLETE_BUFFERS.search(name)]
     if not converted.problems:  # else what is absent has been named already
         problems += [Problem("missing", f"{name} is in the original, but not in the output.", name) for name in absent]
     return pairs, problems
@@ -40,7 +38,7 @@ def pair_up(converted: QuantizedCheckpoint, source: Checkpoint) -> tuple[dict[st
 
 def _idle(tensor: TensorLocation) -> bool:
     """A buffer, or the bias of zeros that older GPTQ tools give every layer."""
-    return bool(_BUFFERS.search(tensor.name)) or (tensor.name.endswith(".bias") and not any(read_bytes(tensor)))
+    return bool(OBSOLETE_BUFFERS.search(tensor.name)) or (tensor.name.endswith(".bias") and not any(read_bytes(tensor)))
 
 
 def _kind(tensor: TensorSpec, converted: QuantizedCheckpoint) -> tuple[str, tuple[int, ...]]:

@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.commands.dequantize import dequantize
-from qconvert.layouts import LAYOUTS
 from qconvert.schemes.presets import PRESETS
+from qconvert.targets import TARGETS
 from tests.support.checkpoints import contents, llama_config, llama_tensors, relative_error, resave, write_folder
 from tests.support.tiny_models import _EXPERTS, _TEXT, CONFIGS, logits, saved
 
-EVERY_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)
+EVERY_LAYOUT = pytest.mark.parametrize("layout", TARGETS)
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
 
 

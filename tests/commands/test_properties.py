@@ -9,12 +9,13 @@ from safetensors.torch import save_file
 
 import qconvert
 from qconvert.kernels.quantize import reference
-from qconvert.layouts import LAYOUTS
+from qconvert.layouts.native import NATIVE
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.schemes.grids import levels
 from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import QuantSpec, Scheme
+from qconvert.targets import TARGETS
 from qconvert.weights.measure import measure
 from qconvert.weights.quantized import TORCH_DTYPES
 from tests.support.checkpoints import relative_error
@@ -83,7 +84,7 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", range(300))
 def test_any_matrix_comes_back_within_the_bound(seed):
     matrix, qspec, method, noise = random_case(seed)
-    native = LAYOUTS["native"]
+    native = NATIVE
     parts = native.write(quantize_matrix(matrix, qspec, method, reference, MethodOptions(noise)), reference)
     planned = {key: (TORCH_DTYPES[spec.dtype], spec.shape) for key, spec in native.parts("w", qspec).items()}
     assert {key: (part.dtype, part.shape) for key, part in parts.items()} == planned
@@ -116,7 +117,7 @@ def test_an_outlier_leaves_other_rows_alone(name, method):
     assert relative_error(after, clean[1:]) < 1.02 * relative_error(before, clean[1:])
 
 
-HELD = [(layout, name) for layout in LAYOUTS for name in NAMES if not LAYOUTS[layout].refusal(parse_scheme(name))]
+HELD = [(layout, name) for layout in TARGETS for name in NAMES if not TARGETS[layout].check_scheme(parse_scheme(name))]
 CLEAR = (
     "cannot hold|cannot be stored|beyond float|NaN or Inf|Nothing would be quantized|--max-memory is|does not divide"
 )

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import qconvert
-from qconvert.layouts import LAYOUTS
 from qconvert.nn.layers import Experts
+from qconvert.targets import TARGETS
 from tests.support.checkpoints import flip_in_tensor, resave
 from tests.support.tiny_models import (
     CONFIGS,
@@ -100,9 +100,9 @@ def test_the_awq_layout_with_folded_balance_scales(model_type):
         assert_near(logits(model), logits(twin_of(path, model)))
 
 
-@pytest.mark.parametrize("layout", [name for name, layout in LAYOUTS.items() if not layout.one_file])
+@pytest.mark.parametrize("layout", [name for name, layout in TARGETS.items() if not layout.one_file])
 def test_every_layout_loads_and_applies_its_low_rank_adapter_once(layout):
-    rank = 0 if LAYOUTS[layout].adapter_folder is None else 2
+    rank = 0 if TARGETS[layout].adapter_folder is None else 2
     path = language_model("llama", config={"hidden_size": 128, "head_dim": 64}, layout=layout, rank=rank)
     model = qconvert.from_pretrained(path)
     assert len(quantized_names(model)) == 14

@@ -12,13 +12,13 @@ import qconvert
 from qconvert.checkpoint.manifest import manifest_beside
 from qconvert.commands.dequantize import dequantize
 from qconvert.kernels.quantize import kernels_for, reference
-from qconvert.layouts import LAYOUTS
 from qconvert.methods.pipeline import quantize_matrix
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.tensors import TensorReader
 from qconvert.runtime.device import open_device
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
+from qconvert.targets import TARGETS
 from tests.support.checkpoints import (
     contents,
     flip_in_tensor,
@@ -77,17 +77,17 @@ def weight_of(output, name):
     ],
 )
 def test_a_layout_only_rearranges(layout, scheme, device):
-    layout, kernels = LAYOUTS[layout], kernels_for(device)
+    layout, kernels = TARGETS[layout], kernels_for(device)
     matrix = torch.randn(160, 384, device=device)
     matrix[:4] = matrix[:4].abs()  # zero points of 0, which GPTQ cannot store
     matrix[4] = 0
-    qspec = QuantSpec(layout.adapt(parse_scheme(scheme), [matrix.shape]), (160, 384))
+    qspec = QuantSpec(layout.codec.storable(parse_scheme(scheme), [matrix.shape]), (160, 384))
     weight = quantize_matrix(matrix, qspec, "search", kernels)
-    parts = layout.write(weight, kernels)
-    for key, spec in layout.parts("a.weight", qspec).items():
+    parts = layout.codec.write(weight, kernels)
+    for key, spec in layout.codec.parts("a.weight", qspec).items():
         assert (parts[key].shape, parts[key].nbytes) == (spec.shape, spec.nbytes)
     torch.testing.assert_close(
-        layout.read(qspec, parts, kernels).decode(kernels), weight.decode(kernels), rtol=3e-7, atol=0
+        layout.codec.read(qspec, parts, kernels).decode(kernels), weight.decode(kernels), rtol=3e-7, atol=0
     )
 
 

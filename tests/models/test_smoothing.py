@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.kernels.quantize import reference
-from qconvert.planning.smoothing import FAMILIES
+from qconvert.models.architectures import ARCHITECTURES
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.weights.views import FoldScales
 from tests.support.checkpoints import llama_config, relative_error, resave
@@ -57,7 +57,10 @@ def folded_only(output, weights):
 
 @pytest.mark.parametrize(
     ("family", "saving"),
-    [*((family, {}) for family in FAMILIES), ("qwen3_moe", {"save_original_format": False})],
+    [
+        *((family, {}) for family, known in ARCHITECTURES.items() if known.smoothing),
+        ("qwen3_moe", {"save_original_format": False}),
+    ],
     ids=str,
 )
 def test_folding_alone_leaves_the_logits_unchanged(family, saving):
@@ -92,7 +95,9 @@ def test_the_stored_tensors_run_as_they_are_and_match_the_loaders():
     for name, record in converted.entries.items():
         parts = {key: stored[part.name] for key, part in record.parts.items()}
         weights[name] = (
-            converted.layout.read(record.qspec, parts, reference).decode(reference) if record.qspec else parts["data"]
+            converted.layout.codec.read(record.qspec, parts, reference).decode(reference)
+            if record.qspec
+            else parts["data"]
         )
     assert (
         relative_error(logits(kind, config, weights), logits(kind, config, qconvert.load_state_dict(converted.path)))

@@ -6,7 +6,7 @@ import torch
 
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.quantize import kernels_for
-from qconvert.layouts import LAYOUTS
+from qconvert.layouts.native import NATIVE
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
@@ -26,7 +26,7 @@ def quantized(scheme, shape, device, **options):
     weight = replace(round_to_nearest(matrix, qspec.scheme, kernels), transform=transform)
     if rank := qspec.rank:
         weight = replace(weight, up=(random(rows, rank) / 8).bfloat16(), down=(random(rank, columns) / 8).bfloat16())
-    return qspec, Parts(**LAYOUTS["native"].write(weight, kernels)), weight.decode(kernels).double()
+    return qspec, Parts(**NATIVE.write(weight, kernels)), weight.decode(kernels).double()
 
 
 def stacked(all_parts):

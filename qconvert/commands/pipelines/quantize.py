@@ -137,7 +137,7 @@ def _component(
         if {"component": component, "files": (found := checksums())} in staging.journal.earlier:
             converted = open_quantized(place)
             tensors = [converted.tensor_report(r, converted.recorded_error(n)) for n, r in converted.entries.items()]
-            return Report(path=place, layout=plan.layout.name, tensors=tensors, notes=["Resumed: it was done."]), found
+            return Report(path=place, layout=plan.target.name, tensors=tensors, notes=["Resumed: it was done."]), found
         shutil.rmtree(place)
     staging.worth_keeping = True
     try:

@@ -16,7 +16,7 @@ from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.integrations.library import Library, some
 from qconvert.integrations.load_into import library_of, mark
 from qconvert.kernels.quantize import kernels_for
-from qconvert.layouts import LAYOUTS
+from qconvert.layouts.native import NATIVE
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.models.roles import ModelInfo, rule_for, view_for
 from qconvert.nn.modules import pack, packed_of, share
@@ -86,7 +86,7 @@ def for_evaluation(model: Module) -> Module:
         with on_device(matrix.device):
             weight = round_to_nearest(matrix.float() if matrix.dtype == torch.float64 else matrix, scheme, kernels)
         piece = Piece("weight", QuantSpec(scheme, weight.shape, activations=settings.activations))
-        tensors = {f"weight_{key}": part for key, part in LAYOUTS["native"].write(weight, kernels).items()}
+        tensors = {f"weight_{key}": part for key, part in NATIVE.write(weight, kernels).items()}
         first, *others = dict.fromkeys(owner(twin, name) for name in names)
         pack(first, "weight", Packed(tuple(layer.weight.shape), matrix.dtype, layer.view, (piece,)), tensors)
         for other in others:

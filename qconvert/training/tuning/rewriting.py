@@ -15,11 +15,11 @@ from qconvert.checkpoint.staging import SINGLE_FILE, Staging
 from qconvert.containers.safetensors import Header, TensorLocation, build_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
-from qconvert.layouts import LAYOUTS
 from qconvert.planning.jobs import TensorResult
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
 from qconvert.schemes.error_bounds import CALIBRATED, TUNED_CEILING, ErrorMetrics
+from qconvert.targets import TARGETS
 from qconvert.training.tuning.student import Snapshot
 from qconvert.weights.measure import decoded_matrix, measure, nearly_equal
 from qconvert.weights.quantized import QuantizedWeight
@@ -57,7 +57,10 @@ def acceptable_changes(reader: TensorReader, source: Checkpoint, snapshot: Snaps
             found = measure(to_matrix(original, entry.view), decoded, trained, fold, CALIBRATED, kernels)
             if found.acceptable:
                 with suppress(QConvertError):
-                    changes[name] = LAYOUTS[converted.layout.name].write_corrected(trained, kernels), found.error
+                    changes[name] = (
+                        TARGETS[converted.layout.name].codec.write_with_low_rank(trained, kernels),
+                        found.error,
+                    )
     return changes
 
 
@@ -98,7 +101,7 @@ def rewrite(
         "recipe": earlier.get("recipe", {}),
         **({"calibration": earlier["calibration"]} if "calibration" in earlier else {}),
         "tuning": [*(tunings if isinstance(tunings, list) else ()), about],
-        "quantization_config": LAYOUTS[manifest.layout].config(entries),
+        "quantization_config": TARGETS[manifest.layout].config(entries),
     }
     copied = {name: staging.copy_file(converted.path / name, Path(name)) for name in side_files(converted)}
     measurements = {result.entry.name: result.measurements() for result in results}

@@ -11,12 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from qconvert.calibration.blockwise_model import BlockwiseModel, install
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
-from qconvert.layouts import LAYOUTS
 from qconvert.models.module_names import fused_into
 from qconvert.nn.matching import Binding, Source
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Report
 from qconvert.runtime.device import total_memory
+from qconvert.targets import TARGETS
 from qconvert.training.tuning.teacher import wrapped
 from qconvert.training.tuning.trainable import Offset, TrainedWeight
 from qconvert.weights.quantized import QuantizedWeight
@@ -63,7 +63,7 @@ class Student:
         if train_weights:
             source = to_matrix(device.load(self._weights.source.tensors[entry.name])[0], entry.view)
             source = fold.apply(source) if (fold := self._reader.fold(entry)) else source
-        weight, layout = self._reader.weight(entry), LAYOUTS[self._reader.converted.layout.name]
+        weight, layout = self._reader.weight(entry), TARGETS[self._reader.converted.layout.name]
         shared = layout.shares_tensor_scale(weight.scheme) and bool(fused_into(entry.name))
         return TrainedWeight(weight, error, source, device.kernels, shared)
 

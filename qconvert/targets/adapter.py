@@ -2,26 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
-from qconvert.layouts.base import Layout
 from qconvert.models.module_names import module_of
 from qconvert.schemes.scheme import QuantSpec
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
-def place(layout: Layout, file: str) -> str:
-    """One of the adapter's files, within the output."""
-    return str(PurePosixPath(layout.adapter_folder or "", file))
-
-
-def parts(name: str, qspec: QuantSpec, layout: Layout) -> dict[str, TensorSpec]:
+def parts(name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
     """The parts of a weight that lie in the adapter."""
-    if layout.holds_extras or not qspec.rank:
+    if not qspec.rank:
         return {}
     module, (rows, columns) = f"base_model.model.{module_of(name)}", qspec.shape
     return {
@@ -30,7 +23,7 @@ def parts(name: str, qspec: QuantSpec, layout: Layout) -> dict[str, TensorSpec]:
     }
 
 
-def objection(name: str, model_config: Json) -> str | None:
+def missed_by_peft(name: str, model_config: Json) -> str | None:
     """Why PEFT would not find the layer of this weight. It would then run without the correction."""
     if "model_type" not in model_config:
         return "it needs the folder of a transformers model, with its config.json"
@@ -57,9 +50,3 @@ def config(entries: Sequence[ManifestEntry]) -> Json:
         "rank_pattern": others,
         "alpha_pattern": others,
     }
-
-
-def loading(path: str, entries: Sequence[ManifestEntry], layout: Layout) -> list[str]:
-    if not any(entry.qspec and entry.qspec.rank for entry in entries):
-        return []
-    return [f"peft.PeftModel.from_pretrained(model, {f'{path}/{layout.adapter_folder}'!r})  # adds the correction"]

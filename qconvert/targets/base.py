@@ -1,0 +1,167 @@
+"""The interface of a target, with defaults that suit most runtimes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import ClassVar
+
+from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST, ManifestEntry
+from qconvert.containers.safetensors import TensorSpec
+from qconvert.fields import Json
+from qconvert.layouts.base import Codec
+from qconvert.models.architectures import READ_DIRECTLY, RUN_IN_FLOAT32, architecture_of
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import Scheme, Shape2
+from qconvert.targets import adapter
+from qconvert.targets.load_commands import qconvert_lines
+
+Entries = Sequence[ManifestEntry]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a target's runtimes cannot load something. Every `check_` method returns one, or None."""
+
+    reason: str
+    fatal: bool = True
+    """If not, the conversion goes on: a refused tensor stays in floating point, and a refused model gets a warning."""
+
+
+class Target:
+    """One value of `--layout`: a codec, and the limits of the runtimes that load its files."""
+
+    name: str
+    codec: Codec
+    default_scheme: str
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Scheme names that mean something else to its users, such as "int8" for "int8-row"."""
+    activations: ClassVar[Mapping[str, str]] = {}
+    """The values of `--activations` that it supports, each with the scheme that goes with it."""
+    group_sizes: tuple[int, ...] = ()
+    """If not empty, the group size must be one of these, and must divide each layer's input dimension."""
+    views: tuple[str, ...] = (ROWS_FIRST,)
+    holds_extras = False
+    """Whether its files can store input transforms and low-rank factors."""
+    adapter_folder: str | None = None
+    """Where in the output a LoRA adapter holds the low-rank factors instead, if its runtimes can load one."""
+    fuses = False
+    """Whether its runtimes fuse layers such as q, k and v, which must then be quantized alike."""
+    in_diffusers = False
+    one_file = False
+    """Whether the output is always a single file without a config."""
+
+    def check_scheme(self, scheme: Scheme) -> Refusal | None:
+        """The group size is checked separately, against `group_sizes`."""
+        return None
+
+    def check_activations(self, scheme: Scheme, kind: str) -> Refusal | None:
+        partner = self.activations.get(kind)
+        if partner and not scheme.grouped and scheme.grid == parse_scheme(partner).grid:
+            return None
+        remedy = f"Use -s {partner}" if partner else "Drop it"
+        return Refusal(f"has no place for --activations {kind} with {scheme.name}. {remedy}")
+
+    def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
+        """`config` is the model's config.json."""
+        linear = len(tensor.shape) == 2 and view in self.views and tensor.name.endswith(".weight")
+        if not linear or role not in ("linear", "expert", "vision"):
+            return keep(f"{self.name} runtimes quantize only a model's inner nn.Linear layers")
+        if READ_DIRECTLY.search(tensor.name):
+            return keep("Mamba reads this weight without calling its layer")
+        sides = tensor.shape if view == ROWS_FIRST else tensor.shape[::-1]
+        for what, side, step in zip(("outputs", "inputs"), sides, self.shape_multiples(scheme), strict=True):
+            if side % step:
+                return keep(f"{self.name} needs {what} in multiples of {step}")
+        if (fault := architecture_of(config).transformers_fault) and not self.one_file:
+            return Refusal(f"transformers {fault}. Use --layout native")
+        return None
+
+    def check_model(self, entries: Entries) -> Refusal | None:
+        """Whether one of its runtimes would load the whole output wrongly, while others load it correctly."""
+        return None
+
+    def shape_multiples(self, scheme: Scheme) -> Shape2:
+        """What a layer's output and input dimensions must be multiples of, with the smallest group size."""
+        return 1, 1
+
+    def limits_group_size(self, scheme: Scheme) -> bool:
+        return bool(self.group_sizes) and scheme.grouped
+
+    def with_runtime_scales(self, scheme: Scheme, dtype: str) -> Scheme:
+        """The scheme with scales that its runtimes will not round as they load a model of this dtype."""
+        return scheme
+
+    def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
+        """The properties that its config states once, and that all tensors must therefore share."""
+        return {}
+
+    def shares_tensor_scale(self, scheme: Scheme) -> bool:
+        """Whether fused layers must have the same per-tensor scale."""
+        return False
+
+    def config(self, entries: Entries) -> Json:
+        """The `quantization_config` entry of config.json."""
+        return {"quant_method": self.name}
+
+    def load_commands(self, path: str, entries: Entries, config: Json) -> list[str]:
+        """Lines that load the output at `path`, one for each runtime that can."""
+        return qconvert_lines(path, config)
+
+    # Subclasses need not override what follows.
+
+    def accepts(self, entry: ManifestEntry) -> bool:
+        """Whether a plan for this target could have produced the entry."""
+        if (qspec := entry.qspec) is None:
+            return True
+        scheme, group = qspec.scheme, qspec.scheme.block[1]
+        refusal = self.check_tensor(entry.source, entry.role, entry.view, scheme, {})
+        return (
+            (self.holds_extras or not (qspec.column_scale or qspec.hadamard))
+            and (self.holds_extras or self.adapter_folder is not None or not qspec.rank)
+            and not self.check_scheme(scheme)
+            and not (qspec.activations and self.check_activations(scheme, qspec.activations))
+            and (not self.limits_group_size(scheme) or (group in self.group_sizes and qspec.shape[1] % group == 0))
+            and self.codec.storable(scheme, [qspec.shape]) == scheme
+            and (refusal is None or refusal.fatal)  # a fatal one concerns a runtime, and the file is still readable
+        )
+
+    def stored_specs(self, entry: ManifestEntry) -> dict[str, TensorSpec]:
+        """Every tensor that is stored for an entry, by part name."""
+        if (qspec := entry.qspec) is None:
+            return {KEPT_PART: entry.source}
+        return {
+            **self.codec.parts(entry.name, qspec),
+            **self.codec.constants(entry, qspec),
+            **self.adapter_specs(entry),
+        }
+
+    def adapter_specs(self, entry: ManifestEntry) -> dict[str, TensorSpec]:
+        """Those of `stored_specs` that are in the LoRA adapter's file, and not in the entry's shard."""
+        return adapter.parts(entry.name, entry.qspec) if entry.qspec and not self.holds_extras else {}
+
+    def adapter_path(self, file: str) -> str:
+        return str(PurePosixPath(self.adapter_folder or "", file))
+
+
+def keep(reason: str) -> Refusal:
+    return Refusal(reason, fatal=False)
+
+
+def keep_if_float32(tensor: TensorSpec) -> Refusal | None:
+    return (
+        keep("a layer that transformers or diffusers runs in float32") if RUN_IN_FLOAT32.search(tensor.name) else None
+    )
+
+
+def keep_if_expert(tensor: TensorSpec, layout: str) -> Refusal | None:
+    return (
+        keep(f"experts, which transformers cannot load from {layout} tensors") if ".experts." in tensor.name else None
+    )
+
+
+def expert_warning(what: str) -> Refusal:
+    return Refusal(
+        f"transformers cannot load experts as {what}, and would run with wrong ones. Use vLLM or SGLang. "
+        "For transformers, convert all experts with -s int4-sym --layout compressed-tensors.",
+        fatal=False,
+    )

@@ -1,0 +1,123 @@
+"""compressed-tensors, for vLLM, SGLang and transformers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from qconvert.containers.safetensors import TensorSpec
+from qconvert.fields import Json
+from qconvert.layouts.compressed_tensors import FP8_BLOCK, INTEGERS, MXFP4, NVFP4, CompressedTensorsCodec, format_of
+from qconvert.models.module_names import from_block, module_of
+from qconvert.schemes.grids import E2M1, E4M3, IntGrid
+from qconvert.schemes.presets import PRESETS, ROW, TENSOR
+from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
+from qconvert.targets.base import Entries, Refusal, Target, expert_warning
+from qconvert.targets.load_commands import low_rank, peft_lines, pretrained_line, vllm_line
+from qconvert.targets.module_lists import float_modules, quantized_modules, renamed_float_modules
+
+
+class CompressedTensorsTarget(Target):
+    name = "compressed-tensors"
+    codec = CompressedTensorsCodec()
+    default_scheme = "int4-sym"
+    activations: ClassVar = {"int8": "int8-row", "fp8": "fp8"}
+    group_sizes = (128, 64, 32)
+    adapter_folder = "adapter"  # beside config.json, from_pretrained would attach it to packed layers, and fail
+    fuses = True
+
+    def check_scheme(self, scheme: Scheme) -> Refusal | None:
+        if isinstance(scheme.grid, IntGrid):
+            per_row = scheme.block[0] == 1
+            return None if per_row else Refusal("its runtimes take integers with a scale for each group or row")
+        fp8 = scheme.grid == E4M3 and scheme.block in (ROW, TENSOR, FP8_BLOCK) and scheme.scale != "E8M0"
+        if fp8 or scheme in (PRESETS["nvfp4"], PRESETS["mxfp4"]):
+            return None
+        return Refusal("it holds integers, fp8, fp8:tensor, fp8-block, nvfp4 and mxfp4")
+
+    def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
+        refusal = super().check_tensor(tensor, role, view, scheme, config)
+        if not refusal and role == "expert" and scheme.zero:
+            return Refusal(f"transformers loads experts without their zero points. Use -s int{scheme.grid.bits}-sym")
+        return refusal
+
+    def check_model(self, entries: Entries) -> Refusal | None:
+        experts = [entry.qspec for entry in entries if ".experts." in entry.name and entry.name.endswith(".weight")]
+        qspecs = [qspec for qspec in experts if qspec]
+        if len(qspecs) < len(experts) or len({qspec.scheme for qspec in qspecs}) > 1:
+            return expert_warning("floats or mixed schemes in compressed-tensors")
+        if qspecs and format_of(qspecs[0]) in (NVFP4, INTEGERS):
+            return expert_warning(format_of(qspecs[0]))
+        return None
+
+    def shape_multiples(self, scheme: Scheme) -> Shape2:
+        if scheme.block == FP8_BLOCK:
+            return 1, FP8_BLOCK[1]
+        return 1, min(self.group_sizes) if self.limits_group_size(scheme) else max(1, scheme.block[1])
+
+    def limits_group_size(self, scheme: Scheme) -> bool:
+        return scheme.grouped and isinstance(scheme.grid, IntGrid)
+
+    def with_runtime_scales(self, scheme: Scheme, dtype: str) -> Scheme:
+        """Scales are loaded in the model's dtype."""
+        if scheme.grid == E2M1 or dtype not in ("F16", "BF16"):
+            return scheme
+        # The scales of 8-bit floats are too small for float16 to hold with all their digits.
+        return replace(scheme, scale="BF16" if scheme.grid == E4M3 else dtype)
+
+    def shares_tensor_scale(self, scheme: Scheme) -> bool:
+        return isinstance(scheme.scale, Scheme) or scheme.block == TENSOR
+
+    def config(self, entries: Entries) -> Json:
+        members: dict[QuantSpec, list[str]] = defaultdict(list)
+        for entry in entries:
+            if qspec := entry.qspec:
+                members[QuantSpec(qspec.scheme, (1, 1), activations=qspec.activations)].append(module_of(entry.name))
+        # The largest group takes every Linear that is not ignored. A name wins over a class, in all runtimes.
+        largest, *others = sorted(members, key=lambda qspec: -len(members[qspec]))
+        groups = [{"targets": _targets(members[qspec], entries), **_group(qspec)} for qspec in others]
+        groups.append({"targets": ["Linear"], **_group(largest)})
+        formats = {group["format"] for group in groups}
+        renamed = [f"re:{pattern}" for pattern in renamed_float_modules(entries)]
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": float_modules(entries) + renamed,
+        }
+
+    def load_commands(self, path: str, entries: Entries, config: Json) -> list[str]:
+        lines = [vllm_line(path, entries)]
+        if self.check_model(entries):
+            return lines
+        arguments = ['dtype="bfloat16"'] * any(entry.qspec.scheme.grid == E2M1 for entry in entries if entry.qspec)
+        if low_rank(entries):
+            arguments.append("quantization_config=transformers.CompressedTensorsConfig(dequantize=True)")
+        return [*lines, pretrained_line(path, config, "compressed-tensors", *arguments), *peft_lines(path, entries)]
+
+
+def _group(qspec: QuantSpec) -> Json:
+    scheme, kind = qspec.scheme, format_of(qspec)
+    numbers = {"num_bits": scheme.grid.bits, "type": "int" if isinstance(scheme.grid, IntGrid) else "float"}
+    blocks: Json = {"strategy": "tensor_group" if kind == NVFP4 else "group", "group_size": scheme.block[1]}
+    if not scheme.grouped:
+        blocks = {"strategy": {ROW: "channel", TENSOR: "tensor", FP8_BLOCK: "block"}[scheme.block]}
+    if scheme.block == FP8_BLOCK:
+        blocks["block_structure"] = list(FP8_BLOCK)
+    if kind in (NVFP4, MXFP4):
+        blocks["scale_dtype"] = "torch.uint8" if kind == MXFP4 else "torch.float8_e4m3fn"
+    inputs = None
+    if qspec.activations:
+        runs = {"strategy": "group", "group_size": FP8_BLOCK[1]} if scheme.block == FP8_BLOCK else {"strategy": "token"}
+        inputs = {**numbers, "symmetric": True, "dynamic": True, **runs}
+    weights = {**numbers, "symmetric": not scheme.zero, "dynamic": False, **blocks}
+    return {"format": kind, "weights": weights, "input_activations": inputs, "output_activations": None}
+
+
+def _targets(members: Sequence[str], entries: Entries) -> list[str]:
+    """By pattern, so that a prefix that a runtime adds does not matter. transformers finds experts only so."""
+    others = {from_block(module) for module in set(quantized_modules(entries)) - set(members)}
+    endings = {module if from_block(module) in others else from_block(module) for module in members}
+    return [rf"re:(.*\.)?{re.escape(ending)}$" for ending in sorted(endings)]
