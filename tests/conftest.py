@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.support.optional import require
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
@@ -19,7 +21,7 @@ def device():
 @pytest.fixture
 def triton_kernels():
     """Native on a GPU, and under Triton's interpreter without one."""
-    pytest.importorskip("triton")
+    require("triton")
     from qconvert.kernels.quantize import triton_ops
 
     return triton_ops

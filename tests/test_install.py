@@ -13,9 +13,10 @@ import pytest
 from packaging.requirements import Requirement
 
 import qconvert
+from tests.support.optional import require
 from tests.support.paths import ROOT
 
-pytest.importorskip("hatchling")
+require("hatchling")
 
 
 def call(*command, exit_code=0, **variables):

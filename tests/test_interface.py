@@ -40,8 +40,9 @@ def names(module):
         else:
             yield full + (signature(member) if callable(member) else "")
         if isinstance(member, type) and not is_dataclass(member):
+            # torch puts a hooked copy of `step` on an optimizer's class when the first instance is made.
             for key, method in vars(member).items():
-                if inspect.isfunction(method) and not key.startswith("_"):
+                if inspect.isfunction(method) and not key.startswith("_") and not hasattr(method, "hooked"):
                     yield f"{full}.{key}{signature(method)}"
 
 

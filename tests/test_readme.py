@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from qconvert_cli.main import app
+from tests.support.optional import require
 from tests.support.paths import ROOT
 
 README = (ROOT / "README.md").read_text()
@@ -22,7 +23,7 @@ def steady(output):
 
 @pytest.mark.hub
 def test_the_examples_print_what_is_shown(capsys):
-    pytest.importorskip("transformers")
+    require("transformers")
     runs = re.findall(r"^\$ qconvert (.*)\n((?:(?!\$|```).*\n)*)", README, re.MULTILINE)
     assert [command.split()[0] for command, _ in runs] == ["quantize", "verify"]
     for command, shown in runs:

@@ -12,6 +12,7 @@ from torch import nn
 import qconvert
 from qconvert import training
 from tests.support.make_released_pickles import OPTIMIZERS, outputs, plain_model
+from tests.support.optional import require
 from tests.support.paths import ROOT
 from tests.support.tiny_models import assert_near, quantized_names
 
@@ -34,9 +35,9 @@ GLOBALS = {
 
 def load(group):
     if group == "diffusers":
-        pytest.importorskip("diffusers")
+        require("diffusers")
     if group in ("transformers", "training_conv1d"):
-        pytest.importorskip("transformers")
+        require("transformers")
     return torch.load(FOLDER / f"{group}.pt", weights_only=False)
 
 
@@ -67,7 +68,7 @@ def test_the_files_refer_to_exactly_the_listed_names():
 @pytest.mark.parametrize("module", GLOBALS)
 def test_every_pickled_name_can_be_imported(module):
     if module.endswith(("_quantizer", "conv1d")):
-        pytest.importorskip("diffusers" if "diffusers" in module else "transformers")
+        require("diffusers" if "diffusers" in module else "transformers")
     assert GLOBALS[module] <= set(dir(import_module(module)))
 
 

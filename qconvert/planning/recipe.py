@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
+
+import tomli_w
 
 from qconvert import fields as read
 from qconvert.checkpoint.entry import ROUNDINGS
@@ -199,19 +200,7 @@ class Recipe:
         return {**self.settings.to_json(), "layout": self.layout, **{k: v for k, v in optional.items() if v}}
 
     def to_toml(self) -> str:
-        def lines(table: Json) -> list[str]:
-            # JSON's strings, numbers and arrays are TOML's too.
-            long = {key for key, value in table.items() if isinstance(value, list) and len(value) > 1}
-            return [
-                f"{key} = {json.dumps(value, ensure_ascii=False, indent=4 if key in long else None)}"
-                for key, value in table.items()
-            ]
-
-        document = self.to_json()
-        sections = [("[calibration]", document.pop("calibration"))] if self.calibration else []
-        sections += [(f"[tables.{name}]", table) for name, table in document.pop("tables", {}).items()]
-        sections += [("[[override]]", override) for override in document.pop("override", [])]
-        return "\n".join([*lines(document), *(x for title, t in sections for x in ("", title, *lines(t))), ""])
+        return tomli_w.dumps(self.to_json())
 
     @classmethod
     def read(cls, file: Path) -> Recipe:

@@ -14,11 +14,12 @@ import qconvert
 from qconvert.calibration import blockwise_model, observer, sampling
 from qconvert.calibration import hessians as accumulation
 from qconvert.calibration.dataset import TextDataset
+from tests.support.optional import require
 from tests.support.text_models import HELD_OUT, WORDS, source, text
 from tests.support.tiny_models import Mixed
 
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
+transformers = require("transformers")
+tokenizers = require("tokenizers")
 
 SMALL = {"calibration_windows": 32, "calibration_length": 32, "overwrite": True}
 
@@ -401,7 +402,7 @@ def test_inputs_that_overflow_give_a_sound_model_and_a_report():
 
 
 def test_a_diffusion_model_is_built_from_its_config():
-    diffusers = pytest.importorskip("diffusers")
+    diffusers = require("diffusers")
     blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
     model = diffusers.UNet2DModel(8, block_out_channels=[32, 32], layers_per_block=1, **blocks).eval()
     model.save_pretrained("unet")

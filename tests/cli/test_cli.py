@@ -13,6 +13,7 @@ import qconvert
 from qconvert.schemes.presets import PRESETS
 from qconvert_cli.main import app
 from tests.support.checkpoints import flip_in_tensor
+from tests.support.optional import require
 from tests.support.paths import child_environment
 
 
@@ -28,7 +29,7 @@ def test_the_summary_and_the_lines_that_it_offers(source_folder):
         assert expected in summary
     lines = {line.split()[0]: line.split(maxsplit=1)[1] for line in summary.splitlines()}
     assert "OK: all 21 tensors" in run(*shlex.split(lines["Verify"])[1:]).stdout
-    pytest.importorskip("transformers")
+    require("transformers")
     model = eval(lines["Load"], {"qconvert": qconvert})
     assert eval(summary.splitlines()[-1].strip(), {"qconvert": qconvert, "model": model}) is model
 

@@ -15,6 +15,7 @@ from qconvert.commands.dequantize import dequantize
 from qconvert.schemes.presets import PRESETS
 from qconvert.targets import TARGETS
 from tests.support.checkpoints import contents, llama_config, llama_tensors, relative_error, resave, write_folder
+from tests.support.optional import require
 from tests.support.tiny_models import _EXPERTS, _TEXT, CONFIGS, logits, saved
 
 EVERY_LAYOUT = pytest.mark.parametrize("layout", TARGETS)
@@ -28,7 +29,7 @@ def converted(source, **options):
 
 
 def tiny(kind, **config):
-    transformers = pytest.importorskip("transformers")
+    transformers = require("transformers")
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **config)).eval()
 
 
@@ -101,7 +102,7 @@ def test_experts_are_quantized_along_the_axis_that_their_model_sums_over(kind, i
 )
 def test_layers_that_servers_fuse_share_one_scale_across_shards(scheme, part, most, options):
     if calibrated := "calibration_length" in options:
-        pytest.importorskip("transformers")
+        require("transformers")
     tensors = llama_tensors(config := llama_config(layers=1, inner=512))
     tensors[WEIGHT] *= 40
     tensors["model.layers.0.self_attn.k_proj.weight"] *= 9
@@ -110,7 +111,9 @@ def test_layers_that_servers_fuse_share_one_scale_across_shards(scheme, part, mo
     stored = {name: t for file in report.path.glob("*.safetensors") for name, t in load_file(file).items()}
     scale = {name.split(".")[4][:-5]: t.item() for name, t in stored.items() if name.endswith(f"weight_{part}")}
     assert scale["q"] == scale["k"] == scale["v"] != scale["gate"] == scale["up"] != scale["down"]
-    assert calibrated or report.worst()[0].error.relative < most
+    # GPTQ trades error in the weights for less in the outputs, so those are what it is held to.
+    assert max(t.output_error if calibrated else t.error.relative for t in report.quantized) < most
+    assert report.worst()[0].error.relative < most * (2 if calibrated else 1)
 
 
 @EVERY_LAYOUT
@@ -190,7 +193,7 @@ def test_tensor_files_that_may_be_a_part_of_the_model_are_carried_over(source_fo
 
 
 def test_a_variant_alone_loads_by_the_line_that_is_offered(tensors):
-    pytest.importorskip("transformers")
+    require("transformers")
     source = write_folder(Path("source"), tensors, llama_config())
     (source / "model.safetensors").rename(source / "model.fp16.safetensors")
     report, state = converted(source)

@@ -12,10 +12,11 @@ import qconvert
 from qconvert.commands.dequantize import dequantize
 from qconvert.commands.inspect import inspect_checkpoint
 from tests.support.checkpoints import contents, flip_in_tensor, relative_error
+from tests.support.optional import require
 from tests.support.tiny_models import assert_near, quantized_names
 
-diffusers = pytest.importorskip("diffusers")
-transformers = pytest.importorskip("transformers")
+diffusers = require("diffusers")
+transformers = require("transformers")
 
 
 @pytest.fixture(scope="module")

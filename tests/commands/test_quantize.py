@@ -17,6 +17,7 @@ from qconvert.commands.dequantize import dequantize
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Recipe
 from tests.support.checkpoints import contents, flip_in_tensor, relative_error, resave
+from tests.support.optional import require
 from tests.support.paths import ROOT
 
 
@@ -46,7 +47,7 @@ def test_round_trip(options, most, source_folder, tensors):
             assert torch.equal(loaded[name], tensor)
     assert qconvert.verify(report.path, source_folder).ok
     schema = json.loads((ROOT / "formats/manifest.schema.json").read_text())
-    pytest.importorskip("jsonschema").validate(json.loads((report.path / "qconvert.json").read_text()), schema)
+    require("jsonschema").validate(json.loads((report.path / "qconvert.json").read_text()), schema)
 
 
 def test_the_report_counts_what_is_on_disk(source_file, tensors):

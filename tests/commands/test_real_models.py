@@ -9,8 +9,9 @@ import torch
 import qconvert
 from qconvert.checkpoint.source import locate
 from qconvert.commands.dequantize import dequantize
+from tests.support.optional import require
 
-transformers = pytest.importorskip("transformers")
+transformers = require("transformers")
 pytestmark = pytest.mark.hub
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"

@@ -24,6 +24,7 @@ from qconvert.checkpoint.source import open_checkpoint
 from qconvert.commands.dequantize import dequantize
 from qconvert.commands.inspect import inspect_checkpoint
 from tests.support.checkpoints import llama_config, write_folder
+from tests.support.optional import require
 from tests.support.paths import child_environment
 
 WEIGHT = "model.layers.1.mlp.up_proj.weight"
@@ -112,8 +113,8 @@ def test_several_models_in_one_file_are_named_by_their_keys():
 
 @pytest.mark.parametrize(("shard_size", "layout"), [("60KB", "native"), ("1GB", "compressed-tensors")])
 def test_a_folder_of_bin_files_becomes_one_that_transformers_opens(shard_size, layout, tensors):
-    transformers = pytest.importorskip("transformers")
-    reference = write_folder(Path("twin"), tensors, llama_config())
+    transformers = require("transformers")
+    reference = write_folder(Path("reference"), tensors, llama_config())
     (old := Path("old")).mkdir()
     save_torch_state_dict(tensors, old, safe_serialization=False, max_shard_size=shard_size)
     (old / "config.json").write_text(json.dumps(llama_config()))

@@ -22,6 +22,7 @@ from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Recipe
 from qconvert.runtime.device import Device, open_device
 from tests.support.checkpoints import contents, llama_config, llama_tensors, write_folder
+from tests.support.optional import require
 from tests.support.paths import child_environment
 
 SCRIPT = """
@@ -169,7 +170,7 @@ def test_what_cannot_fit_is_refused_from_the_headers_with_a_size(options, messag
 
 
 def test_text_is_not_sampled_from_a_model_that_exceeds_the_limit():
-    pytest.importorskip("transformers")
+    require("transformers")
     config = llama_config(layers=24)
     folder = write_folder(Path("deep"), llama_tensors(config), config)
     options = {"calibration_windows": 2, "calibration_length": 16, "device": "cpu"}

@@ -19,6 +19,7 @@ import qconvert
 from qconvert.convert import calibrated, converter
 from qconvert.runtime.device import Device
 from tests.support.checkpoints import contents, flip_byte, flip_in_tensor
+from tests.support.optional import require
 from tests.support.paths import child_environment
 
 WORK = Path(".out.partial")
@@ -93,7 +94,7 @@ def test_a_source_that_is_already_quantized(source_folder):
     ids=str,
 )
 def test_finished_blocks_are_not_solved_again(options, source_folder, monkeypatch):
-    pytest.importorskip("transformers")
+    require("transformers")
     options = options | CALIBRATED
     qconvert.quantize(source_folder, "whole", **options)
     stop(source_folder, 0.9, **options)
@@ -121,7 +122,7 @@ for index, (call, count) in enumerate(moments):
 @pytest.mark.parametrize("options", [{"layout": "awq"}, {"method": "gptq", **CALIBRATED}], ids=["data-free", "gptq"])
 def test_kills_at_several_moments(options, source_folder, tmp_path, monkeypatch):
     if "method" in options:
-        pytest.importorskip("transformers")
+        require("transformers")
     options = options | {"device": "cpu"}
     with monkeypatch.context() as patch:
         writes = counted(patch, os, "pwrite")

@@ -9,9 +9,10 @@ import torch
 
 import qconvert
 from tests.support.checkpoints import flip_in_tensor
+from tests.support.optional import require
 from tests.support.tiny_models import assert_near, convert, quantized_names, saved, twin_of
 
-diffusers = pytest.importorskip("diffusers")
+diffusers = require("diffusers")
 
 
 def unet():

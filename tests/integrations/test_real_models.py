@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import qconvert
+from tests.support.optional import require
 from tests.support.tiny_models import assert_near, held_bytes, logits, quantized_names, twin_of
 
-transformers = pytest.importorskip("transformers")
+transformers = require("transformers")
 pytestmark = pytest.mark.hub
 FAST_OPTIONS = {"method": "rtn", "balance": True, "device": "cpu"}
 

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
+from tests.support.optional import require
 from tests.support.paths import child_environment
 from tests.support.tiny_models import language_model
 
-pytest.importorskip("diffusers")
+require("diffusers")
 
 CHECK = """
 from diffusers.quantizers import DiffusersAutoQuantizer

@@ -11,6 +11,7 @@ import qconvert
 from qconvert.nn.layers import Experts
 from qconvert.targets import TARGETS
 from tests.support.checkpoints import flip_in_tensor, resave
+from tests.support.optional import require
 from tests.support.tiny_models import (
     CONFIGS,
     TIED,
@@ -25,7 +26,7 @@ from tests.support.tiny_models import (
     twin_of,
 )
 
-transformers = pytest.importorskip("transformers")
+transformers = require("transformers")
 Auto = transformers.AutoModelForCausalLM
 
 
@@ -227,7 +228,7 @@ def test_an_automatic_device_map_counts_quantized_bytes():
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_trains_as_on_the_float_model_and_merges_once_dequantized(model_type, targets):
-    peft = pytest.importorskip("peft")
+    peft = require("peft")
     base = qconvert.from_pretrained(path := language_model(model_type))
     trained = []
     for model in (base, twin_of(path, base)):

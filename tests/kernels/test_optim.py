@@ -5,6 +5,7 @@ import torch
 
 from qconvert.kernels.optim import reference
 from qconvert.kernels.optim.rules import BLOCK, MEAN, RULES, SQUARE, Hyperparameters, UpdateStep
+from tests.support.optional import require
 
 HYPERPARAMETERS = Hyperparameters(0.1, 0.5, 0.02, 0.99, 1e-3, 0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.4, 1.1, 1.2, 1.3)
 STORE_GRADIENT = Hyperparameters(0.0, eps=1.0, take_a=1.0)
@@ -76,7 +77,7 @@ def test_all_options_together_match_the_reference(kernel, device):
 
 
 def test_tables_match_bitsandbytes():
-    functional = pytest.importorskip("bitsandbytes.functional")
+    functional = require("bitsandbytes.functional")
     for kind in (MEAN, SQUARE):
         theirs = functional.create_dynamic_map(signed=kind == MEAN)
         torch.testing.assert_close(reference.levels(kind, torch.device("cpu")), theirs, rtol=1e-6, atol=0)

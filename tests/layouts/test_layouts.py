@@ -28,6 +28,7 @@ from tests.support.checkpoints import (
     resave,
     write_folder,
 )
+from tests.support.optional import require
 from tests.support.paths import ROOT
 from tests.support.peers import autoawq, kitchen_layout, quanto_v2_packing
 
@@ -158,7 +159,7 @@ def test_architectures_that_a_runtime_would_misread(source_folder):
 
 def test_diffusers_expects_quantized_layers_just_where_bnb_has_them():
     """Its loader wants a GPU. The step that picks the layers does not."""
-    diffusers, bnb = pytest.importorskip("diffusers"), pytest.importorskip("bitsandbytes")
+    diffusers, bnb = require("diffusers"), require("bitsandbytes")
     from diffusers.quantizers import DiffusersAutoQuantizer
 
     sizes = {"num_attention_heads": 2, "attention_head_dim": 32, "text_dim": 48, "freq_dim": 32, "ffn_dim": 64}
@@ -194,7 +195,7 @@ def test_a_layer_that_cannot_be_packed_keeps_those_that_are_fused_with_it(source
 
 
 def test_a_skip_list_entry_cannot_be_taken_for_a_longer_name():
-    quantizers = pytest.importorskip("transformers.quantizers.quantizers_utils")
+    quantizers = require("transformers.quantizers.quantizers_utils")
     tensors = {f"net.0.{name}.weight": torch.randn(64, 64) for name in ("fc1", "fc10")}
     output = qconvert.quantize(write_folder(Path("net"), tensors, {}), layout="bnb", skip="net.0.fc1").path
     skips = config_of(output)["llm_int8_skip_modules"]
@@ -363,8 +364,8 @@ def test_damage_in_a_quantized_source_is_not_passed_on(name, source_file):
 @pytest.mark.parametrize("layout", ["bnb", "compressed-tensors"])
 @pytest.mark.parametrize("kind", ["biogpt", "albert", "electra", "phimoe"])
 def test_heads_and_routers_of_unusual_names_stay_floats_in_transformers(kind, layout):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("bitsandbytes" if layout == "bnb" else "compressed_tensors")
+    transformers = require("transformers")
+    require("bitsandbytes" if layout == "bnb" else "compressed_tensors")
     sizes = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_local_experts": 4}
     auto = transformers.AutoModelForMaskedLM if kind in ("albert", "electra") else transformers.AutoModelForCausalLM

@@ -13,9 +13,10 @@ import qconvert
 from qconvert.commands.dequantize import dequantize
 from qconvert.commands.inspect import inspect_checkpoint
 from tests.support.checkpoints import contents, relative_error, resave
+from tests.support.optional import missing, require
 
-pytest.importorskip("transformers")
-from tests.support.subprocesses import GPTQMODEL, TOKENS, logits_with, run_peer
+require("transformers")
+from tests.support.subprocesses import GPTQMODEL, TOKENS, logits_with, run_peer  # noqa: E402
 
 CT = "compressed-tensors"
 DOWN = "model.layers.0.mlp.down_proj"
@@ -85,7 +86,7 @@ def case_folder(tmp_path_factory):
 
     def folder(name):
         if name not in cases:
-            pytest.skip(f"needs the tool behind {name}")
+            missing(f"the tool behind {name}")
         assert not (failure := scratch / name / "failure.txt").exists(), failure.read_text()
         return scratch / name
 

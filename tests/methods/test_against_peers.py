@@ -11,12 +11,13 @@ from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.grids import DYNAMIC
 from qconvert.schemes.presets import PRESETS
+from tests.support.optional import require
 from tests.support.peers import autoawq
 
 
 @pytest.fixture
 def bnb():
-    return pytest.importorskip("bitsandbytes.functional")
+    return require("bitsandbytes.functional")
 
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
@@ -63,7 +64,7 @@ def compressed_tensors_rounding(weight, preset, scale, global_scale=None):
 
 
 def test_nvfp4_is_compressed_tensors_nvfp4():
-    ct = pytest.importorskip("compressed_tensors.quantization")
+    ct = require("compressed_tensors.quantization")
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     weight = torch.randn(64, 256) * torch.logspace(-2, 0, 64)[:, None]
@@ -77,7 +78,7 @@ def test_nvfp4_is_compressed_tensors_nvfp4():
 
 
 def test_mxfp4_has_the_standards_scales_and_compressed_tensors_rounding():
-    pytest.importorskip("compressed_tensors.quantization")
+    require("compressed_tensors.quantization")
     weight = torch.randn(64, 256) * torch.logspace(-6, 3, 64)[:, None]
     scale = 2 ** (weight.view(64, -1, 32).abs().amax(dim=2).log2().floor() - 2)
     ours = round_to_nearest(weight, PRESETS["mxfp4"], reference)
@@ -98,7 +99,7 @@ def test_autoawq_decodes_the_awq_layout(source_file, tensors):
 
 
 def test_transformers_reads_the_awq_config(source_folder):
-    transformers = pytest.importorskip("transformers")
+    transformers = require("transformers")
     output = qconvert.quantize(source_folder, layout="awq").path
     config = transformers.AwqConfig.from_dict(transformers.AutoConfig.from_pretrained(output).quantization_config)
     assert (config.bits, config.group_size, config.zero_point) == (4, 64, True)
@@ -107,10 +108,8 @@ def test_transformers_reads_the_awq_config(source_folder):
 
 @pytest.mark.parametrize("scheme", ["nf4", "int8-row"])
 def test_transformers_refuses_native_output(scheme, source_folder, monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    monkeypatch.delitem(
-        pytest.importorskip("transformers.quantizers.auto").AUTO_QUANTIZATION_CONFIG_MAPPING, "qconvert"
-    )
+    transformers = require("transformers")
+    monkeypatch.delitem(require("transformers.quantizers.auto").AUTO_QUANTIZATION_CONFIG_MAPPING, "qconvert")
     output = qconvert.quantize(source_folder, scheme=scheme).path
     with pytest.raises(RuntimeError, match="mismatch"):
         transformers.AutoModelForCausalLM.from_pretrained(output)

@@ -13,8 +13,9 @@ from qconvert.models.architectures import ARCHITECTURES
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.weights.views import FoldScales
 from tests.support.checkpoints import llama_config, relative_error, resave
+from tests.support.optional import require
 
-transformers = pytest.importorskip("transformers")
+transformers = require("transformers")
 
 SIZES = {
     "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,

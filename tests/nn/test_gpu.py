@@ -8,6 +8,7 @@ import torch
 
 import qconvert
 from tests.support.checkpoints import flip_in_tensor, llama_config, llama_tensors, write_folder
+from tests.support.optional import require
 from tests.support.tiny_models import (
     TIED,
     TOKENS,
@@ -92,7 +93,7 @@ def test_a_cuda_graph_replays_with_new_input(dtype):
 
 @pytest.mark.parametrize(("kind", "options"), MODELS[:2], ids=str)
 def test_compiled_generate_with_a_static_cache(kind, options):
-    transformers = pytest.importorskip("transformers")
+    transformers = require("transformers")
     torch.compiler.reset()
     model = qconvert.from_pretrained(language_model(kind, **options), device_map="cuda")
     compiled = {"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)}
@@ -105,7 +106,7 @@ def test_compiled_generate_with_a_static_cache(kind, options):
 
 
 def test_lora_gradients_under_autocast():
-    peft = pytest.importorskip("peft")
+    peft = require("peft")
     base = qconvert.from_pretrained(path := language_model("llama"), device_map="cuda")
     gradients, tokens = [], TOKENS.to(GPU)
     for model in (base, twin_of(path, base).to(GPU)):
@@ -119,7 +120,7 @@ def test_lora_gradients_under_autocast():
 
 
 def test_loading_peaks_near_the_size_of_the_file():
-    transformers = pytest.importorskip("transformers")
+    transformers = require("transformers")
     config = llama_config(layers=4, hidden=1024, inner=2048) | {"dtype": "bfloat16"}
     path = convert(write_folder(Path("original"), llama_tensors(config), config), balance=False)
     with torch.device("meta"):

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import llama_config, llama_tensors, write_folder
+from tests.support.optional import require
 from tests.support.paths import child_environment
 from tests.support.tiny_models import convert
 
-transformers = pytest.importorskip("transformers")
+transformers = require("transformers")
 
 SCRIPT = """
 import sys, torch, transformers, qconvert

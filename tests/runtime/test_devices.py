@@ -11,6 +11,7 @@ import qconvert
 from qconvert.runtime import executor, scheduler
 from qconvert.runtime.device import Device
 from tests.support.checkpoints import contents, flip_in_tensor
+from tests.support.optional import require
 
 
 @pytest.fixture(params=["one twice", "two cards"])
@@ -85,7 +86,7 @@ def test_a_run_on_two_is_resumed_on_one(source_folder, device, pair):
 
 
 def test_calibration_stays_on_the_first_and_says_so(source_folder, device, pair):
-    pytest.importorskip("transformers")
+    require("transformers")
     (source_folder / "tokenizer.json").unlink()
     options = {"method": "awq", "layout": "awq", "calibration_windows": 2, "calibration_length": 16}
     qconvert.quantize(source_folder, "one", device=device, **options)

@@ -21,9 +21,10 @@ from qconvert.runtime.device import Device
 from qconvert.runtime.executor import TaskBatch
 from tests.support import make_third_party
 from tests.support.checkpoints import contents, flip_in_tensor, llama_config, llama_tensors, resave, write_folder
+from tests.support.optional import require
 from tests.support.paths import child_environment
 
-ray = pytest.importorskip("ray")
+ray = require("ray")
 from ray.cluster_utils import Cluster  # noqa: E402
 
 from qconvert.runtime.cluster import connection, driver, task  # noqa: E402
@@ -126,7 +127,7 @@ def test_damage_is_found(source_folder, cluster):
 
 
 def test_another_tools_checkpoint_is_audited_and_repacked(cluster):
-    pytest.importorskip("bitsandbytes")
+    require("bitsandbytes")
     list(make_third_party.bnb(Path(), load_in_4bit=True))
     alone = qconvert.verify("checkpoint", "original", device="cpu")
     assert qconvert.verify("checkpoint", "original", **ON_RAY).tensors == alone.tensors
@@ -142,7 +143,7 @@ def test_a_pipeline(cluster):
 
 
 def test_calibration_stays_in_the_driver_and_says_so(source_folder, cluster):
-    pytest.importorskip("transformers")
+    require("transformers")
     (source_folder / "tokenizer.json").unlink()
     options = {"method": "awq", "layout": "awq", "calibration_windows": 2, "calibration_length": 16}
     report = same_as(local(source_folder, **options), source_folder, **options)

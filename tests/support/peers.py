@@ -6,14 +6,15 @@ import sys
 import types
 from unittest import mock
 
-import pytest
 import torch
+
+from tests.support.optional import missing, require
 
 
 def autoawq(name):
     """One module of AutoAWQ. The package as a whole does not import beside transformers 5."""
     if not (found := importlib.util.find_spec("awq")):
-        pytest.skip("needs autoawq")
+        missing("autoawq")
     package = types.ModuleType("awq")
     package.__path__ = list(found.submodule_search_locations)
     sys.modules["awq"] = package
@@ -30,13 +31,13 @@ class _SaysCuda(torch.Tensor):
 
 def quanto_v2_packing(codes):
     """optimum-quanto's pack_v2 is plain torch, behind an assertion that it runs on a GPU."""
-    pytest.importorskip("optimum.quanto")
+    require("optimum.quanto")
     from optimum.quanto.tensor.weights.awq.packed import pack_v2
 
     return pack_v2(codes.as_subclass(_SaysCuda)).as_subclass(torch.Tensor)
 
 
 def kitchen_layout(kind):
-    kitchen = pytest.importorskip("comfy_kitchen.tensor")
+    kitchen = require("comfy_kitchen.tensor")
     layouts = {"int8_tensorwise": "TensorWiseINT8", "nvfp4": "TensorCoreNVFP4", "mxfp8": "TensorCoreMXFP8"}
     return getattr(kitchen, f"{layouts.get(kind, 'TensorCoreFP8')}Layout")

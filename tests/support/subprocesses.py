@@ -49,7 +49,7 @@ def logits_with(weights, folder):
 
 def run_peer(script, *arguments, gptqmodel=False):
     environment = {key: value for key, value in child_environment().items() if key != "TRITON_INTERPRET"}
-    paths = os.pathsep.join(filter(None, [str(GPTQMODEL) * gptqmodel, environment["PYTHONPATH"]]))
+    paths = os.pathsep.join(filter(None, [environment["PYTHONPATH"], str(GPTQMODEL) * gptqmodel]))
     environment |= {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": paths}
     command = [sys.executable, "-m", f"tests.support.{script}", *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=Path(arguments[0]).parent)

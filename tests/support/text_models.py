@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-import pytest
 import torch
 
+from tests.support.optional import require
 from tests.support.tiny_models import CONFIGS, saved
 
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
+transformers = require("transformers")
+tokenizers = require("tokenizers")
 
 WORDS = ["<unk>", "<s>", "</s>", "user", "assistant", *(f"w{number}" for number in range(123))]
 HELD_OUT = torch.randint(5, 25, (8, 32), generator=torch.Generator().manual_seed(1))

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import pytest
 import torch
 from safetensors.torch import save_model
 from torch import nn
@@ -10,6 +9,7 @@ from torch import nn
 import qconvert
 from qconvert.commands.dequantize import dequantize
 from qconvert.nn.modules import packed_of
+from tests.support.optional import require
 
 TOKENS = torch.tensor([[5, 17, 3, 99, 42, 8, 61, 20], [7, 7, 30, 2, 88, 14, 9, 50]])
 _TEXT = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -45,7 +45,7 @@ def saved(model, fused=False):
 
 
 def language_model(kind, *, fused=False, config=None, **options):
-    transformers = pytest.importorskip("transformers")
+    transformers = require("transformers")
     config = transformers.AutoConfig.for_model(kind, **CONFIGS.get(kind, {}) | (config or {}))
     return convert(saved(transformers.AutoModelForCausalLM.from_config(config), fused), **options)
 

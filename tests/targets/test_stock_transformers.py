@@ -8,9 +8,10 @@ import torch
 import qconvert
 from qconvert.checkpoint.source import locate
 from tests.support.checkpoints import relative_error
+from tests.support.optional import missing, require
 
-pytest.importorskip("transformers")
-from tests.support.subprocesses import GPTQMODEL, logits_with, stock_results, tiny_model
+require("transformers")
+from tests.support.subprocesses import GPTQMODEL, logits_with, stock_results, tiny_model  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 CT = "compressed-tensors"
@@ -99,7 +100,7 @@ def test_stock_transformers_gives_the_logits_of_our_own_decode(name, stock):
     layout, _, options, run = CASES[name]
     peers = {"bnb": "bitsandbytes", CT: "compressed_tensors"}
     if not (importlib.util.find_spec(peers[layout]) if layout in peers else GPTQMODEL.is_dir()):
-        pytest.skip(f"needs the loader of {layout}")
+        missing(f"the loader of {layout}")
     source, output, result = stock(name)
     assert "failure" not in result, result["failure"]
     assert not result["complaints"]

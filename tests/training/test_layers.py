@@ -27,6 +27,7 @@ from qconvert.training import (
 )
 from qconvert.training.layers import operators
 from qconvert.training.layers.switchback import FORMS
+from tests.support.optional import require
 from tests.support.tiny_models import CONFIGS, TOKENS, Mixed, assert_near, logits, mlp, quantized_names
 
 INT8_BLOCKS = Precision(**dict.fromkeys(vars(Precision()), "int8-sym:4x16"))
@@ -54,7 +55,7 @@ def float_linear(layer):
 
 
 def language_model(kind, **options):
-    transformers = pytest.importorskip("transformers")
+    transformers = require("transformers")
     return transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | options)
     )
@@ -237,7 +238,7 @@ def test_wrappers_stay_on_the_model_and_out_of_its_checkpoint():
 
 
 def test_lora_adapters_are_not_swapped():
-    peft = pytest.importorskip("peft")
+    peft = require("peft")
     model = peft.get_peft_model(language_model("llama"), peft.LoraConfig(r=16, target_modules="all-linear"))
     swapped = use_block_quantized(model, set={"*": INT8_BLOCKS})
     assert len(swapped.layers) == 14 and all(name.endswith("base_layer.weight") for name in swapped.layers)

@@ -11,6 +11,7 @@ from qconvert import QConvertError, training
 from qconvert.kernels.optim import reference
 from qconvert.kernels.optim.rules import MEAN, SQUARE
 from qconvert.training import AdamW, stepping
+from tests.support.optional import require
 
 NAMES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Lion", "AdEMAMix"]
 LIKE_TORCH = [
@@ -70,13 +71,13 @@ def test_matches_torch(name, options):
     ],
 )
 def test_matches_bitsandbytes(name, options):
-    bnb = pytest.importorskip("bitsandbytes.optim")
+    bnb = require("bitsandbytes.optim")
     ours = train(getattr(training, name)(parameters(), state_bits=32, **options), range(8))
     assert_same_update(ours, train(getattr(bnb, name)(parameters(), **options), range(8)))
 
 
 def test_update_norm_clipping_matches_bitsandbytes():
-    bnb = pytest.importorskip("bitsandbytes.optim")
+    bnb = require("bitsandbytes.optim")
     options = {"lr": 0.1, "momentum": 0.9, "max_unorm": 0.05}
     ours = train(training.SGD(parameters(), state_bits=32, **options), range(4))
     assert_same_update(ours, train(bnb.LARS(parameters(), **options), range(4)))

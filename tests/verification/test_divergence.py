@@ -9,9 +9,10 @@ import torch
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.verification.divergence import Evaluator
+from tests.support.optional import require
 
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
+transformers = require("transformers")
+tokenizers = require("tokenizers")
 
 WORDS = ["<unk>", "<s>", "</s>", "<mask>", *"abcdefghijklmnop"]
 TEXT = " ".join("abcdefghijklmnop" * 10)
