@@ -11,7 +11,7 @@ import typer
 import qconvert
 from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
-from qconvert.containers.safetensors import DTYPE_NAMES
+from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.methods import METHODS
 from qconvert.planning.recipe import CalibrationConfig
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule

@@ -14,8 +14,9 @@ from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
 from qconvert.checkpoint.staging import SINGLE_FILE, Staging
 from qconvert.commands.pipelines.reading import dequantize_pipeline
+from qconvert.containers.dtypes import DTYPE_NAMES, FLOAT_DTYPES
 from qconvert.containers.files import json_bytes
-from qconvert.containers.safetensors import DTYPE_NAMES, FLOAT_DTYPES, TensorLocation, TensorSpec, build_header
+from qconvert.containers.safetensors import TensorLocation, TensorSpec, build_header
 from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.detection import unquantized

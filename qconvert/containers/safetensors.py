@@ -11,9 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from qconvert.containers.dtypes import DTYPE_BITS as DTYPE_BITS
-from qconvert.containers.dtypes import DTYPE_NAMES as DTYPE_NAMES
-from qconvert.containers.dtypes import FLOAT_DTYPES as FLOAT_DTYPES
+from qconvert.containers.dtypes import DTYPE_BITS
 from qconvert.containers.limits import MAX_AXES, MAX_HEADER_BYTES, check_json
 from qconvert.errors import QConvertError
 from qconvert.fields import validate

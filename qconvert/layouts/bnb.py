@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.containers.safetensors import DTYPE_NAMES, TensorSpec
+from qconvert.containers.dtypes import TORCH_NAMES
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError
 from qconvert.layouts import packing
 from qconvert.layouts.base import Codec, Constant
@@ -31,7 +32,7 @@ RUN = 256
 
 def dtype_name(dtype: str) -> str:
     """torch's name for a float dtype. bitsandbytes has no float64."""
-    return next(name for name, own in DTYPE_NAMES.items() if own == ("F32" if dtype == "F64" else dtype))
+    return TORCH_NAMES["F32" if dtype == "F64" else dtype]
 
 
 def _table(name: str, grid: Grid) -> Constant:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED
-from qconvert.containers.safetensors import FLOAT_DTYPES, TensorSpec
+from qconvert.containers.dtypes import FLOAT_DTYPES
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.models.architectures import CONV1D_MODULES, architecture_of
 

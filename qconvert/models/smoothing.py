@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from qconvert.containers.safetensors import FLOAT_DTYPES, TensorSpec
+from qconvert.containers.dtypes import FLOAT_DTYPES
+from qconvert.containers.safetensors import TensorSpec
 from qconvert.models.architectures import Smoothing
 from qconvert.models.roles import ModelInfo
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import tomli_w
 
-from qconvert import fields as read
 from qconvert.checkpoint.entry import ROUNDINGS
 from qconvert.containers.files import read_text
 from qconvert.errors import QConvertError, nearest
-from qconvert.fields import Json
+from qconvert.fields import Json, get_field
 from qconvert.methods import METHODS
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
@@ -217,15 +216,15 @@ class Recipe:
         plain = ("layout", "seed", "target_bits")
         overrides = tuple(
             Override(_texts("match", entry.get("match")), _settings(entry, "match"))
-            for entry in (read.items(document, "override", dict) if "override" in document else ())
+            for entry in get_field(document, "override", list[Json], [])
         )
         return cls(
             _settings(document, *plain, "target_size", "skip", "override", "tables", "calibration"),
             skip=_texts("skip", document.get("skip", ())),
             overrides=overrides,
             target_size=parse_size(document["target_size"]) if "target_size" in document else None,
-            tables=read.optional(document, "tables", dict, {}),
-            calibration=_calibration(read.field(document, "calibration", dict)) if "calibration" in document else None,
+            tables=get_field(document, "tables", Json, {}),
+            calibration=_calibration(get_field(document, "calibration", Json)) if "calibration" in document else None,
             **{key: document[key] for key in plain if key in document},
         )
 
@@ -265,11 +264,11 @@ def _table_scheme(name: str, table: Json) -> Scheme:
     try:
         if name in PRESETS or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
             raise ValueError("its name must be new, and of small letters, digits, '-' and '_'")
-        grid = TableGrid(tuple(read.field(table, "values", list)))
-        read.only(table, "values", "block", "scale")
+        grid = TableGrid(tuple(get_field(table, "values", list[Any])))
+        _require_known(table, "values", "block", "scale")
         scheme = replace(PRESETS["nf4"], grid=grid)
         if "scale" in table:
-            scheme = replace(scheme, scale=read.field(table, "scale", str).upper())
+            scheme = replace(scheme, scale=get_field(table, "scale", str).upper())
         return replace(with_block(scheme, str(table.get("block", 64))), name=name)
     except ValueError as error:
         raise QConvertError(f"The table '{name}' cannot be used: {error}.") from None

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert import fields
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry, Part
 from qconvert.checkpoint.inputs import InputFiles
@@ -27,7 +26,7 @@ from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate, ope
 from qconvert.containers.files import contained, read_json, stream, whole_file
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, is_pickle, read_header
 from qconvert.errors import IntegrityError, QConvertError
-from qconvert.fields import Json
+from qconvert.fields import Json, get_field
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import Importer
 from qconvert.models.roles import ModelInfo, rule_for
@@ -238,10 +237,10 @@ def _read_manifest(file: Path, converted: QuantizedCheckpoint) -> Json | None:
         except QConvertError as error:
             raise ValueError("it is not a JSON object") from error
         require_known_version(manifest_json, file)
-        for name in (*fields.items(manifest_json, "shards", str), *fields.field(manifest_json, "side_files", dict)):
+        for name in (*get_field(manifest_json, "shards", list[str]), *get_field(manifest_json, "side_files", dict)):
             contained(name, file)
         for key, kind in (("id", str), ("tensors", dict), ("schemes", dict)):
-            fields.field(manifest_json, key, kind)
+            get_field(manifest_json, key, kind)
     except ValueError as error:
         message = f"The manifest {file} is damaged: {error}. The weights load without it, once it is removed."
         converted.problems.append(Problem("damaged", message))

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from qconvert.checkpoint.entry import TRANSPOSED
 from qconvert.checkpoint.source import Checkpoint
+from qconvert.containers.dtypes import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPES
 from qconvert.containers.files import read_json
-from qconvert.containers.safetensors import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPES, TensorLocation
+from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.layouts.quantized_tensor import QuantizedTensor

@@ -22,6 +22,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
 def packed_width(columns: int, bits: int) -> int:
     """The number of bytes in one row of packed codes."""
     return ceil_div(columns * bits, 8)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 
 from qconvert.checkpoint.source import Checkpoint
+from qconvert.containers.dtypes import FLOAT_DTYPES
 from qconvert.containers.files import read_bytes
-from qconvert.containers.safetensors import FLOAT_DTYPES, TensorLocation, TensorSpec
+from qconvert.containers.safetensors import TensorLocation, TensorSpec
 from qconvert.models.architectures import OBSOLETE_BUFFERS
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.checkpoint import QuantizedCheckpoint

@@ -11,6 +11,7 @@ from huggingface_hub import errors, save_torch_state_dict
 
 import qconvert
 from qconvert.checkpoint.source import locate
+from tests.support.optional import require
 
 
 @pytest.fixture
@@ -132,7 +133,7 @@ def test_the_cache_is_used_without_a_network(source_folder, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("subfolder", ["small", "small/"])
 def test_from_pretrained_passes_its_download_options_on(subfolder, source_folder, mock_hub):
-    pytest.importorskip("transformers")
+    require("transformers")
     qconvert.quantize(source_folder, "repo/small", method="rtn")
     requested, needed = mock_hub(Path("repo"), ["model.safetensors", "smaller/model.safetensors"])
     options = {"token": "secret", "cache_dir": "elsewhere", "force_download": True}
@@ -147,7 +148,7 @@ def test_from_pretrained_with_a_cache_of_its_own(source_folder, monkeypatch):
         calls.append(1)
         raise ConnectionError
 
-    pytest.importorskip("transformers")
+    require("transformers")
     calls, cached = [], Path("cache/models--owner--name")
     qconvert.quantize(source_folder, cached / "snapshots/abc/small", method="rtn")
     (cached / "refs").mkdir()

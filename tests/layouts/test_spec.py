@@ -24,7 +24,7 @@ def case(request):
 
 @pytest.fixture
 def manifest(case):
-    file = case / ("converted/qconvert.json" if (case / "converted").is_dir() else "converted.manifest_json.json")
+    file = case / ("converted/qconvert.json" if (case / "converted").is_dir() else "converted.manifest.json")
     return json.loads(file.read_text(encoding="utf-8"))
 
 

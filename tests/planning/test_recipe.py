@@ -100,7 +100,7 @@ def test_stochastic_rounding_follows_its_seed(source_file):
         ("rank = '3'", "takes a whole number"),
         ("balance = 1", "takes true or false"),
         ("skip = [1]", "takes text"),
-        ("override = 3", "must be of type list"),
+        ("override = 3", "Expected `array`"),
         ("[[override]]\nrank = 1", "'match' takes text"),
         ("[[override]]\nmatch = 'a'\nlayout = 'awq'", "no option 'layout'"),
         ("[tables.t]\nvalues = [1, 2, 3]", "needs zero"),

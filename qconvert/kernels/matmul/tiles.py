@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from qconvert.schemes.grids import IntGrid
-from qconvert.schemes.scheme import QuantSpec, ceil_div
+from qconvert.schemes.scheme import QuantSpec, ceil_div, next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,6 @@ class Tile:
     columns: int
     warps: int
     stages: int = 1
-
-
-def next_power_of_2(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 def for_gemv(qspec: QuantSpec) -> Tile:

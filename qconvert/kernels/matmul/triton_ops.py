@@ -14,10 +14,10 @@ from qconvert.kernels.matmul.launcher import CachedLaunch, Launcher
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.ptx import unpack_ptx
 from qconvert.kernels.matmul.reference import ACTIVATION_DTYPES
-from qconvert.kernels.matmul.tiles import GpuInfo, Tile, next_power_of_2
+from qconvert.kernels.matmul.tiles import GpuInfo, Tile
 from qconvert.kernels.quantize.reference import largest_finite
 from qconvert.kernels.tables import tables
-from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
+from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div, next_power_of_2
 
 _MAX_LOW_RANK_PROGRAMS = 1024
 """Each program transforms its token again. Above this many, a separate matmul computes `x_down` faster."""

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels.matmul.tiles import next_power_of_2
 from qconvert.kernels.quantize import reference, triton_balance, triton_kernels
 from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS, ScaleCandidates, shape_of, to_blocks
 from qconvert.kernels.quantize.reference import MANTISSA_BITS, largest_finite, plain_scale
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
-from qconvert.schemes.scheme import WHOLE, Scheme, Shape2, ceil_div, packed_width
+from qconvert.schemes.scheme import WHOLE, Scheme, Shape2, ceil_div, next_power_of_2, packed_width
 
 NAME = "triton"
 

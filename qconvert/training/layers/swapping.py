@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
+from qconvert.containers.dtypes import from_torch
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError, nearest
 from qconvert.models.roles import RULES, ModelInfo, rule_for, view_for
@@ -25,9 +26,7 @@ from qconvert.training.layers.blockwise import (
 )
 from qconvert.training.layers.switchback import SwitchBack, SwitchBackLinear, validate_form
 from qconvert.training.layers.wrappers import bare
-from qconvert.weights.quantized import TORCH_DTYPES
 
-_DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _LINEAR_CLASSES: dict[type[Layer], type[Layer]] = {SwitchBack: SwitchBackLinear, BlockQuantized: BlockQuantizedLinear}
 _ROLES = sorted({rule.role for rule in RULES if rule.possible})
 
@@ -118,11 +117,11 @@ def _model_info(model: nn.Module) -> ModelInfo:
     tensors = dict(model.named_parameters(remove_duplicate=False))
     if any(map(nn.parameter.is_lazy, tensors.values())):
         raise QConvertError("The model has lazy layers, whose shapes are not known yet. Run it once first.")
-    specs = {name: TensorSpec(name, _DTYPE_NAMES.get(t.dtype, ""), tuple(t.shape)) for name, t in tensors.items()}
+    specs = {name: TensorSpec(name, from_torch(t.dtype), tuple(t.shape)) for name, t in tensors.items()}
     for path, module in model.named_modules(remove_duplicate=False):
         if _weight_view(module) and (name := f"{path}.weight".lstrip(".")) not in specs:  # quantized, or parametrized
             weight: Any = module.weight
-            specs[name] = TensorSpec(name, _DTYPE_NAMES.get(weight.dtype, ""), tuple(weight.shape))
+            specs[name] = TensorSpec(name, from_torch(weight.dtype), tuple(weight.shape))
     config: Any = getattr(model, "config", None)
     return ModelInfo(specs, json.loads(config.to_json_string(False)) if hasattr(config, "to_diff_dict") else None)
 
