@@ -21,7 +21,7 @@ from qconvert.planning.recipe import CalibrationConfig, Recipe
 from qconvert.reports.report import TuneReport
 from qconvert.runtime.device import open_device
 from qconvert.training import tune
-from qconvert.verification.divergence import Evaluator, divergence
+from qconvert.verification.divergence import TextEvaluator, divergence
 from qconvert.weights.views import from_matrix, to_matrix
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -86,7 +86,7 @@ class Bench:
 
     def __init__(self, model: str, wiki: Path, code: Path | None) -> None:
         self._source = open_checkpoint(model)
-        self._evaluator = Evaluator(self._source, open_device("auto").torch)
+        self._evaluator = TextEvaluator(self._source, open_device("auto").torch)
         stdlib = Path(sysconfig.get_path("stdlib"))
         files = [code] if code else [stdlib / f"{name}.py" for name in CODE_MODULES]
         texts = wiki.read_text(encoding="utf-8"), "".join(file.read_text(encoding="utf-8") for file in files)

@@ -28,7 +28,7 @@ def require_extra(extra: str, purpose: str) -> None:
             raise QConvertError(f'{purpose} needs {package}: pip install "qconvert[{extra}]"')
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the known names most similar to `word`."""
     close = difflib.get_close_matches(word, list(known), n=3, cutoff=0.0)
     return f"Nearest: {', '.join(close)}." if close else ""
@@ -52,7 +52,7 @@ def explained_os_errors() -> Iterator[None]:
 
 
 @contextmanager
-def quiet_and_explained(failure: str) -> Iterator[None]:
+def transformers_errors(failure: str) -> Iterator[None]:
     """Silence transformers' logging, and turn any error into a QConvertError that starts with `failure`."""
     from transformers.utils import logging
 

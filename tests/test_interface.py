@@ -17,7 +17,7 @@ import qconvert
 from qconvert import training
 from qconvert.schemes.presets import PRESETS
 from qconvert.targets import TARGETS
-from qconvert.training.stepping import Options
+from qconvert.training.fused_optimizer import Options
 from qconvert_cli.main import app
 
 PINNED = Path(__file__).with_name("interface.txt")

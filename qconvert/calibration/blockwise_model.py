@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED, ManifestEntry
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import QConvertError
-from qconvert.integrations.library import some
-from qconvert.integrations.load_into import library_of, unsaved_buffers
+from qconvert.integrations.library import format_names
+from qconvert.integrations.load_into import library_of, rebuild_meta_buffers
 from qconvert.nn.matching import Binding, match
 from qconvert.runtime.device import Device
 from qconvert.weights.views import from_matrix
@@ -59,10 +59,10 @@ class BlockwiseModel:
         self.model, self.source, self._device = model, source, device
         library = library_of(model)
         found = match(model, library.sources({entry.name: entry for entry in entries}), library.ties())
-        missing, _ = library.unexcused([slot.name for slot in found.missing if not slot.is_buffer], ())
+        missing, _ = library.filter_ignored_keys([slot.name for slot in found.missing if not slot.is_buffer], ())
         if missing:
-            raise QConvertError(f"{source.path} does not fit {type(model).__name__}: it lacks {some(missing)}.")
-        for module, name, buffer in list(unsaved_buffers(model, found)):
+            raise QConvertError(f"{source.path} does not fit {type(model).__name__}: it lacks {format_names(missing)}.")
+        for module, name, buffer in list(rebuild_meta_buffers(model, found)):
             module._buffers[name] = buffer
         for module in model.modules():
             real = {name: b for name, b in module._buffers.items() if b is not None and not b.is_meta}

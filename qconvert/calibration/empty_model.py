@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from qconvert.checkpoint.source import CONFIG, Checkpoint
-from qconvert.errors import QConvertError, quiet_and_explained, require_extra
+from qconvert.errors import QConvertError, require_extra, transformers_errors
 
 FROM_PYTHON = "From Python, pass the module as `model=` and its inputs as `calibration=`"
 
@@ -24,7 +24,7 @@ def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn
         import accelerate
         import diffusers
 
-        with quiet_and_explained(f"diffusers cannot build the model of {source.path}"):
+        with transformers_errors(f"diffusers cannot build the model of {source.path}"):
             with accelerate.init_empty_weights():
                 model: nn.Module = getattr(diffusers, str(config["_class_name"])).from_config(config)
             nn.Module.to(model, dtype)
@@ -46,7 +46,7 @@ def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust: bool) -> A
             f"{name} is defined by Python files in {folder}, which calibration would run. "
             "Read them, and then pass --trust-remote-code."
         )
-    with quiet_and_explained(f"transformers cannot build the model of {folder}"):
+    with transformers_errors(f"transformers cannot build the model of {folder}"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
         vars(config).pop("quantization_config", None)  # its weights come decoded
         with torch.device("meta"):

@@ -49,7 +49,7 @@ class SequentialRunner:
             else:
                 self.batches = own_batches(blank, data, plan, device.torch)
             methods = {job.choice.method for job in plan.jobs if job.calibrated}
-            for name in () if plan.target.holds_extras or plan.smoothing.groups else sorted(methods):
+            for name in () if plan.target.stores_transforms or plan.smoothing.groups else sorted(methods):
                 if METHODS[name].balance:
                     self.batches.notes.append(
                         f"WARNING: with no fold for its scales, {name} could only clip. gptq needs none."

@@ -12,7 +12,7 @@ from qconvert.calibration.empty_model import FROM_PYTHON, folder_of
 from qconvert.calibration.sampling import sample, sampling_batch_size
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.files import checksum
-from qconvert.errors import QConvertError, quiet_and_explained
+from qconvert.errors import QConvertError, transformers_errors
 from qconvert.fields import Json
 from qconvert.formatting import plural
 from qconvert.planning.recipe import CalibrationConfig
@@ -91,7 +91,7 @@ def text_sequences(
         highest = min(vocabulary, len(tokenizer)) if tokenizer else vocabulary
         firsts = torch.randint(highest, (count, 1), generator=torch.Generator().manual_seed(seed))
         starts = torch.cat([torch.tensor([mark], dtype=torch.long).expand(count, -1), firsts], dim=1).to(device)
-        with quiet_and_explained(f"Sampling text from {name} failed, and --calibration FILE may do without"):
+        with transformers_errors(f"Sampling text from {name} failed, and --calibration FILE may do without"):
             sampled = sample(weights, starts, length, at_once, seed, progress).cpu()
 
     mask = tokenizer.mask_token_id if tokenizer and not (causal or two_parts) else None
@@ -106,13 +106,13 @@ def _tokenizer(source: Checkpoint, trust: bool, needed: bool) -> Any:
         if needed:
             raise QConvertError(f"{folder} has no tokenizer, with which to read the calibration text.")
         return None
-    with quiet_and_explained(f"transformers cannot open the tokenizer in {folder}"):
+    with transformers_errors(f"transformers cannot open the tokenizer in {folder}"):
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
 
 
 def _windows(dataset: TextDataset, tokenizer: Any, mark: list[int], count: int, length: int, vocabulary: int) -> Tensor:
     """Up to `count`, spread evenly over the text."""
-    with quiet_and_explained("The tokenizer failed"):
+    with transformers_errors("The tokenizer failed"):
         tokens = torch.tensor(dataset.tokens(tokenizer, count * length), dtype=torch.long)
     if len(tokens) < _FEWEST_TOKENS:
         raise QConvertError(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, MANIFEST_SUFFIX, written_by_qconvert
-from qconvert.containers.files import contained, json_bytes, read_json
+from qconvert.containers.files import json_bytes, read_json, safe_relative_path
 from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError
@@ -13,7 +13,7 @@ from qconvert.formatting import short_list
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
-USUAL_ENTRIES = tuple(
+STANDARD_WEIGHT_FILES = tuple(
     stem + suffix for stem in ("model", "diffusion_pytorch_model") for suffix in (INDEX_SUFFIX, SUFFIX)
 )
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -80,7 +80,7 @@ def entry_candidates(names: Collection[str]) -> list[str]:
     pickles = [
         name for name in top if _strip_index_suffix(name).endswith(PICKLE_SUFFIXES) and not _NOT_WEIGHTS.search(name)
     ]
-    standard = USUAL_ENTRIES + (() if any(map(_is_whole_model_name, safe)) else STANDARD_PICKLE_FILES)
+    standard = STANDARD_WEIGHT_FILES + (() if any(map(_is_whole_model_name, safe)) else STANDARD_PICKLE_FILES)
     found = safe or pickles
     return [name for name in standard if name in top][:1] or list(filter(is_index, found)) or found
 
@@ -116,7 +116,7 @@ def weight_map(index: Path) -> dict[str, str]:
     if len(shards) > MAX_TENSORS:
         raise QConvertError(f"{index} cannot be used: {TOO_MANY_TENSORS}.")
     for name in set(shards.values()):
-        contained(name, index)
+        safe_relative_path(name, index)
     return shards
 
 
@@ -156,7 +156,7 @@ def split_others(names: Collection[str], weights: Collection[str]) -> tuple[list
     return [name for name in others if name not in redundant and name != FOLDER_MANIFEST], redundant
 
 
-def left_behind(redundant: Sequence[str]) -> list[str]:
+def skipped_weights_notes(redundant: Sequence[str]) -> list[str]:
     return [f"Skipped other copies of the weights: {short_list(redundant, 5)}."] if redundant else []
 
 

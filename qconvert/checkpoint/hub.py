@@ -101,7 +101,7 @@ def _cached(repo: str, subfolder: PurePosixPath, options: Mapping[str, Any]) -> 
 
     for name in (
         folder.PIPELINE_INDEX,
-        *folder.USUAL_ENTRIES,
+        *folder.STANDARD_WEIGHT_FILES,
         *folder.STANDARD_PICKLE_FILES,
         "config.json",
         "README.md",

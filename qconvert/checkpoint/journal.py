@@ -41,12 +41,12 @@ class Journal:
             _os.write_at(self._descriptor, line, self._end)
             self._end += len(line)
 
-    def agree(self, facts: Json) -> None:
+    def check_inputs(self, facts: Json) -> None:
         """Record the inputs that determine the output. Raise if the interrupted run recorded different values."""
         known = {key: before for entry in self.earlier for key, before in entry.get("facts", {}).items()}
         for key, now in facts.items():
             if (before := known.get(key, now)) != now:
-                raise refusal(key, _difference(before, now))
+                raise resume_error(key, _difference(before, now))
         if new := {key: now for key, now in facts.items() if key not in known}:
             self.append({"facts": new})
 
@@ -57,11 +57,11 @@ class Journal:
 
 
 def stamps(root: Path, files: Iterable[Path]) -> Json:
-    """Each file's size and modification time, for `Journal.agree`."""
+    """Each file's size and modification time, for `Journal.check_inputs`."""
     return {os.path.relpath(file, root): [(now := file.stat()).st_size, now.st_mtime_ns] for file in files}
 
 
-def refusal(key: str, detail: str) -> QConvertError:
+def resume_error(key: str, detail: str) -> QConvertError:
     return QConvertError(
         f"Cannot resume: {key} changed since the stopped run ({detail}). Undo that, or drop --resume to start again."
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import UNSET, Struct, UnsetType
 
 from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.containers.files import checksum, contained, json_bytes
+from qconvert.containers.files import checksum, json_bytes, safe_relative_path
 from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, get_field, validate
@@ -40,7 +40,7 @@ def written_by_qconvert(file: Path) -> bool | None:
     return None
 
 
-def carried_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+def copied_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
     """The source's header metadata to copy to the output. Loaders require `format`, so it is always included."""
     return {"format": "pt"} | {k: v for k, v in metadata.items() if k.partition(".")[0] != KEY}
 
@@ -101,7 +101,7 @@ class Manifest:
         document = self._document(entries)
         if used := sorted({name for entry in entries if entry.fold for name in entry.fold.vectors}):
             document["folds"] = {name: base64.b64encode(self.folds[name]).decode() for name in used}
-        metadata = carried_metadata(carried) | {KEY: json.dumps(document, separators=(",", ":"))}
+        metadata = copied_metadata(carried) | {KEY: json.dumps(document, separators=(",", ":"))}
         return metadata | {CHECKSUM_KEY: _metadata_checksum(metadata)}
 
     def adapter_metadata(self) -> dict[str, str]:
@@ -120,8 +120,8 @@ class Manifest:
             folds = {name: base64.b64decode(text, validate=True) for name, text in raw.folds.items()}
             for entry in entries:
                 _check_fold(entry, folds)
-            shards = tuple(contained(name, header.file) for name in raw.shards)
-            adapter = "" if raw.adapter is UNSET else contained(raw.adapter, header.file)
+            shards = tuple(safe_relative_path(name, header.file) for name in raw.shards)
+            adapter = "" if raw.adapter is UNSET else safe_relative_path(raw.adapter, header.file)
             return cls(raw.layout, shards, raw.id, entries, folds, adapter)
         except (ValueError, RecursionError) as error:
             raise IntegrityError(f"{header.file} has an invalid manifest in its header: {error}.") from None

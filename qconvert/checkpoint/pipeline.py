@@ -7,7 +7,7 @@ from pathlib import Path
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, FORMAT_VERSION, KEY, require_known_version
-from qconvert.containers.files import contained, json_bytes, read_json, stream, whole_file
+from qconvert.containers.files import json_bytes, read_json, safe_relative_path, stream, whole_file
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import validate
 from qconvert.version import __version__
@@ -20,7 +20,7 @@ class Pipeline:
     """The components that have weights, each with the files of its folder."""
     side_files: Sequence[str]
     """The files outside the models' folders, such as the index, tokenizers and the scheduler."""
-    old_weights: Sequence[str]
+    redundant_weights: Sequence[str]
     absent: Sequence[str]
     """Components that the index lists but that have no folder."""
 
@@ -57,7 +57,7 @@ def component_names(index: Path) -> list[str]:
     entries = read_json(index).items()
     names = [name for name, entry in entries if isinstance(entry, list) and [*map(type, entry)] == [str, str]]
     for name in names:
-        if "/" in contained(name, index):
+        if "/" in safe_relative_path(name, index):
             raise QConvertError(f"{index} names '{name}', which is not a folder of the pipeline.")
     return [name for name in names if not name.startswith("_")]
 
@@ -107,7 +107,7 @@ class PipelineManifest:
             require_known_version(document, file)
             manifest = validate(document, cls)
             for name in (*manifest.components, *manifest.shards, *manifest.side_files):
-                contained(name, file)
+                safe_relative_path(name, file)
             return manifest
         except ValueError as error:
             raise IntegrityError(

@@ -56,7 +56,7 @@ class Output:
             except OutputExistsError:
                 staging.complete = True
                 raise
-            staging.worth_keeping = False
+            staging.resumable = False
             _os.fsync(target.parent)
 
     def _publish_folder(self, work: Path, target: Path) -> None:
@@ -112,7 +112,7 @@ def _staging(work: Path, target: Path, resume: bool) -> Iterator[tuple[Staging, 
     except BaseException as error:
         transient = isinstance(error, OutOfMemory | OutputExistsError) or isinstance(error.__cause__, OSError)
         bad_input = isinstance(error, QConvertError) and not transient
-        if keep := resumed or (staging is not None and staging.worth_keeping and not bad_input):
+        if keep := resumed or (staging is not None and staging.resumable and not bad_input):
             advice = "" if bad_input else ": run the same command with --resume, or delete that folder"
             error.add_note(f"The work so far is kept in {work}{advice}.")
         elif keep := staging is not None and staging.complete:

@@ -29,7 +29,7 @@ class Checkpoint:
     index: str | None = None
     """The name of the index file in the output, if the checkpoint is sharded."""
     side_files: tuple[str, ...] = ()
-    old_weights: tuple[str, ...] = ()
+    redundant_weights: tuple[str, ...] = ()
 
     @cached_property
     def tensors(self) -> dict[str, TensorLocation]:
@@ -57,7 +57,7 @@ class Checkpoint:
         notes = pointer_warnings(self.path, self.side_files)
         if not self.is_folder and (count := folder.shard_count(self.path.name)) > 1:
             notes.append(f"{self.path.name} is one shard of {count}. For the whole model, give its folder.")
-        if self.index and (single := self.index.removesuffix(".index.json")) in self.old_weights:
+        if self.index and (single := self.index.removesuffix(".index.json")) in self.redundant_weights:
             notes.append(
                 f"WARNING: qconvert read the shards in the index, but transformers would load {single} instead."
             )

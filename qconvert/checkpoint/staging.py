@@ -103,7 +103,7 @@ class StagedFiles:
         """The path of an output file while it is staged."""
         return self._folder / name
 
-    def placed(self, target: TensorLocation) -> TensorLocation:
+    def location(self, target: TensorLocation) -> TensorLocation:
         """Where to read a tensor that has been written."""
         return replace(target, file=self._folder / target.file)
 
@@ -112,7 +112,7 @@ class StagedFiles:
 
         Its bytes are written again, since after a failed flush the kernel keeps pages that never reach the disk.
         """
-        staged = self.placed(target)
+        staged = self.location(target)
         if not staged.file.is_file() or staged.file.stat().st_size < staged.offset + staged.nbytes:
             return None
         return self.copy(staged, target)
@@ -124,7 +124,7 @@ class Staging(StagedFiles):
     def __init__(self, folder: Path, flusher: Flusher, journal: Journal) -> None:
         super().__init__(folder, flusher.touch)
         self.journal = journal
-        self.worth_keeping = False
+        self.resumable = False
         """Whether the journal has work that a later run could resume from."""
         self.complete = False
         """Whether the output is finished, and only a file at the destination prevented publishing it."""

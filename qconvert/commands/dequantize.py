@@ -8,7 +8,7 @@ from pathlib import Path
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
-from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, carried_metadata
+from qconvert.checkpoint.manifest import DEQUANTIZED_KEY, copied_metadata
 from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
@@ -56,7 +56,7 @@ def dequantize(
         for file, header in zip(
             files, converted.third_party.shards if converted.third_party else converted.headers, strict=True
         ):
-            metadata = carried_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
+            metadata = copied_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
             written[file], placed = build_header(file, specs[file], metadata)
             targets |= placed
         dropped = [*map(str, written), *converted.own_files]
@@ -86,7 +86,7 @@ def _rewritten_files(
     if converted.third_party:
         indexes = [converted.third_party.index] if converted.third_party.index else []
     if indexes or len(specs) > 1:
-        written[Path(indexes[0] if indexes else folder.USUAL_ENTRIES[0])] = folder.index_bytes(specs)
+        written[Path(indexes[0] if indexes else folder.STANDARD_WEIGHT_FILES[0])] = folder.index_bytes(specs)
     if (config := read_config(converted.path)) is not None:
         config = unquantized(config)
         written[Path(CONFIG)] = json_bytes(

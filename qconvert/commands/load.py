@@ -52,12 +52,12 @@ def load_into(model: Model, path: PathLike, *, device: str | torch.device | int 
     unchanged, if a tensor is missing, unexpected, damaged or of the wrong shape.
     """
     inner = unwrapped(model, "load_into")
-    from qconvert.integrations.load_into import fill
+    from qconvert.integrations.load_into import load_checkpoint_into
 
     with explained_os_errors():
         checkpoint = open_quantized(path)
         checkpoint.require_intact()
-        fill(inner, checkpoint, device)
+        load_checkpoint_into(inner, checkpoint, device)
     return model
 
 
@@ -98,9 +98,9 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
 def dequantize_model(model: Model) -> Model:
     """Replace a model's quantized layers with dequantized float layers, in place, and return the model."""
     inner = unwrapped(model, "dequantize_model")
-    from qconvert.integrations.load_into import to_float
+    from qconvert.integrations.load_into import dequantize_in_place
 
-    to_float(inner)
+    dequantize_in_place(inner)
     return model
 
 

@@ -16,7 +16,7 @@ from qconvert.commands.pipelines.quantize import quantize_pipeline
 from qconvert.convert.model import quantize_model
 from qconvert.convert.options import QuantizeOptions
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.planning.recipe import Recipe, Settings, parse_size
+from qconvert.planning.recipe import Recipe, TensorSettings, parse_size
 from qconvert.reports.report import QuantizeReport
 from qconvert.runtime.context import open_run
 from qconvert.runtime.scheduler import Progress
@@ -71,7 +71,7 @@ def quantize(
             if not dry_run:
                 raise QConvertError("--write-recipe goes with --dry-run. A real run keeps its recipe in the manifest.")
             check_side_output(Path(write_recipe), ".toml", overwrite)
-        settings = Settings(scheme, group_size, method, balance, hadamard, rank, activations=activations)
+        settings = TensorSettings(scheme, group_size, method, balance, hadamard, rank, activations=activations)
         merged = Recipe() if recipe is None else Recipe.read(local_path(recipe))
         merged = merged.with_flags(settings, skip, set, layout=layout, target_bits=target_bits, target_size=target_size)
         merged = merged.with_calibration(calibration is not None, calibration_windows, calibration_length)

@@ -115,7 +115,7 @@ def json_bytes(document: Json) -> bytes:
     return json.dumps(document, indent=2).encode() + b"\n"
 
 
-def contained(name: str, named_by: Path) -> str:
+def safe_relative_path(name: str, named_by: Path) -> str:
     """Return a relative path from an index or a manifest, or raise if it leads out of the folder."""
     path = PurePosixPath(name)
     if not path.parts or path.is_absolute() or ".." in path.parts or _INVALID_PATH_CHARS.search(name):
@@ -123,7 +123,7 @@ def contained(name: str, named_by: Path) -> str:
     return name
 
 
-def require_listable(root: Path, names: Iterable[str]) -> None:
+def require_valid_names(root: Path, names: Iterable[str]) -> None:
     """Refuse to copy a file whose name is not valid in a manifest."""
     for name in filter(_INVALID_PATH_CHARS.search, names):
         raise QConvertError(f"{name!r} in {root} has a backslash or invalid UTF-8 in its name. Rename it.")

@@ -9,7 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from qconvert.convert.matrices import numbered, survey
+from qconvert.convert.matrices import numbered, scan_matrix
 from qconvert.errors import QConvertError
 from qconvert.formatting import format_bytes
 from qconvert.kernels.quantize import Kernels
@@ -19,7 +19,7 @@ from qconvert.methods.balance import column_scales_of
 from qconvert.methods.options import DEFAULT_OPTIONS
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan, make_plan
-from qconvert.planning.recipe import Override, Recipe, Settings
+from qconvert.planning.recipe import Override, Recipe, TensorSettings
 from qconvert.runtime.context import RunContext, Stage
 from qconvert.runtime.device import Device
 from qconvert.runtime.executor import TaskBatch
@@ -112,7 +112,7 @@ def _hint(plan: Plan) -> str:
 
 def _with_schemes(plan: Plan, schemes: Mapping[str, str]) -> Plan:
     ordered = sorted(schemes, key=lambda name: LADDER.index(schemes[name]))
-    overrides = tuple(Override(tuple(names), Settings(s)) for s, names in groupby(ordered, schemes.__getitem__))
+    overrides = tuple(Override(tuple(names), TensorSettings(s)) for s, names in groupby(ordered, schemes.__getitem__))
     recipe = replace(plan.recipe, overrides=plan.recipe.overrides + overrides, target_bits=None, target_size=None)
     return make_plan(plan.source, recipe, plan.max_memory)
 
@@ -147,7 +147,7 @@ def losses_of(job: TensorJob, device: Device, inputs: Sequence[ActivationStats] 
             losses[scheme] = error**2 * sensitivity
         return losses
 
-    return survey(job, device, sampled)
+    return scan_matrix(job, device, sampled)
 
 
 def _sensitivity(job: TensorJob, row_energies: Tensor) -> float:

@@ -14,7 +14,7 @@ from qconvert.calibration.forward_threads import BatchPair, Call
 from qconvert.calibration.hessians import collect_hessians
 from qconvert.calibration.runner import SequentialRunner
 from qconvert.containers.files import new_checksum
-from qconvert.convert.converter import Converter
+from qconvert.convert.converter import TensorConverter
 from qconvert.convert.matrices import finite_matrix
 from qconvert.convert.prepass import vectors_of
 from qconvert.convert.resume import JournalStep, ResumeState
@@ -41,10 +41,10 @@ Value = TypeVar("Value")
 
 
 def calibrate(
-    plan: Plan, runner: SequentialRunner, converter: Converter, state: ResumeState, advance: Callable[[int], None]
+    plan: Plan, runner: SequentialRunner, converter: TensorConverter, state: ResumeState, advance: Callable[[int], None]
 ) -> None:
     """Run the calibrated jobs. This changes the converter's fold vectors, so all other jobs must come afterwards."""
-    state.journal.agree({"the calibration": _fingerprint(runner.batches.calls)})
+    state.journal.check_inputs({"the calibration": _fingerprint(runner.batches.calls)})
     calibrator = _Calibrator(plan, converter, state, advance)
     jobs = {job.entry.name: job for job in plan.jobs if job.calibrated}
     for unreached in runner.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
@@ -72,7 +72,9 @@ def _changes(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[st
 
 
 class _Calibrator:
-    def __init__(self, plan: Plan, converter: Converter, state: ResumeState, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, plan: Plan, converter: TensorConverter, state: ResumeState, advance: Callable[[int], None]
+    ) -> None:
         assert plan.recipe.calibration
         self._plan, self._converter, self._device, self._advance = plan, converter, converter.device, advance
         feedback = any(job.choice.method != REPACK and METHODS[job.choice.method].error_feedback for job in plan.jobs)
@@ -118,7 +120,7 @@ class _Calibrator:
     def _as_stored(self, job: TensorJob) -> Tensor:
         """A written tensor, decoded. Solved and resumed blocks both go on from this, and so agree to the bit."""
         device, converter, fold = self._device, self._converter, job.entry.fold
-        parts = {key: device.load(converter.staging.placed(target))[0] for key, target in job.outputs.items()}
+        parts = {key: device.load(converter.staging.location(target))[0] for key, target in job.outputs.items()}
         with device.computing(job.entry.name) as kernels:
             weight = converter.target.codec.read_with_low_rank(job.qspec, parts, kernels)
             rescaling = FoldScales.of(fold, converter.vectors, device.torch) if fold else None

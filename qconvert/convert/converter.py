@@ -24,7 +24,7 @@ from qconvert.planning.repacking import REPACK
 from qconvert.runtime.device import Device
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.targets import Target
-from qconvert.weights.measure import Measurement, error_between, judged, row_figures
+from qconvert.weights.measure import Measurement, error_between, row_figures, summarize_rows
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
 from qconvert.weights.views import FoldScales
 
@@ -33,7 +33,7 @@ _SCALE_ROUNDING = 2.0**-8
 
 
 @dataclass(frozen=True)
-class Converter:
+class TensorConverter:
     device: Device
     target: Target
     vectors: dict[str, bytes]
@@ -57,7 +57,7 @@ class Converter:
         return MethodOptions(
             seed=job.seed if job.entry.rounding == "stochastic" else None,
             outer=None if scale is None else torch.full((1, 1), scale, dtype=torch.float32, device=self.device.torch),
-            optional_low_rank=not self.target.holds_extras,
+            optional_low_rank=not self.target.stores_transforms,
         )
 
     def write(
@@ -91,7 +91,7 @@ class Converter:
             folded = fold.apply(source) if fold else source
             weight = quantize_matrix(folded, entry.qspec, job.choice.method, kernels, self.method_options(job))
             del folded
-            found = judged([row_figures(source, weight, fold, kernels)], weight.scheme, entry.rounding)
+            found = summarize_rows([row_figures(source, weight, fold, kernels)], weight.scheme, entry.rounding)
             self.require_correct(found, [source], job)
             return self.parts(weight, entry.name, kernels), source_checksum, found.error
 
@@ -109,13 +109,13 @@ class Converter:
                 assert (part.dtype, part.is_contiguous()) == (TORCH_DTYPES[target.dtype], True)
                 with staging.writing(target.file, target.offset) as sink:
                     self.device.store(part, joiner.place(part, sink))
-        found = judged(figures, job.qspec.scheme, entry.rounding)
+        found = summarize_rows(figures, job.qspec.scheme, entry.rounding)
         self.require_correct(found, chunks, job)
         for key, constant in constants.items():
             with staging.writing(job.outputs[key].file, job.outputs[key].offset) as sink:
                 sink(0, memoryview(constant.data))
         # Neither the source nor the parts went by in the order of their bytes, so both are read again to be hashed.
-        checksums = {key: stream(staging.placed(target)) for key, target in job.outputs.items()}
+        checksums = {key: stream(staging.location(target)) for key, target in job.outputs.items()}
         return job.finished(stream(job.source), checksums, found.error)
 
     def _repacked(self, job: TensorJob) -> tuple[dict[str, Tensor], str, ErrorMetrics]:
@@ -139,7 +139,7 @@ class Converter:
             fault = f"far more error in row {measured.ruined_row} than {scheme.name} should give"
         storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
         peak = max(chunk.abs().max().item() for chunk in source)
-        other = "" if self.target.holds_extras else "Use --layout native, or "
+        other = "" if self.target.stores_transforms else "Use --layout native, or "
         raise QConvertError(
             f"{name} would come out with {fault}. Its values reach {peak:.3g}, which {storage} scales cannot hold. "
             f"{other}--skip '{name}'."

@@ -140,7 +140,7 @@ def _let_go(error: BaseException | None) -> None:
         error = error.__context__
 
 
-def survey(job: TensorJob, device: Device, work: Callable[[Iterable[Tensor], Kernels], Result]) -> Result:
+def scan_matrix(job: TensorJob, device: Device, work: Callable[[Iterable[Tensor], Kernels], Result]) -> Result:
     """Give `work` a turn at the device, and the matrix as chunks that it may go through any number of times."""
 
     def whole() -> Result:

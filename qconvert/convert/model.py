@@ -26,7 +26,7 @@ from qconvert.planning.selection import scheme_text
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport, TensorReport
 from qconvert.runtime.context import RunContext
-from qconvert.schemes.error_bounds import ceiling
+from qconvert.schemes.error_bounds import error_limit
 from qconvert.targets import TARGETS
 from qconvert.targets.load_commands import qconvert_lines
 
@@ -153,7 +153,7 @@ def _too_coarse_warning(results: Sequence[TensorResult]) -> list[str]:
         for result in results
         if (qspec := result.entry.qspec)
         and result.error
-        and result.error.relative > ceiling(qspec.scheme, result.entry.rounding)
+        and result.error.relative > error_limit(qspec.scheme, result.entry.rounding)
     ]
     if not ruined:
         return []

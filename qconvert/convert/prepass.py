@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qconvert.containers.safetensors import TensorLocation
-from qconvert.convert.matrices import survey
+from qconvert.convert.matrices import scan_matrix
 from qconvert.methods.balance import column_scales_of, group_vectors, pooled
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.jobs import TensorJob
@@ -40,7 +40,7 @@ def fold_vectors(plan: Plan, stage: Stage) -> dict[str, bytes]:
 
 
 def _column_scales(device: Device, job: TensorJob) -> Tensor:
-    return survey(job, device, lambda chunks, kernels: column_scales_of(chunks, kernels).cpu())
+    return scan_matrix(job, device, lambda chunks, kernels: column_scales_of(chunks, kernels).cpu())
 
 
 def vectors_of(group: SmoothingGroup, scales: Tensor, plan: Plan, device: Device) -> dict[str, bytes]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from qconvert.checkpoint.journal import refusal, stamps
+from qconvert.checkpoint.journal import resume_error, stamps
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.containers.files import checksum, json_bytes, stream
 from qconvert.containers.safetensors import TensorLocation
@@ -40,7 +40,7 @@ class ResumeState:
         """Restores the journal's steps whose staged bytes are intact. Refuses a journal of any other conversion."""
         self._plan, self._staging, self.journal = plan, staging, staging.journal
         self._jobs = {job.entry.name: job for job in plan.jobs}
-        self.journal.agree(
+        self.journal.check_inputs(
             {
                 "qconvert's version": __version__,
                 "the source": _source_stamps(plan),
@@ -100,7 +100,7 @@ class ResumeState:
         key = key or f"job {step.results[0].entry.name}"
         self.journal.append({"step": key, "tensors": tensors, "vectors": vectors, "outer_scales": step.outer_scales})
         self.results.update({result.entry.name: result for result in step.results})
-        self._staging.worth_keeping |= bool(tensors)
+        self._staging.resumable |= bool(tensors)
 
     def remaining(self, jobs: Iterable[TensorJob]) -> TaskBatch[JobGroup, list[TensorResult]]:
         """Tasks for those of `jobs` that are not finished. Each is recorded as it finishes."""
@@ -116,7 +116,7 @@ def _is_intact(staging: StagedFiles, item: tuple[TensorJob, Json]) -> bool:
     """Whether a job's staged bytes have the recorded checksums. Raises if its source does not."""
     job, recorded = item
     if _source_checksum(job.source) != recorded["source"]:
-        raise refusal("the source", job.entry.name)
+        raise resume_error("the source", job.entry.name)
     return all(staging.rewrite(output) == recorded["parts"][key] for key, output in job.outputs.items())
 
 

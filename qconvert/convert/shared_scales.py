@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
-from qconvert.convert.matrices import numbered, survey
+from qconvert.convert.matrices import numbered, scan_matrix
 from qconvert.kernels.quantize import Kernels
 from qconvert.planning.jobs import TensorJob
 from qconvert.runtime.device import Device
@@ -33,4 +33,4 @@ def _peak(job: TensorJob, vectors: Mapping[str, bytes], device: Device) -> float
             chunks = (fold.of_rows(rows).apply(chunk) for rows, chunk in numbered(chunks))
         return max(abs(float(end)) for chunk in chunks for end in chunk.aminmax())
 
-    return survey(job, device, peak)
+    return scan_matrix(job, device, peak)

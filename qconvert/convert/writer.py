@@ -37,8 +37,8 @@ def write_output(
         # Copying needs no torch, so it starts now, and overlaps the seconds that the imports below take.
         wait_for_copies = stage.stream(partial(_copy, staging), state.remaining(job for job in plan.jobs if job.copied))
         wait_for_files = copy_files(plan.source.path, plan.copied_files, staging, stage)
-        state.journal.agree(run.executor.facts)
-        from qconvert.convert.converter import Converter
+        state.journal.check_inputs(run.executor.facts)
+        from qconvert.convert.converter import TensorConverter
         from qconvert.convert.prepass import fold_vectors
 
         if prepass := state.restored.get(PREPASS):
@@ -51,8 +51,8 @@ def write_output(
 
             if run.executor.remote:
                 wait_for_copies()  # only one machine may write to a file at a time
-                state.journal.agree({"the calibrating device": runner.device.kind})
-            converter = Converter(runner.device, plan.target, vectors, scales, staging)
+                state.journal.check_inputs({"the calibrating device": runner.device.kind})
+            converter = TensorConverter(runner.device, plan.target, vectors, scales, staging)
             calibrate(plan, runner, converter, state, stage.advance)
         convert = partial(_convert, plan.target, vectors, scales, staging)
         stage.compute(convert, state.remaining(job for job in plan.jobs if not job.copied))()
@@ -80,9 +80,9 @@ def _convert(
     target: Target, vectors: dict[str, bytes], scales: dict[str, float], staging: StagedFiles,
     device: Device, group: JobGroup,
 ) -> list[TensorResult]:  # fmt: skip
-    from qconvert.convert.converter import Converter
+    from qconvert.convert.converter import TensorConverter
 
-    converter = Converter(device, target, vectors, scales, staging)
+    converter = TensorConverter(device, target, vectors, scales, staging)
     converter.fix_shared_scale(group.scale_set)
     return [converter.convert(job) for job in group.jobs]
 

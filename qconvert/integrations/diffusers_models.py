@@ -33,14 +33,14 @@ class Diffusers(Library):
         self.model._fix_state_dict_keys_on_load(sources)
         return sources
 
-    def unexcused(self, missing: Collection[str], unexpected: Collection[str]) -> tuple[set[str], set[str]]:
+    def filter_ignored_keys(self, missing: Collection[str], unexpected: Collection[str]) -> tuple[set[str], set[str]]:
         patterns = self.model._keys_to_ignore_on_load_unexpected or ()
         return set(missing), {name for name in unexpected if not any(re.search(pattern, name) for pattern in patterns)}
 
-    def mark(self) -> None:
+    def mark_quantized(self) -> None:
         self.model.hf_quantizer = DiffusersAutoQuantizer.from_config({"quant_method": "qconvert"})
 
-    def unmark(self) -> None:
+    def unmark_quantized(self) -> None:
         if isinstance(vars(self.model).get("hf_quantizer"), AUTO_QUANTIZER_MAPPING["qconvert"]):
             del self.model.hf_quantizer
             vars(self.model).pop("quantization_method", None)

@@ -60,9 +60,9 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         return model
 
     def dequantize(self, model: Any) -> Any:
-        from qconvert.integrations.load_into import to_float
+        from qconvert.integrations.load_into import dequantize_in_place
 
-        to_float(model)
+        dequantize_in_place(model)
         return model
 
     @property

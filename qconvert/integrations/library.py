@@ -26,7 +26,7 @@ class Library:
         """Maps the name of each tied weight to the name of the weight that it is tied to."""
         return {}
 
-    def unexcused(self, missing: Collection[str], unexpected: Collection[str]) -> tuple[set[str], set[str]]:
+    def filter_ignored_keys(self, missing: Collection[str], unexpected: Collection[str]) -> tuple[set[str], set[str]]:
         """Drop the missing and unexpected keys that the library ignores when it loads this model."""
         return set(missing), set(unexpected)
 
@@ -34,17 +34,17 @@ class Library:
         """Values for the module's meta-device buffers, where the library can recompute them."""
         return {}
 
-    def mark(self) -> None:
+    def mark_quantized(self) -> None:
         """Attach our quantizer to the model, so that the library treats it as quantized."""
 
-    def unmark(self) -> None:
+    def unmark_quantized(self) -> None:
         """Remove the quantizer, after the model has been dequantized."""
 
     def match(self, entries: Mapping[str, ManifestEntry]) -> Match:
         matched = match(self.model, self.sources(entries), self.ties())
         if matched.decoded:
             warnings.warn(
-                f"{type(self.model).__name__} cannot use {some(matched.decoded)} as quantized weights, "
+                f"{type(self.model).__name__} cannot use {format_names(matched.decoded)} as quantized weights, "
                 "so they are dequantized.",
                 stacklevel=2,
             )
@@ -56,11 +56,11 @@ def require_no_missing_keys(checkpoint: QuantizedCheckpoint, model: nn.Module, m
     if missing:
         name = type(model).__name__
         raise QConvertError(
-            f"{checkpoint.path} does not fit {name}: it lacks {some(missing)}. "
+            f"{checkpoint.path} does not fit {name}: it lacks {format_names(missing)}. "
             f"To initialize the missing weights randomly, use {name}.from_pretrained."
         )
 
 
-def some(names: Collection[str]) -> str:
+def format_names(names: Collection[str]) -> str:
     """The first three names in sorted order, for a message."""
     return short_list(sorted(names), 3)

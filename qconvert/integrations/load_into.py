@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import QConvertError, first_line
-from qconvert.integrations.library import Library, some
+from qconvert.integrations.library import Library, format_names
 from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.nn.matching import Binding, Match
 from qconvert.nn.modules import pack, packed_of, share, unpack, unpack_all
@@ -32,7 +32,9 @@ def library_of(model: nn.Module) -> Library:
     return Library(model)
 
 
-def fill(model: nn.Module, checkpoint: QuantizedCheckpoint, device: str | torch.device | int | None) -> None:
+def load_checkpoint_into(
+    model: nn.Module, checkpoint: QuantizedCheckpoint, device: str | torch.device | int | None
+) -> None:
     target, library = None if device is None else _resolve_device(device), library_of(model)
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
@@ -43,7 +45,7 @@ def fill(model: nn.Module, checkpoint: QuantizedCheckpoint, device: str | torch.
             )
     matched = library.match(checkpoint.entries)
     _require_complete(matched, library, checkpoint)
-    buffers = list(unsaved_buffers(model, matched))
+    buffers = list(rebuild_meta_buffers(model, matched))
 
     def read(binding: Binding) -> dict[str, Tensor]:
         return loader.read(binding, target or (_CPU if binding.slot.device.type == "meta" else binding.slot.device))
@@ -62,7 +64,7 @@ def fill(model: nn.Module, checkpoint: QuantizedCheckpoint, device: str | torch.
         module._buffers[name] = buffer
     if target:
         nn.Module.to(model, target)
-    mark(model)
+    mark_quantized(model)
 
 
 def install(binding: Binding, tensors: Mapping[str, Tensor]) -> None:
@@ -84,17 +86,17 @@ def install(binding: Binding, tensors: Mapping[str, Tensor]) -> None:
             setattr(slot.module, slot.attribute, parameter)
 
 
-def mark(model: nn.Module) -> None:
+def mark_quantized(model: nn.Module) -> None:
     """Mark the model as quantized. Submodels are marked too, because each can be saved on its own."""
     for module in model.modules():
         if any(map(packed_of, module.modules())):
-            library_of(module).mark()
+            library_of(module).mark_quantized()
 
 
-def to_float(model: nn.Module) -> None:
+def dequantize_in_place(model: nn.Module) -> None:
     unpack_all(model)
     for module in model.modules():
-        library_of(module).unmark()
+        library_of(module).unmark_quantized()
 
 
 def _resolve_device(device: str | torch.device | int) -> torch.device:
@@ -112,15 +114,15 @@ def _resolve_device(device: str | torch.device | int) -> torch.device:
 def _require_complete(matched: Match, library: Library, checkpoint: QuantizedCheckpoint) -> None:
     # Like torch, allow a missing `num_batches_tracked`, which older checkpoints do not have.
     absent = [slot for slot in matched.missing if slot.attribute != "num_batches_tracked"]
-    missing, unexpected = library.unexcused([slot.name for slot in absent], matched.extra)
+    missing, unexpected = library.filter_ignored_keys([slot.name for slot in absent], matched.extra)
     missing |= {slot.name for slot in absent if slot.device.type == "meta" and not slot.is_buffer}
-    problems = [f"it lacks {some(missing)}"] if missing else []
-    problems += [f"the model has no place for {some(unexpected)}"] if unexpected else []
+    problems = [f"it lacks {format_names(missing)}"] if missing else []
+    problems += [f"the model has no place for {format_names(unexpected)}"] if unexpected else []
     if problems:
         raise QConvertError(f"{checkpoint.path} does not fit {type(library.model).__name__}: {'; '.join(problems)}.")
 
 
-def unsaved_buffers(model: nn.Module, matched: Match) -> Iterator[tuple[nn.Module, str, Tensor]]:
+def rebuild_meta_buffers(model: nn.Module, matched: Match) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Yield (module, name, value) for meta-device buffers that are not in the checkpoint, like rotary frequencies."""
     filled = {(slot.module, slot.attribute) for binding in matched.bindings for slot in (binding.slot, *binding.tied)}
     libraries: dict[str, Library] = {}

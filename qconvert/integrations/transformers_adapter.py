@@ -13,7 +13,7 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.integrations.accelerate import get_device
 
 from qconvert.errors import QConvertError
-from qconvert.integrations.load_into import mark
+from qconvert.integrations.load_into import mark_quantized
 from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.integrations.transformers_models import Transformers
 from qconvert.nn.matching import Binding
@@ -77,7 +77,7 @@ class TransformersLoaderAdapter(WeightConverter):  # type: ignore[misc]
     def finish(self) -> None:
         self._loader.wait()
         self._library.model._weight_conversions = list(self._library.conversions)
-        mark(self._library.model)
+        mark_quantized(self._library.model)
 
 
 def _install_empty(model: Any, binding: Binding) -> None:

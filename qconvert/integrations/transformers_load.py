@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from qconvert.checkpoint.folder import USUAL_ENTRIES
+from qconvert.checkpoint.folder import STANDARD_WEIGHT_FILES
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import require_no_missing_keys
 from qconvert.integrations.quantizers import loading_from
@@ -37,7 +37,9 @@ def load_model(checkpoint: QuantizedCheckpoint, cls: Any, config: Any, **options
     if config.dtype is None:  # otherwise transformers might infer the model's dtype from a scale
         config.dtype = next(TORCH_DTYPES[entry.source.dtype] for entry in checkpoint.entries.values() if entry.qspec)
     return_info = options.pop("output_loading_info", False)
-    standard_names = any((checkpoint.path / name).is_file() for name in USUAL_ENTRIES)  # not a variant such as fp16
+    standard_names = any(
+        (checkpoint.path / name).is_file() for name in STANDARD_WEIGHT_FILES
+    )  # not a variant such as fp16
     with loading_from(checkpoint):
         if standard_names and not _has_adapter(checkpoint):
             model, info = cls.from_pretrained(str(checkpoint.path), config=config, output_loading_info=True, **options)
@@ -49,7 +51,9 @@ def load_model(checkpoint: QuantizedCheckpoint, cls: Any, config: Any, **options
 
 def _has_adapter(checkpoint: QuantizedCheckpoint) -> bool:
     """Whether low-rank corrections are stored as a LoRA adapter, which transformers would apply a second time."""
-    return not checkpoint.layout.holds_extras and any(e.qspec and e.qspec.rank for e in checkpoint.entries.values())
+    return not checkpoint.layout.stores_transforms and any(
+        e.qspec and e.qspec.rank for e in checkpoint.entries.values()
+    )
 
 
 def _load_without_files(

@@ -74,7 +74,7 @@ class Transformers(Library):
     def ties(self) -> Mapping[str, str]:
         return dict(self.model.get_expanded_tied_weights_keys(all_submodels=True))
 
-    def unexcused(self, missing: Collection[str], unexpected: Collection[str]) -> tuple[set[str], set[str]]:
+    def filter_ignored_keys(self, missing: Collection[str], unexpected: Collection[str]) -> tuple[set[str], set[str]]:
         report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
         self.model._adjust_missing_and_unexpected_keys(report)
         return report.missing_keys, report.unexpected_keys
@@ -91,11 +91,11 @@ class Transformers(Library):
             attempts.append({name: clone.get_buffer(name) for name in on_meta})
         return {name: value for name, value in attempts[0].items() if torch.equal(value, attempts[1][name])}
 
-    def mark(self) -> None:
+    def mark_quantized(self) -> None:
         if not isinstance(getattr(self.model, "hf_quantizer", None), AUTO_QUANTIZER_MAPPING["qconvert"]):
             self.model.hf_quantizer = AutoHfQuantizer.from_config({"quant_method": "qconvert"})
 
-    def unmark(self) -> None:
+    def unmark_quantized(self) -> None:
         if isinstance(quantizer := getattr(self.model, "hf_quantizer", None), AUTO_QUANTIZER_MAPPING["qconvert"]):
             quantizer.remove_quantization_config(self.model)
             vars(self.model.config).pop("_is_quantized", None)

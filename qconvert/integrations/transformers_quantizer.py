@@ -52,9 +52,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
-        from qconvert.integrations.load_into import to_float
+        from qconvert.integrations.load_into import dequantize_in_place
 
-        to_float(model)
+        dequantize_in_place(model)
         return model.to(dtype) if dtype else model
 
     def is_serializable(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from qconvert.kernels.tables import persistent_copy
 
 
-def stretches(columns: int, block_size: int) -> Iterator[tuple[slice, int]]:
+def hadamard_segments(columns: int, block_size: int) -> Iterator[tuple[slice, int]]:
     """Yield (column range, block size): `block_size` while it fits, then smaller powers of two for the remainder."""
     start, size = 0, block_size
     while start < columns:
@@ -32,6 +32,6 @@ def rotate(matrix: Tensor, block_size: int) -> Tensor:
     """Apply the block Hadamard rotation to each row of a float32 matrix. The rotation is its own inverse."""
     parts = [
         (matrix[:, segment].reshape(-1, size) @ _sylvester(size, matrix.device)).view(len(matrix), -1)
-        for segment, size in stretches(matrix.shape[1], block_size)
+        for segment, size in hadamard_segments(matrix.shape[1], block_size)
     ]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

@@ -31,19 +31,19 @@ def plain_groups(columns: int, size: int) -> bytes:
     return struct.pack(f"<{columns}i", *(column // size for column in range(columns)))
 
 
-def read_zeros(words: Tensor, rows: int, width: int, less_one: bool, kernels: Kernels) -> Tensor:
+def read_zeros(words: Tensor, rows: int, width: int, v1_zeros: bool, kernels: Kernels) -> Tensor:
     """The zero points as [out, groups]."""
-    if less_one and 32 % width == 0:  # runtimes add the ones to a whole word, so a carry reaches the neighbour
-        words, less_one = words + (2**32 - 1) // (2**width - 1), False
+    if v1_zeros and 32 % width == 0:  # runtimes add the ones to a whole word, so a carry reaches the neighbour
+        words, v1_zeros = words + (2**32 - 1) // (2**width - 1), False
     stored = kernels.unpack(packing.from_words(words, rows, width), rows, width)
-    return stored.add_(int(less_one)).bitwise_and_(2**width - 1).T
+    return stored.add_(int(v1_zeros)).bitwise_and_(2**width - 1).T
 
 
 def read_weight(
-    qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels, less_one: bool = True
+    qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels, v1_zeros: bool = True
 ) -> QuantizedWeight:
     (rows, columns), width = qspec.shape, qspec.scheme.grid.bits
-    zeros = read_zeros(parts["qzeros"], rows, width, less_one, kernels).contiguous()
+    zeros = read_zeros(parts["qzeros"], rows, width, v1_zeros, kernels).contiguous()
     if not qspec.scheme.zero and (zeros != 2 ** (width - 1)).any():
         raise QConvertError("its zero points are not those of `sym`; `checkpoint_format` in its config may be wrong")
     zero = kernels.pack(zeros, width) if qspec.scheme.zero else None

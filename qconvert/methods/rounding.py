@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
-from qconvert.kernels.quantize.blocks import ScaleCandidates, shape_of, spread, to_blocks
-from qconvert.kernels.quantize.reference import plain_scale
+from qconvert.kernels.quantize.blocks import ScaleCandidates, broadcast_blocks, shape_of, to_blocks
+from qconvert.kernels.quantize.reference import minmax_scale
 from qconvert.methods.options import MethodOptions
 from qconvert.schemes.grids import FloatGrid, IntGrid, levels
 from qconvert.schemes.scheme import QuantSpec, Scheme
@@ -76,7 +76,7 @@ def round_with_search(
     shape = scheme.scale_shape(shape_of(matrix))
     blocks = to_blocks(matrix, scheme)
     low, high = kernels.ranges(blocks)
-    plain, _ = plain_scale(low, high, scheme)
+    plain, _ = minmax_scale(low, high, scheme)
     tried = candidates(scheme, blocks.shape[1])
 
     nested = scheme.scale if isinstance(scheme.scale, Scheme) else None
@@ -89,7 +89,7 @@ def round_with_search(
         emphasis / (scheme.grid.top / (2 if scheme.zero else 1)) ** 2,
         plain,
         low * 0.5 + high * 0.5 if scheme.zero else plain,
-        spread(outer, nested, shape).reshape(-1).contiguous() if nested and outer is not None else None,
+        broadcast_blocks(outer, nested, shape).reshape(-1).contiguous() if nested and outer is not None else None,
         None if importance is None else to_blocks(importance, scheme),
     )
     scale, zero = kernels.search(blocks, scheme, trials)

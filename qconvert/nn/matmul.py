@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.matmul import reference
-from qconvert.kernels.matmul.constants import Stack, decodes_in_registers, is_eight_bit_operand
+from qconvert.kernels.matmul.constants import ExpertStrides, is_8bit_operand, supports_fused_matmul
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.quantize import kernels_for
@@ -51,18 +51,18 @@ class Matmul:
     def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo | None) -> None:
         self._qspec, self._device = qspec, device
         self._gpu = gpu if qspec.shape[1] <= WIDEST else None
-        self._stacked: dict[Stack, TritonMatmul] = {}
-        self._kernels = self._kernels_of(Stack()) if self._gpu else None
-        self._in_registers = decodes_in_registers(qspec)
+        self._stacked: dict[ExpertStrides, TritonMatmul] = {}
+        self._kernels = self._kernels_of(ExpertStrides()) if self._gpu else None
+        self._in_registers = supports_fused_matmul(qspec)
         self._expands = self._kernels is not None and self._in_registers and qspec.hadamard <= 128
         self._kind = None if qspec.activations == "fp8" and gpu and not gpu.has_fp8 else qspec.activations
-        self._as_stored = is_eight_bit_operand(qspec)
+        self._as_stored = is_8bit_operand(qspec)
         self._rounds_above = 1 if self._as_stored else REQUANTIZE_ABOVE
         self._gemv_tokens = min(max(_GEMV_WORK // (qspec.shape[0] * qspec.shape[1]), 1), _MOST_PROGRAMS)
         large_table = isinstance(qspec.scheme.grid, TableGrid) and qspec.scheme.grid.bits > 4
         self._gemm_tokens = 0 if large_table else _GEMM_TOKENS
 
-    def _kernels_of(self, stack: Stack) -> TritonMatmul:
+    def _kernels_of(self, stack: ExpertStrides) -> TritonMatmul:
         from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
         assert self._gpu
@@ -76,7 +76,7 @@ class Matmul:
 
     def decode(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         if self._kernels and self._expands and dtype in _FLOATS:
-            return self._kernels.expand(parts, dtype)
+            return self._kernels.dequantize(parts, dtype)
         return self._weight(parts).decode(_kernels_for(self._device), dtype)
 
     def _core(self, parts: Parts, dtype: torch.dtype) -> Tensor:
@@ -112,7 +112,7 @@ class Matmul:
         with torch.autocast(self._device.type, enabled=False):
             if kernels and self._expands:
                 return torch.nn.functional.linear(
-                    x, kernels.expand(parts, dtype), None if bias is None else bias.to(dtype)
+                    x, kernels.dequantize(parts, dtype), None if bias is None else bias.to(dtype)
                 )
             if kernels:
                 line = kernels.transform(flat, tokens, parts)
@@ -120,8 +120,8 @@ class Matmul:
                 line = reference.transform(flat, parts, self._qspec.hadamard).to(working)
             core = self._core(parts, working)
             if kind and not self._as_stored:
-                core = reference.rounded(core, kind)
-            return reference.multiply(line, core, parts, bias, kind).to(dtype).view(*x.shape[:-1], rows)
+                core = reference.fake_quantize(core, kind)
+            return reference.linear(line, core, parts, bias, kind).to(dtype).view(*x.shape[:-1], rows)
 
     def repeat(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> CachedLaunch | None:
         """The call of `linear` that gave `y`, for other inputs like `x`, if it was one launch on these very tensors."""
@@ -157,7 +157,7 @@ class Matmul:
         few = len(x) <= max(2, 4 * self._gemv_tokens) * min(count, len(x))
         fused = self._kernels and self._in_registers and x.dtype in _FLOATS and 0 < len(x) <= _MOST_PROGRAMS
         if fused and not backward and (few or capturing):
-            stack = Stack(*(0 if part is None else part.stride(0) for part in parts))
+            stack = ExpertStrides(*(0 if part is None else part.stride(0) for part in parts))
             return self._kernels_of(stack).gemv(x.contiguous(), len(x), parts, None, expert.contiguous())
 
         def through(number: int, some: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def _step(source: TensorLocation, entry: ManifestEntry, target: Target) -> int:
     height, nested = qspec.scheme.block[0], qspec.scheme.scale
     # A block that spans all rows is fitted beforehand, and so does not bind them together.
     band = 1 if height == WHOLE else height * (abs(nested.block[0]) if isinstance(nested, Scheme) else 1)
-    step = math.lcm(band, 1 if target.holds_extras else _PACKED_ROWS)
+    step = math.lcm(band, 1 if target.stores_transforms else _PACKED_ROWS)
     return step if step < qspec.shape[0] else 0
 
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qconvert.checkpoint.source import Checkpoint
-from qconvert.errors import QConvertError, nearest
+from qconvert.errors import QConvertError, suggest
 from qconvert.planning.recipe import Override, Recipe
-from qconvert.planning.selection import SKIPPED, Names
+from qconvert.planning.selection import SKIPPED, NameIndex
 from qconvert.targets import TARGETS
 
 _BY_DEFAULT = re.compile(r"(^|_)(unet|transformer|prior|controlnet|text_encoder)(_\d+)?$|^decoder$")
@@ -22,7 +22,7 @@ def component_recipes(recipe: Recipe, models: Mapping[str, Checkpoint]) -> dict[
     A glob that starts with a component's name applies to that one. Any other applies to all that are quantized.
     """
     _check(recipe)
-    names = {component: Names(model.tensors) for component, model in models.items()}
+    names = {component: NameIndex(model.tensors) for component, model in models.items()}
     asked = {c for override in recipe.overrides for glob in override.match for c in _addressed(glob, models)}
     chosen = [component for component in models if _BY_DEFAULT.search(component) or component in asked]
 
@@ -33,7 +33,7 @@ def component_recipes(recipe: Recipe, models: Mapping[str, Checkpoint]) -> dict[
             return found
         known = [f"{c}.{path}" for c in addressed or chosen for path in names[c].like(inner)]
         known += [] if addressed else models
-        raise QConvertError(f"{option} '{glob}' matches no component and no tensor. {nearest(glob, known)}")
+        raise QConvertError(f"{option} '{glob}' matches no component and no tensor. {suggest(glob, known)}")
 
     skips = [local(glob, "--skip") for glob in recipe.skip]
     overrides = [([local(glob, "--set") for glob in o.match], o.settings) for o in recipe.overrides]

@@ -11,7 +11,7 @@ from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.module_names import fused_into
 from qconvert.planning.chunking import Chunking
 from qconvert.planning.repacking import REPACK
-from qconvert.planning.selection import Choice
+from qconvert.planning.selection import TensorChoice
 from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, json_number
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import Target
@@ -44,7 +44,7 @@ class TensorJob:
     """Its checksums are placeholders."""
     outputs: Mapping[str, TensorLocation]
     """By part name."""
-    choice: Choice
+    choice: TensorChoice
     seed: int
     chunking: Chunking
 

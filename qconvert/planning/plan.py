@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qconvert.checkpoint.entry import PLACEHOLDER_CHECKSUM, ManifestEntry, Part
-from qconvert.checkpoint.folder import index_bytes, left_behind
+from qconvert.checkpoint.folder import index_bytes, skipped_weights_notes
 from qconvert.checkpoint.manifest import Manifest
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.checkpoint.staging import SINGLE_FILE
-from qconvert.containers.files import checksum, json_bytes, require_listable
+from qconvert.containers.files import checksum, json_bytes, require_valid_names
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, build_header
 from qconvert.errors import QConvertError
 from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo
 from qconvert.planning.chunking import WAITING_SHARE, chunking_for
 from qconvert.planning.jobs import TensorJob, shared_scale_sets
-from qconvert.planning.recipe import Recipe, Settings
+from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK
-from qconvert.planning.selection import Choice, choose, scheme_text
+from qconvert.planning.selection import TensorChoice, choose, scheme_text
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import TARGETS, Target, adapter
@@ -76,7 +76,9 @@ class Plan:
         """The recipe with its defaults spelled out, so that it means the same to later releases."""
         if self.repacks:
             return self.recipe
-        defaults = Settings(scheme_text(self.recipe.settings, self.target), method=DEFAULT_METHOD, rounding="nearest")
+        defaults = TensorSettings(
+            scheme_text(self.recipe.settings, self.target), method=DEFAULT_METHOD, rounding="nearest"
+        )
         return replace(self.recipe, settings=defaults.under(self.recipe.settings))
 
     def headers(self, manifest: Manifest) -> dict[Path, bytes]:
@@ -94,7 +96,7 @@ class Plan:
 def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None) -> Plan:
     target, model = TARGETS[recipe.layout], ModelInfo(source.tensors, source.config)
     choices, notes = choose(model, recipe)
-    smoothing = SmoothingPlan() if target.holds_extras else plan_smoothing(model, choices, source.is_folder)
+    smoothing = SmoothingPlan() if target.stores_transforms else plan_smoothing(model, choices, source.is_folder)
     headers, names = source.shards, source.shard_names()
     if target.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
@@ -129,7 +131,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
 
     written = _written_files(source, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
-    require_listable(source.path, copied)
+    require_valid_names(source.path, copied)
     notes += [*_notes_on_files(source, target, written), *smoothing.notes]
     if refusal := target.check_model(entries):
         notes.append(f"WARNING: {refusal.reason}")
@@ -138,7 +140,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
 
 
 def _records(
-    headers: Sequence[Header], choices: Mapping[str, Choice], smoothing: SmoothingPlan, target: Target
+    headers: Sequence[Header], choices: Mapping[str, TensorChoice], smoothing: SmoothingPlan, target: Target
 ) -> tuple[list[ManifestEntry], dict[str, dict[str, TensorSpec]]]:
     entries: list[ManifestEntry] = []
     specs: dict[str, dict[str, TensorSpec]] = {}
@@ -189,11 +191,11 @@ def _notes_on_files(source: Checkpoint, target: Target, written: Mapping[str, by
         if "_diffusers_version" in (source.config or {}):
             yield "The tensors keep diffusers' names. ComfyUI loads a quantized model only under its own."
         return
-    if CONFIG not in written and not target.holds_extras:
+    if CONFIG not in written and not target.stores_transforms:
         yield "Runtimes need a config.json: convert the model's folder, or copy the manifest's quantization_config."
     if "_class_name" in (source.config or {}) and not target.in_diffusers:
         yield f"WARNING: diffusers does not load the {target.name} layout; only qconvert will. It loads --layout bnb."
-    yield from left_behind(source.old_weights)
+    yield from skipped_weights_notes(source.redundant_weights)
 
 
 def _by_shard(entries: Sequence[ManifestEntry]) -> dict[int, list[ManifestEntry]]:

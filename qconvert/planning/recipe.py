@@ -13,7 +13,7 @@ import tomli_w
 
 from qconvert.checkpoint.entry import ROUNDINGS
 from qconvert.containers.files import read_text
-from qconvert.errors import QConvertError, nearest
+from qconvert.errors import QConvertError, suggest
 from qconvert.fields import Json, get_field
 from qconvert.methods import METHODS
 from qconvert.schemes.grids import TableGrid
@@ -45,7 +45,7 @@ def parse_size(size: int | str) -> int:
 
 
 @dataclass(frozen=True)
-class Settings:
+class TensorSettings:
     """The options that may differ from tensor to tensor. None leaves the choice to the next level."""
 
     scheme: str | None = None
@@ -70,18 +70,18 @@ class Settings:
     def to_json(self) -> Json:
         return {key: value for key, value in vars(self).items() if value is not None}
 
-    def under(self, other: Settings) -> Settings:
+    def under(self, other: TensorSettings) -> TensorSettings:
         """These settings, where `other` has none."""
         return replace(self, **other.to_json())
 
 
-_SETTINGS = tuple(option.name for option in fields(Settings))
+_SETTINGS = tuple(option.name for option in fields(TensorSettings))
 
 
 @dataclass(frozen=True)
 class Override:
     match: tuple[str, ...]
-    settings: Settings
+    settings: TensorSettings
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class CalibrationConfig:
 
 @dataclass(frozen=True)
 class Recipe:
-    settings: Settings = Settings()
+    settings: TensorSettings = TensorSettings()
     layout: str = "native"
     skip: tuple[str, ...] = ()
     overrides: tuple[Override, ...] = ()
@@ -128,7 +128,7 @@ class Recipe:
             raise QConvertError("Give --target-bits or --target-size, not both.")
         if self.has_budget and (self.settings.scheme or self.settings.group_size):
             raise QConvertError("A budget picks schemes and group sizes itself. Drop yours, or pin tensors with --set.")
-        if self.has_budget and not TARGETS[self.layout].holds_extras:
+        if self.has_budget and not TARGETS[self.layout].stores_transforms:
             raise QConvertError(
                 f"A budget mixes schemes, which --layout {self.layout} cannot hold. Use --layout native."
             )
@@ -160,7 +160,7 @@ class Recipe:
         return {name: _table_scheme(name, table) for name, table in self.tables.items()}
 
     def with_flags(
-        self, settings: Settings, skip: str | Iterable[str], assignments: str | Iterable[str] | Mapping[str, str],
+        self, settings: TensorSettings, skip: str | Iterable[str], assignments: str | Iterable[str] | Mapping[str, str],
         **options: Any,
     ) -> Recipe:  # fmt: skip
         """This recipe under the options of a command, which win where they are not None."""
@@ -168,7 +168,7 @@ class Recipe:
             pairs = list(assignments.items())
         else:
             pairs = [_assignment(text) for text in _texts("set", assignments)]
-        overrides = tuple(Override(_texts("set", glob), Settings(scheme)) for glob, scheme in pairs)
+        overrides = tuple(Override(_texts("set", glob), TensorSettings(scheme)) for glob, scheme in pairs)
         options = {key: value for key, value in options.items() if value is not None}
         if "target_size" in options:
             options["target_size"] = parse_size(options["target_size"])
@@ -232,7 +232,7 @@ class Recipe:
 def _require_known(document: Json, *known: str) -> None:
     for key in document:
         if key not in known:
-            raise QConvertError(f"There is no option '{key}' here. {nearest(key, known)}")
+            raise QConvertError(f"There is no option '{key}' here. {suggest(key, known)}")
 
 
 def _calibration(document: Json) -> CalibrationConfig:
@@ -240,9 +240,9 @@ def _calibration(document: Json) -> CalibrationConfig:
     return CalibrationConfig(**document)
 
 
-def _settings(document: Json, *others: str) -> Settings:
+def _settings(document: Json, *others: str) -> TensorSettings:
     _require_known(document, *_SETTINGS, *others)
-    return Settings(**{key: value for key, value in document.items() if key in _SETTINGS})
+    return TensorSettings(**{key: value for key, value in document.items() if key in _SETTINGS})
 
 
 def _texts(option: str, value: object) -> tuple[str, ...]:

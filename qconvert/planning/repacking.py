@@ -9,7 +9,7 @@ from qconvert.models.module_names import fused_into
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.planning.recipe import Recipe
 from qconvert.schemes.grids import E2M1, IntGrid
-from qconvert.schemes.presets import GROUP, ROW, TENSOR, named, parse_scheme
+from qconvert.schemes.presets import GROUP, ROW, TENSOR, parse_scheme, with_preset_name
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import TARGETS, Target
 
@@ -55,7 +55,7 @@ def _suits(recipe: Recipe, scheme: Scheme) -> bool:
 
 
 def _recast(tensor: QuantizedTensor, role: str, target: Target, activations: str | None) -> QuantSpec | str | None:
-    if (qspec := tensor.qspec) is None or (qspec.rank and not target.holds_extras):
+    if (qspec := tensor.qspec) is None or (qspec.rank and not target.stores_transforms):
         return None
     # Servers misread unequal scales of scales. Plain ones they reconcile, at no more loss than rounding again here.
     if target.shares_tensor_scale(qspec.scheme) and isinstance(qspec.scheme.scale, Scheme) and fused_into(tensor.name):
@@ -64,7 +64,7 @@ def _recast(tensor: QuantizedTensor, role: str, target: Target, activations: str
         kind = activations or qspec.activations
         if kind == "none" or (kind and not activations and target.check_activations(scheme, kind)):
             kind = None
-        repack = replace(qspec, scheme=named(scheme), activations=kind)
+        repack = replace(qspec, scheme=with_preset_name(scheme), activations=kind)
         if target.accepts(ManifestEntry(tensor, 0, role, {}, repack, view=tensor.view)):
             return repack
     held = (scheme for scheme in _equivalents(qspec.scheme) if not target.check_scheme(scheme))

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from qconvert.checkpoint.entry import ROWS_FIRST, matrix_shape
 from qconvert.containers.safetensors import TensorLocation, TensorSpec
-from qconvert.errors import QConvertError, nearest
+from qconvert.errors import QConvertError, suggest
 from qconvert.formatting import plural
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.models.roles import ModelInfo, rule_for, view_for
 from qconvert.planning.constraints import check_alike, fused_sets, settle_group
-from qconvert.planning.recipe import Recipe, Settings
+from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK, repacked_qspecs, rounded_again
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.presets import parse_scheme
@@ -27,7 +27,7 @@ _SHORT_BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Choice:
+class TensorChoice:
     tensor: TensorSpec
     role: str
     kept: str | None
@@ -49,7 +49,7 @@ class NothingQuantizedError(QConvertError):
     """Every tensor would be kept."""
 
 
-class Names:
+class NameIndex:
     """Finds tensors by a glob on their own name, or on that of any module above them."""
 
     def __init__(self, tensors: Mapping[str, TensorSpec]) -> None:
@@ -72,18 +72,18 @@ class Names:
 
     def matching(self, glob: str, option: str) -> set[str]:
         if not (found := self.find(glob)):
-            raise QConvertError(f"{option} '{glob}' matches no tensor. {nearest(glob, self.like(glob))}")
+            raise QConvertError(f"{option} '{glob}' matches no tensor. {suggest(glob, self.like(glob))}")
         return found
 
 
-def choose(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, Choice], list[str]]:
+def choose(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, TensorChoice], list[str]]:
     """A choice for each tensor, and notes for the user."""
     target, custom = TARGETS[recipe.layout], recipe.custom_schemes()
     fates, notes = repacked_qspecs(model, recipe)
     choices, own = _by_name(model, recipe, fates)
     repacked = {name: qspec for name, qspec in fates.items() if isinstance(qspec, QuantSpec) and name not in own}
     rounded = [name for name, choice in choices.items() if not choice.kept and name not in repacked]
-    wanted = {name: recipe.settings.under(own.get(name, Settings())) for name in rounded}
+    wanted = {name: recipe.settings.under(own.get(name, TensorSettings())) for name in rounded}
     schemes = {settings: _scheme(settings, target, custom) for settings in dict.fromkeys(wanted.values())}
     for alias in sorted(target.aliases.keys() & {settings.scheme for settings in schemes}):
         notes.append(f"In the {target.name} layout, {alias} means {target.aliases[alias]}.")
@@ -102,7 +102,9 @@ def choose(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, Choice], list[st
     return {name: c if c.qspec else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
 
 
-def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model: ModelInfo, target: Target) -> None:
+def _leave_out(
+    choices: dict[str, TensorChoice], schemes: Mapping[str, Scheme], model: ModelInfo, target: Target
+) -> None:
     """Keep what the layout's runtimes need in floats, and what they fuse with that."""
     for name, scheme in schemes.items():
         choice = choices[name]
@@ -119,10 +121,13 @@ def _leave_out(choices: dict[str, Choice], schemes: Mapping[str, Scheme], model:
 
 
 def _assign_qspecs(
-    choices: dict[str, Choice], wanted: Mapping[str, Settings], schemes: Mapping[Settings, Scheme], recipe: Recipe
+    choices: dict[str, TensorChoice],
+    wanted: Mapping[str, TensorSettings],
+    schemes: Mapping[TensorSettings, Scheme],
+    recipe: Recipe,
 ) -> list[str]:
     """Tensors of one scheme get one group size, and one way to store their scales. Returns notes."""
-    sharing: dict[tuple[Scheme, str, bool], list[Choice]] = defaultdict(list)
+    sharing: dict[tuple[Scheme, str, bool], list[TensorChoice]] = defaultdict(list)
     for name, settings in wanted.items():
         explicit = bool(settings.group_size) or ":" in (settings.scheme or "")
         sharing[schemes[settings], schemes[settings].name, explicit].append(choices[name])
@@ -150,15 +155,15 @@ def _ties(model: ModelInfo) -> Callable[[set[str]], set[str]]:
 
 def _by_name(
     model: ModelInfo, recipe: Recipe, repacked: Mapping[str, QuantSpec | str]
-) -> tuple[dict[str, Choice], dict[str, Settings]]:
+) -> tuple[dict[str, TensorChoice], dict[str, TensorSettings]]:
     """What is kept, by the rules and the recipe's globs; and the settings of the tensors that an override names."""
-    names, tied = Names(model.tensors), _ties(model)
+    names, tied = NameIndex(model.tensors), _ties(model)
     rules = {name: rule_for(tensor, model) for name, tensor in model.tensors.items()}
     kept = {name: rule.kept for name, rule in rules.items()}
     if repacked:
         kept = {name: why or "not quantized in the source" for name, why in kept.items()}
         kept |= {name: fate if isinstance(fate, str) else None for name, fate in repacked.items()}
-    own: dict[str, Settings] = {}
+    own: dict[str, TensorSettings] = {}
     for override in recipe.overrides:
         for glob in override.match:
             matched = {name for name in names.matching(glob, "--set") if rules[name].possible}
@@ -167,7 +172,7 @@ def _by_name(
             # A broad glob must not drag in routers and embeddings; one that matches nothing else asks for them.
             for name in tied({name for name in matched if rules[name].kept is None} or matched):
                 if rules[name].possible:
-                    own[name], kept[name] = own.get(name, Settings()).under(override.settings), None
+                    own[name], kept[name] = own.get(name, TensorSettings()).under(override.settings), None
     for glob in recipe.skip:
         kept |= dict.fromkeys(tied(names.matching(glob, "--skip")), SKIPPED)
 
@@ -175,17 +180,17 @@ def _by_name(
     for name, tensor in model.tensors.items():
         view = tensor.view if isinstance(tensor, QuantizedTensor) and name in repacked else view_for(tensor, model)
         pinned = name in own and own[name].scheme is not None
-        choices[name] = Choice(tensor, rules[name].role, kept[name], view=view, pinned=pinned)
+        choices[name] = TensorChoice(tensor, rules[name].role, kept[name], view=view, pinned=pinned)
     return choices, own
 
 
-def scheme_text(settings: Settings, target: Target) -> str:
+def scheme_text(settings: TensorSettings, target: Target) -> str:
     """The scheme that was asked for, as the layout understands it, or else the layout's usual one."""
     text = settings.scheme or target.activations.get(settings.activations or "", target.default_scheme)
     return target.aliases.get(text, text)
 
 
-def _scheme(settings: Settings, target: Target, custom: Mapping[str, Scheme]) -> Scheme:
+def _scheme(settings: TensorSettings, target: Target, custom: Mapping[str, Scheme]) -> Scheme:
     text, flag = scheme_text(settings, target), f"--layout {target.name}"
     scheme = parse_scheme(text, settings.group_size, custom)
     if refusal := target.check_scheme(scheme):
@@ -194,20 +199,22 @@ def _scheme(settings: Settings, target: Target, custom: Mapping[str, Scheme]) ->
         )
     if settings.group_size and text != settings.scheme and not scheme.grouped:
         raise QConvertError(f"A group size does not apply to {text}, which {flag} takes here. Drop --group-size.")
-    if settings.hadamard and not target.holds_extras:
+    if settings.hadamard and not target.stores_transforms:
         raise QConvertError(f"{flag} has no place for --hadamard. Drop it, or use --layout native.")
-    if settings.rank and not target.holds_extras and target.adapter_folder is None:
+    if settings.rank and not target.stores_transforms and target.adapter_folder is None:
         raise QConvertError(f"{flag} has no place for --rank. Drop it, or use --layout native.")
     if (kind := settings.activations) and kind != "none" and (refusal := target.check_activations(scheme, kind)):
         raise QConvertError(f"{flag} {refusal.reason}, or use --layout native.")
     return scheme
 
 
-def _check(choices: Mapping[str, Choice], model: ModelInfo, target: Target) -> None:
+def _check(choices: Mapping[str, TensorChoice], model: ModelInfo, target: Target) -> None:
     if not any(choice.qspec for choice in choices.values()):
         largest = sorted(model.tensors.values(), key=lambda tensor: -tensor.nbytes)[:3]
         reasons = "; ".join(f"{t.name}: {choices[t.name].kept}" for t in largest) or "there are no tensors"
-        way_out = "--set GLOB=SCHEME picks tensors by name" + ("" if target.holds_extras else ", in --layout native")
+        way_out = "--set GLOB=SCHEME picks tensors by name" + (
+            "" if target.stores_transforms else ", in --layout native"
+        )
         raise NothingQuantizedError(f"Nothing would be quantized ({reasons}). {way_out}.")
     for name, choice in choices.items():
         if not choice.qspec:
@@ -216,14 +223,14 @@ def _check(choices: Mapping[str, Choice], model: ModelInfo, target: Target) -> N
             raise QConvertError(
                 f"--layout {target.name} cannot hold {name} as {choice.qspec.scheme.name}: {refusal.reason}."
             )
-        if choice.qspec.rank and not target.holds_extras and (why := adapter.missed_by_peft(name, model.config)):
+        if choice.qspec.rank and not target.stores_transforms and (why := adapter.missed_by_peft(name, model.config)):
             raise QConvertError(
                 f"--layout {target.name} puts --rank in a LoRA adapter, and {why}. Drop it, or use --layout native."
             )
     check_alike(target, {name: choice.qspec for name, choice in choices.items()})
 
 
-def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recipe) -> Choice:
+def _quantized(choice: TensorChoice, settings: TensorSettings, scheme: Scheme, recipe: Recipe) -> TensorChoice:
     shape, method, target = choice.shape, METHODS[settings.method or DEFAULT_METHOD], TARGETS[recipe.layout]
     balance, rounding = settings.balance, settings.rounding or "nearest"
     if rounding == "stochastic" and method.calibration == "required":
@@ -238,12 +245,12 @@ def _quantized(choice: Choice, settings: Settings, scheme: Scheme, recipe: Recip
         balance = bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _SHORT_BLOCK))
     multiplies = choice.role not in ("embedding", "convolution")
     # Runtimes fuse experts, which puts them out of an adapter's reach.
-    adaptable = target.holds_extras or ".experts." not in choice.tensor.name
+    adaptable = target.stores_transforms or ".experts." not in choice.tensor.name
     qspec = QuantSpec(
         scheme,
         shape,
         rank=min(settings.rank or 0, *shape) if adaptable else 0,
-        column_scale=balance and target.holds_extras,
+        column_scale=balance and target.stores_transforms,
         hadamard=HADAMARD_RUN if settings.hadamard else 0,
         activations=settings.activations if multiplies and settings.activations != "none" else None,
     )

@@ -12,7 +12,7 @@ from qconvert.models.architectures import architecture_of
 from qconvert.models.roles import ModelInfo
 from qconvert.models.smoothing import SmoothingGroup, smoothing_groups, transformer_blocks, unknown_tensor
 from qconvert.planning.repacking import REPACK
-from qconvert.planning.selection import SKIPPED, Choice
+from qconvert.planning.selection import SKIPPED, TensorChoice
 
 
 @dataclass
@@ -24,7 +24,7 @@ class SmoothingPlan:
     notes: list[str] = field(default_factory=list)
 
 
-def plan_smoothing(model: ModelInfo, choices: Mapping[str, Choice], whole: bool) -> SmoothingPlan:
+def plan_smoothing(model: ModelInfo, choices: Mapping[str, TensorChoice], whole: bool) -> SmoothingPlan:
     if not any(choice.balance for choice in choices.values()):
         return SmoothingPlan()
     if not whole:  # it may be one shard, which holds a norm but not all that read it
@@ -53,7 +53,7 @@ def plan_smoothing(model: ModelInfo, choices: Mapping[str, Choice], whole: bool)
     return smoothing
 
 
-def _untouchable(choice: Choice) -> bool:
+def _untouchable(choice: TensorChoice) -> bool:
     return choice.kept == SKIPPED or choice.method == REPACK
 
 

@@ -23,7 +23,7 @@ from qconvert.checkpoint.manifest import (
 )
 from qconvert.checkpoint.pipeline import is_pipeline, open_pipeline
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate, open_checkpoint
-from qconvert.containers.files import contained, read_json, stream, whole_file
+from qconvert.containers.files import read_json, safe_relative_path, stream, whole_file
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, is_pickle, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, get_field
@@ -238,7 +238,7 @@ def _read_manifest(file: Path, converted: QuantizedCheckpoint) -> Json | None:
             raise ValueError("it is not a JSON object") from error
         require_known_version(manifest_json, file)
         for name in (*get_field(manifest_json, "shards", list[str]), *get_field(manifest_json, "side_files", dict)):
-            contained(name, file)
+            safe_relative_path(name, file)
         for key, kind in (("id", str), ("tensors", dict), ("schemes", dict)):
             get_field(manifest_json, key, kind)
     except ValueError as error:

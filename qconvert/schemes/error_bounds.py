@@ -14,7 +14,7 @@ from qconvert.schemes.scheme import Scheme
 
 CALIBRATED = "calibrated"
 """The rounding mode of a tensor that was quantized to minimize its layer's output error, as GPTQ does."""
-TUNED_CEILING = 0.5
+MAX_TUNED_ERROR = 0.5
 """The largest acceptable relative change in a norm weight that was tuned."""
 
 
@@ -91,12 +91,12 @@ def json_number(value: float) -> float | None:
     return float(f"{value:.9g}") if math.isfinite(value) else None
 
 
-def ceiling(scheme: Scheme, rounding: str) -> float:
+def error_limit(scheme: Scheme, rounding: str) -> float:
     """The largest acceptable relative error, which applies even to a tensor that was rounded correctly."""
-    return ceiling_at(scheme.grid.bits) * (1.25 if rounding == CALIBRATED else 1)
+    return error_limit_for_bits(scheme.grid.bits) * (1.25 if rounding == CALIBRATED else 1)
 
 
-def ceiling_at(bits: int) -> float:
+def error_limit_for_bits(bits: int) -> float:
     return max(0.25, 1.5 / bits)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from qconvert.errors import QConvertError, nearest
+from qconvert.errors import QConvertError, suggest
 from qconvert.schemes.grids import DYNAMIC, E2M1, E4M3, E5M2, FP4, INT8, NF4, FloatGrid, IntGrid
 from qconvert.schemes.scheme import WHOLE, Scheme
 
@@ -42,7 +42,7 @@ def parse_scheme(text: str, group_size: int | None = None, custom: Mapping[str, 
     try:
         scheme = custom.get(name) or PRESETS.get(name) or _minifloat(name)
         if scheme is None:
-            hint = nearest(name, [*PRESETS, *custom])
+            hint = suggest(name, [*PRESETS, *custom])
             raise QConvertError(f"There is no scheme '{text}'. {hint} `qconvert schemes` lists them all.")
         if colon:
             return with_block(scheme, block)
@@ -63,7 +63,7 @@ def with_block(scheme: Scheme, text: str) -> Scheme:
     return replace(scheme, block=block, name=f"{scheme.name.partition(':')[0]}:{text}")
 
 
-def named(scheme: Scheme) -> Scheme:
+def with_preset_name(scheme: Scheme) -> Scheme:
     """The scheme, named after the most similar preset."""
 
     def storage(of: Scheme) -> tuple[bool, bool]:

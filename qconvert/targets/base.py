@@ -40,7 +40,7 @@ class Target:
     group_sizes: tuple[int, ...] = ()
     """If not empty, the group size must be one of these, and must divide each layer's input dimension."""
     views: tuple[str, ...] = (ROWS_FIRST,)
-    holds_extras = False
+    stores_transforms = False
     """Whether its files can store input transforms and low-rank factors."""
     adapter_folder: str | None = None
     """Where in the output a LoRA adapter holds the low-rank factors instead, if its runtimes can load one."""
@@ -116,8 +116,8 @@ class Target:
         scheme, group = qspec.scheme, qspec.scheme.block[1]
         refusal = self.check_tensor(entry.source, entry.role, entry.view, scheme, {})
         return (
-            (self.holds_extras or not (qspec.column_scale or qspec.hadamard))
-            and (self.holds_extras or self.adapter_folder is not None or not qspec.rank)
+            (self.stores_transforms or not (qspec.column_scale or qspec.hadamard))
+            and (self.stores_transforms or self.adapter_folder is not None or not qspec.rank)
             and not self.check_scheme(scheme)
             and not (qspec.activations and self.check_activations(scheme, qspec.activations))
             and (not self.limits_group_size(scheme) or (group in self.group_sizes and qspec.shape[1] % group == 0))
@@ -137,7 +137,7 @@ class Target:
 
     def adapter_specs(self, entry: ManifestEntry) -> dict[str, TensorSpec]:
         """Those of `stored_specs` that are in the LoRA adapter's file, and not in the entry's shard."""
-        return adapter.parts(entry.name, entry.qspec) if entry.qspec and not self.holds_extras else {}
+        return adapter.parts(entry.name, entry.qspec) if entry.qspec and not self.stores_transforms else {}
 
     def adapter_path(self, file: str) -> str:
         return str(PurePosixPath(self.adapter_folder or "", file))

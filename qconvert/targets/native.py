@@ -14,7 +14,7 @@ class NativeTarget(Target):
     name = "native"
     codec = NATIVE
     default_scheme = "nf4"
-    holds_extras = True
+    stores_transforms = True
     in_diffusers = True
     activations: ClassVar = dict.fromkeys(ACTIVATIONS, default_scheme)
 

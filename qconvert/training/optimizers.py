@@ -7,8 +7,8 @@ from torch import Tensor
 
 from qconvert.errors import QConvertError
 from qconvert.kernels.optim.rules import Hyperparameters
+from qconvert.training.fused_optimizer import FusedOptimizer, Options, Parameters, check_range
 from qconvert.training.moments import ParamGroup
-from qconvert.training.stepping import FusedOptimizer, Options, Parameters, check_range
 
 Rule = tuple[str, tuple[str, ...]]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qconvert.checkpoint.source import Checkpoint
-from qconvert.errors import QConvertError, quiet_and_explained, require_extra
+from qconvert.errors import QConvertError, require_extra, transformers_errors
 from qconvert.reports.report import Divergence
 from qconvert.runtime.device import Device, total_memory
 
@@ -22,7 +22,7 @@ Prediction = tuple[Tensor, Tensor]
 """Log-probabilities [tokens, vocabulary], and the token that each row should have predicted."""
 
 
-class Evaluator:
+class TextEvaluator:
     """A language model's architecture and tokenizer, to be run with one set of weights after another.
 
     Causal models predict each next token, masked ones every seventh token, and encoder-decoder models
@@ -35,7 +35,7 @@ class Evaluator:
 
         folder = source.path if source.is_folder else source.path.parent
         self._source = source
-        with quiet_and_explained(f"transformers cannot open the configuration and tokenizer in {folder}"):
+        with transformers_errors(f"transformers cannot open the configuration and tokenizer in {folder}"):
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             vars(self._config).pop("quantization_config", None)  # its weights come decoded
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -53,7 +53,7 @@ class Evaluator:
     def windows(self, text: str, count: int = WINDOWS) -> Tensor:
         """Up to `count` windows, spread evenly over the text."""
         tokenizer = self._tokenizer
-        with quiet_and_explained("The tokenizer failed"):
+        with transformers_errors("The tokenizer failed"):
             tokens = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long)
             # Models that were trained to start with a mark, such as Gemma, do badly without it.
             marked = self._kind == "causal" and tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
@@ -74,23 +74,23 @@ class Evaluator:
         return {name: cpu.load(tensor)[0] for name, tensor in self._source.tensors.items()}
 
     def model(self, weights: Mapping[str, Tensor]) -> Any:
-        with quiet_and_explained(f"transformers cannot build {self._class.__name__} from these weights"):
+        with transformers_errors(f"transformers cannot build {self._class.__name__} from these weights"):
             model, info = self._class.from_pretrained(
                 None, config=self._config, state_dict=dict(weights), dtype=self.dtype, output_loading_info=True
             )
         if missing := sorted(info["missing_keys"]):
             raise QConvertError(f"--text runs {self._class.__name__}, and the checkpoint lacks its {missing[0]}.")
-        with quiet_and_explained(f"The model cannot be put on {self.device}"):
+        with transformers_errors(f"The model cannot be put on {self.device}"):
             return model.to(self.device).eval()
 
     def loaded(self, load: Callable[..., Any]) -> Any:
         """The model that `load` makes of the class, the config and `dtype`."""
-        with quiet_and_explained(f"transformers cannot run {self._class.__name__} quantized on {self.device}"):
+        with transformers_errors(f"transformers cannot run {self._class.__name__} quantized on {self.device}"):
             return load(self._class, self._config, dtype=self.dtype).to(self.device).eval()
 
     def predictions(self, model: Any, windows: Tensor) -> Iterator[Prediction]:
         for window in windows.to(self.device):
-            with quiet_and_explained("The model failed on the text"), torch.no_grad():
+            with transformers_errors("The model failed on the text"), torch.no_grad():
                 logits, targets = self._predict(model, window)
                 scores = logits.float().log_softmax(dim=-1)
             yield scores, targets
@@ -119,7 +119,7 @@ def divergence(original: Iterable[Prediction], quantized: Iterable[Prediction]) 
     return Divergence(kl_mean, math.exp(min(loss_before, 700)), math.exp(min(loss_after, 700)), agreement, tokens)
 
 
-def compare_models(evaluator: Evaluator, windows: Tensor, quantized: Callable[[], Any]) -> Divergence:
+def compare_models(evaluator: TextEvaluator, windows: Tensor, quantized: Callable[[], Any]) -> Divergence:
     """One model is in memory at a time. Meanwhile the original's predictions wait in temporary files."""
     with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch:
         files = [Path(scratch) / f"{index}.pt" for index in range(len(windows))]

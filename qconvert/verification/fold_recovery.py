@@ -16,7 +16,7 @@ from qconvert.errors import QConvertError
 from qconvert.methods.balance import group_vectors
 from qconvert.models.roles import ModelInfo
 from qconvert.models.smoothing import SmoothingGroup
-from qconvert.planning.selection import Choice
+from qconvert.planning.selection import TensorChoice
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.runtime.device import Device
@@ -31,7 +31,7 @@ def with_recovered_folds(
 ) -> QuantizedCheckpoint:
     assert converted.third_party is not None
     theirs, entries = converted.third_party.tensors, converted.entries
-    choices = {name: Choice(r.source, r.role, r.kept, balance=not r.kept) for name, r in entries.items()}
+    choices = {name: TensorChoice(r.source, r.role, r.kept, balance=not r.kept) for name, r in entries.items()}
     smoothing = plan_smoothing(
         ModelInfo(theirs, converted.third_party.config), choices, converted.third_party.is_folder
     )

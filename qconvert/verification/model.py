@@ -92,9 +92,9 @@ def _text_run(
     words, opened = read_text(text), executor.device
     from qconvert.readers.tensors import read_state_dict
     from qconvert.runtime.device import open_device
-    from qconvert.verification.divergence import Evaluator, compare_models
+    from qconvert.verification.divergence import TextEvaluator, compare_models
 
-    evaluator = Evaluator(source, opened.torch)
+    evaluator = TextEvaluator(source, opened.torch)
     windows = evaluator.windows(words)
 
     def quantized() -> object:

@@ -18,7 +18,7 @@ from qconvert.kernels.quantize import Kernels, reference
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Problem
-from qconvert.schemes.error_bounds import TUNED_CEILING, ceiling_at
+from qconvert.schemes.error_bounds import MAX_TUNED_ERROR, error_limit_for_bits
 from qconvert.verification.options import VerifyOptions
 from qconvert.verification.result import TensorCheck
 from qconvert.weights.measure import decoded_matrix, error_between, histogram, measure, nearly_equal
@@ -63,7 +63,7 @@ class TensorChecker:
         expected = expected.to(stored.dtype)
         return (
             torch.allclose(stored, expected, 0, 0, equal_nan=True)
-            or (entry.tuned and nearly_equal(stored, expected, TUNED_CEILING))
+            or (entry.tuned and nearly_equal(stored, expected, MAX_TUNED_ERROR))
             # Decoding a quantized original may sum in a different order on a different device.
             or (isinstance(self.sources[entry.name], QuantizedTensor) and nearly_equal(stored, expected))
         )
@@ -99,7 +99,7 @@ class TensorChecker:
         if matrix is not None:
             as_rounded = error_between(fold.apply(matrix), decoded, kernels).relative if fold else 0.0
             decoded = fold.undo(decoded) if fold else decoded
-            metrics, limit = error_between(matrix, decoded, kernels), ceiling_at(tensor.bits)
+            metrics, limit = error_between(matrix, decoded, kernels), error_limit_for_bits(tensor.bits)
             if as_rounded:  # a fold moves error into the columns that matter least, which does no harm
                 limit *= max(1.0, metrics.relative / as_rounded)
             check.check_error(entry, metrics, tensor.scheme_name, limit, self.options.max_error)

@@ -16,7 +16,7 @@ from qconvert.schemes.error_bounds import (
     HISTOGRAM_REACH,
     ErrorMetrics,
     Histogram,
-    ceiling,
+    error_limit,
     rounding_bound,
 )
 from qconvert.schemes.scheme import Scheme
@@ -59,7 +59,7 @@ def measure(
     source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: FoldScales | None, rounding: str, kernels: Kernels
 ) -> Measurement:
     energies = _scale_energies(source, weight, fold or FoldScales(), kernels, None)
-    return judged([(kernels.compare(source, decoded).cpu().numpy(), energies)], weight.scheme, rounding)
+    return summarize_rows([(kernels.compare(source, decoded).cpu().numpy(), energies)], weight.scheme, rounding)
 
 
 def row_figures(
@@ -77,14 +77,14 @@ def row_figures(
     return kernels.compare(source, decoded_matrix(weight, fold, kernels)).cpu().numpy(), energies
 
 
-def judged(chunks: Sequence[RowFigures], scheme: Scheme, rounding: str) -> Measurement:
+def summarize_rows(chunks: Sequence[RowFigures], scheme: Scheme, rounding: str) -> Measurement:
     sums, scales = chunks[0] if len(chunks) == 1 else (np.concatenate(each) for each in zip(*chunks, strict=True))
     error = _error(sums)
     bound = rounding_bound(scheme, math.sqrt(scales.sum()) / (error.source_norm or 1.0), rounding)
     with np.errstate(invalid="ignore"):
         shares = np.maximum(sums[:, 0], np.maximum(sums[:, 0].mean(), scales / scales.sum() * sums[:, 0].sum()))
         ruined = np.flatnonzero(sums[:, 2] > (_ROW_MARGIN * bound) ** 2 * shares)
-    return Measurement(error, bound, min(ceiling(scheme, rounding), bound), int(ruined[0]) if len(ruined) else None)
+    return Measurement(error, bound, min(error_limit(scheme, rounding), bound), int(ruined[0]) if len(ruined) else None)
 
 
 def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> ErrorMetrics:

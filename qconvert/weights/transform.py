@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from qconvert.kernels.hadamard import rotate, stretches
+from qconvert.kernels.hadamard import hadamard_segments, rotate
 from qconvert.schemes.scheme import QuantSpec
 
 
@@ -57,7 +57,7 @@ class InputTransform:
         if self.column_scale is not None:
             gains = gains * self.column_scale.double()
         squares = gains * gains
-        for columns, size in stretches(len(gains), self.hadamard) if self.hadamard else ():
+        for columns, size in hadamard_segments(len(gains), self.hadamard) if self.hadamard else ():
             blocks = squares[columns].view(-1, size)
             blocks.copy_(blocks.mean(dim=1, keepdim=True))
         return squares

@@ -232,16 +232,16 @@ def test_an_expert_that_no_token_reaches_is_rounded_without_data_and_reported(fu
 
 
 def test_verify_can_still_fail_a_calibrated_tensor(monkeypatch):
-    from qconvert.convert.converter import Converter
+    from qconvert.convert.converter import TensorConverter
 
-    write = Converter.write
+    write = TensorConverter.write
 
     def spoiled(self, job, parts, *rest):
         if "layers.1.mlp.up_proj" in job.entry.name:
             parts["codes"] = parts["codes"] ^ 0x22
         return write(self, job, parts, *rest)
 
-    monkeypatch.setattr(Converter, "write", spoiled)
+    monkeypatch.setattr(TensorConverter, "write", spoiled)
     folder = source()[1]
     checked = qconvert.verify(qconvert.quantize(folder, "out", method="gptq", **SMALL).path, folder)
     assert [(problem.kind, problem.tensor) for problem in checked.problems] == [

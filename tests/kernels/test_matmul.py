@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qconvert.kernels.matmul.constants import Stack
+from qconvert.kernels.matmul.constants import ExpertStrides
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.nn.matmul import REQUANTIZE_ABOVE, Matmul
@@ -40,7 +40,7 @@ def gpu(device, triton_kernels):
 def kernels(device, gpu):
     from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
-    return lambda qspec: TritonMatmul(qspec, device, gpu, Stack())
+    return lambda qspec: TritonMatmul(qspec, device, gpu, ExpertStrides())
 
 
 def worst_error(y, expected):

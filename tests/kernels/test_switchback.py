@@ -20,9 +20,9 @@ HALF = torch.bfloat16 if GPU else torch.float16  # the interpreter misrounds bfl
 
 @pytest.fixture
 def steps(device, triton_kernels):
-    from qconvert.kernels.switchback.triton_ops import TritonSteps
+    from qconvert.kernels.switchback.triton_ops import TritonSwitchBack
 
-    return TritonSteps(GpuInfo.of(device) if GPU else GpuInfo(2, (9, 0)))
+    return TritonSwitchBack(GpuInfo.of(device) if GPU else GpuInfo(2, (9, 0)))
 
 
 def varied_matrix(rows, columns, device, dtype=torch.float32):
@@ -61,7 +61,7 @@ def test_activation_quantization_matches_the_reference(dtype, steps, device):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_outputs_and_gradients_match_floats_within_the_rounding_error(form, backend, steps, device, monkeypatch):
-    monkeypatch.setattr(operators, "steps_for", lambda _: steps if backend == "triton" else reference)
+    monkeypatch.setattr(operators, "switchback_kernels_for", lambda _: steps if backend == "triton" else reference)
     layer, plain = SwitchBackLinear(131, 70, device=device, form=form), nn.Linear(131, 70, device=device).double()
     layer.weight.data = varied_matrix(70, 131, device)
     plain.load_state_dict(layer.state_dict())
@@ -112,7 +112,7 @@ def test_dtypes_saved_for_backward(form, kept, device):
 
 
 def test_very_wide_inputs_fall_back_to_the_reference(monkeypatch, device):
-    monkeypatch.setattr(operators, "steps_for", None)
+    monkeypatch.setattr(operators, "switchback_kernels_for", None)
     x = torch.ones(2, 140_000, device=device)  # its sum of 127 * 127 would not fit 32 bits
     scales = operators.weight_scales(x, False)
     y = operators.multiply(*operators.round_tokens(x), operators.round_weight(x, scales, False), scales, None, x.dtype)

@@ -275,10 +275,10 @@ def test_activations_are_recorded_for_the_layers_that_multiply(source_folder):
         qconvert.quantize(source_folder, activations="int4")
 
 
-@pytest.mark.parametrize(("kind", "stored_as"), [("int8", "int-quantized"), ("fp8", "float-quantized")])
-def test_activations_pick_the_scheme_that_goes_with_them(kind, stored_as, source_folder):
+@pytest.mark.parametrize(("kind", "quantize_settings"), [("int8", "int-quantized"), ("fp8", "float-quantized")])
+def test_activations_pick_the_scheme_that_goes_with_them(kind, quantize_settings, source_folder):
     (group,) = config_of(qconvert.quantize(source_folder, layout=CT, activations=kind).path)["config_groups"].values()
-    assert (group["format"], group["input_activations"]["strategy"]) == (stored_as, "token")
+    assert (group["format"], group["input_activations"]["strategy"]) == (quantize_settings, "token")
     for asked in (kind, None):
         output = qconvert.quantize(source_folder, f"{asked}", layout="comfyui", scheme=kind, activations=asked).path
         marker = json.loads(bytes(load_file(output)[f"{DOWN}.comfy_quant"]))

@@ -69,7 +69,7 @@ case("comfyui-legacy", "comfyui", kind="float8_e4m3fn", marked_by="scaled_fp8")
 case("gptq", "gptq", bits=4, group_size=64)
 case("gptq-act-order", "gptq", bits=4, group_size=32, sym=False, desc_act=True)
 case("gptq-3", "gptq", bits=3, group_size=32, sym=False)
-case("gptq-v2", "gptq", bits=8, group_size=-1, sym=False, less_one=False)
+case("gptq-v2", "gptq", bits=8, group_size=-1, sym=False, v1_zeros=False)
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.optim import triton_ops as optim_ops
 from qconvert.kernels.optim.rules import Hyperparameters, UpdateStep
 from qconvert.kernels.quantize import triton_ops
-from qconvert.kernels.switchback.triton_ops import TritonSteps
+from qconvert.kernels.switchback.triton_ops import TritonSwitchBack
 from qconvert.methods.balance import column_scales
 from qconvert.methods.rounding import round_to_nearest, round_with_search
 from qconvert.nn.matmul import Matmul
@@ -78,7 +78,7 @@ for scheme, dtype, batch_sizes, options in [
     for tokens in batch_sizes:
         matmul.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
 
-steps = TritonSteps(gpu)
+steps = TritonSwitchBack(gpu)
 for rowwise in (False, True):
     steps.round_weight(weight, steps.weight_scales(weight, rowwise), transposed=rowwise)
 steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)

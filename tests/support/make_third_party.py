@@ -145,7 +145,7 @@ def awq(place, version, fold=False):
     save_by_hand(place, model, tensors, config)
 
 
-def gptq(place, less_one=True, **options):
+def gptq(place, v1_zeros=True, **options):
     from gptqmodel import QuantizeConfig
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format
     from optimum.gptq import GPTQQuantizer
@@ -157,9 +157,9 @@ def gptq(place, less_one=True, **options):
     for name, layer in model.named_modules():
         if hasattr(layer, "qweight"):
             yield f"{name}.weight", layer.dequantize_weight().T
-    if less_one:
+    if v1_zeros:
         convert_gptq_v2_to_v1_format(model, QuantizeConfig(bits=quantizer.bits), quantizer.quant_linear)
-    kind = "gptq" if less_one else "gptq_v2"
+    kind = "gptq" if v1_zeros else "gptq_v2"
     model.config.quantization_config = quantizer.to_dict() | {
         "dataset": None,
         "format": kind,

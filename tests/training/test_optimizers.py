@@ -10,7 +10,7 @@ from torch import nn
 from qconvert import QConvertError, training
 from qconvert.kernels.optim import reference
 from qconvert.kernels.optim.rules import MEAN, SQUARE
-from qconvert.training import AdamW, stepping
+from qconvert.training import AdamW, fused_optimizer
 from tests.support.optional import require
 
 NAMES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Lion", "AdEMAMix"]
@@ -94,7 +94,7 @@ def test_groups_and_a_schedule_of_learning_rate_and_momentum(use_triton, device,
     if use_triton:
         request.getfixturevalue("triton_kernels")
         from qconvert.kernels.optim.triton_ops import update
-    monkeypatch.setattr(stepping, "update_for", lambda _: update)
+    monkeypatch.setattr(fused_optimizer, "update_for", lambda _: update)
 
     def run(optimizer_class, **options):
         matrix, bias = parameters(device)

@@ -196,9 +196,9 @@ def test_the_written_files_are_what_is_judged(monkeypatch):
 def test_a_norm_that_was_tuned_still_has_a_limit(monkeypatch):
     _, folder = source()
     tune(rough := convert(folder).path, folder, "new", **SHORT)
-    monkeypatch.setattr("qconvert.verification.tensors.TUNED_CEILING", 1e-4)
+    monkeypatch.setattr("qconvert.verification.tensors.MAX_TUNED_ERROR", 1e-4)
     assert {problem.kind for problem in qconvert.verify("new", folder).problems} == {"kept"}
-    monkeypatch.setattr("qconvert.training.tuning.rewriting.TUNED_CEILING", 1e-4)
+    monkeypatch.setattr("qconvert.training.tuning.rewriting.MAX_TUNED_ERROR", 1e-4)
     assert "too far from the original" in tune(rough, folder, "other", **SHORT).notes[-1]
     assert qconvert.verify("other", folder).ok
 

@@ -8,7 +8,7 @@ import torch
 
 import qconvert
 from qconvert.checkpoint.source import open_checkpoint
-from qconvert.verification.divergence import Evaluator
+from qconvert.verification.divergence import TextEvaluator
 from tests.support.optional import require
 
 transformers = require("transformers")
@@ -64,7 +64,7 @@ def test_rounded_activations_count():
 
 def test_each_window_starts_as_the_tokenizer_would_start_it():
     save("llama")
-    windows = Evaluator(open_checkpoint("source"), torch.device("cpu")).windows(TEXT)
+    windows = TextEvaluator(open_checkpoint("source"), torch.device("cpu")).windows(TEXT)
     assert windows.shape == (5, 33)
     assert windows[:, :2].tolist() == [[1, 4]] * 5
 

@@ -17,7 +17,7 @@ from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging
 from qconvert.commands.pipelines.components import as_kept, joined_notes, joined_tensors, own_files
-from qconvert.containers.files import require_listable, stream, whole_file
+from qconvert.containers.files import require_valid_names, stream, whole_file
 from qconvert.convert.model import default_name, quantize_model
 from qconvert.convert.options import QuantizeOptions
 from qconvert.convert.writer import copy_files
@@ -40,11 +40,11 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()
     plans, reports = _plans(pipeline, recipe, options.max_memory)
-    copied, old = list(pipeline.side_files), list(pipeline.old_weights)
+    copied, old = list(pipeline.side_files), list(pipeline.redundant_weights)
     for component in reports:
         files, others = own_files(pipeline, component)
         copied, old = copied + files, old + others
-    require_listable(path, copied)
+    require_valid_names(path, copied)
     destination = Destination.choose(output, default_name(folder_name(path), recipe), is_folder=True)
 
     ran_on = None
@@ -68,7 +68,7 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
                 "the source": stamps(path, pipeline.files),
                 "the options": recipe.to_json() | {"max_memory": options.max_memory},
             }
-            staging.journal.agree(facts | executor.facts)
+            staging.journal.check_inputs(facts | executor.facts)
             checksums: dict[str, str] = {}
             for component, plan in plans.items():
                 reports[component], written = _component(component, plan, staging, options, run)
@@ -86,7 +86,7 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
         layout=recipe.layout,
         loading=[_loading(destination.path, plans, copied)],
         tensors=joined_tensors(reports),
-        notes=[*joined_notes(reports), *folder.left_behind(old), *pointer_warnings(path, copied), *absences],
+        notes=[*joined_notes(reports), *folder.skipped_weights_notes(old), *pointer_warnings(path, copied), *absences],
         dry_run=options.dry_run,
         device=ran_on,
     )
@@ -139,7 +139,7 @@ def _component(
             tensors = [converted.tensor_report(r, converted.recorded_error(n)) for n, r in converted.entries.items()]
             return Report(path=place, layout=plan.target.name, tensors=tensors, notes=["Resumed: it was done."]), found
         shutil.rmtree(place)
-    staging.worth_keeping = True
+    staging.resumable = True
     try:
         report = quantize_model(plan.source.path, place, replace(options, recipe=plan.recipe, resume=True), run)
     except BaseException as error:

@@ -36,7 +36,7 @@ class CodeFormat:
 
 
 @dataclass(frozen=True)
-class Stack:
+class ExpertStrides:
     """For stacked MoE experts: each tensor's stride from one expert to the next, in elements."""
 
     codes: int = 0
@@ -58,17 +58,17 @@ class MatmulConstants:
     hadamard_stages: int
     """The number of butterfly stages: log2 of the Hadamard block size."""
     rank: int
-    strides: Stack
+    strides: ExpertStrides
 
     @classmethod
-    def of(cls, qspec: QuantSpec, strides: Stack) -> MatmulConstants:
+    def of(cls, qspec: QuantSpec, strides: ExpertStrides) -> MatmulConstants:
         scheme, nested = qspec.scheme, qspec.scheme.scale
         scales = CodeFormat.of(nested, scheme.scale_shape(qspec.shape)) if isinstance(nested, Scheme) else None
         hadamard_stages = max(min(qspec.hadamard, qspec.shape[1]).bit_length() - 1, 0)
         return cls(qspec.shape[1], CodeFormat.of(scheme, qspec.shape), scales, hadamard_stages, qspec.rank, strides)
 
 
-def decodes_in_registers(qspec: QuantSpec) -> bool:
+def supports_fused_matmul(qspec: QuantSpec) -> bool:
     """Whether the fused kernels support this weight: 4- or 8-bit codes, with a group size that is a multiple of 16."""
     scheme, group_size = qspec.scheme, qspec.scheme.block[1]
     return (
@@ -80,7 +80,7 @@ def decodes_in_registers(qspec: QuantSpec) -> bool:
     )
 
 
-def is_eight_bit_operand(qspec: QuantSpec) -> bool:
+def is_8bit_operand(qspec: QuantSpec) -> bool:
     """Whether the 8-bit GEMM can use the codes as stored: the activations' type, scaled per channel or per tensor."""
     scheme = qspec.scheme
     return (

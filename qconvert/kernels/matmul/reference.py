@@ -1,6 +1,6 @@
 """The torch reference implementation of the matmul kernels, also used on CPUs.
 
-`multiply` takes a dequantized weight, and is the reference for all the kernels that dequantize in registers.
+`linear` takes a dequantized weight, and is the reference for all the kernels that dequantize in registers.
 """
 
 import torch
@@ -21,7 +21,7 @@ def transform(x: Tensor, parts: Parts, hadamard: int) -> Tensor:
     return rotate(x.float(), hadamard) if hadamard else x
 
 
-def rounded(matrix: Tensor, kind: str) -> Tensor:
+def fake_quantize(matrix: Tensor, kind: str) -> Tensor:
     """Fake-quantize to int8 or fp8 with one scale per row. Returns float32."""
     matrix = matrix.float()
     scale = (matrix.abs().amax(dim=1, keepdim=True) * (1 / _MAX_VALUES[kind])).clamp(min=SMALLEST_SCALE)
@@ -29,9 +29,9 @@ def rounded(matrix: Tensor, kind: str) -> Tensor:
     return (scaled.round() if kind == "int8" else scaled.to(ACTIVATION_DTYPES[kind]).float()) * scale
 
 
-def multiply(x: Tensor, weight: Tensor, parts: Parts, bias: Tensor | None, kind: str | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, parts: Parts, bias: Tensor | None, kind: str | None = None) -> Tensor:
     """`x @ (weight + up @ down).T + bias`. `kind` fake-quantizes `x`, except in the low-rank branch."""
-    main_input = rounded(x, kind) if kind else x
+    main_input = fake_quantize(x, kind) if kind else x
     bias = None if bias is None else bias.to(weight.dtype)
     if parts.up is None or parts.down is None:
         return torch.nn.functional.linear(main_input, weight, bias)

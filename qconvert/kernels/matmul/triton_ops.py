@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.matmul import tiles, triton_kernels
-from qconvert.kernels.matmul.constants import MatmulConstants, Stack
+from qconvert.kernels.matmul.constants import ExpertStrides, MatmulConstants
 from qconvert.kernels.matmul.launcher import CachedLaunch, Launcher
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.ptx import unpack_ptx
@@ -27,7 +27,7 @@ _REDUCE_TILE = 512
 class TritonMatmul:
     """Launches the kernels for one `QuantSpec` on one device. Inputs are contiguous, of shape [..., columns]."""
 
-    def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo, strides: Stack) -> None:
+    def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo, strides: ExpertStrides) -> None:
         self._qspec, self._gpu, self._constants = qspec, gpu, MatmulConstants.of(qspec, strides)
         self._rows, self._columns = qspec.shape
         scheme, nested = qspec.scheme, qspec.scheme.scale
@@ -119,7 +119,7 @@ class TritonMatmul:
             self._reduce_split_k(out, y, tokens)
         return y
 
-    def expand(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         """Dequantize to a dense [rows, columns] matrix, with the low-rank branch and T folded in."""
         tile = tiles.for_dequantize(self._qspec)
         if (key := (dtype,)) not in self._launchers:

@@ -28,7 +28,7 @@ def to_blocks(matrix: Tensor, scheme: Scheme) -> Tensor:
     return matrix.view(m, height, n, width).transpose(1, 2).reshape(m * n, -1).contiguous()
 
 
-def spread(per_block: Tensor, scheme: Scheme, shape: Shape2, rows: slice = slice(None)) -> Tensor:
+def broadcast_blocks(per_block: Tensor, scheme: Scheme, shape: Shape2, rows: slice = slice(None)) -> Tensor:
     """Broadcast per-block values to per-element values, for the given rows of a matrix of `shape`."""
     height, width = scheme.block_for(shape)
     start, stop, _ = rows.indices(shape[0])

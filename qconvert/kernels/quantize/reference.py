@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qconvert.kernels.quantize.blocks import ScaleCandidates, shape_of, spread, to_blocks
+from qconvert.kernels.quantize.blocks import ScaleCandidates, broadcast_blocks, shape_of, to_blocks
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
 from qconvert.schemes.scheme import Scheme, packed_width
@@ -81,7 +81,7 @@ def largest_finite(dtype: torch.dtype) -> float:
     return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
 
 
-def inverse(scale: Tensor) -> Tensor:
+def safe_reciprocal(scale: Tensor) -> Tensor:
     return torch.where(scale.abs() >= SMALLEST_SCALE, scale.reciprocal(), 0.0)
 
 
@@ -90,7 +90,7 @@ def _divide(dividend: Tensor, divisor: float) -> Tensor:
     return dividend / torch.full_like(dividend, divisor)
 
 
-def storable(scale: Tensor, storage: str | Scheme) -> Tensor:
+def round_scale(scale: Tensor, storage: str | Scheme) -> Tensor:
     """Round scales to their storage dtype. Scales that will be double-quantized are returned unchanged."""
     if isinstance(storage, Scheme) or storage == "F32":
         return scale
@@ -101,15 +101,15 @@ def storable(scale: Tensor, storage: str | Scheme) -> Tensor:
     return ((raw + (1 << (dropped - 1))) & -(1 << dropped)).view(torch.float32)
 
 
-def plain_scale(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:
+def minmax_scale(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:
     """The min-max scales and zero points, which map each block's range onto the grid."""
     top = scheme.grid.top
     extent = high * 0.5 - low * 0.5 if scheme.zero else torch.maximum(high, -low).abs()
     if scheme.scale == "E8M0" and not scheme.zero:  # as in the OCP MX spec: align the exponents, and clip
         scale = ((extent * 2.0 ** -math.floor(math.log2(top))).view(torch.int32) & 0x7F800000).view(torch.float32)
     else:
-        scale = storable(_divide(extent, top / 2 if scheme.zero else top), scheme.scale)
-    return scale, nearest(low.abs() * inverse(scale), scheme.grid) if scheme.zero else None
+        scale = round_scale(_divide(extent, top / 2 if scheme.zero else top), scheme.scale)
+    return scale, nearest(low.abs() * safe_reciprocal(scale), scheme.grid) if scheme.zero else None
 
 
 def ranges(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,7 +118,7 @@ def ranges(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantize(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor | None]:
     low, high = (end.view(scheme.scale_shape(shape_of(weight))) for end in ranges(to_blocks(weight, scheme)))
-    scale, zero = plain_scale(low, high, scheme)
+    scale, zero = minmax_scale(low, high, scheme)
     return encode(weight, scheme, scale, zero), scale, zero
 
 
@@ -136,13 +136,13 @@ def _uniform(rows: slice, columns: int, seed: int, device: torch.device) -> Tens
 
 def encode(weight: Tensor, scheme: Scheme, scale: Tensor, zero: Tensor | None, seed: int | None = None) -> Tensor:
     rows, columns = shape = shape_of(weight)
-    grid, factor = scheme.grid, inverse(scale)
+    grid, factor = scheme.grid, safe_reciprocal(scale)
     offset = None if zero is None else value_of(zero, grid)
     packed = weight.new_empty(rows, packed_width(columns, grid.bits), dtype=torch.uint8)
     for chunk in _row_chunks(rows, columns, weight.device):
-        values = weight[chunk].float() * spread(factor, scheme, shape, chunk)
+        values = weight[chunk].float() * broadcast_blocks(factor, scheme, shape, chunk)
         if offset is not None:
-            values += spread(offset, scheme, shape, chunk)
+            values += broadcast_blocks(offset, scheme, shape, chunk)
         codes = nearest(values, grid)
         if seed is not None:
             near = value_of(codes, grid)
@@ -163,8 +163,8 @@ def dequantize(
     for chunk in _row_chunks(*shape, codes.device):
         values = value_of(unpack(codes[chunk], columns, scheme.grid.bits), scheme.grid)
         if offset is not None:
-            values -= spread(offset, scheme, shape, chunk)
-        matrix[chunk] = values.mul_(spread(scale, scheme, shape, chunk)).clamp_(-limit, limit)
+            values -= broadcast_blocks(offset, scheme, shape, chunk)
+        matrix[chunk] = values.mul_(broadcast_blocks(scale, scheme, shape, chunk)).clamp_(-limit, limit)
     return matrix
 
 
@@ -179,7 +179,7 @@ def _approx_nearest(values: Tensor, grid: Grid) -> Tensor:
 
 def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
     grid, (count, size) = scheme.grid, shape_of(blocks)
-    inv_scale = inverse(trials.plain)
+    inv_scale = safe_reciprocal(trials.plain)
     scale = torch.empty_like(inv_scale)
     zero = torch.empty_like(inv_scale, dtype=torch.uint8)
     factors, zero_shifts = trials.candidates[:, :1], trials.candidates[:, 1:]
@@ -203,10 +203,10 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
             weighted = importance * q
             sum_qq[i], sum_xq[i] = q.mul_(weighted).sum(1, dtype=sum_dtype), weighted.mul_(x).sum(1, dtype=sum_dtype)
 
-        fitted = storable(sum_xq / sum_qq.clamp(min=SMALLEST_SCALE) * trials.plain[chunk], scheme.scale)
+        fitted = round_scale(sum_xq / sum_qq.clamp(min=SMALLEST_SCALE) * trials.plain[chunk], scheme.scale)
         if isinstance(scheme.scale, Scheme) and trials.outer is not None:
             outer, outer_grid = trials.outer[chunk], scheme.scale.grid
-            fitted = value_of(nearest(fitted * inverse(outer), outer_grid), outer_grid) * outer
+            fitted = value_of(nearest(fitted * safe_reciprocal(outer), outer_grid), outer_grid) * outer
         ratio = fitted * inv_scale[chunk]
         best = (ratio * (ratio * sum_qq - 2 * sum_xq)).argmin(dim=0, keepdim=True)
         scale[chunk] = fitted.gather(0, best)[0]
@@ -218,7 +218,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
 def gptq_block(
     original: Tensor, current: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:
-    current, factor = current.clone(), inverse(scale)
+    current, factor = current.clone(), safe_reciprocal(scale)
     codes, errors = torch.empty_like(original, dtype=torch.uint8), torch.empty_like(original)
     offset = torch.zeros_like(scale) if offset is None else offset
     for j in range(len(original)):

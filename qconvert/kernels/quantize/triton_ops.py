@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import reference, triton_balance, triton_kernels
 from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS, ScaleCandidates, shape_of, to_blocks
-from qconvert.kernels.quantize.reference import MANTISSA_BITS, largest_finite, plain_scale
+from qconvert.kernels.quantize.reference import MANTISSA_BITS, largest_finite, minmax_scale
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
 from qconvert.schemes.scheme import WHOLE, Scheme, Shape2, ceil_div, next_power_of_2, packed_width
@@ -132,7 +132,7 @@ def quantize(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor | N
     span = next_power_of_2(weight.shape[1]) if width == WHOLE else width
     if height != 1 or span != next_power_of_2(span) or span > _MAX_FUSED_BLOCK:
         low, high = ranges(to_blocks(weight, scheme))
-        scale, zero = plain_scale(low.view(blocks), high.view(blocks), scheme)
+        scale, zero = minmax_scale(low.view(blocks), high.view(blocks), scheme)
         return encode(weight, scheme, scale, zero), scale, zero
     scale = weight.new_empty(blocks, dtype=torch.float32)
     zero = weight.new_empty(blocks, dtype=torch.uint8) if scheme.zero else None

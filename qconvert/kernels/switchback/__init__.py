@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class Steps(Protocol):
+class SwitchBackKernels(Protocol):
     def weight_scales(self, weight: Tensor, rowwise: bool) -> Tensor:
         """Absmax scales. With `rowwise`: one per row, followed by one per column. Otherwise one for the tensor."""
 

@@ -1,9 +1,9 @@
-"""The torch reference implementation of the `Steps` protocol, also used on CPUs."""
+"""The torch reference implementation of the `SwitchBackKernels` protocol, also used on CPUs."""
 
 import torch
 from torch import Tensor
 
-from qconvert.kernels.quantize.reference import SMALLEST_SCALE, inverse, nearest, value_of
+from qconvert.kernels.quantize.reference import SMALLEST_SCALE, nearest, safe_reciprocal, value_of
 from qconvert.schemes.grids import INT8
 
 
@@ -18,7 +18,7 @@ def weight_scales(weight: Tensor, rowwise: bool) -> Tensor:
 
 
 def round_weight(weight: Tensor, scales: Tensor, transposed: bool) -> Tensor:
-    return nearest((weight.T if transposed else weight).float() * inverse(scales)[:, None], INT8).contiguous()
+    return nearest((weight.T if transposed else weight).float() * safe_reciprocal(scales)[:, None], INT8).contiguous()
 
 
 def round_tokens(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The Triton implementation of the `Steps` protocol. It reuses the inference kernels for activations and matmuls."""
+"""The SwitchBack kernels in Triton. Activations are quantized and multiplied by the kernels of `matmul`."""
 
 from functools import cache
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels.matmul.constants import Stack
+from qconvert.kernels.matmul.constants import ExpertStrides
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.matmul.triton_ops import TritonMatmul
@@ -29,10 +29,10 @@ def _launch(kernel: Any, tile: Shape2, matrix: Tensor, *others: Tensor, **consta
 
 @cache
 def _matmul(shape: Shape2, device: torch.device, gpu: GpuInfo) -> TritonMatmul:
-    return TritonMatmul(QuantSpec(PRESETS["int8-row"], shape), device, gpu, Stack())
+    return TritonMatmul(QuantSpec(PRESETS["int8-row"], shape), device, gpu, ExpertStrides())
 
 
-class TritonSteps:
+class TritonSwitchBack:
     """Runs on one GPU, which must be the current device."""
 
     def __init__(self, gpu: GpuInfo) -> None:

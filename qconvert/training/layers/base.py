@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.nn.operators import autocast_input, check_input
-from qconvert.planning.recipe import Settings
+from qconvert.planning.recipe import TensorSettings
 
 
 class Layer(nn.Module):
@@ -22,7 +22,7 @@ class Layer(nn.Module):
         weight: Tensor = self.weight
         return weight.T if self.view == TRANSPOSED else weight
 
-    def stored_as(self) -> Settings | None:
+    def quantize_settings(self) -> TensorSettings | None:
         """The `quantize` settings that round the weight as this layer does, or None if it does not round it."""
         raise NotImplementedError
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from qconvert.errors import QConvertError
-from qconvert.kernels.matmul.constants import is_eight_bit_operand
-from qconvert.planning.recipe import Settings
+from qconvert.kernels.matmul.constants import is_8bit_operand
+from qconvert.planning.recipe import TensorSettings
 from qconvert.schemes.presets import PRESETS
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.training.layers import operators
@@ -93,14 +93,14 @@ class BlockQuantized(Layer):
     precision: Precision
     observer: RoundingHook | None = None
 
-    def stored_as(self) -> Settings | None:
+    def quantize_settings(self) -> TensorSettings | None:
         """Input quantization is kept only if the 8-bit matmul has that scheme and can use the weight's codes as is."""
         weight, input_scheme = self.precision.weight, self.precision.input
         if weight is None:
             return None
         activations = _ACTIVATIONS.get(scheme_of(input_scheme)) if input_scheme else None
-        supported = is_eight_bit_operand(QuantSpec(scheme_of(weight), (1, 1), activations=activations))
-        return Settings(weight, activations=activations if supported else None)
+        supported = is_8bit_operand(QuantSpec(scheme_of(weight), (1, 1), activations=activations))
+        return TensorSettings(weight, activations=activations if supported else None)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y: Tensor = _LinearFunction.apply(x, weight, bias, self.precision, self.observer)  # type: ignore[no-untyped-call]

@@ -13,8 +13,8 @@ from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.source import PathLike
 from qconvert.commands.quantize import quantize
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.integrations.library import Library, some
-from qconvert.integrations.load_into import library_of, mark
+from qconvert.integrations.library import Library, format_names
+from qconvert.integrations.load_into import library_of, mark_quantized
 from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts.native import NATIVE
 from qconvert.methods.rounding import round_to_nearest
@@ -22,17 +22,17 @@ from qconvert.models.roles import ModelInfo, rule_for, view_for
 from qconvert.nn.modules import pack, packed_of, share
 from qconvert.nn.operators import on_device
 from qconvert.nn.packed import Packed, Piece
-from qconvert.planning.recipe import Override, Recipe, Settings
+from qconvert.planning.recipe import Override, Recipe, TensorSettings
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.rounding import scheme_of
-from qconvert.training.layers.swapping import become, holders, owner
-from qconvert.training.layers.wrappers import bare
+from qconvert.training.layers.swapping import parameter_aliases, parent_module, set_class
+from qconvert.training.layers.wrappers import without_wrappers
 
 Module = TypeVar("Module", bound=nn.Module)
-Rounded = dict[tuple[str, ...], tuple[Layer, Settings]]
+Rounded = dict[tuple[str, ...], tuple[Layer, TensorSettings]]
 """For each weight that training rounds, by all of its names: a layer that has it, and how it is rounded."""
 
 
@@ -41,12 +41,16 @@ def _rounded_weights(model: nn.Module) -> Rounded:
     for path, module in model.named_modules():
         if isinstance(module, Layer) and "weight" not in module._parameters:
             raise QConvertError(f"The weight of {path or 'the layer'} is computed. Remove its parametrization first.")
-    for names in holders(model):
-        modules = [owner(model, name) if name.rpartition(".")[2] == "weight" else None for name in names]
-        ways = {(m.stored_as(), m.view) if isinstance(m, Layer) and m.stored_as() else None for m in modules}
+    for names in parameter_aliases(model):
+        modules = [parent_module(model, name) if name.rpartition(".")[2] == "weight" else None for name in names]
+        ways = {
+            (m.quantize_settings(), m.view) if isinstance(m, Layer) and m.quantize_settings() else None for m in modules
+        }
         if len(ways) > 1:
-            raise QConvertError(f"{some(names)} are tied, but not rounded alike. Untie them, or make the layers alike.")
-        if isinstance(layer := modules[0], Layer) and (settings := layer.stored_as()) and layer.weight.numel():
+            raise QConvertError(
+                f"{format_names(names)} are tied, but not rounded alike. Untie them, or make the layers alike."
+            )
+        if isinstance(layer := modules[0], Layer) and (settings := layer.quantize_settings()) and layer.weight.numel():
             if layer.weight.is_meta:
                 raise QConvertError(f"{names[0]} is on the meta device, and has no values.")
             if not layer.weight.isfinite().all():
@@ -72,14 +76,14 @@ def for_evaluation(model: Module) -> Module:
 
     The model itself is unchanged, and can train on.
     """
-    with bare(model, "for_evaluation") as inner:
+    with without_wrappers(model, "for_evaluation") as inner:
         rounded = _rounded_weights(inner)
         twin: Module = _copy(inner, rounded)
     for module in twin.modules():
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
             del module.forward  # a compiled method is not copied, and would go on running the original
         if isinstance(module, Layer):
-            become(module, module.float_class)
+            set_class(module, module.float_class)
     for names, (layer, settings) in rounded.items():
         matrix = layer.matrix().detach().contiguous()
         kernels, scheme = kernels_for(matrix.device), scheme_of(settings.scheme)
@@ -87,11 +91,11 @@ def for_evaluation(model: Module) -> Module:
             weight = round_to_nearest(matrix.float() if matrix.dtype == torch.float64 else matrix, scheme, kernels)
         piece = Piece("weight", QuantSpec(scheme, weight.shape, activations=settings.activations))
         tensors = {f"weight_{key}": part for key, part in NATIVE.write(weight, kernels).items()}
-        first, *others = dict.fromkeys(owner(twin, name) for name in names)
+        first, *others = dict.fromkeys(parent_module(twin, name) for name in names)
         pack(first, "weight", Packed(tuple(layer.weight.shape), matrix.dtype, layer.view, (piece,)), tensors)
         for other in others:
             share(other, "weight", first, "weight")
-    mark(twin)
+    mark_quantized(twin)
     return twin.eval()
 
 
@@ -103,14 +107,16 @@ def save_quantized(
     A model of transformers or diffusers gives a folder, which may take a `tokenizer` or processor too. Any other
     gives a file. The converter does the work, from a float checkpoint that lies beside `output` in the meantime.
     """
-    with bare(model, "save_quantized") as inner:
+    with without_wrappers(model, "save_quantized") as inner:
         return _save(inner, output, tokenizer, overwrite)
 
 
 def _save(model: nn.Module, output: PathLike, tokenizer: Any, overwrite: bool) -> QuantizeReport:
     rounded, is_folder = _rounded_weights(model), type(library_of(model)) is not Library
     if loaded := [path for path, module in model.named_modules() if packed_of(module)]:
-        raise QConvertError(f"The model has quantized layers ({some(loaded)}). Call qconvert.dequantize_model first.")
+        raise QConvertError(
+            f"The model has quantized layers ({format_names(loaded)}). Call qconvert.dequantize_model first."
+        )
     if tokenizer is not None and not (is_folder and hasattr(tokenizer, "save_pretrained")):
         raise QConvertError(
             "`tokenizer` must have save_pretrained, and goes with a model of transformers or diffusers."
@@ -138,10 +144,10 @@ def _save_floats(model: Any, place: Path, is_folder: bool) -> Path:
         options = {"save_original_format": False} if hasattr(model.config, "to_diff_dict") else {}
         model.save_pretrained(place, **options)
         return place
-    repeated = {name for names in holders(model) for name in names[1:]}
+    repeated = {name for names in parameter_aliases(model) for name in names[1:]}
     state = {name: value for name, value in model.state_dict().items() if name not in repeated}
     if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor) or value.is_meta]:
-        raise QConvertError(f"A checkpoint holds only tensors with values, which {some(others)} is not.")
+        raise QConvertError(f"A checkpoint holds only tensors with values, which {format_names(others)} is not.")
     # Copied, since safetensors refuses tensors that share their memory.
     tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
     save_file(tensors, file := place.with_suffix(".safetensors"), {"format": "pt"})
@@ -151,7 +157,7 @@ def _save_floats(model: Any, place: Path, is_folder: bool) -> Path:
 def _recipe(source: Path, rounded: Rounded) -> Recipe:
     checkpoint = open_source(source)
     facts = ModelInfo(checkpoint.tensors, checkpoint.config)
-    groups: dict[Settings, list[str]] = {}
+    groups: dict[TensorSettings, list[str]] = {}
     for names, (layer, settings) in rounded.items():
         if not (saved := [name for name in names if name in facts.tensors]):
             raise QConvertError(f"The model does not save {names[0]} under that name, so it cannot be quantized.")
@@ -161,4 +167,4 @@ def _recipe(source: Path, rounded: Rounded) -> Recipe:
     chosen = {name for names in groups.values() for name in names}
     skip = [name for name, tensor in facts.tensors.items() if name not in chosen and not rule_for(tensor, facts).kept]
     overrides = tuple(Override(tuple(names), settings) for settings, names in groups.items())
-    return Recipe(Settings(method="rtn"), skip=tuple(skip), overrides=overrides)
+    return Recipe(TensorSettings(method="rtn"), skip=tuple(skip), overrides=overrides)

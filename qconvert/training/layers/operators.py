@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels.switchback import Steps, reference
+from qconvert.kernels.switchback import SwitchBackKernels, reference
 from qconvert.nn.matmul import WIDEST, gpu_info
 from qconvert.nn.operators import on_device
 from qconvert.training.layers.rounding import fake_quantize
@@ -15,11 +15,11 @@ _library = torch.library.Library("qconvert_layers", "DEF")  # type: ignore[no-un
 
 
 @cache
-def steps_for(device: torch.device) -> Steps:
+def switchback_kernels_for(device: torch.device) -> SwitchBackKernels:
     if gpu := gpu_info(device):
-        from qconvert.kernels.switchback.triton_ops import TritonSteps
+        from qconvert.kernels.switchback.triton_ops import TritonSwitchBack
 
-        return TritonSteps(gpu)
+        return TritonSwitchBack(gpu)
     return reference
 
 
@@ -28,7 +28,9 @@ def _dispatch(name: str, matrix: Tensor, *others: Any) -> Any:
     use_reference = matrix.shape[1] > WIDEST or matrix.dtype == torch.float64 or others[-1:] == (torch.float64,)
     contiguous = (other.contiguous() if isinstance(other, Tensor) else other for other in others)
     with on_device(matrix.device):
-        return getattr(reference if use_reference else steps_for(matrix.device), name)(matrix.contiguous(), *contiguous)
+        return getattr(reference if use_reference else switchback_kernels_for(matrix.device), name)(
+            matrix.contiguous(), *contiguous
+        )
 
 
 def _define(name: str, schema: str, fake: Any, function: Any = None) -> Any:

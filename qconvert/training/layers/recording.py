@@ -12,7 +12,7 @@ from qconvert.reports import page
 from qconvert.reports.distributions import Distribution, render
 from qconvert.schemes.error_bounds import HISTOGRAM_BINS, HISTOGRAM_REACH, Histogram
 from qconvert.training.layers.blockwise import BlockQuantized
-from qconvert.training.layers.wrappers import bare
+from qconvert.training.layers.wrappers import without_wrappers
 
 _MAX_SAMPLED_VALUES = 2**18
 """Larger matrices are sampled at evenly spaced rows."""
@@ -40,13 +40,13 @@ class Recorder:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        with bare(model, "Recorder") as inner:
+        with without_wrappers(model, "Recorder") as inner:
             self._model = inner
         self._totals: dict[tuple[str, str, str], Tensor] = {}
         self._layers: list[BlockQuantized] = []
 
     def __enter__(self) -> Self:
-        with bare(self._model, "Recorder") as inner:
+        with without_wrappers(self._model, "Recorder") as inner:
             layers = {name: layer for name, layer in inner.named_modules() if isinstance(layer, BlockQuantized)}
         if not layers:
             raise QConvertError("The model has no block-quantized layer to record. Call use_block_quantized first.")

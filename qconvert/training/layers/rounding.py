@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels, kernels_for
-from qconvert.kernels.quantize.blocks import shape_of, spread, to_blocks
-from qconvert.kernels.quantize.reference import MANTISSA_BITS, SMALLEST_SCALE, inverse, nearest
+from qconvert.kernels.quantize.blocks import broadcast_blocks, shape_of, to_blocks
+from qconvert.kernels.quantize.reference import MANTISSA_BITS, SMALLEST_SCALE, nearest, safe_reciprocal
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.nn.operators import on_device
 from qconvert.schemes.grids import Grid, levels
@@ -48,12 +48,12 @@ def _scales_without_clipping(matrix: Tensor, scheme: Scheme, kernels: Kernels) -
     span = _usable_range(scheme.grid)
     min_scale = high / span - low / span if scheme.zero else torch.maximum(high, -low).abs() / span
     if isinstance(nested := scheme.scale, Scheme):
-        outer = spread(_scales_without_clipping(min_scale, nested, kernels)[0], nested, blocks)
-        scale = _round_up(min_scale * inverse(outer), nested.grid) * outer
+        outer = broadcast_blocks(_scales_without_clipping(min_scale, nested, kernels)[0], nested, blocks)
+        scale = _round_up(min_scale * safe_reciprocal(outer), nested.grid) * outer
     else:
         step = 1 << 23 - MANTISSA_BITS[nested]
         scale = ((min_scale.clamp(SMALLEST_SCALE, 2.0**127).view(torch.int32) + (step - 1)) & -step).view(torch.float32)
-    return scale, nearest(_round_up(-low * inverse(scale), scheme.grid), scheme.grid) if scheme.zero else None
+    return scale, nearest(_round_up(-low * safe_reciprocal(scale), scheme.grid), scheme.grid) if scheme.zero else None
 
 
 @cache

@@ -12,10 +12,10 @@ from torch import nn
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.containers.dtypes import from_torch
 from qconvert.containers.safetensors import TensorSpec
-from qconvert.errors import QConvertError, nearest
+from qconvert.errors import QConvertError, suggest
 from qconvert.models.roles import RULES, ModelInfo, rule_for, view_for
 from qconvert.nn.modules import packed_of
-from qconvert.planning.selection import SKIPPED, Names
+from qconvert.planning.selection import SKIPPED, NameIndex
 from qconvert.training.layers.base import Layer
 from qconvert.training.layers.blockwise import (
     DEFAULT_PRECISION,
@@ -25,7 +25,7 @@ from qconvert.training.layers.blockwise import (
     validate_precision,
 )
 from qconvert.training.layers.switchback import SwitchBack, SwitchBackLinear, validate_form
-from qconvert.training.layers.wrappers import bare
+from qconvert.training.layers.wrappers import without_wrappers
 
 _LINEAR_CLASSES: dict[type[Layer], type[Layer]] = {SwitchBack: SwitchBackLinear, BlockQuantized: BlockQuantizedLinear}
 _ROLES = sorted({rule.role for rule in RULES if rule.possible})
@@ -48,7 +48,7 @@ def use_switchback(
     `roles` overrides the form by a layer's role, and `set` by a glob. A form of None, or a glob in `skip`, leaves a
     layer unchanged. If QConvertError is raised, the model is unchanged.
     """
-    with bare(model, "use_switchback") as inner:
+    with without_wrappers(model, "use_switchback") as inner:
         return _swap(inner, SwitchBack, "form", *_select_layers(inner, validate_form, form, roles, set, skip))
 
 
@@ -57,12 +57,12 @@ def use_block_quantized(
     set: Mapping[str, Precision | None] = {}, skip: str | Iterable[str] = (),
 ) -> Swapped:  # fmt: skip
     """Like `use_switchback`, but makes block-quantized layers, with a `Precision` in place of a form."""
-    with bare(model, "use_block_quantized") as inner:
+    with without_wrappers(model, "use_block_quantized") as inner:
         choice = _select_layers(inner, validate_precision, precision, roles, set, skip)
         return _swap(inner, BlockQuantized, "precision", *choice)
 
 
-def become(module: nn.Module, cls: type[nn.Module]) -> None:
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
     """Change the module's class in place."""
     if isinstance(module, Layer):
         for name in ("form", "precision", "observer"):
@@ -72,7 +72,7 @@ def become(module: nn.Module, cls: type[nn.Module]) -> None:
         vars(module)["_old_forward"] = MethodType(cls.forward, module)
 
 
-def holders(model: nn.Module) -> list[list[str]]:
+def parameter_aliases(model: nn.Module) -> list[list[str]]:
     """All the names of each parameter. A tied parameter has several."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -80,7 +80,7 @@ def holders(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
-def owner(model: nn.Module, name: str) -> nn.Module:
+def parent_module(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(name.rpartition(".")[0])
 
 
@@ -141,11 +141,13 @@ def _select_layers(
                 validate(value)
     for role in roles:
         if role not in _ROLES:
-            raise QConvertError(f"There is no role '{role}'. {nearest(role, _ROLES)}")
+            raise QConvertError(f"There is no role '{role}'. {suggest(role, _ROLES)}")
 
     info = _model_info(model)
-    names, rules = Names(info.tensors), {name: rule_for(tensor, info) for name, tensor in info.tensors.items()}
-    linear = {name for name in rules if name.rpartition(".")[2] == "weight" and _weight_view(owner(model, name))}
+    names, rules = NameIndex(info.tensors), {name: rule_for(tensor, info) for name, tensor in info.tensors.items()}
+    linear = {
+        name for name in rules if name.rpartition(".")[2] == "weight" and _weight_view(parent_module(model, name))
+    }
     wanted = {name: default for name in linear if not rules[name].kept}
     wanted |= {name: roles[rules[name].role] for name in linear if rules[name].role in roles}
     for glob, value in overrides.items():
@@ -159,13 +161,13 @@ def _select_layers(
     chosen, kept = {}, {}
     for name, rule in rules.items():
         if name in linear or not rule.kept:
-            reason = _reason_unsupported(owner(model, name), info.tensors[name], info)
+            reason = _reason_unsupported(parent_module(model, name), info.tensors[name], info)
             reason = reason or (rule.kept if name not in wanted or not rule.possible else None)
             if reason := reason or (SKIPPED if wanted[name] is None else None):
                 kept[name] = reason
             else:
                 chosen[name] = wanted[name]
-    for tied in holders(model):
+    for tied in parameter_aliases(model):
         if other := next((name for name in tied if chosen.get(name) != chosen.get(tied[0])), None):
             for name in tied:
                 if chosen.pop(name, None):
@@ -180,12 +182,12 @@ def _swap(
     model: nn.Module, mixin: type[Layer], attribute: str, chosen: Mapping[str, object], kept: Mapping[str, str]
 ) -> Swapped:
     for name, value in chosen.items():
-        module = owner(model, name)
+        module = parent_module(model, name)
         if _weight_view(module) == TRANSPOSED:
             from qconvert.training.layers import conv1d
 
-            become(module, conv1d.CLASSES[mixin])
+            set_class(module, conv1d.CLASSES[mixin])
         else:
-            become(module, _LINEAR_CLASSES[mixin])
+            set_class(module, _LINEAR_CLASSES[mixin])
         setattr(module, attribute, value)
     return Swapped(tuple(chosen), kept)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from qconvert.errors import QConvertError
-from qconvert.planning.recipe import Settings
+from qconvert.planning.recipe import TensorSettings
 from qconvert.training.layers import operators
 from qconvert.training.layers.base import Layer
 
@@ -65,8 +65,8 @@ class _LinearFunction(torch.autograd.Function):
 class SwitchBack(Layer):
     form: str
 
-    def stored_as(self) -> Settings:
-        return Settings("int8-row" if self.form == "rowwise" else "int8-global", activations="int8")
+    def quantize_settings(self) -> TensorSettings:
+        return TensorSettings("int8-row" if self.form == "rowwise" else "int8-global", activations="int8")
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         save_memory = validate_form(self.form) == "memory-saving" and torch.is_grad_enabled()

@@ -18,7 +18,7 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def bare(model: object, function: str) -> Iterator[nn.Module]:
+def without_wrappers(model: object, function: str) -> Iterator[nn.Module]:
     """Temporarily remove all wrappers from the model and its submodules. `function` names the caller in errors."""
     with ExitStack() as undo:
 

@@ -22,8 +22,8 @@ from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate
 from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.commands.verify import verify
-from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors, quiet_and_explained
-from qconvert.integrations.library import some
+from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors, transformers_errors
+from qconvert.integrations.library import format_names
 from qconvert.planning.recipe import CalibrationConfig
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.readers.checkpoint import NotQuantizedError, QuantizedCheckpoint, open_quantized
@@ -175,7 +175,7 @@ def _kl_as_loaded(
     """From the files, through the loader and its kernels."""
     from qconvert.integrations.transformers_load import load_model
 
-    with quiet_and_explained(f"transformers cannot run {type(like).__name__} quantized on {device}"):
+    with transformers_errors(f"transformers cannot run {type(like).__name__} quantized on {device}"):
         model = load_model(converted, type(like), like.config, dtype=like.dtype, device_map=device).eval()
     return mean_kl(model, windows, lessons, size, device)
 
@@ -197,7 +197,7 @@ def _notes(windows: TokenSequences, held_back: int, unchanged: Collection[str]) 
     yield f"Of {windows.described()}, tune held {held_back} back."
     yield from windows.notes
     if unchanged:
-        yield f"Training took {some(unchanged)} too far from the original to verify, and so they are as they were."
+        yield f"Training moved {format_names(unchanged)} too far from the original to verify, so they were left as is."
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from qconvert.fields import Json
 from qconvert.planning.jobs import TensorResult
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
-from qconvert.schemes.error_bounds import CALIBRATED, TUNED_CEILING, ErrorMetrics
+from qconvert.schemes.error_bounds import CALIBRATED, MAX_TUNED_ERROR, ErrorMetrics
 from qconvert.targets import TARGETS
 from qconvert.training.tuning.student import Snapshot
 from qconvert.weights.measure import decoded_matrix, measure, nearly_equal
@@ -50,7 +50,7 @@ def acceptable_changes(reader: TensorReader, source: Checkpoint, snapshot: Snaps
             fold = reader.fold(entry)
             if not isinstance(trained, QuantizedWeight):
                 expected = (fold.apply(original) if fold else original).to(trained.dtype)
-                if nearly_equal(trained, expected, TUNED_CEILING):
+                if nearly_equal(trained, expected, MAX_TUNED_ERROR):
                     changes[name] = {KEPT_PART: trained}, None
                 continue
             decoded = decoded_matrix(trained, fold, kernels)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels, reference
-from qconvert.kernels.quantize.blocks import spread
+from qconvert.kernels.quantize.blocks import broadcast_blocks
 from qconvert.methods.rounding import scales_under
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
@@ -87,7 +87,7 @@ class TrainedWeight:
         matrix = weight.transform.apply(source.float())
         if weight.up is not None and weight.down is not None:
             matrix = torch.addmm(matrix, weight.up.float(), weight.down.float(), alpha=-1)
-        wanted = matrix * spread(reference.inverse(scales), weight.scheme, weight.shape)
+        wanted = matrix * broadcast_blocks(reference.safe_reciprocal(scales), weight.scheme, weight.shape)
         return torch.where(self._numbers(self._codes(wanted)) == numbers, wanted, numbers)
 
     def _scaled(self, numbers: Tensor, scales: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class TrainedWeight:
         """Scales of scales stay as they are: layers that a runtime fuses must share them."""
         storage, old = self._weight.scheme.scale, self._weight.scale
         if not isinstance(storage, Scheme):
-            return stored_scale(reference.storable(scales, storage), storage)
+            return stored_scale(reference.round_scale(scales, storage), storage)
         assert isinstance(old, QuantizedWeight)
         return scales_under(old.scales(self._kernels), scales, storage, self._kernels)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from qconvert.errors import QConvertError, nearest
+from qconvert.errors import QConvertError, suggest
 from qconvert.kernels.optim import reference as optim_reference
 from qconvert.kernels.optim.rules import RULES, Hyperparameters, Moments, UpdateStep
 from qconvert.kernels.quantize import kernels_for, reference
@@ -99,7 +99,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Parameters, options: Options, **defaults: object) -> None:
         for name in options.keys() - Options.__annotations__.keys():
             known = (*Options.__annotations__, *defaults)
-            raise QConvertError(f"{type(self).__name__} has no option '{name}'. {nearest(name, known)}")
+            raise QConvertError(f"{type(self).__name__} has no option '{name}'. {suggest(name, known)}")
         super().__init__(params, {**defaults, **_DEFAULTS, **options})
 
     def _rule(self, group: ParamGroup) -> tuple[str, tuple[str, ...]]:
