@@ -1,4 +1,4 @@
-"""The README's examples, run as they stand, and the links of the manual."""
+"""The tutorial's examples print what it shows, and every link in the manual resolves."""
 
 import re
 import shlex
@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 from checkpoints import ROOT
 from qconvert_cli.main import app
 
-README = (ROOT / "README.md").read_text()
+TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("formats/**/*.md")])
 NUMBER = r"\d+\.\d+"
 
 
@@ -23,7 +24,7 @@ def steady(output):
 @pytest.mark.hub
 def test_the_examples_print_what_is_shown(capsys):
     pytest.importorskip("transformers")
-    runs = re.findall(r"^\$ qconvert (.*)\n((?:(?!\$|```).*\n)*)", README, re.MULTILINE)
+    runs = re.findall(r"^\$ qconvert (.*)\n((?:(?!\$|```).*\n)*)", TUTORIAL, re.MULTILINE)
     assert [command.split()[0] for command, _ in runs] == ["quantize", "verify"]
     for command, shown in runs:
         result = CliRunner().invoke(app, shlex.split(command), catch_exceptions=False)
@@ -33,7 +34,7 @@ def test_the_examples_print_what_is_shown(capsys):
         found, expected = ([float(n) for n in re.findall(NUMBER, text)] for text in (printed, shown))
         assert found == pytest.approx(expected, rel=0.02)
 
-    [code] = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    [code] = re.findall(r"```python\n(.*?)```", TUTORIAL, re.DOTALL)
     capsys.readouterr()
     exec(code, {})
     assert capsys.readouterr().out.strip() == code.rpartition("# ")[2].strip()
@@ -44,7 +45,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("[df]*/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = Path(page.parent, file) if file else page
