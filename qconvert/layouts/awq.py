@@ -23,7 +23,7 @@ UINT4 = IntGrid(4, signed=False)
 
 
 def _to_words(packed: Tensor, columns: int, kernels: Kernels) -> Tensor:
-    """[out, columns] codes as int32 [columns, out / 8]. From its low nibble up a word holds 0 2 4 6 1 3 5 7."""
+    """Repack [out, columns] codes as int32 [columns, out / 8], in AWQ's order 0 2 4 6 1 3 5 7 from the low nibble."""
     codes = kernels.unpack(packed, columns, 4).view(-1, 4, 2, columns).permute(3, 0, 2, 1)
     return packing.viewed(kernels.pack(codes.contiguous().view(columns, -1), 4), "I32")
 

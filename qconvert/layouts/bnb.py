@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 TABLES: dict[Grid, str] = {NF4: "nf4", FP4: "fp4"}
 RUN = 256
-"""Double quantization gives a scale to each run of this many scales, whatever rows they are in."""
+"""The block size of double quantization: this many consecutive scales, across rows, share one outer scale."""
 
 
 def dtype_name(dtype: str) -> str:
@@ -39,13 +39,13 @@ def _table(name: str, grid: Grid) -> Constant:
     return Constant(name, "F32", (len(grid.values),), struct.pack(f"<{len(grid.values)}f", *grid.values))
 
 
-def _runs_in_band(qspec: QuantSpec, nested: Scheme) -> int:
+def _nested_blocks_per_band(qspec: QuantSpec, nested: Scheme) -> int:
     return nested.block[0] * qspec.scheme.scale_shape(qspec.shape)[1] // RUN
 
 
 class BnbCodec(Codec):
     def storable(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
-        """Scales are quantized in bands of rows, just high enough that every band is a whole number of runs."""
+        """Quantize scales in bands of rows, each just tall enough to hold a whole number of bitsandbytes' blocks."""
         if not isinstance(nested := scheme.scale, Scheme):
             return replace(scheme, scale="F32")
         heights = [RUN // math.gcd(RUN, scheme.scale_shape(shape)[1]) for shape in matrices]
@@ -72,7 +72,7 @@ class BnbCodec(Codec):
         kind, dtype = TABLES[scheme.grid], dtype_name(entry.source.dtype)
         state = {"quant_type": kind, "blocksize": scheme.block[1], "dtype": dtype, "shape": qspec.shape}
         constants = {"quant_map": _table(f"{name}.quant_map", scheme.grid)}
-        if isinstance(scheme.scale, Scheme):  # searched scales have both signs, so there is no mean to take out
+        if isinstance(scheme.scale, Scheme):  # searched scales have both signs, so no mean is subtracted
             state |= {"nested_blocksize": RUN, "nested_dtype": "float32", "nested_offset": 0.0}
             constants["nested_quant_map"] = _table(f"{name}.nested_quant_map", DYNAMIC)
         text = json.dumps(state).encode()
@@ -82,21 +82,23 @@ class BnbCodec(Codec):
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
         scale, outer = packing.stored_scales(weight)
         if weight.scheme.grid == INT8:
-            peaks = (scale * 127).view(-1).expand(weight.shape[0]).contiguous()
-            if not peaks.isfinite().all():
-                raise QConvertError("its rows' peaks, which bnb stores, round to beyond float32")
-            return {"weight": packing.to_numbers(weight.codes, INT8, "I8"), "SCB": peaks}
+            absmax = (scale * 127).view(-1).expand(weight.shape[0]).contiguous()
+            if not absmax.isfinite().all():
+                raise QConvertError("its per-row absmax, which bnb stores, is beyond float32's range")
+            return {"weight": packing.to_numbers(weight.codes, INT8, "I8"), "SCB": absmax}
         parts = {"weight": packing.swapped_nibbles(weight.codes).view(-1, 1), "absmax": scale.reshape(-1)}
         if outer is not None and isinstance(nested := weight.scheme.scale, Scheme):
-            runs = outer.view(-1).repeat_interleave(_runs_in_band(QuantSpec(weight.scheme, weight.shape), nested))
-            parts["nested_absmax"] = runs[: ceil_div(scale.numel(), RUN)]
+            nested_absmax = outer.view(-1).repeat_interleave(
+                _nested_blocks_per_band(QuantSpec(weight.scheme, weight.shape), nested)
+            )
+            parts["nested_absmax"] = nested_absmax[: ceil_div(scale.numel(), RUN)]
         return parts
 
     def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         if qspec.scheme.grid == INT8:
-            peaks = parts["SCB"][: qspec.scheme.scale_shape(qspec.shape)[0]]
-            return packing.assembled(qspec, packing.from_numbers(parts["weight"], INT8), peaks.double() / 127)
+            absmax = parts["SCB"][: qspec.scheme.scale_shape(qspec.shape)[0]]
+            return packing.assembled(qspec, packing.from_numbers(parts["weight"], INT8), absmax.double() / 127)
         outer = None
         if isinstance(nested := qspec.scheme.scale, Scheme):
-            outer = parts["nested_absmax"][:: _runs_in_band(qspec, nested)]
+            outer = parts["nested_absmax"][:: _nested_blocks_per_band(qspec, nested)]
         return packing.assembled(qspec, packing.swapped_nibbles(parts["weight"]), parts["absmax"], outer=outer)

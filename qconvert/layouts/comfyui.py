@@ -36,7 +36,7 @@ def tiled_shape(blocks: Shape2) -> Shape2:
 
 
 def _tiled(scales: Tensor) -> Tensor:
-    """Block scales in cuBLAS' order: tiles of 128 x 4, each stored as 32 rows of 4 x 4."""
+    """Swizzle block scales into cuBLAS' order: tiles of 128 x 4, each stored as 32 rows of 4 x 4."""
     rows, columns = (scales := packing.padded(scales, 128, 4)).shape
     return scales.view(-1, 4, 32, columns // 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, columns)
 

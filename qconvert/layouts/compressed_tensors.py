@@ -35,23 +35,23 @@ def format_of(qspec: QuantSpec) -> str:
 
 
 def read_weight(kind: str, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-    """A weight of any of the formats."""
+    """Read a weight in the compressed-tensors format `kind`."""
     scheme, (rows, columns), scale = qspec.scheme, qspec.shape, parts["weight_scale"]
     if kind in (NVFP4, MXFP4):
         outer = parts["weight_global_scale"].float().reciprocal() if kind == NVFP4 else None
         return packing.assembled(qspec, parts["weight_packed"], scale, outer=outer)
     if kind != PACKED:
         return packing.assembled(qspec, packing.from_numbers(parts["weight"], scheme.grid), scale)
-    zero, width = None, scheme.grid.bits
+    zero, bits = None, scheme.grid.bits
     if scheme.zero:
-        zero = packing.transposed(packing.from_words(parts["weight_zero_point"].T, rows, width), rows, width, kernels)
-    return packing.assembled(qspec, packing.from_words(parts["weight_packed"], columns, width), scale, zero)
+        zero = packing.transposed(packing.from_words(parts["weight_zero_point"].T, rows, bits), rows, bits, kernels)
+    return packing.assembled(qspec, packing.from_words(parts["weight_packed"], columns, bits), scale, zero)
 
 
 class CompressedTensorsCodec(Codec):
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         scheme, (rows, columns), kind = qspec.scheme, qspec.shape, format_of(qspec)
-        blocks, width = scheme.scale_shape(qspec.shape), scheme.grid.bits
+        blocks, bits = scheme.scale_shape(qspec.shape), scheme.grid.bits
         parts: dict[str, tuple[str, tuple[int, ...]]]
         if kind in (NVFP4, MXFP4):
             parts = {"weight_packed": ("U8", (rows, columns // 2))}
@@ -59,12 +59,12 @@ class CompressedTensorsCodec(Codec):
         else:
             parts = {"weight": ("I8" if kind == INTEGERS else "F8_E4M3", qspec.shape)}
             if kind == PACKED:
-                parts = {"weight_packed": ("I32", (rows, ceil_div(columns * width, 32)))}
+                parts = {"weight_packed": ("I32", (rows, ceil_div(columns * bits, 32)))}
             parts["weight_scale"] = str(scheme.scale), (1,) if scheme.block == TENSOR else blocks
         if kind == NVFP4:
             parts["weight_global_scale"] = "F32", (1,)
         if scheme.zero:
-            parts["weight_zero_point"] = "I32", (ceil_div(rows * width, 32), blocks[1])
+            parts["weight_zero_point"] = "I32", (ceil_div(rows * bits, 32), blocks[1])
         return {key: TensorSpec(f"{module_of(name)}.{key}", *part) for key, part in parts.items()}
 
     def constants(self, entry: ManifestEntry, qspec: QuantSpec) -> dict[str, Constant]:
@@ -83,7 +83,7 @@ class CompressedTensorsCodec(Codec):
         if weight.zero is not None:
             zero = packing.transposed(weight.zero, scale.shape[1], scheme.grid.bits, kernels)
             parts["weight_zero_point"] = packing.to_words(zero).T.contiguous()
-        if scheme.grid in (E4M3, INT8) and not scheme.grouped:  # a weight does not know which of the two its form wants
+        if scheme.grid in (E4M3, INT8) and not scheme.grouped:  # the caller picks this or the packed part
             parts["weight"] = packing.to_numbers(weight.codes, scheme.grid, "I8" if scheme.grid == INT8 else "F8_E4M3")
         if scheme.grid != E4M3:
             parts["weight_packed"] = weight.codes if scheme.grid == E2M1 else packing.to_words(weight.codes)

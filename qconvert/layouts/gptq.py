@@ -1,4 +1,4 @@
-"""The GPTQ layout: integers of 2, 3, 4 or 8 bits, packed along the inputs, with zero points stored less one."""
+"""The GPTQ layout: integers of 2, 3, 4 or 8 bits, packed along the inputs, with zero points stored minus one."""
 
 from __future__ import annotations
 
@@ -27,27 +27,27 @@ WIDTHS = (2, 3, 4, 8)
 
 @lru_cache(maxsize=16)
 def plain_groups(columns: int, size: int) -> bytes:
-    """`g_idx`, each column's group, where the columns were not reordered."""
+    """The bytes of `g_idx`, each column's group index, without activation reordering."""
     return struct.pack(f"<{columns}i", *(column // size for column in range(columns)))
 
 
-def read_zeros(words: Tensor, rows: int, width: int, v1_zeros: bool, kernels: Kernels) -> Tensor:
+def read_zeros(words: Tensor, rows: int, bits: int, v1_zeros: bool, kernels: Kernels) -> Tensor:
     """The zero points as [out, groups]."""
-    if v1_zeros and 32 % width == 0:  # runtimes add the ones to a whole word, so a carry reaches the neighbour
-        words, v1_zeros = words + (2**32 - 1) // (2**width - 1), False
-    stored = kernels.unpack(packing.from_words(words, rows, width), rows, width)
-    return stored.add_(int(v1_zeros)).bitwise_and_(2**width - 1).T
+    if v1_zeros and 32 % bits == 0:  # runtimes add 1 to all fields of a word at once, so carries propagate
+        words, v1_zeros = words + (2**32 - 1) // (2**bits - 1), False
+    stored = kernels.unpack(packing.from_words(words, rows, bits), rows, bits)
+    return stored.add_(int(v1_zeros)).bitwise_and_(2**bits - 1).T
 
 
 def read_weight(
     qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels, v1_zeros: bool = True
 ) -> QuantizedWeight:
-    (rows, columns), width = qspec.shape, qspec.scheme.grid.bits
-    zeros = read_zeros(parts["qzeros"], rows, width, v1_zeros, kernels).contiguous()
-    if not qspec.scheme.zero and (zeros != 2 ** (width - 1)).any():
-        raise QConvertError("its zero points are not those of `sym`; `checkpoint_format` in its config may be wrong")
-    zero = kernels.pack(zeros, width) if qspec.scheme.zero else None
-    return packing.assembled(qspec, packing.from_words(parts["qweight"].T, columns, width), parts["scales"].T, zero)
+    (rows, columns), bits = qspec.shape, qspec.scheme.grid.bits
+    zeros = read_zeros(parts["qzeros"], rows, bits, v1_zeros, kernels).contiguous()
+    if not qspec.scheme.zero and (zeros != 2 ** (bits - 1)).any():
+        raise QConvertError("its zero points do not match `sym`; `checkpoint_format` in its config may be wrong")
+    zero = kernels.pack(zeros, bits) if qspec.scheme.zero else None
+    return packing.assembled(qspec, packing.from_words(parts["qweight"].T, columns, bits), parts["scales"].T, zero)
 
 
 class GptqCodec(Codec):
@@ -55,11 +55,11 @@ class GptqCodec(Codec):
         return replace(scheme, scale="F16")
 
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
-        module, (rows, columns), width = module_of(name), qspec.shape, qspec.scheme.grid.bits
+        module, (rows, columns), bits = module_of(name), qspec.shape, qspec.scheme.grid.bits
         groups = qspec.scheme.scale_shape(qspec.shape)[1]
         return {
-            "qweight": TensorSpec(f"{module}.qweight", "I32", (columns * width // 32, rows)),
-            "qzeros": TensorSpec(f"{module}.qzeros", "I32", (groups, rows * width // 32)),
+            "qweight": TensorSpec(f"{module}.qweight", "I32", (columns * bits // 32, rows)),
+            "qzeros": TensorSpec(f"{module}.qzeros", "I32", (groups, rows * bits // 32)),
             "scales": TensorSpec(f"{module}.scales", "F16", (groups, rows)),
         }
 
@@ -69,18 +69,18 @@ class GptqCodec(Codec):
         return {"g_idx": Constant(name, "I32", (columns,), plain_groups(columns, size))}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
-        codes, (scales, _), width = weight.codes, packing.stored_scales(weight), weight.scheme.grid.bits
+        codes, (scales, _), bits = weight.codes, packing.stored_scales(weight), weight.scheme.grid.bits
         if weight.zero is None:
-            zeros = codes.new_full(scales.shape, 2 ** (width - 1))
+            zeros = codes.new_full(scales.shape, 2 ** (bits - 1))
         else:
-            # Zero less one cannot be stored. Such a group is mirrored, which leaves its values as they are.
-            zeros = kernels.unpack(weight.zero, scales.shape[1], width)
+            # A zero point of 0 cannot be stored minus one. Inverting the group's codes and scale gives the same values.
+            zeros = kernels.unpack(weight.zero, scales.shape[1], bits)
             mirrored = zeros == 0
             codes = (codes.view(*scales.shape, -1) ^ (mirrored.byte() * 255)[..., None]).view(len(codes), -1)
-            scales, zeros = scales.where(~mirrored, -scales), zeros.masked_fill(mirrored, 2**width - 1)
+            scales, zeros = scales.where(~mirrored, -scales), zeros.masked_fill(mirrored, 2**bits - 1)
         return {
             "qweight": packing.to_words(codes).T.contiguous(),
-            "qzeros": packing.to_words(kernels.pack((zeros - 1).T.contiguous(), width)),
+            "qzeros": packing.to_words(kernels.pack((zeros - 1).T.contiguous(), bits)),
             "scales": scales.T.contiguous(),
         }
 

@@ -23,19 +23,19 @@ def _scale_dtype(storage: str | Scheme) -> str:
 class NativeCodec(Codec):
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         scheme, (rows, columns) = qspec.scheme, qspec.shape
-        down, across = blocks = scheme.scale_shape(qspec.shape)
+        scale_rows, scale_columns = blocks = scheme.scale_shape(qspec.shape)
         parts: dict[str, tuple[str, tuple[int, ...]]] = {"scale": (_scale_dtype(scheme.scale), blocks)}
         if isinstance(nested := scheme.scale, Scheme):
-            parts["scale"] = "U8", (down, packed_width(across, nested.grid.bits))
+            parts["scale"] = "U8", (scale_rows, packed_width(scale_columns, nested.grid.bits))
             parts["scale_scale"] = _scale_dtype(nested.scale), nested.scale_shape(blocks)
         if scheme.zero:
-            parts["zero"] = "U8", (down, packed_width(across, scheme.grid.bits))
+            parts["zero"] = "U8", (scale_rows, packed_width(scale_columns, scheme.grid.bits))
         if qspec.column_scale:
             parts["column_scale"] = "BF16", (columns,)
         if qspec.rank:
             parts["up"], parts["down"] = ("BF16", (rows, qspec.rank)), ("BF16", (qspec.rank, columns))
-        # The codes take the weight's own name, and one axis, which no weight has. A loader that does not
-        # know this layout then fails on the shape, where for a missing name it would use random weights.
+        # The codes are stored flat, under the weight's own name. A loader that does not know this layout
+        # then fails on the shape. If the name were missing, it would silently use random weights.
         codes = TensorSpec(name, "U8", (rows * packed_width(columns, scheme.grid.bits),))
         return {"codes": codes} | {key: TensorSpec(f"{name}_{key}", *part) for key, part in parts.items()}
 

@@ -1,4 +1,4 @@
-"""The rearrangements that layouts are made of. Importing this does not import torch."""
+"""Packing, padding and dtype helpers that the codecs share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def viewed(tensor: Tensor, dtype: str) -> Tensor:
-    """The same bytes as another dtype. The last axis grows or shrinks."""
+    """Reinterpret the bytes as another dtype. The last dimension grows or shrinks."""
     from qconvert.weights.quantized import TORCH_DTYPES
 
     flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
@@ -24,7 +24,7 @@ def viewed(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """Filled up with zeros, to multiples of `rows` and `columns`."""
+    """Pad with zeros to multiples of `rows` and `columns`."""
     import torch
 
     return torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows))
@@ -40,7 +40,7 @@ def from_words(words: Tensor, columns: int, bits: int) -> Tensor:
 
 
 def transposed(packed: Tensor, columns: int, bits: int, kernels: Kernels) -> Tensor:
-    """The packed rows of the transposed matrix."""
+    """Transpose a matrix of packed codes."""
     return kernels.pack(kernels.unpack(packed, columns, bits).T.contiguous(), bits)
 
 
@@ -49,7 +49,7 @@ def swapped_nibbles(packed: Tensor) -> Tensor:
 
 
 def to_numbers(codes: Tensor, grid: Grid, dtype: str) -> Tensor:
-    """8-bit codes as the int8 or float8 numbers that they stand for."""
+    """Convert 8-bit codes to the int8 or float8 values that they represent."""
     return viewed(codes ^ 128 if isinstance(grid, IntGrid) else codes, dtype)
 
 
@@ -58,21 +58,21 @@ def from_numbers(numbers: Tensor, grid: Grid) -> Tensor:
 
 
 def numbers_of(codes: Tensor, grid: Grid) -> Tensor:
-    """Unpacked codes as the float32 numbers that they stand for."""
+    """Convert unpacked codes to their float32 grid values."""
     from qconvert.kernels.quantize.reference import value_of
 
     return value_of(codes, grid)
 
 
 def read_numbers(qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
-    """A weight whose parts are 8-bit numbers, `weight`, and their `scale`."""
+    """Read a weight that is stored as int8 or float8 `weight` and its `scale`."""
     return assembled(qspec, from_numbers(parts["weight"], qspec.scheme.grid), parts["scale"])
 
 
 def assembled(
     qspec: QuantSpec, codes: Tensor, scale: Tensor, zero: Tensor | None = None, outer: Tensor | None = None
 ) -> QuantizedWeight:
-    """A weight from its packed codes and its scales in any shape. `outer` scales those that are quantized."""
+    """Build a weight from packed codes and scales of any shape. With double quantization, `outer` scales the scales."""
     from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
 
     scheme, blocks = qspec.scheme, qspec.scheme.scale_shape(qspec.shape)
@@ -89,7 +89,7 @@ def assembled(
 
 
 def stored_scales(weight: QuantizedWeight) -> tuple[Tensor, Tensor | None]:
-    """The scales as they are stored and, if those are codes, their own scales."""
+    """The stored scales and, with double quantization, their outer scales."""
     from qconvert.weights.quantized import QuantizedWeight
 
     if isinstance(weight.scale, QuantizedWeight):

@@ -1,4 +1,4 @@
-"""A quantized tensor of a checkpoint, standing in for the ordinary tensor that it decodes to. Free of torch."""
+"""A quantized tensor in a source checkpoint, presented as the float tensor that it dequantizes to."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OpaqueFormat:
-    """A format that no Scheme describes, such as one whose zero points lie between codes. It can only be decoded."""
+    """A format that no Scheme describes, such as one with fractional zero points. It can only be dequantized."""
 
     name: str
     bits: int
     decode: Callable[[Parts, Kernels], Tensor]
-    """Gives the [out, in] matrix in float32."""
+    """Returns the [out, in] matrix in float32."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class KnownFormat:
 
 @dataclass(frozen=True)
 class QuantizedTensor(TensorLocation):
-    """Name, dtype and shape are the ordinary tensor's. Its bytes are those of `parts`, and `offset` means nothing."""
+    """The name, dtype and shape are those of the float tensor. The bytes are in `parts`, and `offset` is unused."""
 
     parts: Mapping[str, TensorLocation]
     coding: KnownFormat | OpaqueFormat

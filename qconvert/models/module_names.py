@@ -1,4 +1,4 @@
-"""Module names, by which runtimes know layers."""
+"""The names by which runtimes refer to layers."""
 
 import re
 
@@ -10,12 +10,12 @@ def module_of(name: str) -> str:
 
 
 def fused_into(name: str) -> str | None:
-    """The one module that servers make of this weight and its siblings."""
+    """The module into which vLLM and SGLang fuse this weight, if any."""
     parent, dot, module = module_of(name).rpartition(".")
     return f"{parent}{dot}{FUSED_MODULES[module]}" if module in FUSED_MODULES and name.endswith(".weight") else None
 
 
 def from_block(module: str) -> str:
-    """A module's name from its list of blocks on, as in `layers.3.mlp.fc1`. Runtimes rename only what is above."""
+    """The name from the list of blocks onward, as in `layers.3.mlp.fc1`. Runtimes rename only the prefix."""
     match = re.search(r"[^.]+\.\d+\..*", module)
     return match[0] if match else module

@@ -1,4 +1,4 @@
-"""What each tensor is, judged from names, shapes and config.json, and whether it is quantized by default."""
+"""Infers each tensor's role, and whether it is quantized by default, from names, shapes and config.json."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.models.architectures import CONV1D_MODULES, architecture_of
 
-_SMALL_CONVOLUTION, _SMALL_SHARE = 2**17, 0.03
+_SMALL_CONVOLUTION, _SMALL_FRACTION = 2**17, 0.03
 
 
 class ModelInfo:
@@ -26,19 +26,19 @@ class ModelInfo:
         self.architecture = architecture_of({"model_type": self.setting("model_type")})
 
     def setting(self, *keys: str) -> object:
-        """The first of some config values that is set, at the top or for the text model."""
+        """The value of the first of `keys` that is set in the config, or else in its `text_config`."""
         text = self.config.get("text_config")
         scopes = [self.config, text if isinstance(text, dict) else {}]
         return next((scope[key] for scope in scopes for key in keys if scope.get(key) is not None), None)
 
     @cached_property
     def has_conv1d(self) -> bool:
-        """GPT-2's Conv1D and other models' Linear share names, but only Conv1D widens along its second axis."""
-        widening = [t.shape for name, t in self.tensors.items() if name.endswith("c_fc.weight") and len(t.shape) == 2]
-        widening += [
+        """GPT-2's Conv1D shares module names with other models' Linear, but its weights are [in, out]."""
+        expanding = [t.shape for name, t in self.tensors.items() if name.endswith("c_fc.weight") and len(t.shape) == 2]
+        expanding += [
             t.shape for name, t in self.tensors.items() if name.endswith("c_attn.weight") and len(t.shape) == 2
         ]
-        if known := [rows < columns for rows, columns in widening if rows != columns]:
+        if known := [rows < columns for rows, columns in expanding if rows != columns]:
             return known[0]
         return self.architecture.conv1d
 
@@ -56,47 +56,47 @@ class ModelInfo:
         stacks = defaultdict(list)
         for tensor in self.tensors.values():
             if _FUSED_EXPERTS(tensor, self) and "bias" not in tensor.name:
-                stacks[_stack_owner(tensor.name)].append(tensor)
+                stacks[_parent_module(tensor.name)].append(tensor)
         return stacks
 
     @cached_property
-    def small_convolution(self) -> int:
-        """The size up to which convolutions are kept: as many of the smallest as make up a small share of the model.
+    def max_kept_convolution(self) -> int:
+        """The size up to which convolutions are kept, chosen so that they total a small fraction of the model.
 
-        These early, narrow layers cause most of a vision model's error, and hold next to none of its bytes.
+        These early, narrow layers cause most of a vision model's error, and hold almost none of its bytes.
         """
         sizes = Counter(t.size for t in self.tensors.values() if len(t.shape) == 4 and t.size <= _SMALL_CONVOLUTION)
-        room, largest = _SMALL_SHARE * sum(tensor.size for tensor in self.tensors.values()), 0
+        budget, largest = _SMALL_FRACTION * sum(tensor.size for tensor in self.tensors.values()), 0
         for size, count in sorted(sizes.items()):
-            if (room := room - size * count) < 0:
+            if (budget := budget - size * count) < 0:
                 break
             largest = size
         return largest
 
     @cached_property
-    def bundles_a_denoiser(self) -> bool:
-        """A diffusion model in a single file may have its autoencoder and text encoders beside it."""
+    def has_denoiser(self) -> bool:
+        """Whether this is a single-file diffusion checkpoint, which may also contain a VAE and text encoders."""
         return any(re.match(r"(model\.)?diffusion_model\.|(unet|transformer)\.", name) for name in self.tensors)
 
     @cached_property
-    def names_weights(self) -> bool:
+    def has_weight_suffixes(self) -> bool:
         return any(name.endswith("weight") for name in self.tensors)
 
 
-Test = Callable[[TensorSpec, ModelInfo], object]
+Predicate = Callable[[TensorSpec, ModelInfo], object]
 
 
-def _named(pattern: str) -> Test:
-    """Matches whole dot-separated words of a name, so that `gate` is not found in `gate_proj`."""
+def _named(pattern: str) -> Predicate:
+    """Matches whole dot-separated parts of a name, so that `gate` does not match `gate_proj`."""
     regex = re.compile(rf"(^|\.)({pattern})(\.|$)", re.IGNORECASE)
     return lambda tensor, _: regex.search(tensor.name)
 
 
-def _all(*tests: Test) -> Test:
+def _all(*tests: Predicate) -> Predicate:
     return lambda tensor, model: all(test(tensor, model) for test in tests)
 
 
-def _axes(*counts: int) -> Test:
+def _ndim(*counts: int) -> Predicate:
     return lambda tensor, _: len(tensor.shape) in counts
 
 
@@ -104,7 +104,7 @@ def _outside_blocks(tensor: TensorSpec, _: ModelInfo) -> bool:
     return len(tensor.shape) == 2 and not re.search(r"(^|\.)\d+\.", tensor.name)
 
 
-def _row_for_each_token(tensor: TensorSpec, model: ModelInfo) -> bool:
+def _is_vocab_sized(tensor: TensorSpec, model: ModelInfo) -> bool:
     rows, columns = tensor.shape
     if isinstance(tokens := model.setting("vocab_size"), int):
         return tokens <= rows <= tokens * 1.02 and rows != columns
@@ -112,24 +112,24 @@ def _row_for_each_token(tensor: TensorSpec, model: ModelInfo) -> bool:
 
 
 def _experts_inputs_first(tensor: TensorSpec, model: ModelInfo) -> bool:
-    """Fused experts are [experts, out, in] in most models, and [experts, in, out] in a few.
+    """Whether fused experts are [experts, in, out], as in a few models, rather than [experts, out, in].
 
-    One stack may be square, so the two of a layer are read together: one leads from the model's width to the experts'
-    own, or to twice that if it has the gate too, and the other leads back. With the gate, shapes alone tell.
+    One stack may be square, so a layer's up and down projections are compared. If the up projection includes the
+    gate, it is twice as wide, and the shapes decide. Otherwise the hidden size or the architecture table does.
     """
-    stacks = model.expert_stacks[_stack_owner(tensor.name)]
-    for (rows, columns), back in itertools.permutations(dict.fromkeys(stack.shape[1:] for stack in stacks), 2):
-        if back in ((columns, rows / 2), (columns / 2, rows)):
-            return back[0] != columns
+    stacks = model.expert_stacks[_parent_module(tensor.name)]
+    for (rows, columns), down in itertools.permutations(dict.fromkeys(stack.shape[1:] for stack in stacks), 2):
+        if down in ((columns, rows / 2), (columns / 2, rows)):
+            return down[0] != columns
     hidden = model.setting("hidden_size", "d_model")
-    for stack in sorted(stacks, key=lambda stack: bool(_LEADS_BACK(stack, model))):
-        rows, columns = stack.shape[:0:-1] if _LEADS_BACK(stack, model) else stack.shape[1:]
+    for stack in sorted(stacks, key=lambda stack: bool(_DOWN_PROJECTION(stack, model))):
+        rows, columns = stack.shape[:0:-1] if _DOWN_PROJECTION(stack, model) else stack.shape[1:]
         if (rows == hidden) != (columns == hidden):
             return rows == hidden
     return model.architecture.experts_inputs_first
 
 
-def _stack_owner(name: str) -> str:
+def _parent_module(name: str) -> str:
     return name.removesuffix(".weight").rpartition(".")[0]
 
 
@@ -138,15 +138,15 @@ class Rule:
     role: str
     kept: str | None
     """Why such a tensor is kept by default, or None to quantize it."""
-    test: Test
+    test: Predicate
     possible: bool = True
-    """Whether --set can have it quantized all the same."""
+    """Whether --set can force it to be quantized."""
 
 
 _EXPERTS = _named(r"\w*experts?")
-_FUSED_EXPERTS = _all(_axes(3), _named(r"\w*experts?|\w*moe|(in|out)put_linear"))
-_LEADS_BACK = _named(r"(down\w*|out(put)?_(linear|proj)|c_proj|(linear_)?fc2|\w*w2|wo|w_out)([._]weight)?$")
-_CONV1D = _all(_axes(2), _named(CONV1D_MODULES), lambda _, model: model.has_conv1d)
+_FUSED_EXPERTS = _all(_ndim(3), _named(r"\w*experts?|\w*moe|(in|out)put_linear"))
+_DOWN_PROJECTION = _named(r"(down\w*|out(put)?_(linear|proj)|c_proj|(linear_)?fc2|\w*w2|wo|w_out)([._]weight)?$")
+_CONV1D = _all(_ndim(2), _named(CONV1D_MODULES), lambda _, model: model.has_conv1d)
 
 # The first rule that matches decides.
 RULES = (
@@ -154,9 +154,9 @@ RULES = (
     Rule("data", "empty", lambda t, _: t.size == 0, possible=False),
     Rule("bias", "bias or mask", _named(r"\w*(bias|mask)$"), possible=False),
     Rule("norm", "norm", _named(r"(\w*norm\w*|ln(_\w+|\d*)|bn\d*)\.(weight|gamma|beta|scale)$"), possible=False),
-    Rule("vector", "vector or scalar", _axes(0, 1), possible=False),
+    Rule("vector", "vector or scalar", _ndim(0, 1), possible=False),
     Rule("autoencoder", "autoencoder beside a denoiser", _all(
-        _named(r"^(first_stage_model|(audio_)?vae|vocoder)"), lambda _, model: model.bundles_a_denoiser
+        _named(r"^(first_stage_model|(audio_)?vae|vocoder)"), lambda _, model: model.has_denoiser
     )),
     Rule("head", "output head", _named(
         r"lm_head|embed_out|classifier|score|qa_outputs|pooler|output_layer|^(output|head|proj_out|cls)"
@@ -165,7 +165,7 @@ RULES = (
         r"(\w*embed(dings?(_\d+|_table)?|_\w+)?|\w*emb|(row|column)_embedder|wte|wpe|shared|pe_k"
         r"|relative_attention_bias|codebook)(\.\d+)?\.weight$"
     )),
-    Rule("embedding", "embedding", _all(_outside_blocks, _row_for_each_token)),
+    Rule("embedding", "embedding", _all(_outside_blocks, _is_vocab_sized)),
     Rule("head", "output head", _all(_outside_blocks, lambda t, model: t.shape[0] == model.setting("num_classes"))),
     Rule("router", "router of experts", _named(r"router|shared_expert_gate|(mlp|\w*moe|ffn|feed_forward)\.gate")),
     Rule("router", "router of experts", _all(_named("gate"), lambda _, model: model.has_experts)),
@@ -182,12 +182,12 @@ RULES = (
     )),
     Rule("expert", None, _FUSED_EXPERTS),
     Rule("parameter", "not a layer's weight", lambda t, model: (
-        model.names_weights and "weight" not in t.name.rpartition(".")[2]
+        model.has_weight_suffixes and "weight" not in t.name.rpartition(".")[2]
     )),
     Rule("convolution", "input or depthwise convolution", lambda t, _: len(t.shape) > 2 and t.shape[1] <= 4),
     Rule("small", "too small to gain from", lambda t, _: t.shape[0] < 8 or math.prod(t.shape[1:]) < 16),
     Rule("convolution", "one of the smallest convolutions", lambda t, model: (
-        len(t.shape) == 4 and t.size <= model.small_convolution
+        len(t.shape) == 4 and t.size <= model.max_kept_convolution
     )),
     Rule("convolution", None, lambda t, _: len(t.shape) > 2),
     Rule("expert", None, _EXPERTS),
@@ -200,7 +200,7 @@ def rule_for(tensor: TensorSpec, model: ModelInfo) -> Rule:
 
 
 def view_for(tensor: TensorSpec, model: ModelInfo) -> str:
-    """How a tensor becomes an [out, in] matrix, so that blocks run along the layer's inputs."""
+    """How to view a tensor as an [out, in] matrix, so that groups run along the input dimension."""
     if _FUSED_EXPERTS(tensor, model):
         return TRANSPOSED if _experts_inputs_first(tensor, model) else COLUMNS_LAST
     return TRANSPOSED if _CONV1D(tensor, model) else ROWS_FIRST

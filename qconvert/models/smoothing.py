@@ -12,9 +12,9 @@ from qconvert.models.roles import ModelInfo
 
 _MLP = r"(mlp|block_sparse_moe)(\.experts(\.\d+)?|\.shared_expert)?"
 _MLP_CONSUMERS = rf"{_MLP}\.(gate|router|shared_expert_gate|gate_proj|up_proj|gate_up_proj|w1|w3)"
-_OTHERS = rf"{_MLP}\.(down_proj|w2|fc2)|self_attn\.(o_proj|dense)|.*norm|self_attn\.rotary_emb\.inv_freq"
-# The module whose last rows feed another, and that other.
-_FEEDS = {"v_proj": ("o_proj", "dense"), "qkv_proj": ("o_proj",), "up_proj": ("down_proj",),
+_OTHER_MODULES = rf"{_MLP}\.(down_proj|w2|fc2)|self_attn\.(o_proj|dense)|.*norm|self_attn\.rotary_emb\.inv_freq"
+# For each linear producer, the modules that read its last output rows.
+_LINEAR_CONSUMERS = {"v_proj": ("o_proj", "dense"), "qkv_proj": ("o_proj",), "up_proj": ("down_proj",),
           "gate_up_proj": ("down_proj",), "w3": ("w2",)}  # fmt: skip
 
 
@@ -24,13 +24,13 @@ class SmoothingGroup:
 
     producer: TensorSpec
     consumers: tuple[str, ...]
-    """Those that are to be balanced. Kept readers, such as routers, follow them."""
+    """The weights to balance. Consumers that are kept, such as routers, are rescaled to match."""
     length: int
     norm_offset: int | None = None
-    """None where the feeder is a linear layer, whose last `length` rows are scaled."""
+    """None if the producer is a linear layer, whose last `length` rows are scaled."""
     head_size: int = 1
     repeats: int = 1
-    """The number of query heads that share one head of v."""
+    """The number of query heads per key-value head."""
 
     @property
     def rows_vector(self) -> str:
@@ -53,7 +53,7 @@ def transformer_blocks(model: ModelInfo) -> dict[str, dict[str, TensorSpec]]:
 
 def unknown_tensor(block: Mapping[str, TensorSpec], family: Smoothing) -> str | None:
     """A tensor that the architecture does not account for. It might read a norm, so the block cannot be folded."""
-    known = re.compile(rf"({family.attention_consumers}|{_MLP_CONSUMERS}|{_OTHERS})(\.bias)?")
+    known = re.compile(rf"({family.attention_consumers}|{_MLP_CONSUMERS}|{_OTHER_MODULES})(\.bias)?")
     return next((t.name for key, t in block.items() if not known.fullmatch(key) or t.dtype not in FLOAT_DTYPES), None)
 
 
@@ -65,17 +65,17 @@ def smoothing_groups(block: Mapping[str, TensorSpec], family: Smoothing, model: 
 
     for key, producer in block.items():
         parent, _, module = key.rpartition(".")
-        for consumer in filter(None, (block.get(f"{parent}.{name}") for name in _FEEDS.get(module, ()))):
+        for consumer in filter(None, (block.get(f"{parent}.{name}") for name in _LINEAR_CONSUMERS.get(module, ()))):
             if len(producer.shape) != 2 or len(consumer.shape) != 2:
                 continue
             group = SmoothingGroup(producer, (consumer.name,), consumer.shape[1])
             if parent == "self_attn":
-                heads, shared = model.setting("num_attention_heads"), model.setting("num_key_value_heads")
-                shared = shared or heads
-                if not (isinstance(heads, int) and isinstance(shared, int) and 0 < shared <= heads):
+                heads, kv_heads = model.setting("num_attention_heads"), model.setting("num_key_value_heads")
+                kv_heads = kv_heads or heads
+                if not (isinstance(heads, int) and isinstance(kv_heads, int) and 0 < kv_heads <= heads):
                     continue
                 size = group.length // heads
-                group = replace(group, length=size * shared, head_size=size, repeats=heads // shared)
+                group = replace(group, length=size * kv_heads, head_size=size, repeats=heads // kv_heads)
             fused_rows = {"qkv_proj": group.length * (group.repeats + 2), "gate_up_proj": group.length * 2}
             if producer.shape[0] == fused_rows.get(module, group.length):
                 yield group

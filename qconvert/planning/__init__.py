@@ -1,1 +1,1 @@
-"""From headers and a recipe to a plan: what becomes of each tensor, and where it goes. Free of torch."""
+"""Turns headers and a recipe into a plan of how and where each tensor is stored. Does not import torch."""

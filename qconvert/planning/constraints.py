@@ -1,4 +1,4 @@
-"""What a layout's runtimes ask of a model as a whole. Free of torch."""
+"""The constraints that a layout's runtimes put on the model as a whole."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -11,50 +11,57 @@ from qconvert.targets import Target
 
 
 def fused_sets(names: Iterable[str], target: Target) -> list[list[str]]:
-    """The weights that the layout's runtimes join into one: q, k and v; gate and up; all experts of a layer."""
+    """The sets of weights that the target's runtimes fuse: q, k and v; gate and up; all experts of a layer."""
     sets = defaultdict(list)
     for name in names if target.fuses else ():
         layer, experts, _ = name.partition(".experts.")
-        if joined := (layer if experts and name.endswith(".weight") else fused_into(name)):
-            sets[joined].append(name)
+        if fused := (layer if experts and name.endswith(".weight") else fused_into(name)):
+            sets[fused].append(name)
     return [names for names in sets.values() if names[1:]]
 
 
-def settle_group(target: Target, scheme: Scheme, explicit: bool, widths: Mapping[str, int]) -> tuple[Scheme, list[str]]:
-    """Where a group must divide every width: a default size gives way, with a note, and an explicit one is refused."""
+def resolve_group_size(
+    target: Target, scheme: Scheme, explicit: bool, widths: Mapping[str, int]
+) -> tuple[Scheme, list[str]]:
+    """The scheme with a group size that divides all `widths` (input dimensions), and notes for the user.
+
+    An invalid default is replaced by the nearest valid size. An invalid `explicit` size is an error.
+    """
     size = scheme.block[1]
-    fitting = [size for size in target.group_sizes if all(width % size == 0 for width in widths.values())]
-    if not target.limits_group_size(scheme) or size in fitting:
+    valid = [size for size in target.group_sizes if all(width % size == 0 for width in widths.values())]
+    if not target.limits_group_size(scheme) or size in valid:
         return scheme, []
-    misfits = (f"{size} does not divide the {width} inputs of {name}" for name, width in widths.items() if width % size)
-    why = next(misfits) if size in target.group_sizes else f"{target.name} runtimes do not take {size}"
+    indivisible = (
+        f"{size} does not divide the {width} inputs of {name}" for name, width in widths.items() if width % size
+    )
+    reason = next(indivisible) if size in target.group_sizes else f"{target.name} runtimes do not support {size}"
     if explicit:
         raise QConvertError(
-            f"--layout {target.name} cannot use this group size: {why}. These fit: {', '.join(map(str, fitting))}."
+            f"--layout {target.name} cannot use this group size: {reason}. Valid sizes: {', '.join(map(str, valid))}."
         )
-    nearest = min(fitting, key=lambda other: abs(other - size))
-    return with_block(scheme, str(nearest)), [f"The group size is {nearest}, because {why}."]
+    nearest = min(valid, key=lambda other: abs(other - size))
+    return with_block(scheme, str(nearest)), [f"The group size is {nearest}, because {reason}."]
 
 
-def check_alike(target: Target, qspecs: Mapping[str, QuantSpec | None]) -> None:
+def check_uniform(target: Target, qspecs: Mapping[str, QuantSpec | None]) -> None:
     """Refuse differences between tensors that the layout's config or its runtimes have no way to express."""
     first: dict[str, tuple[object, str]] = {}
     for name, qspec in qspecs.items():
-        for what, value in target.model_wide(qspec.scheme).items() if qspec else ():
-            if (seen := first.setdefault(what, (value, name)))[0] != value:
+        for setting, value in target.model_wide(qspec.scheme).items() if qspec else ():
+            if (seen := first.setdefault(setting, (value, name)))[0] != value:
                 raise QConvertError(
-                    f"--layout {target.name} has one {what} for the whole model, and {seen[1]} and {name} differ in "
-                    "it. Give all tensors the same, or use --layout native."
+                    f"--layout {target.name} needs one {setting} for the whole model, but {seen[1]} and {name} "
+                    "differ. Use the same for all tensors, or use --layout native."
                 )
 
-    def fate(name: str) -> object:
+    def storage(name: str) -> object:
         qspec = qspecs[name]
         return qspec and (qspec.scheme, qspec.activations)
 
     for names in fused_sets(qspecs, target):
-        if other := next((name for name in names if fate(name) != fate(names[0])), None):
-            together = ", ".join(map(module_of, names[:3])) + (" and the other experts" if names[3:] else "")
+        if other := next((name for name in names if storage(name) != storage(names[0])), None):
+            modules = ", ".join(map(module_of, names[:3])) + (" and the other experts" if names[3:] else "")
             raise QConvertError(
                 f"{names[0]} and {other} would be stored differently, and {target.name} runtimes fuse them into one "
-                f"layer. Give --skip or --set to all of {together}, or use --layout native."
+                f"layer. Apply --skip or --set to all of {modules}, or use --layout native."
             )

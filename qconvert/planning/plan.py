@@ -1,4 +1,4 @@
-"""Plan: a pure function of headers and recipe, which gives every job and every output byte offset. Free of torch."""
+"""The plan: every job and every output byte offset, computed from headers and the recipe alone."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, 
 from qconvert.errors import QConvertError
 from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo
-from qconvert.planning.chunking import WAITING_SHARE, chunking_for
+from qconvert.planning.chunking import IO_FRACTION, chunking_for
 from qconvert.planning.jobs import TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK
@@ -30,7 +30,7 @@ class Shard:
     file: Path
     """Relative to the output."""
     specs: Sequence[TensorSpec]
-    carried: Mapping[str, str]
+    source_metadata: Mapping[str, str]
     size: int
 
 
@@ -41,10 +41,10 @@ class Plan:
     jobs: Sequence[TensorJob]
     shards: Sequence[Shard]
     manifest: Manifest
-    """With blank checksums and fold vectors."""
+    """Its checksums and fold vectors are placeholders."""
     smoothing: SmoothingPlan
     scale_sets: Mapping[str, tuple[TensorJob, ...]]
-    """For each tensor whose outermost scale is fixed beforehand, all the tensors that share that scale."""
+    """For each tensor whose outermost scale is computed in a prepass, all the tensors that share that scale."""
     adapter: Shard | None
     written_files: Mapping[str, bytes]
     copied_files: Sequence[str]
@@ -61,8 +61,8 @@ class Plan:
 
     @property
     def in_flight(self) -> int | None:
-        """The most bytes of source tensors that may be held at once."""
-        return None if self.max_memory is None else int(self.max_memory * WAITING_SHARE)
+        """The maximum bytes of source tensors in memory at once."""
+        return None if self.max_memory is None else int(self.max_memory * IO_FRACTION)
 
     @property
     def is_folder(self) -> bool:
@@ -79,13 +79,15 @@ class Plan:
         defaults = TensorSettings(
             scheme_text(self.recipe.settings, self.target), method=DEFAULT_METHOD, rounding="nearest"
         )
-        return replace(self.recipe, settings=defaults.under(self.recipe.settings))
+        return replace(self.recipe, settings=defaults.overridden_by(self.recipe.settings))
 
     def headers(self, manifest: Manifest) -> dict[Path, bytes]:
-        """Each shard's opening bytes. Checksums have a fixed width, so these are as long as was planned."""
+        """Each shard's serialized header. Checksums have a fixed width, so the planned offsets stay valid."""
         entries = _by_shard(manifest.entries)
         headers = {
-            shard.file: build_header(shard.file, shard.specs, manifest.metadata(entries[index], shard.carried))[0]
+            shard.file: build_header(shard.file, shard.specs, manifest.metadata(entries[index], shard.source_metadata))[
+                0
+            ]
             for index, shard in enumerate(self.shards)
         }
         if shard := self.adapter:
@@ -100,34 +102,34 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     headers, names = source.shards, source.shard_names()
     if target.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
-    entries, specs = _records(headers, choices, smoothing, target)
+    entries, specs = _manifest_entries(headers, choices, smoothing, target)
 
     in_adapter = [spec for entry in entries for spec in target.adapter_specs(entry).values()]
     adapter_file = target.adapter_path(adapter.WEIGHTS) if in_adapter else ""
-    blank_folds = {name: bytes(4 * length) for name, length in smoothing.lengths.items()}
-    manifest = Manifest(target.name, names, PLACEHOLDER_CHECKSUM, entries, blank_folds, adapter_file)
-    placed: dict[str, TensorLocation] = {}
+    placeholder_folds = {name: bytes(4 * length) for name, length in smoothing.lengths.items()}
+    manifest = Manifest(target.name, names, PLACEHOLDER_CHECKSUM, entries, placeholder_folds, adapter_file)
+    locations: dict[str, TensorLocation] = {}
 
     def shard(
-        file: Path, stored: Sequence[TensorSpec], carried: Mapping[str, str], metadata: Mapping[str, str]
+        file: Path, stored: Sequence[TensorSpec], source_metadata: Mapping[str, str], metadata: Mapping[str, str]
     ) -> Shard:
-        start, places = build_header(file, stored, metadata)
-        placed.update(places)
-        return Shard(file, stored, carried, len(start) + sum(spec.nbytes for spec in stored))
+        header_bytes, in_file = build_header(file, stored, metadata)
+        locations.update(in_file)
+        return Shard(file, stored, source_metadata, len(header_bytes) + sum(spec.nbytes for spec in stored))
 
-    shards, held, elsewhere = [], _by_shard(entries), set(in_adapter)
+    shards, by_shard, adapter_specs = [], _by_shard(entries), set(in_adapter)
     for index, header in enumerate(headers):
-        stored = [spec for entry in held[index] for spec in specs[entry.name].values() if spec not in elsewhere]
-        metadata = manifest.metadata(held[index], header.metadata)
+        stored = [spec for entry in by_shard[index] for spec in specs[entry.name].values() if spec not in adapter_specs]
+        metadata = manifest.metadata(by_shard[index], header.metadata)
         shards.append(shard(Path(names[index]) if names else SINGLE_FILE, stored, header.metadata, metadata))
     lora = shard(Path(adapter_file), in_adapter, {}, manifest.adapter_metadata()) if in_adapter else None
     jobs = []
     for entry in entries:
-        targets = {key: placed[part.name] for key, part in entry.parts.items()}
+        outputs = {key: locations[part.name] for key, part in entry.parts.items()}
         seed = int(checksum(f"{recipe.seed} {entry.name}".encode()), 16) % 2**31
         tensor = source.tensors[entry.name]
         chunking = chunking_for(tensor, entry, target, max_memory)
-        jobs.append(TensorJob(tensor, entry, targets, choices[entry.name], seed, chunking))
+        jobs.append(TensorJob(tensor, entry, outputs, choices[entry.name], seed, chunking))
 
     written = _written_files(source, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
@@ -139,30 +141,33 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     return Plan(source, recipe, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory)
 
 
-def _records(
+def _manifest_entries(
     headers: Sequence[Header], choices: Mapping[str, TensorChoice], smoothing: SmoothingPlan, target: Target
 ) -> tuple[list[ManifestEntry], dict[str, dict[str, TensorSpec]]]:
     entries: list[ManifestEntry] = []
     specs: dict[str, dict[str, TensorSpec]] = {}
     owners: dict[str, str] = {}
-    namesakes: dict[str, list[Scheme]] = defaultdict(list)
+    schemes_by_name: dict[str, list[Scheme]] = defaultdict(list)
     for index, header in enumerate(headers):
         for name, tensor in header.tensors.items():
             c = choices[name]
-            spec, qspec = TensorSpec(name, tensor.dtype, tensor.shape), c.qspec and _labelled(c.qspec, namesakes)
+            spec, qspec = (
+                TensorSpec(name, tensor.dtype, tensor.shape),
+                c.qspec and _with_unique_name(c.qspec, schemes_by_name),
+            )
             entry = ManifestEntry(spec, index, c.role, {}, qspec, c.kept, c.view, c.rounding, smoothing.folds.get(name))
             specs[name] = target.stored_specs(entry)
             entries.append(replace(entry, parts={key: Part(part.name) for key, part in specs[name].items()}))
             for part in specs[name].values():
                 if (owner := owners.setdefault(part.name, name)) != name:
-                    culprit = name if c.qspec else owner
-                    raise QConvertError(f"{owner} and {name} would both be stored as {part.name}. --skip {culprit}.")
+                    to_skip = name if c.qspec else owner
+                    raise QConvertError(f"{owner} and {name} would both be stored as {part.name}. --skip {to_skip}.")
     return entries, specs
 
 
-def _labelled(qspec: QuantSpec, namesakes: dict[str, list[Scheme]]) -> QuantSpec:
-    """Files list schemes by name. Those of a repacked source may share one, and differ in their scales."""
-    known = namesakes[qspec.scheme.name]
+def _with_unique_name(qspec: QuantSpec, schemes_by_name: dict[str, list[Scheme]]) -> QuantSpec:
+    """Add a suffix if another scheme has the same name, as in a repacked source. Files list schemes by name."""
+    known = schemes_by_name[qspec.scheme.name]
     if qspec.scheme not in known:
         known.append(qspec.scheme)
     if index := known.index(qspec.scheme):
@@ -177,11 +182,11 @@ def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shar
     if manifest.shards and source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
     if manifest.adapter:
-        way_out = "Drop --rank, or use --layout native."
+        remedy = "Drop --rank, or use --layout native."
         if not source.is_folder:
-            raise QConvertError(f"--layout {target.name} puts --rank in a LoRA adapter, in a model's folder. {way_out}")
+            raise QConvertError(f"--layout {target.name} puts --rank in a LoRA adapter, in a model's folder. {remedy}")
         if manifest.adapter in source.side_files:
-            raise QConvertError(f"{source.path} has a LoRA adapter where --rank would put one. {way_out}")
+            raise QConvertError(f"{source.path} has a LoRA adapter where --rank would put one. {remedy}")
         written[target.adapter_path(adapter.CONFIG)] = json_bytes(adapter.config(manifest.entries))
     return written
 
@@ -189,7 +194,7 @@ def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shar
 def _notes_on_files(source: Checkpoint, target: Target, written: Mapping[str, bytes]) -> Iterator[str]:
     if target.one_file:
         if "_diffusers_version" in (source.config or {}):
-            yield "The tensors keep diffusers' names. ComfyUI loads a quantized model only under its own."
+            yield "The tensors keep diffusers' names. ComfyUI loads a quantized model only with its own names."
         return
     if CONFIG not in written and not target.stores_transforms:
         yield "Runtimes need a config.json: convert the model's folder, or copy the manifest's quantization_config."

@@ -1,4 +1,4 @@
-"""Recipe: every option that shapes an output, from flags and from a TOML file. Free of torch."""
+"""The recipe: every option that affects the output, from flags and from a TOML file."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**
 def check_option(name: str, value: object, kind: type, low: float | None = None, among: Collection[str] = ()) -> None:
     if value is None:
         return
-    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    type_names = {int: "an integer", float: "a number", bool: "true or false", str: "a string"}
     if type(value) is not kind and (kind, type(value)) != (float, int):
-        raise QConvertError(f"The option '{name}' takes {words[kind]}, not {value!r}.")
+        raise QConvertError(f"The option '{name}' takes {type_names[kind]}, not {value!r}.")
     if low is not None and isinstance(value, int | float) and not low <= value < 2**31:
         raise QConvertError(f"The option '{name}' must be at least {low} (and below 2^31), not {value}.")
     if among and value not in among:
@@ -46,7 +46,7 @@ def parse_size(size: int | str) -> int:
 
 @dataclass(frozen=True)
 class TensorSettings:
-    """The options that may differ from tensor to tensor. None leaves the choice to the next level."""
+    """The options that can be set per tensor. None means unset."""
 
     scheme: str | None = None
     group_size: int | None = None
@@ -70,8 +70,7 @@ class TensorSettings:
     def to_json(self) -> Json:
         return {key: value for key, value in vars(self).items() if value is not None}
 
-    def under(self, other: TensorSettings) -> TensorSettings:
-        """These settings, where `other` has none."""
+    def overridden_by(self, other: TensorSettings) -> TensorSettings:
         return replace(self, **other.to_json())
 
 
@@ -86,21 +85,21 @@ class Override:
 
 @dataclass(frozen=True)
 class CalibrationConfig:
-    """How much text the model is run on, and what is done with it. The text itself is no part of a recipe."""
+    """The number and length of calibration sequences, and how they are used. A recipe never holds the text."""
 
     windows: int = 128
     length: int = 512
     sampled: float | None = None
-    """Beside a given text, the share of windows that the model writes itself. None is half, if it can."""
+    """With a dataset, the fraction of sequences that the model generates itself. None means half, if it can."""
     drift: float = 0.5
 
     def __post_init__(self) -> None:
         check_option("calibration windows", self.windows, int, low=1)
         check_option("calibration length", self.length, int, low=16)
-        for name, share in (("sampled", self.sampled), ("drift", self.drift)):
-            check_option(name, share, float, low=0)
-            if share is not None and share > 1:
-                raise QConvertError(f"The option '{name}' is a share from 0 to 1, not {share}.")
+        for name, fraction in (("sampled", self.sampled), ("drift", self.drift)):
+            check_option(name, fraction, float, low=0)
+            if fraction is not None and fraction > 1:
+                raise QConvertError(f"The option '{name}' is a share from 0 to 1, not {fraction}.")
 
     def to_json(self) -> Json:
         return {key: value for key, value in vars(self).items() if value is not None}
@@ -117,7 +116,7 @@ class Recipe:
     target_bits: float | None = None
     target_size: int | None = None
     tables: Mapping[str, Json] = field(default_factory=dict)
-    """The user's own schemes, by name."""
+    """User-defined lookup-table schemes, by name."""
     calibration: CalibrationConfig | None = None
 
     def __post_init__(self) -> None:
@@ -138,7 +137,7 @@ class Recipe:
                 scheme = parse_scheme(settings.scheme, None, custom)
                 if settings.group_size and (":" in settings.scheme or not scheme.grouped):
                     raise QConvertError(
-                        f"A group size does not apply to {settings.scheme}, which has a block of its own. "
+                        f"A group size does not apply to {settings.scheme}, which already sets its block. "
                         "Choose a grouped scheme, such as nf4, int4 or int8."
                     )
 
@@ -147,7 +146,7 @@ class Recipe:
         return self.target_bits is not None or self.target_size is not None
 
     def with_calibration(self, given: bool, windows: int | None, length: int | None) -> Recipe:
-        """`given` says whether a command names data. Without it, a method that needs some has the model sample it."""
+        """Apply the calibration flags. `given` is whether a dataset was passed. If not, the model can generate one."""
         methods = {settings.method for settings in (self.settings, *(o.settings for o in self.overrides))}
         sizes: Json = {key: value for key, value in (("windows", windows), ("length", length)) if value is not None}
         if given or self.calibration or any(METHODS[name].calibration == "required" for name in methods if name):
@@ -163,25 +162,25 @@ class Recipe:
         self, settings: TensorSettings, skip: str | Iterable[str], assignments: str | Iterable[str] | Mapping[str, str],
         **options: Any,
     ) -> Recipe:  # fmt: skip
-        """This recipe under the options of a command, which win where they are not None."""
+        """This recipe with a command's flags applied. A flag that is not None overrides the recipe."""
         if isinstance(assignments, Mapping):
             pairs = list(assignments.items())
         else:
-            pairs = [_assignment(text) for text in _texts("set", assignments)]
-        overrides = tuple(Override(_texts("set", glob), TensorSettings(scheme)) for glob, scheme in pairs)
+            pairs = [_parse_assignment(text) for text in _strings("set", assignments)]
+        overrides = tuple(Override(_strings("set", glob), TensorSettings(scheme)) for glob, scheme in pairs)
         options = {key: value for key, value in options.items() if value is not None}
         if "target_size" in options:
             options["target_size"] = parse_size(options["target_size"])
-        # What a flag contradicts gives way: a budget and a scheme exclude each other, and a scheme brings its block.
-        own, budget = self.settings, options.keys() & {"target_bits", "target_size"}
+        # A flag clears conflicting options: a budget excludes a scheme, and a scheme resets the group size.
+        current, budget = self.settings, options.keys() & {"target_bits", "target_size"}
         if budget or settings.scheme:
-            own = replace(own, scheme=None, group_size=None)
+            current = replace(current, scheme=None, group_size=None)
         if budget or settings.scheme or settings.group_size:
             options = {"target_bits": None, "target_size": None} | options
         return replace(
             self,
-            settings=own.under(settings),
-            skip=self.skip + _texts("skip", skip),
+            settings=current.overridden_by(settings),
+            skip=self.skip + _strings("skip", skip),
             overrides=self.overrides + overrides,
             **options,
         )
@@ -213,46 +212,48 @@ class Recipe:
 
     @classmethod
     def _from_json(cls, document: Json) -> Recipe:
-        plain = ("layout", "seed", "target_bits")
+        scalar_keys = ("layout", "seed", "target_bits")
         overrides = tuple(
-            Override(_texts("match", entry.get("match")), _settings(entry, "match"))
+            Override(_strings("match", entry.get("match")), _parse_settings(entry, "match"))
             for entry in get_field(document, "override", list[Json], [])
         )
         return cls(
-            _settings(document, *plain, "target_size", "skip", "override", "tables", "calibration"),
-            skip=_texts("skip", document.get("skip", ())),
+            _parse_settings(document, *scalar_keys, "target_size", "skip", "override", "tables", "calibration"),
+            skip=_strings("skip", document.get("skip", ())),
             overrides=overrides,
             target_size=parse_size(document["target_size"]) if "target_size" in document else None,
             tables=get_field(document, "tables", Json, {}),
-            calibration=_calibration(get_field(document, "calibration", Json)) if "calibration" in document else None,
-            **{key: document[key] for key in plain if key in document},
+            calibration=_parse_calibration(get_field(document, "calibration", Json))
+            if "calibration" in document
+            else None,
+            **{key: document[key] for key in scalar_keys if key in document},
         )
 
 
-def _require_known(document: Json, *known: str) -> None:
+def _reject_unknown_keys(document: Json, *known: str) -> None:
     for key in document:
         if key not in known:
             raise QConvertError(f"There is no option '{key}' here. {suggest(key, known)}")
 
 
-def _calibration(document: Json) -> CalibrationConfig:
-    _require_known(document, *(option.name for option in fields(CalibrationConfig)))
+def _parse_calibration(document: Json) -> CalibrationConfig:
+    _reject_unknown_keys(document, *(option.name for option in fields(CalibrationConfig)))
     return CalibrationConfig(**document)
 
 
-def _settings(document: Json, *others: str) -> TensorSettings:
-    _require_known(document, *_SETTINGS, *others)
+def _parse_settings(document: Json, *others: str) -> TensorSettings:
+    _reject_unknown_keys(document, *_SETTINGS, *others)
     return TensorSettings(**{key: value for key, value in document.items() if key in _SETTINGS})
 
 
-def _texts(option: str, value: object) -> tuple[str, ...]:
-    texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(text, str) for text in texts):
-        raise QConvertError(f"The option '{option}' takes text, or a list of texts.")
-    return tuple(map(str, texts))
+def _strings(option: str, value: object) -> tuple[str, ...]:
+    strings = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(text, str) for text in strings):
+        raise QConvertError(f"The option '{option}' takes a string or a list of strings.")
+    return tuple(map(str, strings))
 
 
-def _assignment(text: str) -> tuple[str, str]:
+def _parse_assignment(text: str) -> tuple[str, str]:
     glob, _, scheme = text.rpartition("=")
     if not glob or not scheme:
         raise QConvertError(f"--set takes GLOB=SCHEME, such as '*.down_proj=int8-row', not '{text}'.")
@@ -260,12 +261,12 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def _table_scheme(name: str, table: Json) -> Scheme:
-    """A user's own values, with the blocks and scales of nf4 unless the table gives others."""
+    """A user-defined lookup table. Its block and scale format default to those of nf4."""
     try:
         if name in PRESETS or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
-            raise ValueError("its name must be new, and of small letters, digits, '-' and '_'")
+            raise ValueError("its name must be new, and consist of lowercase letters, digits, '-' and '_'")
         grid = TableGrid(tuple(get_field(table, "values", list[Any])))
-        _require_known(table, "values", "block", "scale")
+        _reject_unknown_keys(table, "values", "block", "scale")
         scheme = replace(PRESETS["nf4"], grid=grid)
         if "scale" in table:
             scheme = replace(scheme, scale=get_field(table, "scale", str).upper())

@@ -1,4 +1,4 @@
-"""Whether a quantized source can go into a layout with the codes that it has. Free of torch."""
+"""Decides whether a quantized source can be repacked into a layout without quantizing it again."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,62 +18,73 @@ REPACK = "repack"
 
 
 def repacked_qspecs(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, QuantSpec | str], list[str]]:
-    """For each quantized tensor its new form, or why the layout needs it decoded; and notes for the user.
+    """Each quantized tensor's new QuantSpec, or the reason why it is dequantized, and notes for the user.
 
-    There are none if the source must be rounded again.
+    The mapping is empty if the source must be quantized again.
     """
     target = TARGETS[recipe.layout]
-    encoded = [tensor for tensor in model.tensors.values() if isinstance(tensor, QuantizedTensor)]
+    quantized = [tensor for tensor in model.tensors.values() if isinstance(tensor, QuantizedTensor)]
     qspecs: dict[str, QuantSpec | str] = {}
-    for tensor in encoded:
-        if (qspec := _recast(tensor, rule_for(tensor, model).role, target, recipe.settings.activations)) is None:
-            why = f"--layout {target.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is"
-            return {}, [rounded_again(why)]
+    for tensor in quantized:
+        if (
+            qspec := _repacked_qspec(tensor, rule_for(tensor, model).role, target, recipe.settings.activations)
+        ) is None:
+            reason = f"--layout {target.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is"
+            return {}, [requantized_note(reason)]
         qspecs[tensor.name] = qspec
-    if encoded and all(isinstance(qspec, str) for qspec in qspecs.values()):
-        return {}, [rounded_again(str(qspecs[encoded[0].name]))]
-    if not all(_suits(recipe, tensor.qspec.scheme) for tensor in encoded if tensor.qspec):
-        return {}, [rounded_again("without a scheme, a method or a pass, the source's codes would be kept")]
+    if quantized and all(isinstance(qspec, str) for qspec in qspecs.values()):
+        return {}, [requantized_note(str(qspecs[quantized[0].name]))]
+    if not all(_matches_recipe(recipe, tensor.qspec.scheme) for tensor in quantized if tensor.qspec):
+        return {}, [requantized_note("without options that change them, the source's codes would be kept")]
     return qspecs, []
 
 
-def rounded_again(why: str) -> str:
-    return f"The source was decoded and rounded again, which adds to its error: {why}."
+def requantized_note(reason: str) -> str:
+    return f"The source was dequantized and rounded again, which adds to its error: {reason}."
 
 
-def _suits(recipe: Recipe, scheme: Scheme) -> bool:
-    """Whether the options ask for nothing but what the source has."""
-    asked = recipe.settings
-    if recipe.has_budget or asked.method or asked.balance or asked.hadamard or asked.rank or asked.rounding:
+def _matches_recipe(recipe: Recipe, scheme: Scheme) -> bool:
+    """Whether the recipe asks for nothing that would change a tensor of this scheme."""
+    settings = recipe.settings
+    if (
+        recipe.has_budget
+        or settings.method
+        or settings.balance
+        or settings.hadamard
+        or settings.rank
+        or settings.rounding
+    ):
         return False
-    if asked.scheme is None:
-        return asked.group_size in (None, scheme.block[1])
-    text = TARGETS[recipe.layout].aliases.get(asked.scheme, asked.scheme)
-    wanted = parse_scheme(text, asked.group_size, recipe.custom_schemes())
-    any_group = wanted.block == GROUP and ":" not in text and not asked.group_size
+    if settings.scheme is None:
+        return settings.group_size in (None, scheme.block[1])
+    text = TARGETS[recipe.layout].aliases.get(settings.scheme, settings.scheme)
+    wanted = parse_scheme(text, settings.group_size, recipe.custom_schemes())
+    any_group = wanted.block == GROUP and ":" not in text and not settings.group_size
     return wanted.grid == scheme.grid and (wanted.block == scheme.block or (any_group and scheme.grouped))
 
 
-def _recast(tensor: QuantizedTensor, role: str, target: Target, activations: str | None) -> QuantSpec | str | None:
+def _repacked_qspec(
+    tensor: QuantizedTensor, role: str, target: Target, activations: str | None
+) -> QuantSpec | str | None:
     if (qspec := tensor.qspec) is None or (qspec.rank and not target.stores_transforms):
         return None
-    # Servers misread unequal scales of scales. Plain ones they reconcile, at no more loss than rounding again here.
+    # vLLM and SGLang misread fused layers whose outer scales differ. They do reconcile plain per-tensor scales.
     if target.shares_tensor_scale(qspec.scheme) and isinstance(qspec.scheme.scale, Scheme) and fused_into(tensor.name):
         return None
-    for scheme in _equivalents(qspec.scheme):
+    for scheme in _equivalent_schemes(qspec.scheme):
         kind = activations or qspec.activations
         if kind == "none" or (kind and not activations and target.check_activations(scheme, kind)):
             kind = None
         repack = replace(qspec, scheme=with_preset_name(scheme), activations=kind)
         if target.accepts(ManifestEntry(tensor, 0, role, {}, repack, view=tensor.view)):
             return repack
-    held = (scheme for scheme in _equivalents(qspec.scheme) if not target.check_scheme(scheme))
-    refusal = next((target.check_tensor(tensor, role, tensor.view, scheme, {}) for scheme in held), None)
+    supported = (scheme for scheme in _equivalent_schemes(qspec.scheme) if not target.check_scheme(scheme))
+    refusal = next((target.check_tensor(tensor, role, tensor.view, scheme, {}) for scheme in supported), None)
     return refusal.reason if refusal and not refusal.fatal else None
 
 
-def _equivalents(scheme: Scheme) -> Iterator[Scheme]:
-    """The schemes in which the same codes can stand for the same numbers, the nearest first."""
+def _equivalent_schemes(scheme: Scheme) -> Iterator[Scheme]:
+    """The schemes that can represent the same values with the same codes, most similar first."""
     grids = [(scheme.grid, scheme.zero)]
     if isinstance(scheme.grid, IntGrid) and scheme.grid.signed:
         grids.append((IntGrid(scheme.grid.bits, signed=False), True))

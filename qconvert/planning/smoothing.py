@@ -1,7 +1,7 @@
-"""Where column scales can be folded into the layer before, for layouts that have no place for them. Free of torch.
+"""Plans how column scales are folded into the preceding layer, for layouts that cannot store them.
 
-Dividing a layer's columns by c changes nothing if whatever feeds it is multiplied by c. That holds for
-a norm and the layers that read it, for v and o, and for up and down, given the architecture below.
+Dividing a layer's columns by c changes nothing if its producer's outputs are multiplied by c. That holds for
+a norm and the layers that read it, for v and o, and for up and down.
 """
 
 from collections.abc import Mapping
@@ -20,19 +20,19 @@ class SmoothingPlan:
     groups: list[SmoothingGroup] = field(default_factory=list)
     folds: dict[str, Fold] = field(default_factory=dict)
     lengths: dict[str, int] = field(default_factory=dict)
-    """Of each vector."""
+    """The length of each vector of scales, by name."""
     notes: list[str] = field(default_factory=list)
 
 
-def plan_smoothing(model: ModelInfo, choices: Mapping[str, TensorChoice], whole: bool) -> SmoothingPlan:
+def plan_smoothing(model: ModelInfo, choices: Mapping[str, TensorChoice], is_folder: bool) -> SmoothingPlan:
     if not any(choice.balance for choice in choices.values()):
         return SmoothingPlan()
-    if not whole:  # it may be one shard, which holds a norm but not all that read it
+    if not is_folder:  # a single file may be one shard, with a norm but not all of its consumers
         return SmoothingPlan(notes=["Columns were not balanced: scales are folded only in a model's whole folder."])
-    kind = str(model.config.get("model_type", "an unnamed architecture"))
+    model_type = str(model.config.get("model_type", "an unnamed architecture"))
     if (family := architecture_of(model.config).smoothing) is None:
         return SmoothingPlan(
-            notes=[f"Columns were not balanced: qconvert does not know how to fold scales into {kind}."]
+            notes=[f"Columns were not balanced: qconvert does not know how to fold scales into {model_type}."]
         )
     smoothing = SmoothingPlan()
     for number, block in transformer_blocks(model).items():
@@ -41,23 +41,19 @@ def plan_smoothing(model: ModelInfo, choices: Mapping[str, TensorChoice], whole:
             continue
         for group in smoothing_groups(block, family, model):
             width = group.length * group.repeats
-            voters = tuple(name for name in group.consumers if choices[name].balance)
-            untouchable = any(_untouchable(choices[name]) for name in (group.producer.name, *group.consumers))
-            if (
-                voters
-                and not untouchable
-                and all(model.tensors[name].shape[-1:] == (width,) for name in group.consumers)
-            ):
-                _add(smoothing, group, model)
-                smoothing.groups.append(replace(group, consumers=voters))
+            balanced = tuple(name for name in group.consumers if choices[name].balance)
+            frozen = any(_must_not_change(choices[name]) for name in (group.producer.name, *group.consumers))
+            if balanced and not frozen and all(model.tensors[name].shape[-1:] == (width,) for name in group.consumers):
+                _add_folds(smoothing, group, model)
+                smoothing.groups.append(replace(group, consumers=balanced))
     return smoothing
 
 
-def _untouchable(choice: TensorChoice) -> bool:
+def _must_not_change(choice: TensorChoice) -> bool:
     return choice.kept == SKIPPED or choice.method == REPACK
 
 
-def _add(smoothing: SmoothingPlan, group: SmoothingGroup, model: ModelInfo) -> None:
+def _add_folds(smoothing: SmoothingPlan, group: SmoothingGroup, model: ModelInfo) -> None:
     def fold(name: str) -> Fold:
         return smoothing.folds.get(name, Fold())
 

@@ -1,11 +1,11 @@
-"""How long and how hard `tune` trains. Free of torch, so that the command's help can give the defaults."""
+"""The training schedule of `tune`. It is here so that `--help` can show its defaults without importing torch."""
 
 from dataclasses import dataclass
 
 from qconvert.planning.recipe import check_option
 
 TUNING_WINDOWS = 512
-_WARMUP_SHARE = 0.05
+_WARMUP_FRACTION = 0.05
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Schedule:
     steps: int = 256
     batch_size: int = 4
     learning_rate: float = 0.03
-    """In units of each tensor's rounding error."""
+    """In units of each tensor's quantization error."""
     train_weights: bool = False
     seed: int = 0
 
@@ -25,5 +25,5 @@ class Schedule:
         check_option("seed", self.seed, int, low=0)
 
     def rate_at(self, step: int) -> float:
-        """A short rise, and then a straight fall to nothing."""
-        return min((step + 1) / max(1.0, self.steps * _WARMUP_SHARE), 1.0) * (1 - step / self.steps)
+        """The learning rate multiplier: a linear warmup, then a linear decay to zero."""
+        return min((step + 1) / max(1.0, self.steps * _WARMUP_FRACTION), 1.0) * (1 - step / self.steps)

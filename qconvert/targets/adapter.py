@@ -1,4 +1,4 @@
-"""Low-rank pairs as a PEFT LoRA adapter, for layouts that have no place for them. Free of torch."""
+"""Low-rank factors as a PEFT LoRA adapter, for layouts that cannot store them."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
 def parts(name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
-    """The parts of a weight that lie in the adapter."""
+    """The low-rank factors of a weight, under PEFT's names."""
     if not qspec.rank:
         return {}
     module, (rows, columns) = f"base_model.model.{module_of(name)}", qspec.shape
@@ -23,8 +23,8 @@ def parts(name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
     }
 
 
-def missed_by_peft(name: str, model_config: Json) -> str | None:
-    """Why PEFT would not find the layer of this weight. It would then run without the correction."""
+def peft_incompatibility(name: str, model_config: Json) -> str | None:
+    """Why PEFT would not find this weight's layer, and so would silently run without the correction."""
     if "model_type" not in model_config:
         return "it needs the folder of a transformers model, with its config.json"
     with_head = re.search("For[A-Z]|Head", str(model_config.get("architectures")))
@@ -36,7 +36,7 @@ def missed_by_peft(name: str, model_config: Json) -> str | None:
 def config(entries: Sequence[ManifestEntry]) -> Json:
     ranks = {module_of(entry.name): entry.qspec.rank for entry in entries if entry.qspec and entry.qspec.rank}
     rank = max(ranks.values())
-    others = {module: own for module, own in sorted(ranks.items()) if own != rank}
+    others = {module: module_rank for module, module_rank in sorted(ranks.items()) if module_rank != rank}
     return {
         "peft_type": "LORA",
         "base_model_name_or_path": None,

@@ -23,7 +23,7 @@ class AwqTarget(Target):
     version = "gemm"
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
-        return None if scheme.grid == UINT4 and scheme.grouped else Refusal("it holds only grouped int4")
+        return None if scheme.grid == UINT4 and scheme.grouped else Refusal("it supports only grouped int4")
 
     def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
         refusal = keep_if_float32(tensor) or super().check_tensor(tensor, role, view, scheme, config)

@@ -59,7 +59,7 @@ class Target:
         if partner and not scheme.grouped and scheme.grid == parse_scheme(partner).grid:
             return None
         remedy = f"Use -s {partner}" if partner else "Drop it"
-        return Refusal(f"has no place for --activations {kind} with {scheme.name}. {remedy}")
+        return Refusal(f"does not support --activations {kind} with {scheme.name}. {remedy}")
 
     def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
         """`config` is the model's config.json."""

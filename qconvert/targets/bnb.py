@@ -11,7 +11,7 @@ from qconvert.schemes.grids import INT8
 from qconvert.schemes.presets import ROW, TENSOR
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.targets.base import Entries, Refusal, Target, keep_if_expert, keep_if_float32
-from qconvert.targets.load_commands import low_rank, pretrained_line
+from qconvert.targets.load_commands import max_rank, pretrained_line
 from qconvert.targets.module_lists import skip_list
 
 
@@ -29,7 +29,7 @@ class BnbTarget(Target):
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
         if (scheme.grid in TABLES and scheme.grouped) or (scheme.grid == INT8 and scheme.block in (ROW, TENSOR)):
             return None
-        return Refusal("it holds nf4 and fp4 in groups, int8-row and int8-global")
+        return Refusal("it supports grouped nf4 and fp4, int8-row and int8-global")
 
     def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
         return (
@@ -61,4 +61,4 @@ class BnbTarget(Target):
         }
 
     def load_commands(self, path: str, entries: Entries, config: Json) -> list[str]:
-        return [pretrained_line(path, config, "bitsandbytes and peft" if low_rank(entries) else "bitsandbytes")]
+        return [pretrained_line(path, config, "bitsandbytes and peft" if max_rank(entries) else "bitsandbytes")]

@@ -25,7 +25,7 @@ class ComfyuiTarget(Target):
         blocks = {E4M3: (TENSOR,), E5M2: (TENSOR,), INT8: (TENSOR, ROW)}.get(scheme.grid, ())
         if scheme == PRESETS["nvfp4"] or (scheme.block in blocks and scheme.scale == "F32"):
             return None
-        return Refusal("it holds fp8 and fp8-e5m2 with one scale a tensor, int8-row, int8-global and nvfp4")
+        return Refusal("it supports per-tensor fp8 and fp8-e5m2, int8-row, int8-global and nvfp4")
 
     def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
         if tensor.name.startswith(_OTHER_MODELS):

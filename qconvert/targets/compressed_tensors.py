@@ -14,7 +14,7 @@ from qconvert.schemes.grids import E2M1, E4M3, IntGrid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 from qconvert.targets.base import Entries, Refusal, Target, expert_warning
-from qconvert.targets.load_commands import low_rank, peft_lines, pretrained_line, vllm_line
+from qconvert.targets.load_commands import max_rank, peft_lines, pretrained_line, vllm_line
 from qconvert.targets.module_lists import float_modules, quantized_modules, renamed_float_modules
 
 
@@ -30,11 +30,11 @@ class CompressedTensorsTarget(Target):
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
         if isinstance(scheme.grid, IntGrid):
             per_row = scheme.block[0] == 1
-            return None if per_row else Refusal("its runtimes take integers with a scale for each group or row")
+            return None if per_row else Refusal("its runtimes need per-group or per-channel scales for integers")
         fp8 = scheme.grid == E4M3 and scheme.block in (ROW, TENSOR, FP8_BLOCK) and scheme.scale != "E8M0"
         if fp8 or scheme in (PRESETS["nvfp4"], PRESETS["mxfp4"]):
             return None
-        return Refusal("it holds integers, fp8, fp8:tensor, fp8-block, nvfp4 and mxfp4")
+        return Refusal("it supports integers, fp8, fp8:tensor, fp8-block, nvfp4 and mxfp4")
 
     def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
         refusal = super().check_tensor(tensor, role, view, scheme, config)
@@ -63,7 +63,7 @@ class CompressedTensorsTarget(Target):
         """Scales are loaded in the model's dtype."""
         if scheme.grid == E2M1 or dtype not in ("F16", "BF16"):
             return scheme
-        # The scales of 8-bit floats are too small for float16 to hold with all their digits.
+        # FP8 scales are so small that they would be subnormal in float16.
         return replace(scheme, scale="BF16" if scheme.grid == E4M3 else dtype)
 
     def shares_tensor_scale(self, scheme: Scheme) -> bool:
@@ -74,10 +74,10 @@ class CompressedTensorsTarget(Target):
         for entry in entries:
             if qspec := entry.qspec:
                 members[QuantSpec(qspec.scheme, (1, 1), activations=qspec.activations)].append(module_of(entry.name))
-        # The largest group takes every Linear that is not ignored. A name wins over a class, in all runtimes.
+        # The largest group targets every Linear that is not ignored. In all runtimes, a name overrides a class.
         largest, *others = sorted(members, key=lambda qspec: -len(members[qspec]))
-        groups = [{"targets": _targets(members[qspec], entries), **_group(qspec)} for qspec in others]
-        groups.append({"targets": ["Linear"], **_group(largest)})
+        groups = [{"targets": _targets(members[qspec], entries), **_config_group(qspec)} for qspec in others]
+        groups.append({"targets": ["Linear"], **_config_group(largest)})
         formats = {group["format"] for group in groups}
         renamed = [f"re:{pattern}" for pattern in renamed_float_modules(entries)]
         return {
@@ -93,14 +93,14 @@ class CompressedTensorsTarget(Target):
         if self.check_model(entries):
             return lines
         arguments = ['dtype="bfloat16"'] * any(entry.qspec.scheme.grid == E2M1 for entry in entries if entry.qspec)
-        if low_rank(entries):
+        if max_rank(entries):
             arguments.append("quantization_config=transformers.CompressedTensorsConfig(dequantize=True)")
         return [*lines, pretrained_line(path, config, "compressed-tensors", *arguments), *peft_lines(path, entries)]
 
 
-def _group(qspec: QuantSpec) -> Json:
+def _config_group(qspec: QuantSpec) -> Json:
     scheme, kind = qspec.scheme, format_of(qspec)
-    numbers = {"num_bits": scheme.grid.bits, "type": "int" if isinstance(scheme.grid, IntGrid) else "float"}
+    number_format = {"num_bits": scheme.grid.bits, "type": "int" if isinstance(scheme.grid, IntGrid) else "float"}
     blocks: Json = {"strategy": "tensor_group" if kind == NVFP4 else "group", "group_size": scheme.block[1]}
     if not scheme.grouped:
         blocks = {"strategy": {ROW: "channel", TENSOR: "tensor", FP8_BLOCK: "block"}[scheme.block]}
@@ -110,14 +110,16 @@ def _group(qspec: QuantSpec) -> Json:
         blocks["scale_dtype"] = "torch.uint8" if kind == MXFP4 else "torch.float8_e4m3fn"
     inputs = None
     if qspec.activations:
-        runs = {"strategy": "group", "group_size": FP8_BLOCK[1]} if scheme.block == FP8_BLOCK else {"strategy": "token"}
-        inputs = {**numbers, "symmetric": True, "dynamic": True, **runs}
-    weights = {**numbers, "symmetric": not scheme.zero, "dynamic": False, **blocks}
+        input_blocks = (
+            {"strategy": "group", "group_size": FP8_BLOCK[1]} if scheme.block == FP8_BLOCK else {"strategy": "token"}
+        )
+        inputs = {**number_format, "symmetric": True, "dynamic": True, **input_blocks}
+    weights = {**number_format, "symmetric": not scheme.zero, "dynamic": False, **blocks}
     return {"format": kind, "weights": weights, "input_activations": inputs, "output_activations": None}
 
 
 def _targets(members: Sequence[str], entries: Entries) -> list[str]:
-    """By pattern, so that a prefix that a runtime adds does not matter. transformers finds experts only so."""
+    """Regexes for a config group's modules, which match under any prefix. transformers needs this for experts."""
     others = {from_block(module) for module in set(quantized_modules(entries)) - set(members)}
-    endings = {module if from_block(module) in others else from_block(module) for module in members}
-    return [rf"re:(.*\.)?{re.escape(ending)}$" for ending in sorted(endings)]
+    suffixes = {module if from_block(module) in others else from_block(module) for module in members}
+    return [rf"re:(.*\.)?{re.escape(suffix)}$" for suffix in sorted(suffixes)]

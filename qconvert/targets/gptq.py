@@ -19,7 +19,9 @@ from qconvert.targets.module_lists import (
 )
 
 # Where transformers looks for quantized layers, unless the config says otherwise.
-_USUAL_BLOCKS = r"(transformer\.h|h|(model\.)?(decoder\.)?layers|gpt_neox\.layers|model\.language_model\.layers)\.\d+\."
+_DEFAULT_BLOCKS = (
+    r"(transformer\.h|h|(model\.)?(decoder\.)?layers|gpt_neox\.layers|model\.language_model\.layers)\.\d+\."
+)
 
 
 class GptqTarget(Target):
@@ -33,7 +35,7 @@ class GptqTarget(Target):
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
         if isinstance(scheme.grid, IntGrid) and scheme.grid.bits in WIDTHS and scheme.block[0] == 1:
             return None
-        return Refusal("it holds integers of 2, 3, 4 or 8 bits, with a scale for each group or row")
+        return Refusal("it supports 2-, 3-, 4- and 8-bit integers with per-group or per-channel scales")
 
     def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
         refusal = super().check_tensor(tensor, role, view, scheme, config)
@@ -48,7 +50,7 @@ class GptqTarget(Target):
         return 32 // math.gcd(32, scheme.grid.bits), 32
 
     def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
-        return {"kind of integer": scheme.grid, "group size": scheme.block}
+        return {"integer type": scheme.grid, "group size": scheme.block}
 
     def config(self, entries: Entries) -> Json:
         scheme = next(entry.qspec.scheme for entry in entries if entry.qspec)
@@ -61,11 +63,11 @@ class GptqTarget(Target):
             "sym": not scheme.zero,
             "desc_act": False,
             "lm_head": False,
-            "modules_in_block_to_quantize": [_endings(quantized, kept)],
+            "modules_in_block_to_quantize": [_suffixes(quantized, kept)],
         }
-        if not all(re.match(_USUAL_BLOCKS, module) for module in quantized):
+        if not all(re.match(_DEFAULT_BLOCKS, module) for module in quantized):
             config["block_name_to_quantize"] = ""
-        if inner := [module for module in kept if re.search(r"\.\d+\.", module)]:  # for SGLang, under its names too
+        if inner := [module for module in kept if re.search(r"\.\d+\.", module)]:  # SGLang also needs the fused names
             names = sorted({name for module in inner for name in (module, fused_into(f"{module}.weight")) if name})
             config["dynamic"] = {f"-:{re.escape(name)}$": {} for name in names}
         return config
@@ -77,12 +79,14 @@ class GptqTarget(Target):
         return vllm if self.check_model(entries) else vllm + transformers
 
 
-def _endings(quantized: Sequence[str], kept: Sequence[str]) -> list[str]:
-    """For each quantized module, a short ending of its name that is found in no float module's name."""
-    floats, endings = "\n".join(kept), set()
+def _suffixes(quantized: Sequence[str], kept: Sequence[str]) -> list[str]:
+    """For each quantized module, a short suffix of its name that occurs in no kept module's name."""
+    floats, suffixes = "\n".join(kept), set()
     for module in quantized:
         in_block = from_block(module)
-        # Beside a vision tower, the language model's blocks follow "model." under every runtime's names.
-        options = (re.sub(r"^[^.]+\.\d+\.", "", in_block), in_block, f"model.{in_block}")
-        endings.add(next((ending for ending in options if module.endswith(ending) and ending not in floats), module))
-    return sorted(endings)
+        # In a vision-language model, every runtime puts the language model's blocks after "model.".
+        candidates = (re.sub(r"^[^.]+\.\d+\.", "", in_block), in_block, f"model.{in_block}")
+        suffixes.add(
+            next((suffix for suffix in candidates if module.endswith(suffix) and suffix not in floats), module)
+        )
+    return sorted(suffixes)

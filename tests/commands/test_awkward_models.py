@@ -56,7 +56,7 @@ def test_a_width_that_the_group_does_not_divide(layout):
         assert kept.keys() == shapes.keys() - {"0.d.weight"}
     elif layout != "comfyui":  # which has no group size to choose
         assert report.notes[0].startswith("The group size is") and kept.keys() == {"0.c.weight"}
-        with pytest.raises(qconvert.QConvertError, match=r"128 does not divide the 576 inputs .* These fit: \d"):
+        with pytest.raises(qconvert.QConvertError, match=r"128 does not divide the 576 inputs .* Valid sizes: \d"):
             qconvert.quantize("a.safetensors", layout=layout, group_size=128, dry_run=True)
 
 
