@@ -1,1 +1,1 @@
-"""The `qconvert` command: Typer commands and Rich output. It holds no numerics."""
+"""The `qconvert` command line, built on Typer and Rich. All computation is in the `qconvert` package."""

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +12,7 @@ import qconvert
 from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.dtypes import DTYPE_NAMES
-from qconvert.methods import METHODS
+from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.planning.recipe import CalibrationConfig
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
@@ -20,13 +20,14 @@ from qconvert.schemes.presets import PRESETS
 from qconvert.targets import TARGETS
 from qconvert_cli import summaries
 from qconvert_cli.options import (
+    ALGORITHM,
     CALIBRATION,
-    FOR_WHOM,
-    HOW,
+    CHECKS,
+    EXECUTION,
+    FORMAT,
     MODEL,
-    RUNNING,
-    WHAT,
-    WHICH,
+    SELECTION,
+    TRAINING,
     AsJson,
     CalibrationText,
     Device,
@@ -37,10 +38,12 @@ from qconvert_cli.options import (
     argument,
     option,
 )
-from qconvert_cli.terminal import VERIFICATION_FAILED, clear_errors, print_json, progress_bar
+from qconvert_cli.terminal import VERIFICATION_FAILED, handle_errors, print_json, progress_bar
+
+_METHOD_HELP = "; ".join(f"{m.name} {m.summary}" for m in METHODS.values()) + f". Default: {DEFAULT_METHOD}."
 
 app = typer.Typer(
-    help="Make model checkpoints small, and check the result.",
+    help="Quantize model checkpoints and verify the result.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",
@@ -62,160 +65,137 @@ def _root(
     pass
 
 
-@app.command()
+def _keywords(context: typer.Context) -> dict[str, Any]:
+    """A command's arguments as keywords for the library function, whose parameters have the same names."""
+    return {name: value for name, value in context.params.items() if value is not None and name != "as_json"}
+
+
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["[bold]Examples[/bold]", *(f"qconvert {command}" for command in commands)])
+
+
+@app.command(
+    epilog=_examples(
+        "quantize HuggingFaceTB/SmolLM2-135M -o smol",
+        "quantize ./model --layout compressed-tensors --method gptq",
+        "quantize ./model --target-size 6GB --dry-run",
+    )
+)
 def quantize(
+    context: typer.Context,
     src: Annotated[str, argument("SRC", MODEL)],
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="OUT", help="Where to write. By default NAME.SCHEME, in this folder."),
+        typer.Option("--output", "-o", metavar="OUT", help="Output path. Default: ./NAME.SCHEME"),
     ] = None,
     scheme: Annotated[
         str | None,
         option(
-            WHAT,
-            "The number format: nf4, or the layout's own. See `qconvert schemes`.",
+            FORMAT,
+            "Number format, from `qconvert schemes`. Default: nf4, or the layout's default.",
             "--scheme",
             "-s",
             metavar="NAME",
-            offers=PRESETS,
+            completions=PRESETS,
         ),
     ] = None,
-    group_size: Annotated[int | None, option(WHAT, "Weights that share a scale: 64 by default.", metavar="N")] = None,
+    group_size: Annotated[int | None, option(FORMAT, "Number of weights per scale. Default: 64.", metavar="N")] = None,
     activations: Annotated[
         str | None,
         option(
-            WHAT,
-            "Round each layer's input to 8 bits too, for faster batches.",
+            FORMAT,
+            "Also quantize activations at inference time (W8A8).",
             metavar="int8|fp8",
-            offers=("int8", "fp8"),
+            completions=("int8", "fp8"),
         ),
     ] = None,
     method: Annotated[
-        str | None,
-        option(
-            HOW,
-            "search (the default) tries many scales; rtn rounds plainly; awq and gptq run the model, and lose least.",
-            metavar="search|rtn|awq|gptq",
-            offers=METHODS,
-        ),
+        str | None, option(ALGORITHM, _METHOD_HELP, metavar="|".join(METHODS), completions=METHODS)
     ] = None,
     balance: Annotated[
-        bool | None, option(HOW, "Even out the columns first. On by default with search.", "--balance/--no-balance")
+        bool | None,
+        option(ALGORITHM, "Rescale input channels first. On by default with search.", "--balance/--no-balance"),
     ] = None,
-    hadamard: Annotated[bool, option(HOW, "Rotate the inputs, which spreads outliers.", "--hadamard")] = False,
-    rank: Annotated[int | None, option(HOW, "Add an SVD correction of this rank.", metavar="N")] = None,
+    hadamard: Annotated[bool, option(ALGORITHM, "Apply a Hadamard rotation to spread outliers.", "--hadamard")] = False,
+    rank: Annotated[int | None, option(ALGORITHM, "Add a low-rank (SVD) correction of this rank.", metavar="N")] = None,
     calibration: CalibrationText = None,
     calibration_windows: Annotated[
-        int | None, option(CALIBRATION, "The number of windows of text: 128 by default.", metavar="N")
+        int | None, option(CALIBRATION, f"Number of sequences. Default: {CalibrationConfig.windows}.", metavar="N")
     ] = None,
     calibration_length: Annotated[
-        int | None, option(CALIBRATION, "The tokens in a window: 512 by default.", metavar="N")
+        int | None, option(CALIBRATION, f"Tokens per sequence. Default: {CalibrationConfig.length}.", metavar="N")
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
     skip: Annotated[
-        list[str] | None, option(WHICH, "Keep matching tensors or modules as they are. Repeatable.", metavar="GLOB")
-    ] = None,
-    assignments: Annotated[
         list[str] | None,
-        option(WHICH, "Give matching tensors a scheme of their own. Repeatable.", "--set", metavar="GLOB=SCHEME"),
+        option(SELECTION, "Leave matching tensors or modules unquantized. Repeatable.", metavar="GLOB"),
+    ] = None,
+    set: Annotated[
+        list[str] | None,
+        option(SELECTION, "Use another scheme for matching tensors. Repeatable.", metavar="GLOB=SCHEME"),
     ] = None,
     target_bits: Annotated[
-        float | None, option(WHICH, "Mix schemes to reach this many bits a quantized weight.", metavar="B")
+        float | None, option(SELECTION, "Mix schemes to average this many bits per weight.", metavar="B")
     ] = None,
     target_size: Annotated[
-        str | None, option(WHICH, "Mix schemes so that the weights files fit a size, such as 6GB.", metavar="SIZE")
+        str | None, option(SELECTION, "Mix schemes to fit a total size, such as 6GB.", metavar="SIZE")
     ] = None,
     recipe: Annotated[
-        Path | None, option(WHICH, "Read options and overrides from a file. Flags win.", metavar="FILE.toml")
+        Path | None, option(SELECTION, "Read options from a recipe file. Flags override it.", metavar="FILE.toml")
     ] = None,
     layout: Annotated[
         str | None,
-        option(
-            FOR_WHOM, f"The runtime's format: {', '.join(TARGETS)}. By default native.", metavar="NAME", offers=TARGETS
-        ),
+        option(FORMAT, f"On-disk format: {', '.join(TARGETS)}. Default: native.", metavar="NAME", completions=TARGETS),
     ] = None,
     device: Devices = "auto",
     ray: Ray = None,
     max_memory: Annotated[
         str | None,
-        option(RUNNING, "Hold tensors to this much memory, such as 4GB. Large ones go in chunks.", metavar="SIZE"),
+        option(EXECUTION, "Memory limit, such as 4GB. Large tensors are processed in chunks.", metavar="SIZE"),
     ] = None,
-    dry_run: Annotated[bool, option(RUNNING, "Show the plan and the size, and convert nothing.", "--dry-run")] = False,
+    dry_run: Annotated[
+        bool, option(EXECUTION, "Show the plan and output size without converting.", "--dry-run")
+    ] = False,
     write_recipe: Annotated[
-        Path | None, option(RUNNING, "With --dry-run, save the plan as a recipe.", metavar="FILE.toml")
+        Path | None, option(EXECUTION, "With --dry-run, save the plan as a recipe.", metavar="FILE.toml")
     ] = None,
-    resume: Annotated[bool, option(RUNNING, "Go on from where the same command was stopped.", "--resume")] = False,
+    resume: Annotated[bool, option(EXECUTION, "Continue an interrupted run of the same command.", "--resume")] = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Quantize a checkpoint."""
-    with clear_errors(as_json), progress_bar("Quantizing") as progress:
-        report = qconvert.quantize(
-            src,
-            output,
-            scheme=scheme,
-            group_size=group_size,
-            activations=activations,
-            method=method,
-            balance=balance,
-            hadamard=hadamard or None,
-            rank=rank,
-            calibration=calibration,
-            calibration_windows=calibration_windows,
-            calibration_length=calibration_length,
-            trust_remote_code=trust_remote_code,
-            skip=skip or (),
-            set=assignments or (),
-            target_bits=target_bits,
-            target_size=target_size,
-            recipe=recipe,
-            layout=layout,
-            device=device,
-            ray=ray,
-            max_memory=max_memory,
-            dry_run=dry_run,
-            write_recipe=write_recipe,
-            resume=resume,
-            overwrite=overwrite,
-            progress=progress,
-        )
+    keywords = _keywords(context)
+    keywords["hadamard"] = hadamard or None  # without the flag, the recipe decides
+    with handle_errors(as_json), progress_bar("Quantizing") as progress:
+        report = qconvert.quantize(**keywords, progress=progress)
     if as_json:
         print_json(report.to_dict())
     else:
         summaries.quantized(report, src)
 
 
-@app.command()
+@app.command(epilog=_examples("verify ./model.nf4 ./model --text sample.txt --report report.html"))
 def verify(
+    context: typer.Context,
     path: Annotated[str, argument("OUT", "A quantized checkpoint, from qconvert or another tool.")],
     original: Annotated[
-        str | None, argument("ORIGINAL", "What it was made from. Without it, only integrity is checked.")
+        str | None, argument("ORIGINAL", "The unquantized model. Without it, only integrity is checked.")
     ] = None,
     max_error: Annotated[
-        float | None, option(WHAT, "Fail a tensor above this relative error, not its scheme's limit.", metavar="X")
+        float | None, option(CHECKS, "Maximum relative error per tensor. Default: set by its scheme.", metavar="X")
     ] = None,
     text: Annotated[
-        Path | None, option(WHAT, "Run both models on a text: KL divergence, perplexity, agreement.", metavar="FILE")
+        Path | None, option(CHECKS, "Measure KL divergence, perplexity and top-1 agreement on a text.", metavar="FILE")
     ] = None,
-    max_kl: Annotated[float | None, option(WHAT, "Fail above this KL divergence on --text.", metavar="X")] = None,
-    report: Annotated[Path | None, option(WHAT, "Write a page of tables and charts.", metavar="FILE.html")] = None,
+    max_kl: Annotated[float | None, option(CHECKS, "Maximum KL divergence on --text.", metavar="X")] = None,
+    report: Annotated[Path | None, option(CHECKS, "Write an HTML report.", metavar="FILE.html")] = None,
     device: Devices = "auto",
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a converted checkpoint against its original. Exits 1 if it fails."""
-    with clear_errors(as_json), progress_bar("Verifying") as progress:
-        result = qconvert.verify(
-            path,
-            original,
-            max_error=max_error,
-            text=text,
-            max_kl=max_kl,
-            report=report,
-            device=device,
-            ray=ray,
-            progress=progress,
-        )
+    """Check a quantized checkpoint and compare it with the original. Exits with 1 if a check fails."""
+    with handle_errors(as_json), progress_bar("Verifying") as progress:
+        result = qconvert.verify(**_keywords(context), progress=progress)
     if as_json:
         print_json(result.to_dict())
     else:
@@ -226,8 +206,8 @@ def verify(
 
 @app.command()
 def inspect(path: Annotated[str, argument("PATH", MODEL)], as_json: AsJson = False) -> None:
-    """Show what a checkpoint holds, quantized or not."""
-    with clear_errors(as_json):
+    """List the tensors in a checkpoint, quantized or not."""
+    with handle_errors(as_json):
         report = inspect_checkpoint(path)
     if as_json:
         print_json(report.to_dict())
@@ -238,19 +218,23 @@ def inspect(path: Annotated[str, argument("PATH", MODEL)], as_json: AsJson = Fal
 @app.command()
 def dequantize(
     src: Annotated[str, argument("SRC", "A quantized checkpoint, from qconvert or another tool.")],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="Where to write.", show_default=False)],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="Output path.", show_default=False)],
     dtype: Annotated[
         str | None,
         option(
-            WHAT, f"{', '.join(DTYPE_NAMES)}. By default the source's.", "--dtype", metavar="DTYPE", offers=DTYPE_NAMES
+            FORMAT,
+            f"{', '.join(DTYPE_NAMES)}. Default: the original dtype.",
+            "--dtype",
+            metavar="DTYPE",
+            completions=DTYPE_NAMES,
         ),
     ] = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Turn a converted checkpoint back into an ordinary one."""
-    with clear_errors(as_json), progress_bar("Dequantizing") as progress:
+    """Convert a quantized checkpoint back to floating point."""
+    with handle_errors(as_json), progress_bar("Dequantizing") as progress:
         report = dequantize_checkpoint(src, output, dtype=dtype, device=device, overwrite=overwrite, progress=progress)
     if as_json:
         print_json(report.to_dict())
@@ -258,59 +242,56 @@ def dequantize(
         summaries.dequantized(report)
 
 
-@app.command()
+@app.command(epilog=_examples("tune ./model.int3 ./model -o ./model.tuned"))
 def tune(
-    path: Annotated[str, argument("OUT", "A language model that qconvert converted.")],
-    original: Annotated[str, argument("ORIGINAL", "What it was made from.")],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="NEW", help="Where to write.", show_default=False)],
+    context: typer.Context,
+    path: Annotated[str, argument("OUT", "A language model that qconvert quantized.")],
+    original: Annotated[str, argument("ORIGINAL", "The unquantized model.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="NEW", help="Output path.", show_default=False)],
     train_weights: Annotated[
-        bool, option(WHAT, "Train the codes too, and not only scales, norms and low-rank factors.", "--train-weights")
+        bool,
+        option(
+            TRAINING, "Train the quantized weights too, not only scales, norms and low-rank factors.", "--train-weights"
+        ),
     ] = False,
-    steps: Annotated[int, option(HOW, f"By default {Schedule.steps}.", metavar="N")] = Schedule.steps,
+    steps: Annotated[
+        int, option(TRAINING, f"Optimizer steps. Default: {Schedule.steps}.", metavar="N")
+    ] = Schedule.steps,
     batch_size: Annotated[
-        int, option(HOW, f"The windows in a step: {Schedule.batch_size} by default.", metavar="N")
+        int, option(TRAINING, f"Sequences per step. Default: {Schedule.batch_size}.", metavar="N")
     ] = Schedule.batch_size,
     learning_rate: Annotated[
-        float, option(HOW, f"In units of each tensor's error: {Schedule.learning_rate} by default.", metavar="X")
+        float,
+        option(
+            TRAINING, f"Relative to each tensor's quantization error. Default: {Schedule.learning_rate}.", metavar="X"
+        ),
     ] = Schedule.learning_rate,
-    seed: Annotated[int, option(HOW, "For sampling and shuffling: 0 by default.", metavar="N")] = 0,
+    seed: Annotated[int, option(TRAINING, "Seed for sampling and shuffling. Default: 0.", metavar="N")] = 0,
     calibration: CalibrationText = None,
     calibration_windows: Annotated[
-        int, option(CALIBRATION, f"The number of windows of text: {TUNING_WINDOWS} by default.", metavar="N")
+        int, option(CALIBRATION, f"Number of sequences. Default: {TUNING_WINDOWS}.", metavar="N")
     ] = TUNING_WINDOWS,
     calibration_length: Annotated[
-        int, option(CALIBRATION, f"The tokens in a window: {CalibrationConfig.length} by default.", metavar="N")
+        int, option(CALIBRATION, f"Tokens per sequence. Default: {CalibrationConfig.length}.", metavar="N")
     ] = CalibrationConfig.length,
     sampled: Annotated[
-        float | None, option(CALIBRATION, "Beside a file, the share of sampled windows: 0.5 by default.", metavar="X")
+        float | None,
+        option(
+            CALIBRATION,
+            "With a dataset, the fraction of sequences that the model generates. Default: 0.5.",
+            metavar="X",
+        ),
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Win accuracy back by training. Exits 1, and writes nothing, if the result is no better."""
+    """Recover accuracy by distilling from the original. Exits with 1 and writes nothing if that does not help."""
     from qconvert import training
 
-    with clear_errors(as_json), progress_bar("Tuning", in_bytes=False) as progress:
-        report = training.tune(
-            path,
-            original,
-            output,
-            calibration=calibration,
-            calibration_windows=calibration_windows,
-            calibration_length=calibration_length,
-            sampled=sampled,
-            steps=steps,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            train_weights=train_weights,
-            seed=seed,
-            trust_remote_code=trust_remote_code,
-            device=device,
-            overwrite=overwrite,
-            progress=progress,
-        )
+    with handle_errors(as_json), progress_bar("Tuning", in_bytes=False) as progress:
+        report = training.tune(**_keywords(context), progress=progress)
     if as_json:
         print_json(report.to_dict())
     else:
@@ -321,7 +302,7 @@ def tune(
 
 @app.command()
 def schemes(as_json: AsJson = False) -> None:
-    """List the schemes, with their size and typical error."""
+    """List the quantization schemes with their bits per weight and typical error."""
     if as_json:
         print_json({"schemes": [vars(entry) for entry in catalogue()]})
     else:
@@ -331,14 +312,14 @@ def schemes(as_json: AsJson = False) -> None:
 def run() -> None:
     """The entry point of the process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` stops a run as Ctrl-C does
-    # Kept tensors are copied while torch is imported. By default each of their reads would then wait 5 ms for its turn.
+    # Threads copy kept tensors while torch is imported. By default, each read would wait 5 ms for the GIL.
     sys.setswitchinterval(0.0003)
     try:
         app(prog_name="qconvert")
     except SystemExit as stop:
         if "torch" not in sys.modules or stop.code:  # an error's traceback may hold temporary files
             raise
-        # Everything is on disk. Unloading torch and CUDA in good order would take most of a second more.
+        # Everything is on disk, so skip the shutdown of torch and CUDA, which takes most of a second.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)

@@ -1,4 +1,4 @@
-"""What each command prints for people."""
+"""The human-readable summary that each command prints."""
 
 import re
 import shlex
@@ -11,13 +11,13 @@ from rich.text import Text
 from qconvert.formatting import format_bytes, plural
 from qconvert.reports.catalogue import SchemeInfo
 from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport, VerifyReport
-from qconvert_cli.terminal import console, plain
+from qconvert_cli.terminal import console, escaped
 
 _PROBLEMS_SHOWN = 20
 
 
 def _line(label: str, text: object, style: str = "") -> None:
-    console().print(Text.assemble((f"  {label:<10}", "bold"), plain(text, style)), soft_wrap=True)
+    console().print(Text.assemble((f"  {label:<10}", "bold"), escaped(text, style)), soft_wrap=True)
 
 
 def _lines(label: str, texts: Iterable[object], style: str = "") -> None:
@@ -26,7 +26,7 @@ def _lines(label: str, texts: Iterable[object], style: str = "") -> None:
 
 
 def _title(text: str, style: str = "bold") -> None:
-    console().print(plain(text, style), soft_wrap=True)
+    console().print(escaped(text, style), soft_wrap=True)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int]) -> None:
@@ -34,28 +34,28 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Seq
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index in right else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(plain, row))
-    screen = console()
-    with screen.capture() as captured:
-        screen.print(table)
+        table.add_row(*map(escaped, row))
+    terminal = console()
+    with terminal.capture() as captured:
+        terminal.print(table)
     print(re.sub(r" +$", "", captured.get(), flags=re.MULTILINE))
 
 
 def _tensor_table(report: Report) -> None:
-    """One row for tensors that differ only in a layer's or an expert's number."""
+    """Print a table in which tensors that differ only in a layer or expert number share a row."""
     groups: dict[tuple[str, ...], list[TensorReport]] = defaultdict(list)
     for t in report.tensors:
-        fate = t.scheme or (f"kept: {t.kept}" if t.kept else "")
+        outcome = t.scheme or (f"kept: {t.kept}" if t.kept else "")
         shape = " x ".join(map(str, t.source.shape))
-        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", t.name), shape, t.source.dtype, t.role, fate].append(t)
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", t.name), shape, t.source.dtype, t.role, outcome].append(t)
     rows = []
-    for (pattern, *facts, fate), group in groups.items():
+    for (pattern, *columns, outcome), group in groups.items():
         bits = f"{group[0].bits_per_weight:.2f}" if group[0].scheme else ""
         errors = [f"{tensor.error.relative:.4f}" for tensor in group if tensor.error]
         stored = format_bytes(sum(tensor.stored_bytes for tensor in group))
         name = pattern if len(group) > 1 else group[0].name
-        rows.append((name, len(group), *facts, stored, fate, bits, max(errors, default="")))
-    headings = ("Tensor", "Count", "Shape", "Dtype", "Role", "Size", "Scheme" if report.layout else "By default")
+        rows.append((name, len(group), *columns, stored, outcome, bits, max(errors, default="")))
+    headings = ("Tensor", "Count", "Shape", "Dtype", "Role", "Size", "Scheme" if report.layout else "Default action")
     shown = len(headings) + bool(report.layout) + bool(report.error)
     _table((*headings, "Bits", "Error")[:shown], (row[:shown] for row in rows), right=(1, 5, 7, 8))
 
@@ -67,7 +67,7 @@ def _sizes(report: Report) -> None:
     schemes = ", ".join(f"{n} as {name}" for name, n in Counter(t.scheme for t in report.quantized).most_common())
     _line(
         "Quantized",
-        f"{report.quantized_share:.1%} of the bytes, at {report.bits_per_weight:.3f} bits a weight: {schemes}",
+        f"{report.quantized_share:.1%} of the bytes, at {report.bits_per_weight:.3f} bits per weight: {schemes}",
     )
     kept = [
         f"{reason}: {plural(len(group), 'tensor')}, {format_bytes(sum(tensor.stored_bytes for tensor in group))}"
@@ -80,19 +80,19 @@ def _errors(report: Report) -> None:
     if (error := report.error) and not error.relative:
         _line("Error", "none")
     elif error:
-        figures = f"SNR {error.snr_db:.1f} dB, cosine {error.cosine:.5f}, largest {error.largest:.3g}"
-        _line("Error", f"{error.relative:.4f} relative, {figures}")
+        metrics = f"SNR {error.snr_db:.1f} dB, cosine {error.cosine:.5f}, max abs {error.largest:.3g}"
+        _line("Error", f"{error.relative:.4f} relative, {metrics}")
         worst = [
             f"{t.error.relative:.4f}{'' if t.limit is None else f' (limit {t.limit:.4f})'}  {t.name}"
             for t in report.worst()
             if t.error
         ]
         _lines("Worst", worst)
-        holder = next(t for t in report.quantized if t.error and t.error.worst_row_relative is error.worst_row_relative)
-        _line("Worst row", f"{error.worst_row_relative:.4f}  row {error.worst_row} of {holder.name}")
+        tensor = next(t for t in report.quantized if t.error and t.error.worst_row_relative is error.worst_row_relative)
+        _line("Worst row", f"{error.worst_row_relative:.4f}  row {error.worst_row} of {tensor.name}")
     if outputs := [(t.output_error, t.name) for t in report.quantized if t.output_error is not None]:
-        (middle, _), (most, name) = sorted(outputs)[len(outputs) // 2], max(outputs)
-        _line("Outputs", f"{middle:.4f} relative error in the median layer, and at most {most:.4f}, in {name}")
+        (median, _), (highest, name) = sorted(outputs)[len(outputs) // 2], max(outputs)
+        _line("Outputs", f"{median:.4f} median relative error of layer outputs, worst {highest:.4f} in {name}")
 
 
 def _notes(report: Report) -> None:
@@ -131,7 +131,7 @@ def tuned(report: TuneReport, original: str) -> None:
 
 def verified(report: VerifyReport) -> None:
     if report.ok:
-        what = "are sound, and within their limits of the original" if report.compared else "are sound"
+        what = "are intact and within their error limits" if report.compared else "are intact"
         _title(f"OK: all {len(report.tensors)} tensors of {report.path} {what}", "bold green")
     else:
         _title(f"FAILED: {report.path} has {plural(len(report.problems), 'problem')}", "bold red")
@@ -180,9 +180,9 @@ def schemes(entries: Sequence[SchemeInfo]) -> None:
         )
         for e in entries
     ]
-    _table(("Scheme", "Bits", "Error", "Layouts", "What it is"), rows, right=(1, 2))
+    _table(("Scheme", "Bits", "Error", "Layouts", "Description"), rows, right=(1, 2))
     console().print(
-        "Bits and relative error are for a Gaussian matrix 4096 wide, with the default method.\n"
-        "Any minifloat of 3 to 7 bits is named by its split: fp6-e3m2 is signed, fp6-e3m3 unsigned with an offset.\n"
-        "NAME:BLOCK changes the block: int4:128, int4:row, int4:column, int4:tensor, int4:32x32."
+        "Bits per weight and relative error are for a Gaussian matrix with 4096 columns and the default method.\n"
+        "Name any 3- to 7-bit float by its exponent and mantissa bits: fp6-e3m2 (signed), fp6-e3m3 (unsigned).\n"
+        "NAME:BLOCK sets which weights share a scale: int4:128, int4:row, int4:column, int4:tensor, int4:32x32."
     )

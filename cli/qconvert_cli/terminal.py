@@ -18,13 +18,13 @@ VERIFICATION_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def console(stderr: bool = False) -> Console:
-    """Without markup, since names come from files that anyone may have written. Piped tables are not squeezed."""
+    """Markup is off, because tensor names are untrusted. Piped output is wide, so that tables do not wrap."""
     piped = not (sys.stderr if stderr else sys.stdout).isatty()
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=240 if piped else None)
 
 
-def plain(text: object, style: str = "") -> Text:
-    """Text in which terminal escapes and other control characters are shown, not obeyed."""
+def escaped(text: object, style: str = "") -> Text:
+    """Text with control characters escaped, so that the terminal does not interpret them."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)), style)
 
 
@@ -33,28 +33,29 @@ def print_json(document: Any) -> None:
 
 
 @contextmanager
-def clear_errors(as_json: bool) -> Iterator[None]:
+def handle_errors(as_json: bool) -> Iterator[None]:
+    """Turn a QConvertError or Ctrl-C into a one-line message and an exit code."""
     try:
         yield
     except (QConvertError, KeyboardInterrupt) as error:
-        stopped = isinstance(error, KeyboardInterrupt)
-        message = " ".join(["Interrupted." if stopped else str(error), *getattr(error, "__notes__", ())])
-        console(stderr=True).print(Text.assemble(("Error: ", "bold red"), plain(message)), soft_wrap=True)
+        interrupted = isinstance(error, KeyboardInterrupt)
+        message = " ".join(["Interrupted." if interrupted else str(error), *getattr(error, "__notes__", ())])
+        console(stderr=True).print(Text.assemble(("Error: ", "bold red"), escaped(message)), soft_wrap=True)
         if as_json:
             print_json({"ok": False, "message": message})
-        raise typer.Exit(INTERRUPTED if stopped else BAD_INPUT) from None
+        raise typer.Exit(INTERRUPTED if interrupted else BAD_INPUT) from None
 
 
 @contextmanager
 def progress_bar(label: str, in_bytes: bool = True) -> Iterator[Progress | None]:
-    """A bar on stderr, if that is a terminal. It appears at the first call, so that downloads can show theirs."""
-    screen = console(stderr=True)
-    if not screen.is_terminal:
+    """A progress bar on stderr, if that is a terminal. It starts at the first update, after any download's bar."""
+    terminal = console(stderr=True)
+    if not terminal.is_terminal:
         yield None
         return
     amounts = [bars.DownloadColumn(), bars.TransferSpeedColumn()] if in_bytes else [bars.TaskProgressColumn()]
     columns = bars.BarColumn(), *amounts, bars.TimeRemainingColumn()
-    bar = bars.Progress(label, *columns, console=screen, transient=True, redirect_stdout=False)
+    bar = bars.Progress(label, *columns, console=terminal, transient=True, redirect_stdout=False)
     task = bar.add_task(label, start=False)
 
     def update(done: int, total: int) -> None:

@@ -1,4 +1,4 @@
-"""What `qconvert schemes` lists. Free of torch."""
+"""The table that `qconvert schemes` prints."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from qconvert.targets import TARGETS, Target
 
 WIDTH = 4096
 
-# Relative error on a Gaussian matrix of that width, with scale search. A test measures each again.
+# Relative error on a Gaussian matrix with WIDTH columns, using scale search. A test checks these figures.
 TYPICAL_ERRORS = {
     "nf4": 0.0836, "fp4": 0.114, "nf4-f32": 0.0835, "fp4-f32": 0.114,
     "int2": 0.373, "int3": 0.183, "int4": 0.0885,
@@ -32,7 +32,7 @@ class SchemeInfo:
     about: str
 
 
-def _about(scheme: Scheme) -> str:
+def _describe(scheme: Scheme) -> str:
     grid, (rows, columns) = scheme.grid, scheme.block
     if isinstance(grid, IntGrid):
         numbers = "symmetric integers" if grid.signed else "integers with a zero point"
@@ -48,16 +48,16 @@ def _about(scheme: Scheme) -> str:
     return f"{numbers}; one {scale} scale for {block}"
 
 
-def _takes(target: Target, name: str) -> bool:
+def _supports(target: Target, name: str) -> bool:
     """An alias counts if it changes only the block."""
-    asked, meant = parse_scheme(name), parse_scheme(target.aliases.get(name, name))
-    return asked.grid == meant.grid and not target.check_scheme(meant)
+    requested, resolved = parse_scheme(name), parse_scheme(target.aliases.get(name, name))
+    return requested.grid == resolved.grid and not target.check_scheme(resolved)
 
 
 def catalogue() -> list[SchemeInfo]:
     entries = []
     for name, scheme in PRESETS.items():
         bits = 8 * scheme.stored_bytes((WIDTH, WIDTH)) / WIDTH**2
-        layouts = [target.name for target in TARGETS.values() if _takes(target, name)]
-        entries.append(SchemeInfo(name, bits, TYPICAL_ERRORS.get(name), layouts, _about(scheme)))
+        layouts = [target.name for target in TARGETS.values() if _supports(target, name)]
+        entries.append(SchemeInfo(name, bits, TYPICAL_ERRORS.get(name), layouts, _describe(scheme)))
     return entries

@@ -60,9 +60,11 @@ def _svg_paths(histogram: Histogram, width: int, height: int) -> tuple[str, str]
     """The outlines of a histogram before and after quantization, on a logarithmic y axis."""
     peak = max(*histogram.before, *histogram.after, 1e-30)
 
-    def outline(shares: Sequence[float]) -> str:
-        levels = [min(1.0, -math.log10(max(share / peak, 1e-30)) / _CHART_DECADES) * height for share in shares]
-        steps = (f"V{level:.1f}H{(bin + 1) * width / len(shares):.1f}" for bin, level in enumerate(levels))
+    def outline(frequencies: Sequence[float]) -> str:
+        levels = [
+            min(1.0, -math.log10(max(frequency / peak, 1e-30)) / _CHART_DECADES) * height for frequency in frequencies
+        ]
+        steps = (f"V{level:.1f}H{(bin + 1) * width / len(frequencies):.1f}" for bin, level in enumerate(levels))
         return f"M0 {height}{''.join(steps)}V{height}"
 
     return outline(histogram.before), outline(histogram.after)

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import qconvert
+from qconvert.methods import METHODS
 from qconvert.schemes.presets import PRESETS
 from qconvert_cli.main import app
 from tests.support.checkpoints import flip_in_tensor
@@ -23,9 +25,9 @@ def run(*arguments, exit_code=0):
     return result
 
 
-def test_the_summary_and_the_lines_that_it_offers(source_folder):
+def test_the_summary_prints_working_verify_and_load_commands(source_folder):
     summary = run("quantize", source_folder, "-o", "my model").stdout
-    for expected in ("x smaller", "bits a weight", "% of the bytes", "embedding: 1 tensor", "Worst"):
+    for expected in ("x smaller", "bits per weight", "% of the bytes", "embedding: 1 tensor", "Worst"):
         assert expected in summary
     lines = {line.split()[0]: line.split(maxsplit=1)[1] for line in summary.splitlines()}
     assert "OK: all 21 tensors" in run(*shlex.split(lines["Verify"])[1:]).stdout
@@ -72,7 +74,7 @@ def test_bad_input_exits_2_with_one_line(source_file):
     assert json.loads(result.stdout)["ok"] is False
 
 
-def test_names_are_shown_as_text():
+def test_tensor_names_are_escaped():
     name = "[bold]a[/red]\x1b[2J<script>alert(1)</script>.weight"
     save_file({name: torch.randn(16, 64)}, "m.safetensors")
     for arguments in (("quantize",), ("inspect",), ("verify", "--report", "page.html", "m.nf4.safetensors")):
@@ -81,12 +83,19 @@ def test_names_are_shown_as_text():
     assert "&lt;script&gt;" in Path("page.html").read_text() and "<script" not in Path("page.html").read_text()
 
 
-def test_the_report_is_one_page_that_fetches_nothing(source_file):
+def test_the_html_report_is_self_contained(source_file):
     run("quantize", source_file)
     for _ in range(2):
         run("verify", "model.nf4.safetensors", source_file, "--report", "page.html")
     page = Path("page.html").read_text()
-    for expected in ("Error by layer", "Error by role", "Worst tensors", "Bits spent", "model.layers.1", "mlp.up_proj"):
+    for expected in (
+        "Error by layer",
+        "Error by role",
+        "Worst tensors",
+        "Size by scheme",
+        "model.layers.1",
+        "mlp.up_proj",
+    ):
         assert expected in page
     assert page.count("<svg") == 6
     assert not any(mark in page for mark in ("src=", "href=", "url("))
@@ -94,6 +103,12 @@ def test_the_report_is_one_page_that_fetches_nothing(source_file):
     assert (
         "not an earlier report" in run("verify", "model.nf4.safetensors", "--report", "mine.html", exit_code=2).stderr
     )
+
+
+def test_help_describes_every_method():
+    options = {option.name: option for option in typer.main.get_command(app).commands["quantize"].params}
+    assert options["method"].metavar.split("|") == list(METHODS)
+    assert all(method.summary in options["method"].help for method in METHODS.values())
 
 
 def test_schemes_lists_every_preset():

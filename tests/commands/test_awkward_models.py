@@ -1,4 +1,4 @@
-"""Awkward shapes, architectures and folders, in every layout."""
+"""Unusual shapes, architectures and folders, in every layout."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ def tiny(kind, **config):
 
 
 @pytest.mark.parametrize("method", ["rtn", "search"])
-def test_the_native_layout_takes_any_width_and_convolutions_in_every_scheme(method):
+def test_the_native_layout_supports_any_shape_in_every_scheme(method):
     tensors = {"0.odd.weight": torch.randn(129, 131), "0.conv.weight": torch.randn(9, 7, 3, 3)}
     save_file(tensors, "a.safetensors")
     for scheme in PRESETS:
@@ -43,13 +43,13 @@ def test_the_native_layout_takes_any_width_and_convolutions_in_every_scheme(meth
 
 
 @EVERY_LAYOUT
-def test_a_width_that_the_group_does_not_divide(layout):
+def test_an_input_dimension_that_the_group_size_does_not_divide(layout):
     shapes = {"0.a.weight": (64, 576), "0.b.weight": (64, 1120), "0.c.weight": (129, 131), "0.d.weight": (128, 128)}
     save_file(tensors := {name: torch.randn(shape) for name, shape in shapes.items()}, "a.safetensors")
-    report, back = converted("a.safetensors", layout=layout)
-    assert all(relative_error(back[name], tensor) < 0.15 for name, tensor in tensors.items())
+    report, loaded = converted("a.safetensors", layout=layout)
+    assert all(relative_error(loaded[name], tensor) < 0.15 for name, tensor in tensors.items())
     kept = {tensor.name: tensor.kept for tensor in report.tensors if tensor.kept}
-    assert all("multiples of" in why for why in kept.values())
+    assert all("multiples of" in reason for reason in kept.values())
     if layout == "native":
         assert len(converted("a.safetensors", group_size=128)[0].quantized) == 4
     elif layout == "awq-v2":  # whose one group size is 128
@@ -70,17 +70,17 @@ def test_conv1d_is_quantized_along_its_inputs_or_not_at_all(layout):
         with pytest.raises(qconvert.QConvertError, match=r"Nothing would be quantized .* only .* nn\.Linear"):
             qconvert.quantize(source, layout=layout)
         return
-    report, back = converted(source, layout=layout)
-    assert 0 < relative_error(back["transformer.h.0.attn.c_proj.weight"][:, 6:], square[:, 6:]) < 0.15
-    twin = type(model).from_pretrained(dequantize(report.path, "plain").path)
-    assert relative_error(logits(twin), logits(model)) < 0.3
+    report, loaded = converted(source, layout=layout)
+    assert 0 < relative_error(loaded["transformer.h.0.attn.c_proj.weight"][:, 6:], square[:, 6:]) < 0.15
+    dequantized = type(model).from_pretrained(dequantize(report.path, "plain").path)
+    assert relative_error(logits(dequantized), logits(model)) < 0.3
 
 
 @pytest.mark.parametrize(
     ("kind", "inner"), [("granitemoe", 96), ("granitemoe", 32), ("gpt_oss", 64), ("llama4_text", 32), ("mixtral", 32)]
 )
 @pytest.mark.parametrize("fused", [False, True])
-def test_experts_are_quantized_along_the_axis_that_their_model_sums_over(kind, inner, fused):
+def test_experts_are_quantized_along_their_input_dimension(kind, inner, fused):
     model = tiny(kind, **_TEXT | _EXPERTS | {"intermediate_size": inner, "num_hidden_layers": 1})
     experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
     outputs = 2 if kind in ("gpt_oss", "llama4_text") else 1  # these multiply as x @ W
@@ -88,19 +88,21 @@ def test_experts_are_quantized_along_the_axis_that_their_model_sums_over(kind, i
         stack.data.normal_().select(outputs, 0).mul_(300)
     report, _ = converted(saved(model, fused), scheme="int8-row")
     assert not any("router" in t.name or t.name.endswith(".gate.weight") for t in report.quantized)
-    twin = type(model).from_pretrained(dequantize(report.path, "plain").path)
-    after = next(module for name, module in twin.named_modules() if name.endswith(".experts"))
+    dequantized = type(model).from_pretrained(dequantize(report.path, "plain").path)
+    after = next(module for name, module in dequantized.named_modules() if name.endswith(".experts"))
     for name in ("gate_up_proj", "down_proj"):
         assert 0 < relative_error(*(getattr(m, name).narrow(outputs, 1, 31) for m in (after, experts))) < 0.02
 
 
-@pytest.mark.parametrize(("scheme", "part", "most"), [("nvfp4", "global_scale", 0.12), ("fp8:tensor", "scale", 0.035)])
+@pytest.mark.parametrize(
+    ("scheme", "part", "max_error"), [("nvfp4", "global_scale", 0.12), ("fp8:tensor", "scale", 0.035)]
+)
 @pytest.mark.parametrize(
     "options",
     [{}, {"method": "search"}, {"method": "gptq", "calibration_windows": 8, "calibration_length": 16}],
     ids=str,
 )
-def test_layers_that_servers_fuse_share_one_scale_across_shards(scheme, part, most, options):
+def test_fused_layers_share_one_scale_across_shards(scheme, part, max_error, options):
     if calibrated := "calibration_length" in options:
         require("transformers")
     tensors = llama_tensors(config := llama_config(layers=1, inner=512))
@@ -111,13 +113,13 @@ def test_layers_that_servers_fuse_share_one_scale_across_shards(scheme, part, mo
     stored = {name: t for file in report.path.glob("*.safetensors") for name, t in load_file(file).items()}
     scale = {name.split(".")[4][:-5]: t.item() for name, t in stored.items() if name.endswith(f"weight_{part}")}
     assert scale["q"] == scale["k"] == scale["v"] != scale["gate"] == scale["up"] != scale["down"]
-    # GPTQ trades error in the weights for less in the outputs, so those are what it is held to.
-    assert max(t.output_error if calibrated else t.error.relative for t in report.quantized) < most
-    assert report.worst()[0].error.relative < most * (2 if calibrated else 1)
+    # GPTQ accepts more weight error for less output error, so the limit applies to the outputs.
+    assert max(t.output_error if calibrated else t.error.relative for t in report.quantized) < max_error
+    assert report.worst()[0].error.relative < max_error * (2 if calibrated else 1)
 
 
 @EVERY_LAYOUT
-def test_every_tensor_is_accounted_for_and_what_is_kept_has_its_reason(layout):
+def test_every_tensor_is_written_and_each_kept_one_has_a_reason(layout):
     config = llama_config(layers=1, hidden=128, inner=256)
     kept = {
         "model.embed_tokens.weight": "embedding",
@@ -130,31 +132,33 @@ def test_every_tensor_is_accounted_for_and_what_is_kept_has_its_reason(layout):
     }
     tensors = {name: torch.randn(64, 128).half() for name in (*kept, "mtp.0.fc.weight")}
     tensors |= llama_tensors(config, torch.float16)
-    report, back = converted(write_folder(Path("source"), tensors, config, shards=2), layout=layout)
-    assert {name: (t.shape, t.dtype) for name, t in back.items()} == {n: (t.shape, t.dtype) for n, t in tensors.items()}
-    fates = {tensor.name: tensor.kept for tensor in report.tensors}
-    assert fates["mtp.0.fc.weight"] is None and fates["model.layers.0.mlp.gate_proj.weight"] is None
-    for name, why in kept.items():
-        assert why in fates[name] and torch.equal(back[name], tensors[name])
+    report, loaded = converted(write_folder(Path("source"), tensors, config, shards=2), layout=layout)
+    assert {name: (t.shape, t.dtype) for name, t in loaded.items()} == {
+        n: (t.shape, t.dtype) for n, t in tensors.items()
+    }
+    reasons = {tensor.name: tensor.kept for tensor in report.tensors}
+    assert reasons["mtp.0.fc.weight"] is None and reasons["model.layers.0.mlp.gate_proj.weight"] is None
+    for name, reason in kept.items():
+        assert reason in reasons[name] and torch.equal(loaded[name], tensors[name])
 
 
 def test_the_index_decides_between_shards(source_folder, tensors):
-    """A stray shard, a stale second copy of a tensor, and a tensor that the index forgot."""
+    """The folder has a stray shard, a stale copy of a tensor, and a tensor that is missing from the index."""
     expected = converted(source_folder)[1]
     index = json.loads((file := source_folder / "model.safetensors.index.json").read_text())
     stale = {WEIGHT: torch.ones_like(tensors[WEIGHT])}
     for name in set(index["weight_map"].values()) - {index["weight_map"][WEIGHT]}:
         resave(source_folder / name, lambda held: held.update(stale))
-    save_file(stale | {"ghost.weight": torch.ones(8, 64)}, source_folder / "model-00001-of-00002.safetensors")
+    save_file(stale | {"stray.weight": torch.ones(8, 64)}, source_folder / "model-00001-of-00002.safetensors")
     del index["weight_map"]["model.norm.weight"]
     file.write_text(json.dumps(index))
-    report, back = converted(source_folder)
-    torch.testing.assert_close(back, expected, rtol=0, atol=0)
+    report, loaded = converted(source_folder)
+    torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
     assert "model-00001-of-00002.safetensors" in report.notes[0]
 
 
 @EVERY_LAYOUT
-def test_header_metadata_is_carried_there_and_back(layout):
+def test_header_metadata_survives_quantize_and_dequantize(layout):
     metadata = {"modelspec.title": "café", "format": "pt"}
     save_file({"0.fc.weight": torch.randn(64, 128)}, "a.safetensors", metadata)
     output = converted("a.safetensors", layout=layout)[0].path
@@ -164,7 +168,7 @@ def test_header_metadata_is_carried_there_and_back(layout):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_odd_paths_and_text_as_windows_saves_it_give_the_same_bytes(encoding, source_folder):
+def test_unusual_paths_and_windows_encodings_give_the_same_bytes(encoding, source_folder):
     expected = contents(converted(source_folder)[0].path)
     odd = Path(shutil.copytree(source_folder, "mes modèles [2]/l'été 模型"))
     for file in (odd / "config.json", odd / "model.safetensors.index.json"):
@@ -182,7 +186,7 @@ def test_a_folder_with_variants_gives_one_copy_of_its_weights(source_file):
         source.shards[0].file.unlink()
 
 
-def test_tensor_files_that_may_be_a_part_of_the_model_are_carried_over(source_folder):
+def test_extra_tensor_files_are_copied_but_duplicate_weights_are_not(source_folder):
     parts = {"model_mtp.safetensors", "model.mtp.safetensors", "vision_model.safetensors", "class_weights.pt"}
     copies = {"model.safetensors", "consolidated.00.pth", "best_model.pt", "model.bf16.safetensors", "rust_model.ot"}
     for name in parts | copies:
@@ -192,7 +196,7 @@ def test_tensor_files_that_may_be_a_part_of_the_model_are_carried_over(source_fo
     assert any("transformers would load model.safetensors" in note for note in report.notes)
 
 
-def test_a_variant_alone_loads_by_the_line_that_is_offered(tensors):
+def test_a_folder_with_only_a_variant_loads_with_the_printed_command(tensors):
     require("transformers")
     source = write_folder(Path("source"), tensors, llama_config())
     (source / "model.safetensors").rename(source / "model.fp16.safetensors")

@@ -113,7 +113,7 @@ def test_an_invalid_safetensors_file(data, message, tmp_path, refused):
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
-def test_a_wrong_option(options, message, source_folder, refused):
+def test_an_invalid_option(options, message, source_folder, refused):
     refused(source_folder, message, **options)
 
 
@@ -135,7 +135,7 @@ def test_a_side_file_past_a_limit(name, source_folder, refused):
     refused(source_folder, f"{name} .* the limit for text is")
 
 
-def test_the_limit_on_tensors_holds_over_all_shards(source_folder, refused, monkeypatch):
+def test_the_tensor_limit_counts_all_shards(source_folder, refused, monkeypatch):
     index = json.loads((file := source_folder / "model.safetensors.index.json").read_text())
     file.write_text(json.dumps({"weight_map": dict(list(index["weight_map"].items())[:3])}))
     monkeypatch.setattr("qconvert.checkpoint.source.MAX_TENSORS", 10)
@@ -155,7 +155,7 @@ def test_a_missing_shard(source_folder, refused):
     refused(source_folder, "missing: model-00002-of-00003.safetensors")
 
 
-def test_shards_without_their_index_are_not_taken_for_the_model(source_folder, refused):
+def test_shards_without_their_index_are_refused(source_folder, refused):
     (source_folder / "model.safetensors.index.json").unlink()
     first, *others = sorted(source_folder.glob("*.safetensors"))
     refused(source_folder, r"3 of 3 shards, .* model\.safetensors\.index\.json is missing")
@@ -194,12 +194,12 @@ def test_side_files_with_unusual_names_or_types(source_folder, refused):
 
 
 @pytest.mark.parametrize(
-    ("home", "message"),
+    ("shard", "message"),
     [("../x.safetensors", "outside"), ("/x", "outside"), ("model-00001-of-00003.safetensors", "does not hold it")],
 )
-def test_an_index_with_a_wrong_shard(home, message, source_folder, refused):
+def test_an_index_with_a_wrong_shard(shard, message, source_folder, refused):
     index = json.loads((file := source_folder / "model.safetensors.index.json").read_text())
-    file.write_text(json.dumps({"weight_map": index["weight_map"] | {"absent": home}}))
+    file.write_text(json.dumps({"weight_map": index["weight_map"] | {"absent": shard}}))
     refused(source_folder, message)
 
 
@@ -209,14 +209,14 @@ def test_a_damaged_config(source_folder, refused):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_as_windows_saves_it(encoding, source_folder):
+def test_a_config_in_a_windows_encoding(encoding, source_folder):
     config = json.loads((file := source_folder / "config.json").read_text())
     file.write_text(json.dumps(config, indent=1), encoding=encoding, newline="\r\n")
     output = qconvert.quantize(source_folder).path
     assert config.items() <= json.loads((output / "config.json").read_text(encoding="utf-8")).items()
 
 
-def test_a_source_that_is_quantized_in_a_way_that_cannot_be_read(source_folder, refused):
+def test_a_source_in_an_unsupported_quantized_format(source_folder, refused):
     save_file({"a.weight": torch.zeros(64, 1).byte(), "a.weight.absmax": torch.ones(2)}, "bnb.safetensors")
     refused("bnb.safetensors", r"bnb checkpoint .* a\.weight\.absmax")
     save_file({"a.weight": torch.zeros(8, 8).to(torch.float8_e4m3fn), "a.weight_scale": torch.ones(1)}, "8.safetensors")

@@ -62,7 +62,7 @@ def components(report):
 
 
 @pytest.mark.parametrize("options", [{"scheme": "int8"}, {"layout": "bnb"}], ids=str)
-def test_a_pipeline_converts_verifies_runs_and_comes_back(options, original, source):
+def test_a_pipeline_converts_verifies_runs_and_dequantizes(options, original, source):
     before = contents(source)
     old = ["sd-v1.safetensors", "vae/diffusion_pytorch_model.fp16.safetensors", "unet/diffusion_pytorch_model.bin"]
     for name in old:
@@ -82,12 +82,12 @@ def test_a_pipeline_converts_verifies_runs_and_comes_back(options, original, sou
     for _ in range(2):
         plain = dequantize(report.path, "plain", overwrite=True).path
     assert contents(plain).keys() == before.keys()
-    twin = diffusers.DiffusionPipeline.from_pretrained(plain)
+    dequantized = diffusers.DiffusionPipeline.from_pretrained(plain)
     if report.layout == "native":  # diffusers wants a GPU for bnb
         quantized = eval(report.loading[0])
         assert quantized_names(quantized.unet) and quantized_names(quantized.text_encoder)
-        assert_near(image(quantized), image(twin), 1e-3)
-    assert 0 < relative_error(image(twin), image(original)) < (0.05 if "scheme" in options else 0.5)
+        assert_near(image(quantized), image(dequantized), 1e-3)
+    assert 0 < relative_error(image(dequantized), image(original)) < (0.05 if "scheme" in options else 0.5)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_pipeline_of_variants_or_of_bin_files(saving, original):
     torch.testing.assert_close(loaded.vae.state_dict(), original.vae.state_dict())
 
 
-def test_globs_name_components_and_what_is_in_them(source):
+def test_globs_match_components_and_their_tensors(source):
     def schemes(**options):
         return {t.name: t.scheme for t in convert(source, dry_run=True, **options).quantized}
 
@@ -127,7 +127,7 @@ def test_globs_name_components_and_what_is_in_them(source):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_a_pipeline_cannot_take(options, message, saved):
+def test_options_that_a_pipeline_refuses(options, message, saved):
     with pytest.raises(qconvert.QConvertError, match=message):
         convert(saved, **options)
     assert not list(Path().iterdir())
@@ -139,18 +139,18 @@ def test_a_damaged_component_is_not_copied(source):
         convert(source)
 
 
-def test_a_component_that_was_removed_is_warned_of(source):
+def test_a_missing_component_gives_a_warning(source):
     shutil.rmtree(source / "vae")
     assert "names vae, which has no folder" in convert(source, dry_run=True).notes[-1]
 
 
-def test_an_index_cannot_lead_out_of_the_folder(source):
+def test_an_index_cannot_point_outside_the_folder(source):
     (source / "model_index.json").write_text(json.dumps({"../unet": ["diffusers", "UNet2DModel"]}))
     with pytest.raises(qconvert.QConvertError, match="outside"):
         convert(source)
 
 
-def test_damage_anywhere_is_named(source):
+def test_verify_names_any_damaged_file(source):
     output = convert(source).path
     weights = [next(output.glob(f"{name}/*.safetensors")).relative_to(output) for name in ("text_encoder", "vae")]
     for name in ("qconvert.json", "model_index.json", "text_encoder/qconvert.json", "vae/config.json", *weights):
@@ -171,7 +171,7 @@ def test_damage_anywhere_is_named(source):
         qconvert.load_state_dict(output)
 
 
-def test_a_stopped_run_resumes_to_the_same_bytes_and_an_output_is_replaced_on_request(source):
+def test_an_interrupted_overwrite_keeps_the_old_output_and_resumes_to_the_same_bytes(source):
     expected = contents(convert(source, "out").path)
     with pytest.raises(qconvert.QConvertError, match="--overwrite"):
         convert(source, "out")
@@ -195,9 +195,9 @@ def test_a_single_file_with_its_autoencoder_inside(file, layout):
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "cross_attention_dim": 32, "caption_channels": 32}
     model = diffusers.LTXVideoTransformer3DModel(in_channels=32, out_channels=32, num_layers=1, **sizes)
     model.save_config("config")
-    own_names = {"proj_in": "patchify_proj", "time_embed": "adaln_single", "norm_q": "q_norm", "norm_k": "k_norm"}
+    original_names = {"proj_in": "patchify_proj", "time_embed": "adaln_single", "norm_q": "q_norm", "norm_k": "k_norm"}
     tensors = {
-        "model.diffusion_model." + ".".join(own_names.get(word, word) for word in name.split(".")): tensor
+        "model.diffusion_model." + ".".join(original_names.get(word, word) for word in name.split(".")): tensor
         for name, tensor in model.state_dict().items()
     }
     tensors |= {"vae.decoder.mid.to_q.weight": torch.randn(64, 64), "vae.decoder.up.weight": torch.randn(16, 16, 3, 3)}

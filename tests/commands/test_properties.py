@@ -39,8 +39,8 @@ def test_rounding_finds_the_nearest_number(name):
     grid = parse_scheme(name).grid
     values = torch.randn(3000) * torch.logspace(-8, 0.3, 3000) * grid.top
     chosen = reference.value_of(reference.nearest(values, grid), grid).double()
-    least = (values.double()[:, None] - torch.tensor(levels(grid), dtype=torch.float64)).abs().amin(dim=1)
-    torch.testing.assert_close((values.double() - chosen).abs(), least, rtol=1e-6, atol=0)
+    min_distance = (values.double()[:, None] - torch.tensor(levels(grid), dtype=torch.float64)).abs().amin(dim=1)
+    torch.testing.assert_close((values.double() - chosen).abs(), min_distance, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -82,14 +82,13 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_any_matrix_comes_back_within_the_bound(seed):
+def test_any_matrix_round_trips_within_the_error_bound(seed):
     matrix, qspec, method, noise = random_case(seed)
-    native = NATIVE
-    parts = native.write(quantize_matrix(matrix, qspec, method, reference, MethodOptions(noise)), reference)
-    planned = {key: (TORCH_DTYPES[spec.dtype], spec.shape) for key, spec in native.parts("w", qspec).items()}
+    parts = NATIVE.write(quantize_matrix(matrix, qspec, method, reference, MethodOptions(noise)), reference)
+    planned = {key: (TORCH_DTYPES[spec.dtype], spec.shape) for key, spec in NATIVE.parts("w", qspec).items()}
     assert {key: (part.dtype, part.shape) for key, part in parts.items()} == planned
 
-    weight = native.read(qspec, parts, reference)
+    weight = NATIVE.read(qspec, parts, reference)
     decoded = weight.decode(reference)
     found = measure(matrix, decoded, weight, None, "nearest" if noise is None else "stochastic", reference)
     assert found.error.relative == pytest.approx(relative_error(decoded, matrix))
@@ -101,7 +100,7 @@ def test_any_matrix_comes_back_within_the_bound(seed):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("method", ["rtn", "search"])
-def test_a_zero_matrix_comes_back_exactly(name, method):
+def test_a_zero_matrix_round_trips_exactly(name, method):
     qspec = QuantSpec(parse_scheme(name), (9, 70), rank=2, column_scale=True, hadamard=64)
     assert not quantize_matrix(torch.zeros(9, 70), qspec, method, reference).decode(reference).any()
 
@@ -117,8 +116,10 @@ def test_an_outlier_leaves_other_rows_alone(name, method):
     assert relative_error(after, clean[1:]) < 1.02 * relative_error(before, clean[1:])
 
 
-HELD = [(layout, name) for layout in TARGETS for name in NAMES if not TARGETS[layout].check_scheme(parse_scheme(name))]
-CLEAR = (
+SUPPORTED = [
+    (layout, name) for layout in TARGETS for name in NAMES if not TARGETS[layout].check_scheme(parse_scheme(name))
+]
+EXPECTED_REFUSALS = (
     "cannot hold|cannot be stored|beyond float|NaN or Inf|Nothing would be quantized|--max-memory is|does not divide"
 )
 
@@ -137,7 +138,7 @@ def extreme_matrix(rng, regular):
     return matrix.clamp(-info.max, info.max).to(dtype)
 
 
-def converts(layout, name, seed, regular):
+def check_conversion(layout, name, seed, regular):
     rng = random.Random(f"{layout} {name} {seed}")
     torch.manual_seed(rng.getrandbits(32))
     matrix = extreme_matrix(rng, regular)
@@ -153,7 +154,7 @@ def converts(layout, name, seed, regular):
     try:
         report = qconvert.quantize("m.safetensors", "out", layout=layout, scheme=name, overwrite=True, **options)
     except qconvert.QConvertError as error:
-        assert not regular and re.search(CLEAR, str(error))
+        assert not regular and re.search(EXPECTED_REFUSALS, str(error))
         return
     decoded = qconvert.load_state_dict(report.path)["0.weight"]
     assert (decoded.shape, decoded.dtype) == (matrix.shape, matrix.dtype)
@@ -165,8 +166,8 @@ def converts(layout, name, seed, regular):
     assert qconvert.verify(report.path, "m.safetensors").ok != warned
 
 
-@pytest.mark.parametrize(("layout", "name"), HELD)
-def test_a_conversion_is_right_or_clearly_refused(layout, name):
-    """An ordinary matrix must convert. One of any shape, with values at the ends of its type, may be refused."""
+@pytest.mark.parametrize(("layout", "name"), SUPPORTED)
+def test_a_conversion_is_correct_or_clearly_refused(layout, name):
+    """An ordinary matrix must convert. One of any shape, with extreme values for its dtype, may be refused."""
     for seed in range(3):
-        converts(layout, name, seed, regular=seed == 0)
+        check_conversion(layout, name, seed, regular=seed == 0)

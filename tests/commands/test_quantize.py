@@ -1,4 +1,4 @@
-"""Whole conversions, through the public functions."""
+"""End-to-end conversions through the public functions."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from tests.support.paths import ROOT
 
 
 @pytest.mark.parametrize(
-    ("options", "most"),
+    ("options", "max_error"),
     [
         ({}, 0.1),
         ({"scheme": "fp4"}, 0.14),
@@ -36,13 +36,13 @@ from tests.support.paths import ROOT
     ],
     ids=str,
 )
-def test_round_trip(options, most, source_folder, tensors):
+def test_round_trip(options, max_error, source_folder, tensors):
     report = qconvert.quantize(source_folder, **options)
     loaded = qconvert.load_state_dict(report.path)
     assert {n: (t.shape, t.dtype) for n, t in loaded.items()} == {n: (t.shape, t.dtype) for n, t in tensors.items()}
     for name, tensor in tensors.items():
         if name.endswith("_proj.weight"):
-            assert 0 < relative_error(loaded[name], tensor) < most
+            assert 0 < relative_error(loaded[name], tensor) < max_error
         else:
             assert torch.equal(loaded[name], tensor)
     assert qconvert.verify(report.path, source_folder).ok
@@ -75,13 +75,13 @@ def test_a_file_gives_a_file_and_a_manifest_in_the_current_folder(source_file):
         assert opened.metadata()["note"] == "café"
 
 
-def test_a_file_goes_inside_an_output_that_is_no_file_name(source_file):
+def test_an_output_without_a_safetensors_suffix_is_a_folder(source_file):
     assert qconvert.quantize(source_file, "new/place").path == Path("new/place/model.nf4.safetensors")
     assert qconvert.verify("new/place", source_file).ok
 
 
 def test_a_folder_keeps_its_side_files_but_not_its_old_weights(source_folder):
-    carried = [
+    copied = [
         "chat_template.jinja",
         "2_Dense/pytorch_model.bin",
         "sparse_linear.pt",
@@ -89,7 +89,7 @@ def test_a_folder_keeps_its_side_files_but_not_its_old_weights(source_folder):
         "faiss.index.json",
     ]
     old = ["pytorch_model.bin", "pytorch_model.bin.index.json", "model-00001-of-00009.safetensors", "onnx/config.json"]
-    for name in (*carried, *old, ".git/HEAD"):
+    for name in (*copied, *old, ".git/HEAD"):
         (source_folder / name).parent.mkdir(exist_ok=True)
         (source_folder / name).write_text("text")
     before = contents(source_folder)
@@ -101,13 +101,15 @@ def test_a_folder_keeps_its_side_files_but_not_its_old_weights(source_folder):
     assert after.keys() - before.keys() == {"qconvert.json"}
     assert after["tokenizer.json"] == before["tokenizer.json"]
     assert json.loads(after["config.json"])["quantization_config"]["quant_method"] == "qconvert"
-    homes = json.loads(after["model.safetensors.index.json"])["weight_map"]
-    assert homes == {name: file for file in set(homes.values()) for name in load_file(f"tiny-llama.nf4/{file}")}
+    weight_map = json.loads(after["model.safetensors.index.json"])["weight_map"]
+    assert weight_map == {
+        name: file for file in set(weight_map.values()) for name in load_file(f"tiny-llama.nf4/{file}")
+    }
     assert contents(source_folder) == before
 
 
 @pytest.mark.parametrize("options", [{"rank": 4, "hadamard": True}, {"layout": "awq"}], ids=str)
-def test_the_same_input_gives_the_same_bytes_wherever_it_lies(options, source_folder):
+def test_the_output_does_not_depend_on_the_source_path(options, source_folder):
     moved = shutil.copytree(source_folder, "another place/modèle")
     first, second = (qconvert.quantize(src, out, **options).path for src, out in ((source_folder, "a"), (moved, "b")))
     assert contents(first) == contents(second)
@@ -120,7 +122,7 @@ def test_a_dry_run_gives_the_true_size_and_writes_nothing(source_folder, tmp_pat
     assert planned.stored_bytes == qconvert.quantize(source_folder, rank=3).stored_bytes
 
 
-def test_tensors_that_are_no_weights_are_copied_bit_for_bit():
+def test_non_weight_tensors_are_copied_bit_for_bit():
     others = {
         "attn.mask": torch.full((1, 1, 32, 32), -torch.inf),
         "ids": torch.arange(640).view(20, 32),
@@ -200,14 +202,14 @@ def test_jobs_can_be_pickled(source_folder):
 
 @pytest.mark.parametrize("options", [{}, {"layout": "awq", "method": "rtn"}], ids=str)
 def test_a_conversion_on_the_triton_kernels(options, source_file, triton_kernels, monkeypatch):
-    twin = qconvert.quantize(source_file, "twin.safetensors", device="cpu", skip=["*.1.*", "*.mlp"], **options)
+    expected = qconvert.quantize(source_file, "reference.safetensors", device="cpu", skip=["*.1.*", "*.mlp"], **options)
     monkeypatch.setattr("qconvert.runtime.device.kernels_for", lambda _: triton_kernels)
     report = qconvert.quantize(source_file, skip=["*.1.*", "*.mlp"], **options)
     assert "triton" in report.device
-    assert report.error.relative == pytest.approx(twin.error.relative, rel=2e-3)
+    assert report.error.relative == pytest.approx(expected.error.relative, rel=2e-3)
     assert qconvert.verify(report.path, source_file).ok
     if options:
-        assert report.path.read_bytes() == twin.path.read_bytes()
+        assert report.path.read_bytes() == expected.path.read_bytes()
 
 
 @pytest.mark.parametrize("case", sorted(ROOT.glob("formats/v*/*/")), ids=lambda case: f"{case.parent.name}-{case.name}")
@@ -220,14 +222,14 @@ def test_golden_files_still_open(case, device):
     assert qconvert.verify(converted, source).ok
 
 
-def test_earlier_outputs_inside_the_source_are_not_carried_over(source_folder):
+def test_earlier_outputs_inside_the_source_are_not_copied(source_folder):
     expected = contents(qconvert.quantize(source_folder, source_folder / "small").path)
     dequantize(source_folder / "small", source_folder / "plain")
     qconvert.quantize(source_folder / "model-00002-of-00003.safetensors", source_folder / "part.safetensors")
     assert contents(qconvert.quantize(source_folder, "again").path) == expected
 
 
-def test_dequantize_goes_by_the_headers_and_tells_of_changed_side_files(source_folder, source_file):
+def test_dequantize_needs_only_the_headers_and_reports_changed_side_files(source_folder, source_file):
     converted = qconvert.quantize(source_folder).path
     (converted / "tokenizer.json").write_text("{")
     assert "tokenizer.json has changed" in dequantize(converted, "first").notes[0]

@@ -43,7 +43,7 @@ def smol_predictions():
 
 
 @pytest.mark.parametrize(
-    ("options", "most"),
+    ("options", "max_kl"),
     [
         ({"scheme": "fp4", "method": "rtn"}, 0.7),
         ({"scheme": "int8-row", "method": "rtn"}, 0.01),
@@ -52,22 +52,22 @@ def smol_predictions():
     ],
     ids=str,
 )
-def test_smollm2_converts_verifies_and_runs(options, most, smol_predictions):
+def test_smollm2_converts_verifies_and_runs(options, max_kl, smol_predictions):
     report = qconvert.quantize(SMOL, **options)
     assert len(report.quantized) == 210
     assert report.path.name.startswith("SmolLM2-135M.")
     assert qconvert.verify(report.path, SMOL).ok
     after, _ = predictions(dequantize(report.path, "plain").path)
     # The first prediction is erratic under any rounding, and would swamp so short a text.
-    assert 0 < kl(smol_predictions[1:], after[1:]) < most
+    assert 0 < kl(smol_predictions[1:], after[1:]) < max_kl
 
 
-def test_gpt2s_conv1d_and_the_figures_on_a_text():
+def test_gpt2_conv1d_and_the_text_metrics():
     model = "distilbert/distilgpt2"
     Path("text.txt").write_text(TEXT, encoding="utf-16")
     output = qconvert.quantize(model, method="rtn").path
-    records = json.loads((output / "qconvert.json").read_text())["tensors"]
-    assert {record["view"] for record in records.values() if record["scheme"]} == {"transposed"}
+    entries = json.loads((output / "qconvert.json").read_text())["tensors"]
+    assert {entry["view"] for entry in entries.values() if entry["scheme"]} == {"transposed"}
 
     report = qconvert.verify(output, model, text="text.txt", max_kl=0.001)
     (before, targets), (after, _) = predictions(locate(model)), predictions(dequantize(output, "plain").path)

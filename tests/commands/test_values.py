@@ -1,4 +1,4 @@
-"""Awkward values, through whole conversions, under each method in each layout."""
+"""Extreme and degenerate values in end-to-end conversions, with each method and layout."""
 
 import re
 from pathlib import Path
@@ -46,40 +46,40 @@ def convert(request):
 
 
 @pytest.fixture
-def plain():
+def gaussian():
     return torch.randn(32, 256)
 
 
-def test_nan_and_inf_are_named_and_counted(convert, plain):
+def test_nan_and_inf_are_named_and_counted(convert, gaussian):
     for value in (torch.nan, -torch.inf):
-        plain[5, 7] = value
+        gaussian[5, 7] = value
         with pytest.raises(qconvert.QConvertError, match=rf"m\.safetensors: {NAME} has 1 value that is NaN or Inf"):
-            convert(plain)
+            convert(gaussian)
         assert [path.name for path in Path().iterdir()] == ["m.safetensors"]
 
 
-def test_zeros_come_back_exactly_and_constants_closely(convert, plain):
-    plain[3], plain[5, : convert.block], plain[9] = 0, 0, -0.37
-    report, loaded = convert(plain)
-    assert not loaded[NAME][plain == 0].any() and loaded[NAME].isfinite().all()
-    assert not convert(torch.zeros_like(plain))[1][NAME].any()
-    assert convert(torch.full_like(plain, 0.37))[0].error.relative < 1.1 * report.error.relative
+def test_zeros_round_trip_exactly_and_constants_closely(convert, gaussian):
+    gaussian[3], gaussian[5, : convert.block], gaussian[9] = 0, 0, -0.37
+    report, loaded = convert(gaussian)
+    assert not loaded[NAME][gaussian == 0].any() and loaded[NAME].isfinite().all()
+    assert not convert(torch.zeros_like(gaussian))[1][NAME].any()
+    assert convert(torch.full_like(gaussian, 0.37))[0].error.relative < 1.1 * report.error.relative
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e-9), (torch.bfloat16, 1e5), (torch.float16, 1e-6)])
-def test_very_small_and_very_large_values(dtype, size, convert, plain):
-    usual = convert(plain)[0].error.relative
+def test_very_small_and_very_large_values(dtype, size, convert, gaussian):
+    baseline = convert(gaussian)[0].error.relative
     try:
-        report, loaded = convert((plain * size).to(dtype))
+        report, loaded = convert((gaussian * size).to(dtype))
     except qconvert.QConvertError as error:
         assert convert.half_scales and re.search("F16 scales cannot hold|beyond float16", str(error))
     else:
         assert loaded[NAME].isfinite().all()
-        assert report.error.relative < 1.5 * usual
+        assert report.error.relative < 1.5 * baseline
 
 
-def test_both_ends_of_float16_in_one_group(convert, plain):
-    weight = plain.half()
+def test_both_ends_of_float16_in_one_group(convert, gaussian):
+    weight = gaussian.half()
     weight[4, :2] = torch.tensor([60000, -60000])
     try:
         _, loaded = convert(weight)
@@ -89,9 +89,9 @@ def test_both_ends_of_float16_in_one_group(convert, plain):
         assert relative_error(loaded[NAME][4], weight[4]) < 0.2
 
 
-def test_an_outlier_harms_no_other_row_and_the_worst_row_is_reported(convert, plain):
-    before = relative_error(convert(plain * 0.02)[1][NAME][1:], plain[1:] * 0.02)
-    (spiked := plain * 0.02)[0, 5] = 1e4
+def test_an_outlier_harms_no_other_row_and_the_worst_row_is_reported(convert, gaussian):
+    before = relative_error(convert(gaussian * 0.02)[1][NAME][1:], gaussian[1:] * 0.02)
+    (spiked := gaussian * 0.02)[0, 5] = 1e4
     report, loaded = convert(spiked)
     assert relative_error(loaded[NAME][1:], spiked[1:]) < 1.1 * before
     rows = (loaded[NAME] - spiked).norm(dim=1) / spiked.norm(dim=1)
@@ -99,8 +99,8 @@ def test_an_outlier_harms_no_other_row_and_the_worst_row_is_reported(convert, pl
 
 
 @pytest.mark.parametrize("method", ["rtn", "search"])
-def test_bnbs_double_quantization_confines_an_outlier_to_its_run_of_scales(method):
-    """That format has one scale for 256 scales, which are here those of 64 rows."""
+def test_bnb_double_quantization_confines_an_outlier_to_its_block_of_scales(method):
+    """256 scales share one outer scale. Here they cover 64 rows."""
     clean = torch.randn(128, 256) * 0.02
     (spiked := clean.clone())[0, 5] = 1e4
     decoded = []
@@ -112,7 +112,7 @@ def test_bnbs_double_quantization_confines_an_outlier_to_its_run_of_scales(metho
     assert 0 < report.error.worst_row < 64
 
 
-def test_float64_is_quantized_and_other_types_are_copied(convert, plain):
+def test_float64_is_quantized_and_other_types_are_copied(convert, gaussian):
     others = {
         "attn.mask": torch.full((1, 1, 8, 8), -torch.inf),
         "ids": torch.arange(4096).view(32, 128),
@@ -120,21 +120,21 @@ def test_float64_is_quantized_and_other_types_are_copied(convert, plain):
         "step": torch.tensor(3.5),
         "empty.weight": torch.zeros(0, 128),
     }
-    _, loaded = convert(plain.double(), others)
-    assert loaded[NAME].dtype == torch.float64 and 0 < relative_error(loaded.pop(NAME), plain) < 0.2
+    _, loaded = convert(gaussian.double(), others)
+    assert loaded[NAME].dtype == torch.float64 and 0 < relative_error(loaded.pop(NAME), gaussian) < 0.2
     torch.testing.assert_close(loaded, others, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("limit", [None, "100kB"])
 @pytest.mark.parametrize(("size", "message"), [(1e-60, "float32 cannot hold"), (1e60, "beyond float32")])
-def test_float64_outside_the_range_of_float32_is_refused(size, message, limit, plain):
-    save_file({NAME: plain.double() * size}, "m.safetensors")
+def test_float64_outside_the_range_of_float32_is_refused(size, message, limit, gaussian):
+    save_file({NAME: gaussian.double() * size}, "m.safetensors")
     with pytest.raises(qconvert.QConvertError, match=message):
         qconvert.quantize("m.safetensors", max_memory=limit)
 
 
-def test_the_same_bytes_twice_and_a_flipped_one_is_found_in_any_part(convert, plain):
-    first, second = (convert(plain, output=name)[0].path for name in "ab")
+def test_output_is_deterministic_and_a_flipped_bit_is_detected_in_any_part(convert, gaussian):
+    first, second = (convert(gaussian, output=name)[0].path for name in "ab")
     assert contents(first.parent) == contents(second.parent)
     for name, part in read_header(first).tensors.items():
         if part.nbytes > 1:

@@ -1,4 +1,4 @@
-"""Writing the layouts of other runtimes: what is refused, what is arranged, and what the peers' decoders make of it."""
+"""Writing other runtimes' layouts: refusals, packing, and agreement with third-party decoders."""
 
 import json
 from pathlib import Path
@@ -37,13 +37,13 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 
 @pytest.fixture
-def wide(tmp_path):
+def wide_folder(tmp_path):
     config = llama_config(hidden=128, inner=384)
     return write_folder(tmp_path / "wide", llama_tensors(config), config, shards=2)
 
 
 @pytest.fixture
-def mixture(tmp_path, tensors):
+def moe_folder(tmp_path, tensors):
     experts = {
         name.replace(".mlp.", f".mlp.experts.{expert}."): tensor.clone()
         for name, tensor in tensors.items()
@@ -77,7 +77,7 @@ def weight_of(output, name):
         ("awq-v2", "int4:128"),
     ],
 )
-def test_a_layout_only_rearranges(layout, scheme, device):
+def test_a_codec_round_trips_without_loss(layout, scheme, device):
     layout, kernels = TARGETS[layout], kernels_for(device)
     matrix = torch.randn(160, 384, device=device)
     matrix[:4] = matrix[:4].abs()  # zero points of 0, which GPTQ cannot store
@@ -103,12 +103,12 @@ def test_a_layout_only_rearranges(layout, scheme, device):
         ("comfyui", "fp8:tensor", "ComfyUI"),
     ],
 )
-def test_a_layout_alone_picks_its_usual_scheme(layout, scheme, loader, wide):
-    report = qconvert.quantize(wide, layout=layout)
+def test_each_layout_has_a_default_scheme(layout, scheme, loader, wide_folder):
+    report = qconvert.quantize(wide_folder, layout=layout)
     assert {tensor.scheme for tensor in report.quantized} == {scheme} and len(report.quantized) == 14
     assert loader in report.loading[0] and str(report.path) in report.loading[0]
-    assert qconvert.verify(report.path, wide).ok
-    assert report.error.relative < qconvert.quantize(wide, "plain", layout=layout, method="rtn").error.relative
+    assert qconvert.verify(report.path, wide_folder).ok
+    assert report.error.relative < qconvert.quantize(wide_folder, "plain", layout=layout, method="rtn").error.relative
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_layout_alone_picks_its_usual_scheme(layout, scheme, loader, wide):
         ({"layout": "bnb", "set": "*.mlp=int8"}, "one number of bits", {"set": "*.mlp=fp4"}),
         ({"layout": "bnb", "activations": "fp8"}, "does not support --activations fp8", {"activations": "int8"}),
         ({"layout": CT, "scheme": "nf4"}, "Use -s int4-sym", {"scheme": "int4-sym"}),
-        ({"layout": CT, "scheme": "int8-global"}, "for each group or row", {"scheme": "int8-row"}),
+        ({"layout": CT, "scheme": "int8-global"}, "per-group or per-channel", {"scheme": "int8-row"}),
         ({"layout": CT, "scheme": "nvfp4:32"}, "cannot hold nvfp4:32", {"scheme": "nvfp4"}),
         ({"layout": CT, "scheme": "int4:128"}, "128 does not divide .* Valid sizes: 64, 32", {"scheme": "int4:32"}),
         ({"layout": CT, "scheme": "int4", "activations": "int8"}, "Use -s int8-row", {"scheme": "int8-row"}),
@@ -127,7 +127,7 @@ def test_a_layout_alone_picks_its_usual_scheme(layout, scheme, loader, wide):
         ({"layout": CT, "set": "*.v_proj=int8"}, "fuse them.*q_proj", {"set": "*.[qkv]_proj=int8"}),
         ({"layout": CT, "set": "lm_head=int8"}, "cannot hold lm_head", {"layout": "native"}),
         ({"layout": "awq", "skip": "*.up_proj"}, "fuse them.*gate_proj", {"skip": ["*.up_proj", "*.gate_proj"]}),
-        ({"layout": "gptq", "scheme": "int5"}, "2, 3, 4 or 8 bits", {"scheme": "int3"}),
+        ({"layout": "gptq", "scheme": "int5"}, "2-, 3-, 4- and 8-bit", {"scheme": "int3"}),
         ({"layout": "gptq", "set": "*.mlp=int4"}, "one integer type", {"scheme": "int4"}),
         ({"layout": "awq-v2"}, "Nothing would be quantized", {"layout": "awq"}),
         ({"layout": "comfyui", "scheme": "fp8:row"}, "Use -s fp8:tensor", {"scheme": "fp8"}),
@@ -157,8 +157,8 @@ def test_architectures_that_a_runtime_would_misread(source_folder):
     assert all(line.startswith("qconvert.") for line in report.loading)
 
 
-def test_diffusers_expects_quantized_layers_just_where_bnb_has_them():
-    """Its loader wants a GPU. The step that picks the layers does not."""
+def test_diffusers_expects_exactly_the_layers_that_are_quantized():
+    """Its loader needs a GPU, so this runs only the step that selects the layers."""
     diffusers, bnb = require("diffusers"), require("bitsandbytes")
     from diffusers.quantizers import DiffusersAutoQuantizer
 
@@ -172,9 +172,9 @@ def test_diffusers_expects_quantized_layers_just_where_bnb_has_them():
     assert expected == {tensor.name for tensor in report.quantized}
 
 
-def test_experts(mixture):
+def test_experts(moe_folder):
     def plan(layout, **options):
-        report = qconvert.quantize(mixture, layout=layout, dry_run=True, **options)
+        report = qconvert.quantize(moe_folder, layout=layout, dry_run=True, **options)
         warned = any("transformers cannot load experts" in note for note in report.notes)
         assert warned != any("transformers" in line for line in report.loading)
         return sum(tensor.role == "expert" for tensor in report.quantized), warned
@@ -194,7 +194,7 @@ def test_a_layer_that_cannot_be_packed_keeps_those_that_are_fused_with_it(source
     assert {tensor.name.split(".")[-2] for tensor in report.kept()["fused with a kept layer"]} == {"q_proj", "v_proj"}
 
 
-def test_a_skip_list_entry_cannot_be_taken_for_a_longer_name():
+def test_a_skip_list_entry_does_not_match_a_longer_name():
     quantizers = require("transformers.quantizers.quantizers_utils")
     tensors = {f"net.0.{name}.weight": torch.randn(64, 64) for name in ("fc1", "fc10")}
     output = qconvert.quantize(write_folder(Path("net"), tensors, {}), layout="bnb", skip="net.0.fc1").path
@@ -213,17 +213,17 @@ def test_fused_nvfp4_layers_share_their_global_scale(method, source_file):
     assert report.worst()[0].error.relative < 0.11
 
 
-def test_gptq_stores_no_zero_point_that_would_spoil_its_neighbour():
+def test_gptq_avoids_zero_points_that_would_carry_into_the_next_field():
     save_file({"layers.0.a.weight": (weight := torch.rand(32, 64))}, "positive.safetensors")
     output = qconvert.quantize("positive.safetensors", layout="gptq", scheme="int4", method="rtn").path
     assert (stored(output)["layers.0.a.qzeros"].view(torch.uint8) == 0xEE).all()
     assert relative_error(qconvert.load_state_dict(output)["layers.0.a.weight"], weight) < 0.05
 
 
-def test_awq_v2_is_quantos_packing_and_autoawqs_layer(wide):
-    output = qconvert.quantize(wide, layout="awq-v2").path
+def test_awq_v2_matches_quanto_and_autoawq(wide_folder):
+    output = qconvert.quantize(wide_folder, layout="awq-v2").path
     ours = {key: stored(output)[f"{DOWN}.{key}"] for key in ("qweight", "scales", "qzeros")}
-    plain = weight_of(qconvert.quantize(wide, layout="awq", group_size=128).path, f"{DOWN}.weight")
+    plain = weight_of(qconvert.quantize(wide_folder, layout="awq", group_size=128).path, f"{DOWN}.weight")
     codes, zeros = reference.unpack(plain.codes, 384, 4), reference.unpack(plain.zero, 3, 4)
     assert torch.equal(ours["qweight"], quanto_v2_packing(codes))
     assert torch.equal(ours["scales"][:3], plain.scale.T) and torch.equal(ours["qzeros"][:3], -(plain.scale * zeros).T)
@@ -259,11 +259,11 @@ def test_comfy_kitchen_decodes_the_comfyui_layout(scheme):
         torch.testing.assert_close(theirs, ours[f"{module}.weight"], rtol=1e-6, atol=0)
 
 
-def test_activations_are_recorded_for_the_layers_that_multiply(source_folder):
+def test_activations_are_recorded_only_for_matmul_layers(source_folder):
     Path("r.toml").write_text('[[override]]\nmatch = "*.down_proj"\nactivations = "none"')
     options = {"scheme": "int8-row", "recipe": "r.toml", "set": "model.embed_tokens=int8-row"}
     report = qconvert.quantize(source_folder, activations="int8", **options)
-    qspecs = {name: record.qspec for name, record in open_quantized(report.path).entries.items() if record.qspec}
+    qspecs = {name: entry.qspec for name, entry in open_quantized(report.path).entries.items() if entry.qspec}
     assert {name.split(".")[-2] for name, qspec in qspecs.items() if not qspec.activations} == {
         "down_proj",
         "embed_tokens",
@@ -275,10 +275,10 @@ def test_activations_are_recorded_for_the_layers_that_multiply(source_folder):
         qconvert.quantize(source_folder, activations="int4")
 
 
-@pytest.mark.parametrize(("kind", "quantize_settings"), [("int8", "int-quantized"), ("fp8", "float-quantized")])
-def test_activations_pick_the_scheme_that_goes_with_them(kind, quantize_settings, source_folder):
+@pytest.mark.parametrize(("kind", "format_name"), [("int8", "int-quantized"), ("fp8", "float-quantized")])
+def test_activations_pick_the_scheme_that_goes_with_them(kind, format_name, source_folder):
     (group,) = config_of(qconvert.quantize(source_folder, layout=CT, activations=kind).path)["config_groups"].values()
-    assert (group["format"], group["input_activations"]["strategy"]) == (quantize_settings, "token")
+    assert (group["format"], group["input_activations"]["strategy"]) == (format_name, "token")
     for asked in (kind, None):
         output = qconvert.quantize(source_folder, f"{asked}", layout="comfyui", scheme=kind, activations=asked).path
         marker = json.loads(bytes(load_file(output)[f"{DOWN}.comfy_quant"]))
@@ -348,7 +348,7 @@ def test_our_own_output_is_repacked_too(first, second, source_folder):
     jsonschema.validate(*(json.loads(file.read_text()) for file in (manifest, ROOT / "formats/manifest.schema.json")))
 
 
-def test_repacking_says_what_narrower_scales_cost(source_folder):
+def test_repacking_reports_the_error_from_narrower_scales(source_folder):
     source = qconvert.quantize(source_folder, scheme="int8-row").path
     report = qconvert.quantize(source, layout="gptq")
     assert 0 < report.error.relative < 2**-11 and "Rounding their scales" in report.notes[-1]
@@ -363,7 +363,7 @@ def test_damage_in_a_quantized_source_is_not_passed_on(name, source_file):
 
 @pytest.mark.parametrize("layout", ["bnb", "compressed-tensors"])
 @pytest.mark.parametrize("kind", ["biogpt", "albert", "electra", "phimoe"])
-def test_heads_and_routers_of_unusual_names_stay_floats_in_transformers(kind, layout):
+def test_heads_and_routers_with_unusual_names_stay_unquantized_in_transformers(kind, layout):
     transformers = require("transformers")
     require("bitsandbytes" if layout == "bnb" else "compressed_tensors")
     sizes = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}

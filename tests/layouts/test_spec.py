@@ -68,8 +68,8 @@ def as_matrix(tensor, view):
     return tensor.reshape(len(tensor), -1) if view == "rows-first" else tensor.reshape(-1, tensor.shape[-1])
 
 
-def ratio(lost, source):
-    return lost / source if source else float(lost > 0)
+def ratio(error_norm, source):
+    return error_norm / source if source else float(error_norm > 0)
 
 
 def assert_refused_with_flip(path, file, position, match=None):
@@ -92,7 +92,7 @@ def test_decoder_gives_the_golden_tensors(case, manifest):
         actual, expected = decoded[name], golden[name].array()
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
         if record.get("rank") or record.get("hadamard"):
-            # The order of a matrix product's sums is free.
+            # A matmul may sum in any order.
             tolerance = 4 * np.finfo(np.float32).eps * np.abs(expected).max()
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)
         else:
@@ -104,8 +104,8 @@ def test_manifest_fits_the_schema(manifest):
     VALIDATOR.validate(manifest)
 
 
-# Wrong in a manifest and in a header alike, each with what the decoder says of it.
-WRONG_DESCRIPTIONS = {
+# Edits that are invalid in both a manifest and a header, each with the decoder's error message.
+INVALID_HEADERS = {
     "higher version": (lambda d: d.update(format_version=d["format_version"] + 1), "format version"),
     "unknown layout": (lambda d: d.update(layout="other"), "unknown layout"),
     "short id": (lambda d: d.update(id="abc"), "conversion id"),
@@ -117,8 +117,8 @@ WRONG_DESCRIPTIONS = {
     "unknown view": (lambda d: quantized(d).update(view="other"), "unknown view"),
     "no parts": (lambda d: quantized(d).update(parts={}), "part of one record"),
 }
-WRONG_MANIFESTS = {
-    **{name: edit for name, (edit, _) in WRONG_DESCRIPTIONS.items()},
+INVALID_MANIFESTS = {
+    **{name: edit for name, (edit, _) in INVALID_HEADERS.items()},
     "folds": lambda m: m.update(folds={}),
     "no error": lambda m: quantized(m).pop("error"),
     "negative norm": lambda m: quantized(m)["error"].update(error_norm=-1),
@@ -126,9 +126,9 @@ WRONG_MANIFESTS = {
 }
 
 
-@pytest.mark.parametrize("fault", WRONG_MANIFESTS)
-def test_wrong_manifest_does_not_fit_the_schema(manifest, fault):
-    WRONG_MANIFESTS[fault](manifest)
+@pytest.mark.parametrize("fault", INVALID_MANIFESTS)
+def test_invalid_manifest_fails_the_schema(manifest, fault):
+    INVALID_MANIFESTS[fault](manifest)
     assert not VALIDATOR.is_valid(manifest)
 
 
@@ -160,22 +160,24 @@ def test_manifest_describes_the_side_files(case, manifest):
     assert manifest["side_files"] == {name: checksum((folder / name).read_bytes()) for name in others}
 
 
-def test_manifest_error_figures(case, manifest):
+def test_manifest_error_metrics(case, manifest):
     source = read_tensors(checkpoint(case, "source"))
     decoded = decode(checkpoint(case, "converted"))
     for name, record in manifest["tensors"].items():
         if record["scheme"] is None:
             continue
         a, b = (as_matrix(tensor, record["view"]) for tensor in (source[name].array(), decoded[name]))
-        source_norm, decoded_norm, lost = (np.linalg.norm(matrix) for matrix in (a, b, a - b))
+        source_norm, decoded_norm, error_norm = (np.linalg.norm(matrix) for matrix in (a, b, a - b))
         rows = list(map(ratio, np.linalg.norm(a - b, axis=1), np.linalg.norm(a, axis=1)))
         expected = {
             "source_norm": source_norm,
             "decoded_norm": decoded_norm,
-            "error_norm": lost,
-            "relative": ratio(lost, source_norm),
-            "snr_db": -20 * math.log10(ratio(lost, source_norm)) if lost else None,
-            "cosine": (a * b).sum() / (source_norm * decoded_norm) if source_norm and decoded_norm else float(not lost),
+            "error_norm": error_norm,
+            "relative": ratio(error_norm, source_norm),
+            "snr_db": -20 * math.log10(ratio(error_norm, source_norm)) if error_norm else None,
+            "cosine": (a * b).sum() / (source_norm * decoded_norm)
+            if source_norm and decoded_norm
+            else float(not error_norm),
             "largest": np.abs(a - b).max(),
             "worst_row_relative": max(rows),
         }
@@ -210,9 +212,9 @@ def test_flipped_byte_across_the_header_is_refused(copy):
             assert_refused_with_flip(copy, file, position)
 
 
-@pytest.mark.parametrize("fault", WRONG_DESCRIPTIONS)
-def test_wrong_description_with_a_right_checksum_is_refused(copy, fault):
-    edit, message = WRONG_DESCRIPTIONS[fault]
+@pytest.mark.parametrize("fault", INVALID_HEADERS)
+def test_invalid_description_with_a_valid_checksum_is_refused(copy, fault):
+    edit, message = INVALID_HEADERS[fault]
     file = weights_files(copy)[0]
     header, start = read_header(file)
     metadata = header["__metadata__"]

@@ -67,7 +67,7 @@ def test_a_gate_is_a_router_where_there_are_experts(neighbour, role):
     assert rule_for(model.tensors["mixer.gate.weight"], model).role == role
 
 
-def test_the_smallest_convolutions_are_kept_while_they_are_a_small_share():
+def test_the_smallest_convolutions_are_kept_up_to_a_small_fraction_of_the_model():
     def kept(*widths):
         model = model_of({f"{i}.conv.weight": (width, width, 3, 3) for i, width in enumerate(widths)})
         return [tensor.shape[0] for tensor in model.tensors.values() if rule_for(tensor, model).kept]
@@ -88,13 +88,13 @@ def test_t5s_wo_is_kept_in_float16(dtype, kept):
 
 
 @pytest.mark.parametrize(("widening", "view"), [((64, 256), "transposed"), ((256, 64), "rows-first")])
-def test_a_square_conv1d_is_told_from_a_linear_by_its_neighbours(widening, view):
+def test_a_square_conv1d_is_detected_from_the_shapes_of_other_layers(widening, view):
     model = model_of({"h.0.mlp.c_fc.weight": widening, "h.0.attn.c_proj.weight": (64, 64)})
     assert view_for(model.tensors["h.0.attn.c_proj.weight"], model) == view
 
 
 @pytest.mark.parametrize(
-    ("forth", "back"),
+    ("up", "down"),
     [
         ("gate_up_proj", "down_proj"),
         ("input_linear.weight", "output_linear.weight"),
@@ -107,9 +107,9 @@ def test_a_square_conv1d_is_told_from_a_linear_by_its_neighbours(widening, view)
     [(48, True, None), (64, True, None), (32, True, None), (48, False, {"text_config": {"hidden_size": 64}})],
 )
 @pytest.mark.parametrize("view", ["columns-last", "transposed"])
-def test_fused_experts_are_quantized_along_their_inputs_also_when_square(forth, back, inner, gated, config, view):
+def test_fused_experts_are_quantized_along_their_inputs_also_when_square(up, down, inner, gated, config, view):
     step = -1 if view == "transposed" else 1
-    sides = {forth: (inner * (1 + gated), 64), back: (64, inner)}
+    sides = {up: (inner * (1 + gated), 64), down: (64, inner)}
     model = model_of({f"0.experts.{name}": (4, *shape[::step]) for name, shape in sides.items()}, config)
     assert {view_for(tensor, model) for tensor in model.tensors.values()} == {view}
 
@@ -146,7 +146,7 @@ def test_kept_matrices_are_quantized_when_named_but_not_by_a_broad_glob():
     assert {"lm_head", "model.embed_tokens"} <= chosen(assignments={"lm_head": "int8-row", "*embed*": "int6"})[0].keys()
 
 
-def test_balance_is_the_default_for_searched_short_blocks():
+def test_balance_is_the_default_for_scale_search_with_small_groups():
     def balanced(**settings):
         return chosen(**settings)[0]["model.layers.0.mlp.up_proj"].column_scale
 
@@ -154,7 +154,7 @@ def test_balance_is_the_default_for_searched_short_blocks():
     assert not (balanced(method="rtn") or balanced(scheme="int8-row") or balanced(balance=False))
 
 
-def test_a_default_group_gives_way_to_one_that_the_layout_can_hold():
+def test_an_invalid_default_group_size_is_replaced_by_a_valid_one():
     qspecs, notes = chosen(layout="awq", extra={"x.0.fc.weight": (64, 96), "x.0.odd.weight": (129, 131)})
     assert {qspec.scheme.block for qspec in qspecs.values()} == {(1, 32)}
     assert "64 does not divide the 96 inputs of x.0.fc.weight" in notes[0]

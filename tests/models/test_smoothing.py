@@ -1,4 +1,4 @@
-"""Folding column scales into the layer before, on transformers' own models of each family."""
+"""Folding column scales into the preceding layer, tested on transformers' model for each architecture."""
 
 import json
 
@@ -51,8 +51,8 @@ def logits(kind, config, weights):
 def folded_only(output, weights):
     converted = open_quantized(output)
     return {
-        name: FoldScales.of(r.fold, converted.vectors, "cpu").apply(weights[name]) if r.fold else weights[name]
-        for name, r in converted.entries.items()
+        name: FoldScales.of(entry.fold, converted.vectors, "cpu").apply(weights[name]) if entry.fold else weights[name]
+        for name, entry in converted.entries.items()
     }
 
 
@@ -78,7 +78,7 @@ def test_folding_alone_leaves_the_logits_unchanged(family, saving):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])
-def test_a_norm_in_bfloat16_takes_its_fold_without_rounding(family):
+def test_folding_into_a_bfloat16_norm_adds_no_rounding_error(family):
     saved_model(family, torch.bfloat16)
     weights, output = load_file("source/model.safetensors"), qconvert.quantize("source", layout="awq").path
     name = "model.layers.0.input_layernorm.weight"
@@ -88,16 +88,16 @@ def test_a_norm_in_bfloat16_takes_its_fold_without_rounding(family):
     torch.testing.assert_close(qconvert.load_state_dict(output)[name], weights[name], rtol=0, atol=1e-6)
 
 
-def test_the_stored_tensors_run_as_they_are_and_match_the_loaders():
-    """What a runtime does: it decodes the stored tensors, and knows nothing of folds."""
+def test_the_stored_tensors_give_the_same_logits_as_load_state_dict():
+    """Like a runtime, dequantize the stored tensors without undoing the folds."""
     kind, config = saved_model("llama")
     converted = open_quantized(qconvert.quantize("source", layout="awq").path)
     stored, weights = load_file(converted.path / "model.safetensors"), {}
-    for name, record in converted.entries.items():
-        parts = {key: stored[part.name] for key, part in record.parts.items()}
+    for name, entry in converted.entries.items():
+        parts = {key: stored[part.name] for key, part in entry.parts.items()}
         weights[name] = (
-            converted.layout.codec.read(record.qspec, parts, reference).decode(reference)
-            if record.qspec
+            converted.layout.codec.read(entry.qspec, parts, reference).decode(reference)
+            if entry.qspec
             else parts["data"]
         )
     assert (
@@ -108,7 +108,7 @@ def test_the_stored_tensors_run_as_they_are_and_match_the_loaders():
 
 def folded_names(source, **options):
     report = qconvert.quantize(source, layout="awq", **options)
-    return {name for name, record in open_quantized(report.path).entries.items() if record.fold}, " ".join(report.notes)
+    return {name for name, entry in open_quantized(report.path).entries.items() if entry.fold}, " ".join(report.notes)
 
 
 def test_an_unknown_architecture_is_not_folded(source_folder):
@@ -117,7 +117,7 @@ def test_an_unknown_architecture_is_not_folded(source_folder):
     assert not names and "fold scales into novel" in notes
 
 
-def test_a_lone_file_is_not_folded_since_it_may_be_one_shard(source_folder):
+def test_a_single_file_is_not_folded_since_it_may_be_one_shard(source_folder):
     names, notes = folded_names(source_folder / "model-00002-of-00003.safetensors")
     assert not names and "whole folder" in notes
 

@@ -37,7 +37,7 @@ def schemes(report):
     return {t.name.split(".")[-2]: t.scheme for t in report.tensors if t.name.startswith("model.layers.0.")}
 
 
-def test_options_overrides_and_a_table_of_ones_own(source_file):
+def test_options_overrides_and_a_custom_lookup_table(source_file):
     report = qconvert.quantize(source_file, recipe=recipe(RECIPE))
     assert (
         schemes(report).items()
@@ -60,22 +60,22 @@ def test_flags_win_over_the_file(source_file):
 
 
 @pytest.mark.parametrize("text", ["target_bits = 3.7", "group_size = 32"])
-def test_a_scheme_flag_sets_aside_what_contradicts_it(text, source_file):
+def test_a_scheme_flag_clears_conflicting_recipe_options(text, source_file):
     report = qconvert.quantize(source_file, recipe=recipe(text), scheme="int8-row", dry_run=True)
     assert {tensor.scheme for tensor in report.quantized} == {"int8-row"}
 
 
-def test_a_recipe_survives_being_written():
+def test_a_recipe_round_trips_through_toml():
     first = Recipe.read(recipe(RECIPE.replace("*.q_proj", 'é\\"\\\\😀')))
     assert Recipe.read(recipe(first.to_toml())) == first
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_recipe_as_windows_saves_it(encoding):
+def test_a_recipe_in_a_windows_encoding(encoding):
     assert Recipe.read(recipe(RECIPE, encoding=encoding, newline="\r\n")) == Recipe.read(recipe(RECIPE))
 
 
-def test_writing_a_recipe_replaces_nothing_unasked(source_file):
+def test_writing_a_recipe_does_not_overwrite_a_file(source_file):
     with pytest.raises(qconvert.QConvertError, match="exists"):
         qconvert.quantize(source_file, dry_run=True, write_recipe=recipe(RECIPE))
     assert Path("recipe.toml").read_text() == RECIPE
@@ -109,7 +109,7 @@ def test_stochastic_rounding_follows_its_seed(source_file):
         ("[tables.nf4]\nvalues = [-1, 0, 1]", "name must be new"),
     ],
 )
-def test_a_wrong_recipe(text, message):
+def test_an_invalid_recipe(text, message):
     with pytest.raises(qconvert.QConvertError, match=f"recipe.toml .*{message}"):
         Recipe.read(recipe(text))
 

@@ -16,7 +16,7 @@ from tests.support.subprocesses import GPTQMODEL, logits_with, stock_results, ti
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 CT = "compressed-tensors"
 
-# How each layout is run as exactly as its loader allows, and how far off the logits may then be.
+# For each layout, the most precise settings of its loader, and the tolerance on the logits.
 EXACT = {
     "bnb": ({"overrides": {"bnb_4bit_compute_dtype": "float32"}}, 1e-4),
     CT: ({}, 1e-4),
@@ -25,7 +25,7 @@ EXACT = {
 }
 # Rounding to four bits moves these models' logits by 0.1 to 0.4, and a misread file by more.
 BFLOAT16 = {"dtype": "bfloat16", "within": 0.025}
-ROUNDED_INPUTS = {"within": 0.04}
+QUANTIZED_ACTIVATIONS = {"within": 0.04}
 
 CASES = {}
 
@@ -42,7 +42,7 @@ for layout in EXACT:
 for scheme in ("nf4", "fp4", "nf4-f32", "fp4-f32", "nf4:128"):
     case("bnb", scheme=scheme)
 for scheme in ("int8-row", "int8-global"):
-    case("bnb", run=ROUNDED_INPUTS, scheme=scheme)
+    case("bnb", run=QUANTIZED_ACTIVATIONS, scheme=scheme)
 case("bnb", "gpt2")
 case("bnb", "qwen3_moe", BFLOAT16)
 case("bnb", run={"within": 0.005}, rank=4)  # the adapter runs in bfloat16
@@ -54,7 +54,7 @@ for scheme in ("int8-row", "fp8", "fp8:tensor", "fp8-block"):
     case(CT, scheme=scheme)
 for scheme in ("nvfp4", "mxfp4"):
     case(CT, run=BFLOAT16, scheme=scheme)
-case(CT, run=ROUNDED_INPUTS, activations="int8")
+case(CT, run=QUANTIZED_ACTIVATIONS, activations="int8")
 for scheme in ("fp8", "fp8:tensor", "fp8-block"):
     case(CT, run={"within": 0.1}, scheme=scheme, activations="fp8")
 case(CT, set={"*.down_proj": "fp8", "model.layers.0.self_attn": "int8"})
@@ -96,7 +96,7 @@ def stock(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.hub] * (CASES[n][1] == SMOL)) for n in CASES])
-def test_stock_transformers_gives_the_logits_of_our_own_decode(name, stock):
+def test_stock_transformers_matches_the_logits_of_load_state_dict(name, stock):
     layout, _, options, run = CASES[name]
     peers = {"bnb": "bitsandbytes", CT: "compressed_tensors"}
     if not (importlib.util.find_spec(peers[layout]) if layout in peers else GPTQMODEL.is_dir()):
