@@ -1,4 +1,4 @@
-"""`dequantize`: back to an ordinary checkpoint, with the source's shards, names and shapes."""
+"""`dequantize`: write an unquantized checkpoint with the original shards, tensor names and shapes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -38,56 +38,56 @@ def dequantize(
         raise QConvertError(f"There is no dtype '{dtype}'. Choose from: {', '.join(DTYPE_NAMES)}.")
     with explained_os_errors():
         if is_pipeline(src := locate(src)):
-            each = partial(dequantize, dtype=dtype, device=device, progress=progress)
-            return dequantize_pipeline(src, output, overwrite, each)
-        converted = open_quantized(src)
-        converted.require_intact()
-        is_folder = converted.path.is_dir()
-        name = converted.path.resolve().name if is_folder else converted.path.stem
+            dequantize_component = partial(dequantize, dtype=dtype, device=device, progress=progress)
+            return dequantize_pipeline(src, output, overwrite, dequantize_component)
+        checkpoint = open_quantized(src)
+        checkpoint.require_intact()
+        is_folder = checkpoint.path.is_dir()
+        name = checkpoint.path.resolve().name if is_folder else checkpoint.path.stem
         destination = Destination.choose(output, f"{name}.dequantized", is_folder)
-        files = list(map(Path, converted.shard_names)) or [SINGLE_FILE]
+        files = list(map(Path, checkpoint.shard_names)) or [SINGLE_FILE]
 
         specs: dict[Path, list[TensorSpec]] = {file: [] for file in files}
-        for entry in converted.entries.values():
+        for entry in checkpoint.entries.values():
             cast = DTYPE_NAMES[dtype] if dtype and entry.source.dtype in FLOAT_DTYPES else entry.source.dtype
             specs[files[entry.shard]].append(replace(entry.source, dtype=cast))
-        written = _rewritten_files(converted, specs, dtype) if is_folder else {}
+        written = _rewritten_files(checkpoint, specs, dtype) if is_folder else {}
         targets: dict[str, TensorLocation] = {}
         for file, header in zip(
-            files, converted.third_party.shards if converted.third_party else converted.headers, strict=True
+            files, checkpoint.third_party.shards if checkpoint.third_party else checkpoint.headers, strict=True
         ):
             metadata = copied_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
-            written[file], placed = build_header(file, specs[file], metadata)
-            targets |= placed
-        dropped = [*map(str, written), *converted.own_files]
-        dropped += [header.file.relative_to(converted.path).as_posix() for header in converted.headers if is_folder]
-        copied = folder.side_files(converted.path, dropped)[0] if is_folder else []
+            written[file], locations = build_header(file, specs[file], metadata)
+            targets |= locations
+        dropped = [*map(str, written), *checkpoint.own_files]
+        dropped += [header.file.relative_to(checkpoint.path).as_posix() for header in checkpoint.headers if is_folder]
+        copied = folder.side_files(checkpoint.path, dropped)[0] if is_folder else []
 
-        inputs, nbytes = converted.input_files(copied), sum(target.nbytes for target in targets.values())
+        inputs, nbytes = checkpoint.input_files(copied), sum(target.nbytes for target in targets.values())
         with Output(destination, inputs, [*map(str, written), *copied], nbytes, overwrite).staged() as staging:
-            _write_tensors(converted, targets, staging, device, progress)
+            _write_tensors(checkpoint, targets, staging, device, progress)
             for file, data in written.items():
                 staging.write(file, data)
             for name in copied:
-                staging.copy_file(converted.path / name, Path(name))
-        notes = [problem.message for problem in converted.side_file_problems()]
+                staging.copy_file(checkpoint.path / name, Path(name))
+        notes = [problem.message for problem in checkpoint.side_file_problems()]
 
-    tensors = [TensorReport(targets[name], r.role, targets[name].nbytes) for name, r in converted.entries.items()]
+    tensors = [TensorReport(targets[name], r.role, targets[name].nbytes) for name, r in checkpoint.entries.items()]
     return Report(path=destination.path, layout=None, tensors=tensors, notes=notes)
 
 
 def _rewritten_files(
-    converted: QuantizedCheckpoint, specs: Mapping[Path, Sequence[TensorSpec]], dtype: str | None
+    checkpoint: QuantizedCheckpoint, specs: Mapping[Path, Sequence[TensorSpec]], dtype: str | None
 ) -> dict[Path, bytes]:
-    """A folder's index and config, as they are for ordinary weights."""
+    """The contents of a folder's index and config for the dequantized weights."""
     written = {}
-    names = converted.manifest_json["side_files"] if converted.manifest_json else folder.list_files(converted.path)
+    names = checkpoint.manifest_json["side_files"] if checkpoint.manifest_json else folder.list_files(checkpoint.path)
     indexes = [name for name in names if folder.is_index(name) and "/" not in name]
-    if converted.third_party:
-        indexes = [converted.third_party.index] if converted.third_party.index else []
+    if checkpoint.third_party:
+        indexes = [checkpoint.third_party.index] if checkpoint.third_party.index else []
     if indexes or len(specs) > 1:
         written[Path(indexes[0] if indexes else folder.STANDARD_WEIGHT_FILES[0])] = folder.index_bytes(specs)
-    if (config := read_config(converted.path)) is not None:
+    if (config := read_config(checkpoint.path)) is not None:
         config = unquantized(config)
         written[Path(CONFIG)] = json_bytes(
             config | {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in config}
@@ -96,7 +96,7 @@ def _rewritten_files(
 
 
 def _write_tensors(
-    converted: QuantizedCheckpoint,
+    checkpoint: QuantizedCheckpoint,
     targets: Mapping[str, TensorLocation],
     staging: Staging,
     device: str,
@@ -106,17 +106,17 @@ def _write_tensors(
     from qconvert.readers.tensors import TensorReader
     from qconvert.weights.quantized import TORCH_DTYPES
 
-    reader = TensorReader(converted, opened)
+    reader = TensorReader(checkpoint, opened)
 
     def write(entry: ManifestEntry) -> None:
         target = targets[entry.name]
         if entry.copied and target.dtype == entry.source.dtype:
-            checksum = staging.copy(converted.parts[entry.name][KEPT_PART], target)
-            if problem := converted.checksum_problem(entry, KEPT_PART, checksum):
+            checksum = staging.copy(checkpoint.parts[entry.name][KEPT_PART], target)
+            if problem := checkpoint.checksum_problem(entry, KEPT_PART, checksum):
                 raise IntegrityError(problem.message)
         else:
             with staging.writing(target.file, target.offset) as sink:
                 opened.store(reader.tensor(entry, TORCH_DTYPES[target.dtype]), sink)
 
     with Scheduler(sum(target.nbytes for target in targets.values()), progress) as scheduler:
-        scheduler.start(write, converted.entries.values(), lambda entry: targets[entry.name].nbytes, opened.threads)()
+        scheduler.start(write, checkpoint.entries.values(), lambda entry: targets[entry.name].nbytes, opened.threads)()

@@ -1,4 +1,4 @@
-"""`inspect`: what a checkpoint holds, from its headers alone. Free of torch."""
+"""`inspect`: list what a checkpoint holds, from its headers alone. Does not import torch."""
 
 from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.source import PathLike, locate, open_checkpoint
@@ -15,17 +15,17 @@ def inspect_checkpoint(path: PathLike) -> Report:
         if is_pipeline(path := locate(path)):
             return inspect_pipeline(path, inspect_checkpoint)
         try:
-            converted = open_quantized(path)
+            checkpoint = open_quantized(path)
         except NotQuantizedError:
             return _as_stored(path, [])
         except UnreadableError as error:
             return _as_stored(path, [f"{error} Its tensors are listed as they are stored."])
-    converted.require_intact()
-    tensors = [converted.tensor_report(r, converted.recorded_error(name)) for name, r in converted.entries.items()]
-    notes = [] if converted.manifest_json else ["There is no manifest, so the measured errors are not known."]
-    if converted.third_party:
+    checkpoint.require_intact()
+    tensors = [checkpoint.tensor_report(r, checkpoint.recorded_error(name)) for name, r in checkpoint.entries.items()]
+    notes = [] if checkpoint.manifest_json else ["There is no manifest, so the measured errors are not known."]
+    if checkpoint.third_party:
         notes = ["Another tool wrote it. `qconvert verify` measures its errors against the original."]
-    return Report(path=converted.path, layout=converted.layout.name, tensors=tensors, notes=notes)
+    return Report(path=checkpoint.path, layout=checkpoint.layout.name, tensors=tensors, notes=notes)
 
 
 def _as_stored(path: PathLike, notes: list[str]) -> Report:

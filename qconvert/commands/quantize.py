@@ -60,10 +60,10 @@ def quantize(
 
     A source that is already quantized keeps its codes where the layout can hold them.
 
-    The keywords are the flags of `qconvert quantize`. One that is None takes its value from the recipe
-    file, or else its default: the layout's usual scheme (nf4), the method "search", the layout "native".
+    The keywords are the flags of `qconvert quantize`. A keyword that is None takes its value from the recipe
+    file, or else its default: the layout's default scheme (nf4), the method "search", the layout "native".
     `calibration` may also be batches of inputs, and `model` the module that takes them, which is left unchanged.
-    `progress` is called with the bytes done and the bytes in all. Raises QConvertError on bad input.
+    `progress` is called with the bytes done and the total bytes. Raises QConvertError on bad input.
     """
     started = time.perf_counter()
     with explained_os_errors():
@@ -82,7 +82,6 @@ def quantize(
         recipe_file = None if write_recipe is None else Path(write_recipe)
         options = QuantizeOptions(merged, inputs, limit, dry_run, recipe_file, resume, overwrite)
         with open_run(device, ray, progress) as run:
-            report = (quantize_pipeline if is_pipeline(src := locate(src)) else quantize_model)(
-                src, output, options, run
-            )
+            convert = quantize_pipeline if is_pipeline(src := locate(src)) else quantize_model
+            report = convert(src, output, options, run)
     return replace(report, seconds=time.perf_counter() - started)

@@ -35,23 +35,22 @@ def verify(
 ) -> VerifyReport:
     """Check a checkpoint that any tool quantized, and with `original` measure every tensor against its source.
 
-    What is wrong with the checkpoint is in the result's `problems`, and makes `ok` false. `max_error`
-    replaces the schemes' own limits on a tensor's relative error. With the file `text` both models are
-    run, and `max_kl` limits their divergence. `report` names an HTML page to write. Raises QConvertError
-    on bad input.
+    Failures are listed in the result's `problems`, and make `ok` false. `max_error` replaces each scheme's limit on
+    a tensor's relative error. With the file `text`, both models are run on it, and `max_kl` limits their KL
+    divergence. `report` names an HTML page to write. Raises QConvertError on bad input.
     """
     _check_options(original, max_error, text, max_kl)
     with explained_os_errors(), open_run(device, ray, progress) as run:
         if report is not None:
             page.check_file(Path(report))
         options = VerifyOptions(max_error, None if text is None else Path(text), max_kl, histograms=report is not None)
-        each = partial(verify_model, options=options, run=run)
+        verify_one = partial(verify_model, options=options, run=run)
         if not was_pipeline(path := locate(path)):
-            result = each(path, original)
+            result = verify_one(path, original)
         elif text is not None:
             raise QConvertError(f"--text runs language models, and {path} is a pipeline.")
         else:
-            result = verify_pipeline(path, None if original is None else locate(original), each)
+            result = verify_pipeline(path, None if original is None else locate(original), verify_one)
         if report is not None:
             page.write(Path(report), page.render(result))
     return result

@@ -1,4 +1,4 @@
-"""Rounding and writing a block's tensors, for the inputs that they meet."""
+"""Calibrated quantization: quantizing and writing the model block by block, using activation statistics."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,12 +16,12 @@ from qconvert.calibration.runner import SequentialRunner
 from qconvert.containers.files import new_checksum
 from qconvert.convert.converter import TensorConverter
 from qconvert.convert.matrices import finite_matrix
-from qconvert.convert.prepass import vectors_of
+from qconvert.convert.prepass import smoothing_vectors
 from qconvert.convert.resume import JournalStep, ResumeState
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.awq import Consumer, HeadSharing
-from qconvert.methods.gptq import Unsolvable
+from qconvert.methods.gptq import SingularHessianError
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import calibrated_scales, quantize_matrix
 from qconvert.models.smoothing import SmoothingGroup
@@ -30,7 +30,6 @@ from qconvert.planning.plan import Plan
 from qconvert.planning.repacking import REPACK
 from qconvert.weights.measure import decoded_matrix, measure
 from qconvert.weights.transform import InputTransform
-from qconvert.weights.views import FoldScales
 
 _UNSEEN = "no usable calibration input reached it, so it was rounded without"
 _UNUSED = "calibration moved it too far from the original, so it was not used"
@@ -53,7 +52,7 @@ def calibrate(
 
 
 def _fingerprint(calls: Sequence[Call]) -> dict[str, str]:
-    """Checksums of the model's inputs and of its classes. Its weights are the source's."""
+    """Checksums of the model's inputs and module classes. The weights are checked with the source."""
     data, model = new_checksum(), new_checksum()
     for path, leaf in tree_flatten_with_path([(call.arguments, call.keywords) for call in calls])[0]:
         if isinstance(leaf, Tensor):
@@ -105,7 +104,7 @@ class _Calibrator:
         if not self.drift or self._groups(pending):
             sample = pairs[:: max(1, len(pairs) // _BATCHES_FOR_SCALES)] if self.drift else pairs
             found = collect_hessians(block, sample, pending, staged=False)
-            self._fold(found, pending)
+            self._refit_folded_scales(found, pending)
             found = None if self.drift else found
         while pending and (found := found or collect_hessians(block, pairs, pending, staged=bool(self.drift))):
             while found:
@@ -118,15 +117,15 @@ class _Calibrator:
         self._used.update(job.entry.fold.vectors if job.entry.fold else ())
 
     def _as_stored(self, job: TensorJob) -> Tensor:
-        """A written tensor, decoded. Solved and resumed blocks both go on from this, and so agree to the bit."""
-        device, converter, fold = self._device, self._converter, job.entry.fold
+        """Read a written tensor back and decode it. Fresh and resumed runs both continue from this, bit for bit."""
+        device, converter = self._device, self._converter
         parts = {key: device.load(converter.staging.location(target))[0] for key, target in job.outputs.items()}
         with device.computing(job.entry.name) as kernels:
             weight = converter.target.codec.read_with_low_rank(job.qspec, parts, kernels)
-            rescaling = FoldScales.of(fold, converter.vectors, device.torch) if fold else None
-            return decoded_matrix(weight, rescaling, kernels)
+            return decoded_matrix(weight, converter.fold(job), kernels)
 
     def _groups(self, pending: dict[str, TensorJob]) -> list[SmoothingGroup]:
+        """The smoothing groups whose consumers are all pending, and whose vectors can still change."""
         return [
             group
             for group in self._plan.smoothing.groups
@@ -138,8 +137,8 @@ class _Calibrator:
         tensor, checksum = self._device.load(job.source)
         return finite_matrix(tensor, job.source, job.entry.view), checksum
 
-    def _fold(self, found: dict[str, list[ActivationStats]], pending: dict[str, TensorJob]) -> None:
-        """Choose again, now with data, the column scales that are folded within this block."""
+    def _refit_folded_scales(self, found: dict[str, list[ActivationStats]], pending: dict[str, TensorJob]) -> None:
+        """Recompute this block's folded column scales from the activation statistics."""
         device, vectors = self._device, self._converter.vectors
         groups = [group for group in self._groups(pending) if any(map(found.get, group.consumers))]
         for group in groups:
@@ -148,8 +147,8 @@ class _Calibrator:
             balance = torch.frombuffer(bytearray(vectors[group.columns_vector]), dtype=torch.float32).to(device.torch)
             sharing = HeadSharing(group.repeats, group.head_size)
             scales = calibrated_scales(jobs[0].choice.method, consumers, balance, sharing, device.kernels)
-            own = scales.view(-1, group.repeats, group.head_size)[:, 0].reshape(-1).cpu()
-            vectors.update(vectors_of(group, own, self._plan, device))
+            producer_scales = scales.view(-1, group.repeats, group.head_size)[:, 0].reshape(-1).cpu()
+            vectors.update(smoothing_vectors(group, producer_scales, self._plan, device))
 
     def _attempts(self, method: str, options: MethodOptions) -> Iterator[tuple[str, MethodOptions, str | None]]:
         """Methods and options to try in turn, from the most accurate to the safest, each with a note for the user."""
@@ -167,21 +166,20 @@ class _Calibrator:
         converter.fix_shared_scale(self._plan.scale_sets.get(entry.name, ()))
         source, checksum = self._matrix(job)
         with self._device.computing(entry.name) as kernels:
-            fold = FoldScales.of(entry.fold, converter.vectors, source.device) if entry.fold else None
+            fold = converter.fold(job)
             matrix, data_free = fold.apply(source) if fold else source, converter.method_options(job)
-            stats = [one.transformed(InputTransform(fold.columns), fold.rows) for one in inputs] if fold else inputs
+            stats = [s.transformed(InputTransform(fold.columns), fold.rows) for s in inputs] if fold else inputs
             attempts = list(self._attempts(job.choice.method, replace(data_free, stats=stats))) if inputs else []
-            attempts.append(
-                (DEFAULT_METHOD, replace(data_free, optional_low_rank=True), _UNUSED if inputs else _UNSEEN)
-            )
+            note = _UNUSED if inputs else _UNSEEN
+            attempts.append((DEFAULT_METHOD, replace(data_free, optional_low_rank=True), note))
             for method, options, fallback in attempts:  # noqa: B007
-                with suppress(Unsolvable):
+                with suppress(SingularHessianError):
                     weight = quantize_matrix(matrix, job.qspec, method, kernels, options)
                     decoded = decoded_matrix(weight, fold, kernels)
                     if (found := measure(source, decoded, weight, fold, entry.rounding, kernels)).acceptable:
                         break
             converter.require_correct(found, [source], job)
-            if sum(one.rows.stop - one.rows.start for one in inputs) < len(source):
+            if sum(s.rows.stop - s.rows.start for s in inputs) < len(source):
                 fallback = fallback or _PARTLY_SEEN
             error = output_error(source, decoded, inputs) if inputs else None
             parts = converter.parts(weight, entry.name, kernels)

@@ -1,4 +1,4 @@
-"""The passes over a matrix that is never whole in memory, and placing each chunk's parts among the others'."""
+"""Quantizing a matrix that does not fit in memory, one chunk of rows at a time."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -8,21 +8,21 @@ from torch import Tensor
 
 from qconvert.containers.files import Sink
 from qconvert.containers.safetensors import TensorLocation
-from qconvert.convert.matrices import Chunks, numbered
+from qconvert.convert.matrices import Chunks, with_row_slices
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import shape_of, to_blocks
 from qconvert.methods import METHODS
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.pipeline import data_free_transform, quantize_matrix
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
-from qconvert.weights.measure import RowFigures, row_figures
+from qconvert.weights.measure import RowStats, row_stats
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.views import FoldScales
 
 
 def quantize_chunks(
     chunks: Chunks, fold: FoldScales | None, kernels: Kernels, options: MethodOptions
-) -> Iterator[tuple[QuantizedWeight, RowFigures]]:
+) -> Iterator[tuple[QuantizedWeight, RowStats]]:
     """Quantize and measure each chunk. The transform, and any scales that span all rows, are fitted first."""
     qspec, scheme, method = chunks.job.qspec, chunks.job.qspec.scheme, chunks.job.choice.method
     transform = data_free_transform(chunks, qspec, kernels)
@@ -33,7 +33,7 @@ def quantize_chunks(
     shared, ranges = None, None
     spans_rows = scheme.block[0] == WHOLE
     if spans_rows or (options.outer is None and isinstance(scheme.scale, Scheme) and scheme.scale.block[0] == WHOLE):
-        matrices = ((rows, transform.apply(folded(rows, chunk))) for rows, chunk in numbered(chunks))
+        matrices = ((rows, transform.apply(folded(rows, chunk))) for rows, chunk in with_row_slices(chunks))
         sample, extremes = _sample(matrices, chunks, kernels)
         fitted = METHODS[method].quantize(sample, qspec, kernels, options)
         del sample
@@ -42,57 +42,58 @@ def quantize_chunks(
         elif isinstance(fitted.scale, QuantizedWeight):
             options = replace(options, outer=fitted.scale.scales(kernels))
 
-    for rows, chunk in numbered(chunks):
-        # A row's random numbers depend on `seed ^ row`, so chunks of 2^n rows draw those of the whole matrix.
+    for rows, chunk in with_row_slices(chunks):
+        # A row's random numbers depend on `seed ^ row`, so chunks of 2^n rows get the same ones as the whole matrix.
         seed = None if options.seed is None else (options.seed ^ rows.start) % 2**31
         if shared is None:
             weight = quantize_matrix(
                 folded(rows, chunk), qspec, method, kernels, replace(options, seed=seed), transform
             )
         else:
-            weight = _under(shared, transform.apply(folded(rows, chunk)), qspec, seed, kernels)
-        yield weight, row_figures(chunk, weight, fold.of_rows(rows) if fold else None, kernels, ranges)
+            weight = _quantize_with_scales(shared, transform.apply(folded(rows, chunk)), qspec, seed, kernels)
+        yield weight, row_stats(chunk, weight, fold.of_rows(rows) if fold else None, kernels, ranges)
 
 
 def _sample(
     matrices: Iterable[tuple[slice, Tensor]], chunks: Chunks, kernels: Kernels
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Rows to fit scales on that span all rows, and the range of each column of blocks.
+    """A sample of rows for fitting scales that span all rows, and the minimum and maximum of each block.
 
-    Two added rows hold those ranges, so plain scales come out exactly as for the whole matrix.
+    Two extra rows hold those extremes, so min-max scales come out exactly as for the whole matrix.
     """
     qspec = chunks.job.qspec
     stride, width = ceil_div(2 * qspec.shape[0], chunks.rows), qspec.scheme.block_for(qspec.shape)[1]
-    tall = replace(qspec.scheme, block=(WHOLE, width))
+    all_rows = replace(qspec.scheme, block=(WHOLE, width))
     extremes = torch.zeros(2, qspec.shape[1], dtype=torch.float32, device=chunks.device.torch)
     low, high = extremes[:, ::width]
     picked = [extremes]
     for rows, matrix in matrices:
-        least, greatest = kernels.ranges(to_blocks(matrix, tall))
+        least, greatest = kernels.ranges(to_blocks(matrix, all_rows))
         low.clamp_(max=least), high.clamp_(min=greatest)
         picked.append(matrix[-rows.start % stride :: stride].to(torch.float32, copy=True))
     return torch.cat(picked), (low.contiguous(), high.contiguous())
 
 
-def _under(
+def _quantize_with_scales(
     shared: QuantizedWeight, matrix: Tensor, qspec: QuantSpec, seed: int | None, kernels: Kernels
 ) -> QuantizedWeight:
+    """Quantize a chunk with the scales and zero points of `shared`."""
     scales = shared.scales(kernels)
     zero = None if shared.zero is None else kernels.unpack(shared.zero, scales.shape[1], qspec.scheme.grid.bits)
     return replace(shared, shape=shape_of(matrix), codes=kernels.encode(matrix, qspec.scheme, scales, zero, seed))
 
 
 class ChunkJoiner:
-    """Joins a part of each chunk into the whole matrix's part, along the axis on which it is shorter.
+    """Concatenates each chunk's stored part, such as its codes or scales, into the part of the whole matrix.
 
-    That is the first axis, or the second in layouts that transpose. A part that all rows share is not shorter.
+    The axis is the first, or the second in layouts that transpose. A part that all rows share is written as it is.
     """
 
     def __init__(self, target: TensorLocation) -> None:
         self._target, self._filled = target, 0
 
     def place(self, part: Tensor, sink: Sink) -> Sink:
-        """Where the next chunk's part goes, given the sink of the whole."""
+        """The sink for the next chunk's part, given the sink for the whole part."""
         target = self._target
         if part.shape == target.shape:
             return sink

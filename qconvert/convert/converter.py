@@ -1,4 +1,4 @@
-"""The work of a conversion that needs torch: one job from source bytes to output bytes."""
+"""Converting one tensor: read it, quantize it, check its error and write it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST
 from qconvert.checkpoint.staging import StagedFiles
 from qconvert.containers.files import checksum, stream
 from qconvert.convert.chunked import ChunkJoiner, quantize_chunks
-from qconvert.convert.matrices import Chunks, finite_matrix, within_memory
+from qconvert.convert.matrices import Chunks, finite_matrix, retry_on_oom
 from qconvert.convert.shared_scales import shared_scale
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels
@@ -24,12 +24,12 @@ from qconvert.planning.repacking import REPACK
 from qconvert.runtime.device import Device
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.targets import Target
-from qconvert.weights.measure import Measurement, error_between, row_figures, summarize_rows
+from qconvert.weights.measure import Measurement, error_between, row_stats, summarize_rows
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
 from qconvert.weights.views import FoldScales
 
 _SCALE_ROUNDING = 2.0**-8
-"""The most that repacking may lose, where a layout stores scales in a narrower float."""
+"""The largest relative error of repacking, which arises when a layout stores scales in a narrower float."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,13 @@ class TensorConverter:
             self.outer_scales.update({job.entry.name: scale for job in scale_set})
 
     def convert(self, job: TensorJob) -> TensorResult:
-        return within_memory(job, self.device, partial(self._whole, job), self._chunked)
+        return retry_on_oom(job, self.device, partial(self._whole, job), self._chunked)
 
     def _whole(self, job: TensorJob) -> TensorResult:
         return self.write(job, *(self._repacked(job) if job.choice.method == REPACK else self._converted(job)))
+
+    def fold(self, job: TensorJob) -> FoldScales | None:
+        return FoldScales.of(job.entry.fold, self.vectors, self.device.torch) if job.entry.fold else None
 
     def method_options(self, job: TensorJob) -> MethodOptions:
         scale = self.outer_scales.get(job.entry.name)
@@ -79,7 +82,7 @@ class TensorConverter:
     def _converted(self, job: TensorJob) -> tuple[dict[str, Tensor], str, ErrorMetrics | None]:
         entry, (tensor, source_checksum) = job.entry, self.device.load(job.source)
         with self.device.computing(entry.name) as kernels:
-            fold = FoldScales.of(entry.fold, self.vectors, tensor.device) if entry.fold else None
+            fold = self.fold(job)
             if entry.qspec is None:
                 stored = (fold.apply(tensor) if fold else tensor).to(TORCH_DTYPES[entry.source.dtype])
                 if not torch.equal(stored.isfinite(), tensor.isfinite()):
@@ -91,30 +94,30 @@ class TensorConverter:
             folded = fold.apply(source) if fold else source
             weight = quantize_matrix(folded, entry.qspec, job.choice.method, kernels, self.method_options(job))
             del folded
-            found = summarize_rows([row_figures(source, weight, fold, kernels)], weight.scheme, entry.rounding)
+            found = summarize_rows([row_stats(source, weight, fold, kernels)], weight.scheme, entry.rounding)
             self.require_correct(found, [source], job)
             return self.parts(weight, entry.name, kernels), source_checksum, found.error
 
     def _chunked(self, chunks: Chunks, kernels: Kernels) -> TensorResult:
         job, entry, staging = chunks.job, chunks.job.entry, self.staging
-        fold = FoldScales.of(entry.fold, self.vectors, self.device.torch) if entry.fold else None
+        fold = self.fold(job)
         constants = self.target.codec.constants(entry, job.qspec)
         joiners = {key: ChunkJoiner(target) for key, target in job.outputs.items() if key not in constants}
-        figures = []
+        stats = []
         for weight, measured in quantize_chunks(chunks, fold, kernels, self.method_options(job)):
-            figures.append(measured)
+            stats.append(measured)
             parts = self.parts(weight, entry.name, kernels)
             for key, joiner in joiners.items():
                 part, target = parts.pop(key), job.outputs[key]
                 assert (part.dtype, part.is_contiguous()) == (TORCH_DTYPES[target.dtype], True)
                 with staging.writing(target.file, target.offset) as sink:
                     self.device.store(part, joiner.place(part, sink))
-        found = summarize_rows(figures, job.qspec.scheme, entry.rounding)
+        found = summarize_rows(stats, job.qspec.scheme, entry.rounding)
         self.require_correct(found, chunks, job)
         for key, constant in constants.items():
             with staging.writing(job.outputs[key].file, job.outputs[key].offset) as sink:
                 sink(0, memoryview(constant.data))
-        # Neither the source nor the parts went by in the order of their bytes, so both are read again to be hashed.
+        # Chunks are not read or written in byte order, so the checksums need a second read.
         checksums = {key: stream(staging.location(target)) for key, target in job.outputs.items()}
         return job.finished(stream(job.source), checksums, found.error)
 
@@ -130,7 +133,7 @@ class TensorConverter:
             return self.parts(weight, job.entry.name, kernels), source_checksum, error
 
     def require_correct(self, measured: Measurement, source: Iterable[Tensor], job: TensorJob) -> None:
-        """Refuse a result that is worse than rounding can explain, which means that a scale was out of range."""
+        """Raise if the error is larger than rounding can explain, which means that a scale was out of range."""
         if measured.rounded_correctly:
             return
         name, scheme, error = job.entry.name, job.qspec.scheme, measured.error.relative
@@ -141,7 +144,7 @@ class TensorConverter:
         peak = max(chunk.abs().max().item() for chunk in source)
         other = "" if self.target.stores_transforms else "Use --layout native, or "
         raise QConvertError(
-            f"{name} would come out with {fault}. Its values reach {peak:.3g}, which {storage} scales cannot hold. "
+            f"{name} would have {fault}. Its values reach {peak:.3g}, which {storage} scales cannot hold. "
             f"{other}--skip '{name}'."
         )
 

@@ -1,4 +1,4 @@
-"""Reading the matrix of a job: whole where it fits, and else in chunks of rows."""
+"""Reading a job's matrix, whole if it fits in memory and otherwise in chunks of rows."""
 
 import math
 import traceback
@@ -28,19 +28,19 @@ def finite_matrix(tensor: Tensor, source: TensorLocation, view: str) -> Tensor:
     if not _is_finite(matrix):
         raise _not_finite([matrix], source)
     if tensor.dtype == torch.float64:
-        _require_visible(_peak(tensor), source)
+        _require_no_underflow(_absmax(tensor), source)
     return matrix
 
 
-def _peak(tensor: Tensor) -> float:
+def _absmax(tensor: Tensor) -> float:
     return max(abs(end.item()) for end in torch.aminmax(tensor))
 
 
-def _require_visible(peak: float, source: TensorLocation) -> None:
-    """A float64 tensor is quantized, and measured, as float32. One that vanishes there would pass for zeros."""
-    if 0 < peak < torch.finfo(torch.float32).tiny:
+def _require_no_underflow(absmax: float, source: TensorLocation) -> None:
+    """A float64 tensor is quantized and measured as float32, so underflow to zero would go unnoticed."""
+    if 0 < absmax < torch.finfo(torch.float32).tiny:
         raise QConvertError(
-            f"{source.file}: {source.name} reaches only {peak:.3g}, which float32 cannot hold. "
+            f"{source.file}: {source.name} reaches only {absmax:.3g}, which float32 cannot hold. "
             f"To copy the tensor as it is: --skip '{source.name}'"
         )
 
@@ -67,16 +67,16 @@ class Chunks:
     rows: int
 
     def __iter__(self) -> Iterator[Tensor]:
-        starts, peak = range(0, self.job.qspec.shape[0], self.rows), 0.0
+        starts, absmax = range(0, self.job.qspec.shape[0], self.rows), 0.0
         for chunk in map(self.read, starts):
             if chunk.dtype == torch.float64:
-                peak, chunk = max(peak, _peak(chunk)), chunk.float()
+                absmax, chunk = max(absmax, _absmax(chunk)), chunk.float()
             if not _is_finite(chunk):
                 raise _not_finite((self.read(start).float() for start in starts), self.job.source)
             yield chunk
             if chunk.is_cpu:
                 _os.trim_heap()
-        _require_visible(peak, self.job.source)
+        _require_no_underflow(absmax, self.job.source)
 
     def read(self, start: int) -> Tensor:
         source, (rows, columns) = self.job.source, self.job.qspec.shape
@@ -87,7 +87,7 @@ class Chunks:
         return self.device.load(TensorLocation(source.name, source.dtype, (count, columns), source.file, offset))[0]
 
     def _transposed(self, start: int, stop: int) -> Tensor:
-        """Rows of the matrix are columns in the file, of one [in, out] slice or of several."""
+        """Rows of the matrix, which are columns of one or more [in, out] slices in the file."""
         source, dtype = self.job.source, TORCH_DTYPES[self.job.source.dtype]
         (inputs, outputs), width, pieces = source.shape[-2:], dtype.itemsize, []
         with source.file.open("rb", buffering=0) as file:
@@ -104,48 +104,48 @@ class Chunks:
         return torch.cat(pieces).contiguous().to(self.device.torch)
 
 
-def numbered(chunks: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk with the rows that it holds."""
+def with_row_slices(chunks: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk with its slice of the matrix's rows."""
     stop = 0
     for chunk in chunks:
         yield slice(stop, stop := stop + len(chunk)), chunk
 
 
-def within_memory(
+def retry_on_oom(
     job: TensorJob, device: Device, whole: Callable[[], Result], chunked: Callable[[Chunks, Kernels], Result]
 ) -> Result:
-    """Do a job as it was planned. If memory runs out, try alone on the device, and then in ever smaller chunks."""
-    chunking, alone = job.chunking, False
+    """Run a job as planned. If memory runs out, retry it alone on the device, then in smaller and smaller chunks."""
+    chunking, exclusive = job.chunking, False
     while True:
         try:
-            with device.occupied(alone):
+            with device.reserved(exclusive):
                 if not chunking.rows:
                     return whole()
                 with device.computing(job.entry.name) as kernels:
                     return chunked(Chunks(job, device, chunking.rows), kernels)
         except OutOfMemory as error:
-            _let_go(error)
-            if alone:
+            _clear_frames(error)
+            if exclusive:
                 if (smaller := chunking.halved(job.entry.qspec)) is None:
                     raise
                 chunking = smaller
                 device.out_of_memory.add(job.entry.name)
-        alone = True
+        exclusive = True
 
 
-def _let_go(error: BaseException | None) -> None:
-    """A failed attempt's tensors hang on its traceback, in cycles that would wait for the garbage collector."""
+def _clear_frames(error: BaseException | None) -> None:
+    """Free a failed attempt's tensors now. Its traceback holds them in reference cycles."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def scan_matrix(job: TensorJob, device: Device, work: Callable[[Iterable[Tensor], Kernels], Result]) -> Result:
-    """Give `work` a turn at the device, and the matrix as chunks that it may go through any number of times."""
+    """Call `work`, with the device locked, on the job's matrix as chunks that can be iterated repeatedly."""
 
     def whole() -> Result:
         tensor, _ = device.load(job.source)
         with device.computing(job.entry.name) as kernels:
             return work([finite_matrix(tensor, job.source, job.entry.view)], kernels)
 
-    return within_memory(job, device, whole, work)
+    return retry_on_oom(job, device, whole, work)

@@ -131,7 +131,7 @@ def _repacking_note(plan: Plan, results: Sequence[TensorResult]) -> list[str]:
 def _out_of_memory_note(names: Collection[str]) -> Iterator[str]:
     if names:
         yield (
-            f"Memory ran out at {plural(len(names), 'tensor')}, which then went in smaller chunks. "
+            f"Memory ran out at {plural(len(names), 'tensor')}, which were retried in smaller chunks. "
             "For the same bytes in every run, set a --max-memory that fits."
         )
 
@@ -140,25 +140,25 @@ def _fallbacks(results: Sequence[TensorResult]) -> Iterator[str]:
     names = defaultdict(list)
     for result in results:
         names[result.fallback].append(result.entry.name)
-    for why, those in names.items():
+    for why, affected in names.items():
         if why:
-            others = f" and {len(those) - 1} more like it" if those[1:] else ""
-            yield f"{those[0]}{others}: {why}."
+            others = f" and {len(affected) - 1} more like it" if affected[1:] else ""
+            yield f"{affected[0]}{others}: {why}."
 
 
 def _too_coarse_warning(results: Sequence[TensorResult]) -> list[str]:
     """A warning about tensors that were rounded correctly, but to a scheme that is too coarse for them."""
-    ruined = [
+    too_coarse = [
         (result.error.relative, result.entry.name)
         for result in results
         if (qspec := result.entry.qspec)
         and result.error
         and result.error.relative > error_limit(qspec.scheme, result.entry.rounding)
     ]
-    if not ruined:
+    if not too_coarse:
         return []
-    error, name = max(ruined)
+    error, name = max(too_coarse)
     return [
-        f"WARNING: the scheme is too coarse for {len(ruined)} of the tensors, and `verify` will fail them. The worst "
-        f"is {name}, with a relative error of {error:.2f}. Use smaller blocks or more bits, with -s or --set."
+        f"WARNING: the scheme is too coarse for {len(too_coarse)} of the tensors, and `verify` will fail them. The "
+        f"worst is {name}, with a relative error of {error:.2f}. Use smaller blocks or more bits, with -s or --set."
     ]

@@ -1,17 +1,15 @@
-"""Finding the vectors of a plan's folds.
+"""The prepass, which computes the column scales that are folded into preceding layers.
 
-A vector is shared by several tensors. Finding all vectors in a pass of their own costs a second read,
-and in return no job needs more than one tensor in memory, however many experts read a norm.
+Several tensors share each scale vector. A separate pass costs a second read, but then no job needs more than one
+tensor in memory, however many experts consume a norm's output.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.convert.matrices import scan_matrix
-from qconvert.methods.balance import column_scales_of, group_vectors, pooled
+from qconvert.methods.balance import chunked_column_scales, group_vectors, pooled
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan
@@ -22,40 +20,41 @@ from qconvert.weights.views import FoldScales
 
 
 def fold_vectors(plan: Plan, stage: Stage) -> dict[str, bytes]:
+    """The row and column vectors of every smoothing group, as float32 bytes by name."""
     jobs, groups = {job.entry.name: job for job in plan.jobs}, plan.smoothing.groups
     names = [name for group in groups for name in group.consumers]
     tasks: TaskBatch[TensorJob, Tensor] = TaskBatch([jobs[name] for name in names], lambda job: job.source.nbytes)
     found = dict(zip(names, stage.compute(_column_scales, tasks)(), strict=True))
 
-    def agreed(group: SmoothingGroup) -> tuple[SmoothingGroup, Tensor, TensorLocation]:
-        # Each reader's scales as [repeats, length]: heads that share a head of v vote on one vector.
-        votes = [
+    def pooled_scales(group: SmoothingGroup) -> tuple[SmoothingGroup, Tensor, TensorLocation]:
+        # Each consumer's scales as [repeats, length]. Query heads that share a value head must share one vector.
+        per_consumer = [
             found[name].view(-1, group.repeats, group.head_size).transpose(0, 1).flatten(1) for name in group.consumers
         ]
         sizes = [jobs[name].source.size for name in group.consumers for _ in range(group.repeats)]
-        return group, pooled(torch.cat(votes), sizes), plan.source.tensors[group.producer.name]
+        return group, pooled(torch.cat(per_consumer), sizes), plan.source.tensors[group.producer.name]
 
-    each: Sequence[dict[str, bytes]] = stage.compute(_vectors, TaskBatch(list(map(agreed, groups)), lambda _: 0))()
-    return {name: vector for vectors in each for name, vector in vectors.items()}
+    per_group = stage.compute(_vectors, TaskBatch(list(map(pooled_scales, groups)), lambda _: 0))()
+    return {name: vector for vectors in per_group for name, vector in vectors.items()}
 
 
 def _column_scales(device: Device, job: TensorJob) -> Tensor:
-    return scan_matrix(job, device, lambda chunks, kernels: column_scales_of(chunks, kernels).cpu())
+    return scan_matrix(job, device, lambda chunks, kernels: chunked_column_scales(chunks, kernels).cpu())
 
 
-def vectors_of(group: SmoothingGroup, scales: Tensor, plan: Plan, device: Device) -> dict[str, bytes]:
+def smoothing_vectors(group: SmoothingGroup, scales: Tensor, plan: Plan, device: Device) -> dict[str, bytes]:
     return _vectors(device, (group, scales, plan.source.tensors[group.producer.name]))
 
 
 def _vectors(device: Device, fold: tuple[SmoothingGroup, Tensor, TensorLocation]) -> dict[str, bytes]:
     group, scales, producer = fold
     if group.norm_offset is not None:
-        scales = _exact_for(device.load(producer)[0].cpu(), scales, group)
+        scales = _exactly_foldable(device.load(producer)[0].cpu(), scales, group)
     return {name: vector.numpy().tobytes() for name, vector in group_vectors(group, scales).items()}
 
 
-def _exact_for(norm: Tensor, scales: Tensor, group: SmoothingGroup) -> Tensor:
-    """The nearest scales that the norm's dtype can take without rounding, so that the fold changes nothing."""
+def _exactly_foldable(norm: Tensor, scales: Tensor, group: SmoothingGroup) -> Tensor:
+    """The nearest scales for which the scaled norm weight is exact in its dtype, so that folding adds no error."""
     offset = group.norm_offset or 0
     folded = FoldScales(rows=scales, offset=offset).apply(norm).to(norm.dtype)
     exact = ((folded.double() + offset) / (norm.double() + offset)).float()

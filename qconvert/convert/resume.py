@@ -52,9 +52,8 @@ class ResumeState:
         """The steps of earlier runs, by their keys."""
         self.results = {result.entry.name: result for step in self.restored.values() for result in step.results}
         """Every tensor that has been written, by name."""
-        self.notes = [f"Resumed: {len(self.results)} of {len(plan.jobs)} tensors were already done."] * bool(
-            self.results
-        )
+        note = f"Resumed: {len(self.results)} of {len(plan.jobs)} tensors were already done."
+        self.notes = [note] if self.results else []
 
     def _restore(self, run: RunContext) -> dict[str, JournalStep]:
         lines = {line["step"]: line for line in self.journal.earlier if "step" in line}

@@ -39,16 +39,16 @@ class ActivationStats:
         return replace(self, hessian=hessian, magnitude=magnitude, drift=drift)
 
     def ridge(self, damping: float) -> Tensor:
-        """What to add to the Hessian's diagonal. Few tokens miss many directions, which must not count as free."""
+        """The value to add to the Hessian's diagonal. It is larger with few tokens, which leave it rank deficient."""
         return self.hessian.diagonal().mean() * (damping + 0.1 * len(self.hessian) / self.tokens)
 
-    def energy(self, matrix: Tensor) -> Tensor:
-        """The mean squared output of some rows."""
+    def output_power(self, matrix: Tensor) -> Tensor:
+        """The mean squared norm of the output `X @ matrix.T`, for a matrix [rows, in]."""
         return (matrix @ self.hessian).mul_(matrix).sum(dtype=torch.float64).clamp_(min=0)
 
 
 def output_error(source: Tensor, decoded: Tensor, inputs: list[ActivationStats]) -> float:
     """`‖X (decoded - source)ᵀ‖ / ‖X sourceᵀ‖` over all tokens."""
-    whole = sum(one.tokens * float(one.energy(source[one.rows].float())) for one in inputs)
-    lost = sum(one.tokens * float(one.energy(decoded[one.rows] - source[one.rows])) for one in inputs)
-    return float((lost / whole) ** 0.5) if whole else 0.0
+    signal = sum(s.tokens * float(s.output_power(source[s.rows].float())) for s in inputs)
+    noise = sum(s.tokens * float(s.output_power(decoded[s.rows] - source[s.rows])) for s in inputs)
+    return float((noise / signal) ** 0.5) if signal else 0.0

@@ -1,6 +1,6 @@
-"""Column scales from activations: the columns that meet large inputs are scaled up before rounding.
+"""Activation-aware column scales (AWQ): columns with large inputs are scaled up before rounding.
 
-As in `balance`, a matrix is divided by its scales. `repeats` heads of `head_size` columns may have to share theirs.
+As in `balance`, a matrix is divided by its scales.
 """
 
 from collections.abc import Sequence
@@ -15,15 +15,17 @@ from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.transform import InputTransform
 
-_POWERS = [(balance, activation / 10) for balance in (0.0, 0.5) for activation in range(10)]
+_EXPONENTS = [(balance, activation / 10) for balance in (0.0, 0.5) for activation in range(10)]
 _SAMPLED_ROWS = 256
-_MOST_TRIALS = 8
-"""Of many experts, so many vote."""
-_LIMIT = 16.0
+_MAX_TRIALS = 8
+"""The search evaluates only this many matrices or experts: those that saw the most tokens."""
+_MAX_SCALE = 16.0
 
 
 @dataclass(frozen=True)
 class Consumer:
+    """A layer whose input is scaled."""
+
     matrix: Tensor
     qspec: QuantSpec
     inputs: Sequence[ActivationStats]
@@ -31,44 +33,46 @@ class Consumer:
 
 @dataclass(frozen=True)
 class HeadSharing:
+    """With grouped-query attention, `repeats` consecutive heads of `head_size` columns must share their scales."""
+
     repeats: int = 1
     head_size: int = 1
 
-    def pooled(self, each: Tensor) -> Tensor:
-        heads = each.view(-1, self.repeats, self.head_size)
+    def pooled(self, values: Tensor) -> Tensor:
+        heads = values.view(-1, self.repeats, self.head_size)
         return heads.mean(dim=1, keepdim=True).expand_as(heads).reshape(-1)
 
 
-def _mean(consumers: Sequence[Consumer], sharing: HeadSharing, squared: bool) -> Tensor:
-    """Each column's typical input, over the mean of all. A dead one counts as small."""
-    inputs = [one for consumer in consumers for one in consumer.inputs]
-    sizes = sharing.pooled(
-        torch.stack([(one.hessian.diagonal() if squared else one.magnitude) * one.tokens for one in inputs]).sum(dim=0)
+def _channel_means(consumers: Sequence[Consumer], sharing: HeadSharing, squared: bool) -> Tensor:
+    """Each channel's mean absolute or squared input, relative to the mean of all, and clamped above zero."""
+    inputs = [s for consumer in consumers for s in consumer.inputs]
+    magnitudes = sharing.pooled(
+        torch.stack([(s.hessian.diagonal() if squared else s.magnitude) * s.tokens for s in inputs]).sum(dim=0)
     )
-    return (sizes / sizes.mean()).clamp_(min=1e-6 if squared else 1e-3)
+    return (magnitudes / magnitudes.mean()).clamp_(min=1e-6 if squared else 1e-3)
 
 
-def _centred(scales: Tensor) -> Tensor:
-    return (scales / scales.log().mean().exp()).clamp_(1 / _LIMIT, _LIMIT)
+def _normalized(scales: Tensor) -> Tensor:
+    return (scales / scales.log().mean().exp()).clamp_(1 / _MAX_SCALE, _MAX_SCALE)
 
 
 def blended_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, _: Kernels) -> Tensor:
-    """Halfway between the data-free `balance` and the inputs' sizes, for methods that weigh columns themselves."""
-    return _centred((balance / _mean(consumers, sharing, squared=True) ** 0.25).sqrt())
+    """The geometric mean of the data-free `balance` and activation-based scales, for `search` and GPTQ."""
+    return _normalized((balance / _channel_means(consumers, sharing, squared=True) ** 0.25).sqrt())
 
 
 def searched_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, kernels: Kernels) -> Tensor:
-    """The powers of `balance` and of the inputs' sizes that lose least output (AWQ, arXiv 2306.00978)."""
-    sizes = _mean(consumers, sharing, squared=False)
-    candidates = [_centred(balance**first / sizes**second) for first, second in _POWERS]
-    trials = sorted(((r, one) for r in consumers for one in r.inputs), key=lambda pair: -pair[1].tokens)[:_MOST_TRIALS]
-    losses = sizes.new_zeros(len(candidates), dtype=torch.float64)
+    """Grid search over powers of `balance` and of the input magnitudes, by output error (arXiv 2306.00978)."""
+    magnitudes = _channel_means(consumers, sharing, squared=False)
+    candidates = [_normalized(balance**beta / magnitudes**alpha) for beta, alpha in _EXPONENTS]
+    trials = sorted(((c, s) for c in consumers for s in c.inputs), key=lambda pair: -pair[1].tokens)[:_MAX_TRIALS]
+    losses = magnitudes.new_zeros(len(candidates), dtype=torch.float64)
     for consumer, inputs in trials:
         rows = consumer.matrix[inputs.rows]
         sample, qspec = rows[:: max(1, len(rows) // _SAMPLED_ROWS)].float().contiguous(), consumer.qspec
         for index, scales in enumerate(candidates):
             transform = InputTransform(scales, qspec.hadamard)
             rounded = round_to_nearest(transform.apply(sample), qspec.scheme, kernels).decode(kernels)
-            lost = transform.invert(rounded) - sample
-            losses[index] += inputs.energy(lost) * (inputs.tokens * len(rows) / len(sample))
+            error = transform.invert(rounded) - sample
+            losses[index] += inputs.output_power(error) * (inputs.tokens * len(rows) / len(sample))
     return candidates[int(losses.nan_to_num(torch.inf).argmin())]

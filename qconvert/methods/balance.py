@@ -1,7 +1,6 @@
-"""Column balance, after SINQ (arXiv 2509.22944).
+"""Data-free column balancing, after SINQ (arXiv 2509.22944).
 
-Columns with small weights tend to meet large activations. Scaling them up before rounding gives them
-the precision that they need, with no data.
+Columns with small weights tend to have large activations, so they are scaled up before rounding.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,47 +11,48 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels
 from qconvert.models.smoothing import SmoothingGroup
 
-_ROUNDS = 2
-_CAP = 16.0
-"""A weight counts as four times its row's typical size at most, so that one outlier cannot coarsen a whole column."""
-_LIMIT = 16.0
-_TOLERATED = 1.5
-"""A large column is scaled down only by what it has beyond this. Scaling down costs it precision, and
-in some models (GPT-2) the slightly large columns are those that meet the largest activations."""
+_ITERATIONS = 2
+_OUTLIER_CAP = 16.0
+"""Caps a squared weight, relative to its row's mean, so that one outlier cannot dominate its column's scale."""
+_MAX_SCALE = 16.0
+_TOLERATED_RATIO = 1.5
+"""A large column is scaled down only by its excess over this factor, because in some models (GPT-2) the slightly
+large columns have the largest activations.
+"""
 
 
 def column_scales(matrix: Tensor, kernels: Kernels) -> Tensor:
     """The float32 factors to divide the columns by. An ordinary column gets 1."""
-    return column_scales_of([matrix], kernels)
+    return chunked_column_scales([matrix], kernels)
 
 
-def column_scales_of(chunks: Iterable[Tensor], kernels: Kernels) -> Tensor:
-    """For a matrix in chunks of rows, which are gone through several times."""
-    factors = _evened(chunks, None, kernels)
-    for _ in range(_ROUNDS - 1):
-        factors = _evened(chunks, factors, kernels)
-    return factors.clamp(1 / _TOLERATED, 1) / factors
+def chunked_column_scales(chunks: Iterable[Tensor], kernels: Kernels) -> Tensor:
+    """`column_scales` for a matrix in chunks of rows, which are iterated several times."""
+    factors = _refine_factors(chunks, None, kernels)
+    for _ in range(_ITERATIONS - 1):
+        factors = _refine_factors(chunks, factors, kernels)
+    return factors.clamp(1 / _TOLERATED_RATIO, 1) / factors
 
 
-def _evened(chunks: Iterable[Tensor], factors: Tensor | None, kernels: Kernels) -> Tensor:
-    """One round, which refines the factors that multiply the columns."""
+def _refine_factors(chunks: Iterable[Tensor], factors: Tensor | None, kernels: Kernels) -> Tensor:
+    """One iteration, which refines the factors that multiply the columns."""
     total = None
     for chunk in chunks:
         factors = chunk.new_ones(chunk.shape[1], dtype=torch.float32) if factors is None else factors
-        energies = kernels.column_energies(chunk, factors, _CAP)
-        total = energies if total is None else total.add_(energies)
+        squares = kernels.column_energies(chunk, factors, _OUTLIER_CAP)
+        total = squares if total is None else total.add_(squares)
     assert factors is not None and total is not None
-    return kernels.balance_factors(factors, total, _LIMIT)
+    return kernels.balance_factors(factors, total, _MAX_SCALE)
 
 
 def pooled(scales: Tensor, weights: Sequence[int]) -> Tensor:
-    """One vector for matrices that must share it, as if they were stacked. `scales` has a row for each."""
+    """The weighted root mean square of `scales` [matrices, in], for matrices that must share one vector."""
     shares = scales.new_tensor(weights) / sum(weights)
     return (scales.square() * shares[:, None]).sum(dim=0).sqrt()
 
 
 def group_vectors(group: SmoothingGroup, scales: Tensor) -> dict[str, Tensor]:
-    """The vectors for the feeder's rows and the readers' columns, by name."""
+    """The vectors for the producer's rows and the consumers' columns, by name."""
     rows = torch.cat([scales.new_ones(group.producer.shape[0] - group.length), scales])
     columns = scales.view(-1, 1, group.head_size).expand(-1, group.repeats, -1).reshape(-1)
     return {group.rows_vector: rows, group.columns_vector: columns}

@@ -1,4 +1,4 @@
-"""Rounding with error feedback (GPTQ, arXiv 2210.17323): later columns make up for what earlier ones lost.
+"""GPTQ (arXiv 2210.17323): later columns compensate for the rounding error of earlier ones.
 
 With the Hessian as U D Uᵀ, U unit upper triangular, column j rounds `w[j] + Σ (w[i] - q[i]) U[i, j]` over i < j.
 That is GPTQ's result from one Cholesky factor, without an inverse (LDLQ, arXiv 2307.13304).
@@ -20,15 +20,15 @@ from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.quantized import QuantizedWeight
 
 
-class Unsolvable(ArithmeticError):
-    """The Hessian is too near to singular."""
+class SingularHessianError(ArithmeticError):
+    """The Hessian is too close to singular."""
 
 
 def cholesky(hessian: Tensor) -> Tensor:
     lower: Tensor
     lower, failed = torch.linalg.cholesky_ex(hessian)
     if failed or not lower.diagonal().isfinite().all():
-        raise Unsolvable
+        raise SingularHessianError
     return lower
 
 
@@ -37,20 +37,20 @@ class Decomposition:
     """The damped Hessian, with its columns in `order`, as `upper @ diag(roots ** 2) @ upper.T`."""
 
     order: Tensor
-    """The columns with the largest inputs come first, while many others can still make up for them."""
+    """Columns by decreasing input size (act-order), so that many others can still compensate for the largest."""
     upper: Tensor
     roots: Tensor
 
     @classmethod
     def of(cls, inputs: ActivationStats, damping: float) -> Decomposition:
-        rising = inputs.hessian.diagonal().argsort(stable=True)
-        hessian = inputs.hessian[rising[:, None], rising]
+        ascending = inputs.hessian.diagonal().argsort(stable=True)
+        hessian = inputs.hessian[ascending[:, None], ascending]
         hessian.diagonal().add_(inputs.ridge(damping))
         lower = cholesky(hessian)
         del hessian
         upper = lower.flip(0, 1).contiguous()
         roots = upper.diagonal().clone()
-        return cls(rising.flip(0), upper.div_(roots), roots)
+        return cls(ascending.flip(0), upper.div_(roots), roots)
 
     def solve(self, matrix: Tensor) -> Tensor:
         """`matrix` times the Hessian's inverse."""
@@ -69,7 +69,7 @@ def gptq(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOpti
             nonzero = matrix[rows].any(dim=1, keepdim=True)
             matrix[rows] += decomposition.solve(stats.drift).mul_(nonzero * options.drift)
     if parts and not matrix.isfinite().all():
-        raise Unsolvable("the drift correction is not finite")
+        raise SingularHessianError("the drift correction is not finite")
     weight = search(matrix, qspec, kernels, options)
     return replace(weight, codes=round_with_feedback(matrix, weight, parts, kernels)) if parts else weight
 
@@ -77,25 +77,26 @@ def gptq(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOpti
 def round_with_feedback(
     target: Tensor, weight: QuantizedWeight, parts: list[tuple[slice, Decomposition]], kernels: Kernels
 ) -> Tensor:
-    """New codes for those rows of `weight` that `parts` names. Scales stay, so no order has to be stored."""
+    """New packed codes for the rows that `parts` covers. The scales stay fixed, so no `g_idx` is needed."""
     scheme, (rows, columns) = weight.scheme, weight.shape
     grid, (height, width) = scheme.grid, scheme.block_for(weight.shape)
-    down = torch.arange(rows, device=target.device) // height
+    block_row = torch.arange(rows, device=target.device) // height
     scales, offsets = weight.scales(kernels), None
     if weight.zero is not None:
         offsets = reference.value_of(kernels.unpack(weight.zero, scales.shape[1], grid.bits), grid)
     packed = weight.codes.clone()
-    for some, decomposition in parts:
+    for subset, decomposition in parts:
         order, upper = decomposition.order, decomposition.upper
-        # A column is a row of these, and so lies together in memory.
-        wanted = target[some].T[order].contiguous()
-        scale, offset = (None if each is None else each[down[some]].T.contiguous() for each in (scales, offsets))
+        # Transposed to [in, rows], so that each column is contiguous.
+        original = target[subset].T[order].contiguous()
+        scale, offset = (None if each is None else each[block_row[subset]].T.contiguous() for each in (scales, offsets))
         assert scale is not None
-        running, codes, across = wanted.clone(), torch.empty_like(wanted, dtype=torch.uint8), order // width
+        current, codes, groups = original.clone(), torch.empty_like(original, dtype=torch.uint8), order // width
         for start in range(0, columns, GPTQ_BLOCK_COLUMNS):
-            now = slice(start, stop := start + GPTQ_BLOCK_COLUMNS)
-            own = scale[across[now]], None if offset is None else offset[across[now]]
-            codes[now], lost = kernels.gptq_block(wanted[now], running[now], upper[now, now].contiguous(), *own, grid)
-            running[stop:].addmm_(upper[now, stop:].T, lost)
-        packed[some] = kernels.pack(codes[order.argsort()].T.contiguous(), grid.bits)
+            block = slice(start, stop := start + GPTQ_BLOCK_COLUMNS)
+            params = scale[groups[block]], None if offset is None else offset[groups[block]]
+            factor = upper[block, block].contiguous()
+            codes[block], error = kernels.gptq_block(original[block], current[block], factor, *params, grid)
+            current[stop:].addmm_(upper[block, stop:].T, error)
+        packed[subset] = kernels.pack(codes[order.argsort()].T.contiguous(), grid.bits)
     return packed

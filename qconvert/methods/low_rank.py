@@ -14,24 +14,24 @@ from qconvert.weights.quantized import QuantizedWeight
 
 _OVERSAMPLING = 16
 _ITERATIONS = 3
-_solver = threading.Lock()
-"""torch loads its CUDA solvers at the first call, and fails if threads for two cards make that call together."""
+_solver_lock = threading.Lock()
+"""torch loads its CUDA solvers on first use, which fails if threads for two GPUs do it at the same time."""
 
 
 def _orthonormal(tall: Tensor) -> Tensor:
-    """An orthonormal basis of the columns, by Cholesky QR: a few small launches, where Householder takes many."""
+    """An orthonormal basis of the columns, by Cholesky QR, which needs far fewer kernel launches than Householder."""
     tall = torch.nn.functional.normalize(tall.double(), dim=0, eps=1e-150)
     identity = torch.eye(tall.shape[1], dtype=tall.dtype, device=tall.device)
-    # The ridge lets a matrix of lower rank through; its missing directions come out short, and count for nothing.
+    # The ridge term allows rank-deficient input. The missing directions get near-zero norm, and have no effect.
     gram = torch.addmm(identity, tall.T, tall, beta=1e-13)
-    with _solver:
+    with _solver_lock:
         factor, _ = torch.linalg.cholesky_ex(gram, upper=True)
     basis: Tensor = tall @ torch.linalg.solve_triangular(factor, identity, upper=True)
     return basis.float()
 
 
 def low_rank_factors(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """bfloat16 `up` and `down` whose product is close to the best of that rank for a float32 matrix.
+    """bfloat16 factors `up` [out, rank] and `down` [rank, in] that approximate a float32 matrix's truncated SVD.
 
     Rows of zeros get zeros in `up`.
     """
@@ -43,10 +43,10 @@ def low_rank_factors(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         left = matrix @ right
 
     left64 = left.double()
-    energies, directions = torch.linalg.eigh((left64.T @ left64).cpu().nan_to_num(0, 0, 0))
+    eigenvalues, directions = torch.linalg.eigh((left64.T @ left64).cpu().nan_to_num(0, 0, 0))
     directions = directions[:, -rank:].flip(1)
     # Split each singular value evenly, so that both factors also fit float16 for ordinary weights.
-    root = energies[-rank:].flip(0).clamp(min=0) ** 0.25
+    root = eigenvalues[-rank:].flip(0).clamp(min=0) ** 0.25
     to_up = (directions * torch.where(root > 0, 1 / root, 0)).to(matrix.device)
     to_down = (directions * root).to(matrix.device)
     return (left64 @ to_up).bfloat16(), (to_down.T @ right.double().T).bfloat16().contiguous()
@@ -55,10 +55,10 @@ def low_rank_factors(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 def round_with_low_rank(
     matrix: Tensor, rounded: Callable[[Tensor], QuantizedWeight], rank: int, alternations: int, kernels: Kernels
 ) -> QuantizedWeight:
-    """Fit a low-rank pair to what rounding lost.
+    """Quantize, and fit low-rank factors to the residual.
 
-    With alternations (LoftQ, arXiv 2310.08659), also take the pair out before rounding, and refit the two
-    in turn. The best result is kept, so alternating never does harm.
+    Each alternation (LoftQ, arXiv 2310.08659) subtracts the factors before rounding and then refits them.
+    The best result is kept, so alternating never increases the error.
     """
 
     def attempt(target: Tensor) -> tuple[float, QuantizedWeight, Tensor, Tensor]:
@@ -78,18 +78,18 @@ def round_with_low_rank(
 
 
 def weighted_low_rank_factors(
-    lost: Tensor, inputs: Sequence[ActivationStats], rank: int, damping: float
+    error: Tensor, inputs: Sequence[ActivationStats], rank: int, damping: float
 ) -> tuple[Tensor, Tensor]:
-    """The pair that restores most output (QERA, arXiv 2410.06040).
+    """The low-rank factors that minimize the output error (QERA, arXiv 2410.06040).
 
-    With the Hessian as C Cᵀ that is SVD(lost C) C⁻¹, which is `lost` projected onto the leading left singular vectors.
+    With the Hessian as C Cᵀ they are SVD(error C) C⁻¹: `error` projected onto the leading left singular vectors.
     """
-    tokens = sum(one.tokens for one in inputs)
+    tokens = sum(s.tokens for s in inputs)
     hessian = torch.zeros_like(inputs[0].hessian)
-    for one in inputs:
-        hessian.add_(one.hessian, alpha=one.tokens / tokens).diagonal().add_(one.ridge(damping) * one.tokens / tokens)
-    leading, _ = low_rank_factors(lost @ cholesky(hessian.div_(hessian.diagonal().mean())), rank)
+    for s in inputs:
+        hessian.add_(s.hessian, alpha=s.tokens / tokens).diagonal().add_(s.ridge(damping) * s.tokens / tokens)
+    leading, _ = low_rank_factors(error @ cholesky(hessian.div_(hessian.diagonal().mean())), rank)
     basis = torch.nn.functional.normalize(leading.float(), dim=0, eps=1e-30)
-    down = basis.T @ lost
+    down = basis.T @ error
     root = torch.linalg.vector_norm(down, dim=1).sqrt_().clamp_(min=1e-15)  # split evenly, to suit float16 too
     return (basis * root).bfloat16(), (down / root[:, None]).bfloat16()

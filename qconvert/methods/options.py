@@ -1,4 +1,4 @@
-"""What a method is given beside the matrix."""
+"""The options that a quantization method takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods import METHODS
 from qconvert.methods.awq import Consumer, HeadSharing
-from qconvert.methods.balance import column_scales, column_scales_of
+from qconvert.methods.balance import chunked_column_scales, column_scales
 from qconvert.methods.low_rank import round_with_low_rank, weighted_low_rank_factors
 from qconvert.methods.options import DEFAULT_OPTIONS, MethodOptions
 from qconvert.schemes.scheme import QuantSpec
@@ -53,7 +53,8 @@ def quantize_matrix(
 
 def data_free_transform(chunks: Iterable[Tensor], qspec: QuantSpec, kernels: Kernels) -> InputTransform:
     """The transform that `qspec` asks for, fitted to a matrix in chunks of rows, which are iterated several times."""
-    return InputTransform(column_scales_of(chunks, kernels).bfloat16() if qspec.column_scale else None, qspec.hadamard)
+    scales = chunked_column_scales(chunks, kernels).bfloat16() if qspec.column_scale else None
+    return InputTransform(scales, qspec.hadamard)
 
 
 def calibrated_scales(

@@ -1,4 +1,4 @@
-"""Stating a weight in an equivalent scheme. Its codes stay as they are."""
+"""Converting a weight to an equivalent scheme without changing its codes."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from qconvert.weights.quantized import QuantizedWeight, stored_scale
 
 
 def repack(weight: QuantizedWeight, scheme: Scheme, kernels: Kernels) -> QuantizedWeight:
-    """`scheme` may store scales in another float type, give each row the tensor's, or spell out the zero point."""
+    """`scheme` may use another scale dtype, per-channel copies of a per-tensor scale, or an explicit zero point."""
     if scheme == weight.scheme:
         return replace(weight, scheme=scheme)
     blocks, zero, bits = scheme.scale_shape(weight.shape), weight.zero, scheme.grid.bits

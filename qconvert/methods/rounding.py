@@ -22,7 +22,7 @@ def rtn(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOptio
 
 
 def search(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOptions) -> QuantizedWeight:
-    """With calibration, each column's error counts by its mean squared input. Rows without statistics count evenly."""
+    """With calibration, each column's error is weighted by its mean squared input, in rows that have statistics."""
     importance = torch.ones_like(matrix) if options.stats else None
     for stats in options.stats:
         squares = stats.hessian.diagonal() + stats.ridge(options.damping)
@@ -39,7 +39,7 @@ def round_to_nearest(
 
     Under double quantization the nearest codes are chosen before the scales are rounded, as
     bitsandbytes chooses them. Float scales (NVFP4) are too coarse for that, and are rounded first.
-    `outer` fixes the outermost scales, which are otherwise fitted: the scales' own, if they have any.
+    `outer` fixes the outermost scales instead of fitting them. Under double quantization, those are the scales' scales.
     """
     if outer is not None and not isinstance(scheme.scale, Scheme):
         return _assemble(matrix, scheme, kernels.encode(matrix, scheme, outer, None, seed), outer, None, kernels)
@@ -65,30 +65,29 @@ def round_with_search(
     emphasis: float = _EMPHASIS,
     importance: Tensor | None = None,
 ) -> QuantizedWeight:
-    """Try several scales for each block, and round against the best as it will be stored.
+    """Try several scales for each block, and round with the best one, as it will be stored.
 
-    The squared error of a block's largest weight counts `1 + emphasis` times, and that of a zero once. Models
-    depend on their large weights: a search that treats all alike can lower the weight error and still harm them.
-    `importance`, of the matrix's shape, weighs the errors further.
+    The squared error of a block's largest weight counts `1 + emphasis` times, and that of a zero once: an unweighted
+    search clips large weights, which lowers the weight error but harms the model. `importance` [out, in] is a further
+    weight on each squared error.
     """
     if outer is not None and not isinstance(scheme.scale, Scheme):  # nothing is left to search for
         return round_to_nearest(matrix, scheme, kernels, seed, outer)
     shape = scheme.scale_shape(shape_of(matrix))
     blocks = to_blocks(matrix, scheme)
     low, high = kernels.ranges(blocks)
-    plain, _ = minmax_scale(low, high, scheme)
-    tried = candidates(scheme, blocks.shape[1])
+    minmax, _ = minmax_scale(low, high, scheme)
+    pairs = candidates(scheme, blocks.shape[1])
 
     nested = scheme.scale if isinstance(scheme.scale, Scheme) else None
-    if (
-        nested and outer is None
-    ):  # fixed first, with room for the largest candidate, so that trials see the stored scale
-        _, outer, _ = kernels.quantize(plain.view(shape) * max(abs(factor) for factor, _ in tried), nested)
+    # The outer scales are fixed first, with room for the largest candidate, so that the search sees stored values.
+    if nested and outer is None:
+        _, outer, _ = kernels.quantize(minmax.view(shape) * max(abs(factor) for factor, _ in pairs), nested)
     trials = ScaleCandidates(
-        _on_device(tried, matrix.device),
+        _on_device(pairs, matrix.device),
         emphasis / (scheme.grid.top / (2 if scheme.zero else 1)) ** 2,
-        plain,
-        low * 0.5 + high * 0.5 if scheme.zero else plain,
+        minmax,
+        low * 0.5 + high * 0.5 if scheme.zero else minmax,
         broadcast_blocks(outer, nested, shape).reshape(-1).contiguous() if nested and outer is not None else None,
         None if importance is None else to_blocks(importance, scheme),
     )
@@ -102,18 +101,14 @@ def round_with_search(
 
 
 def scales_under(outer: Tensor, scale: Tensor, nested: Scheme, kernels: Kernels) -> QuantizedWeight:
-    """Scales, quantized under scales of their own that are already fixed."""
+    """Quantize `scale` in the `nested` scheme, with the fixed second-level scales `outer`."""
     return _assemble(scale, nested, kernels.encode(scale, nested, outer, None), outer, None, kernels)
 
 
 def _assemble(
-    matrix: Tensor,
-    scheme: Scheme,
-    codes: Tensor,
-    scale: Tensor | QuantizedWeight,
-    zero: Tensor | None,
+    matrix: Tensor, scheme: Scheme, codes: Tensor, scale: Tensor | QuantizedWeight, zero: Tensor | None,
     kernels: Kernels,
-) -> QuantizedWeight:
+) -> QuantizedWeight:  # fmt: skip
     if isinstance(scale, Tensor) and isinstance(scheme.scale, str):
         scale = stored_scale(scale, scheme.scale)
     packed_zero = None if zero is None else kernels.pack(zero, scheme.grid.bits)
@@ -125,14 +120,14 @@ Candidates = tuple[tuple[float, float], ...]
 
 @lru_cache(maxsize=256)
 def candidates(scheme: Scheme, block_size: int) -> Candidates:
-    """Pairs of (factor on the plain scale, nudge to the zero point). Plain rounding is always among them."""
+    """Pairs of (factor on the min-max scale, shift of the zero point). They always include round-to-nearest."""
     grid = scheme.grid
     if scheme.scale == "E8M0":
         return ((1.0, 0.0), (2.0, 0.0), (0.5, 0.0))
-    if isinstance(grid, FloatGrid):  # clipping seldom pays, but the largest weight may sit anywhere in the top binade
+    if isinstance(grid, FloatGrid):  # clipping rarely helps, so try the largest weight across the top binade
         factors = [2.0 ** (step / 12) for step in range(-3, 10)]
     else:
-        # Clipping pays more as the grid gets coarser and the block larger.
+        # Clipping helps more with fewer bits and larger blocks.
         depth = min(0.55, 3.0 / 2**grid.bits)
         if block_size > 256:
             depth = min(0.75, 3 * depth)
@@ -142,12 +137,12 @@ def candidates(scheme: Scheme, block_size: int) -> Candidates:
             factors = [1 - depth * i / 9 for i in range(10)]
     factors.sort(key=lambda factor: abs(factor - 1))
     if scheme.zero:
-        return tuple((factor, nudge) for factor in factors for nudge in (-0.499, 0.499))
-    ladder = levels(grid)
-    lopsided = grid.bits <= 6 and ladder != [-value for value in reversed(ladder)]
-    return tuple((sign * factor, 0.0) for factor in factors for sign in ((1, -1) if lopsided else (1,)))
+        return tuple((factor, shift) for factor in factors for shift in (-0.499, 0.499))
+    values = levels(grid)
+    asymmetric = grid.bits <= 6 and values != [-value for value in reversed(values)]
+    return tuple((sign * factor, 0.0) for factor in factors for sign in ((1, -1) if asymmetric else (1,)))
 
 
 @lru_cache(maxsize=256)
-def _on_device(tried: Candidates, device: torch.device) -> Tensor:
-    return torch.tensor(tried, dtype=torch.float32, device=device)
+def _on_device(pairs: Candidates, device: torch.device) -> Tensor:
+    return torch.tensor(pairs, dtype=torch.float32, device=device)

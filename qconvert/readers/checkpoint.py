@@ -1,4 +1,4 @@
-"""A quantized checkpoint, opened from its headers and, if it is ours, checked against its manifest. Free of torch."""
+"""Opening a quantized checkpoint from its headers, and checking them against its manifest if it has one."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ if TYPE_CHECKING:
     from qconvert.kernels.quantize import Kernels
     from qconvert.weights.quantized import QuantizedWeight
 
-_MEASURED = "error", "output_error", "fallback"
-"""What a manifest adds to the record in a header."""
+_METRICS = "error", "output_error", "fallback"
+"""The keys that the manifest file adds to an entry in a safetensors header."""
 
 
 class NotQuantizedError(QConvertError):
-    """The checkpoint may be sound, but it is not quantized."""
+    """The checkpoint is readable, but it is not quantized."""
 
 
 @dataclass
@@ -54,36 +54,36 @@ class QuantizedCheckpoint:
     path: Path
     layout: Target | Importer = TARGETS["native"]
     third_party: Checkpoint | None = None
-    """If another tool wrote it: the ordinary checkpoint that it stands for."""
+    """For a third-party checkpoint: the same checkpoint with its original tensor names and shapes."""
     encoded: dict[str, QuantizedTensor] = field(default_factory=dict)
     """The quantized tensors of `third_party`."""
     manifest_json: Json | None = None
     headers: list[Header] = field(default_factory=list)
     adapter: Header | None = None
-    """The LoRA adapter that holds the low-rank pairs, where the layout does not."""
+    """The LoRA adapter that holds the low-rank factors, for layouts that cannot store them."""
     entries: dict[str, ManifestEntry] = field(default_factory=dict)
-    """Those whose parts are all there."""
+    """The entries that have no missing parts."""
     parts: dict[str, dict[str, TensorLocation]] = field(default_factory=dict)
     vectors: dict[str, bytes] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
-    """What is wrong with the structure. Checksums are checked as the data is read."""
+    """Structural problems. Checksums are checked later, as the data is read."""
 
     @property
     def shard_names(self) -> list[str]:
-        """Within the folder; nothing for a lone file."""
+        """Paths relative to the folder. Empty for a single file."""
         if self.third_party:
             return list(self.third_party.shard_names())
         return [header.file.relative_to(self.path).as_posix() for header in self.headers if self.path.is_dir()]
 
     @property
     def own_files(self) -> list[str]:
-        """The folder's other files that make sense only beside the quantized weights."""
+        """The folder's adapter or quantization config files, which apply only to the quantized weights."""
         if isinstance(self.layout, Importer):
             return list(THIRD_PARTY_CONFIG_FILES)
         return [self.layout.adapter_path(name) for name in (adapter.WEIGHTS, adapter.CONFIG) if self.adapter]
 
     def input_files(self, side_files: Iterable[str]) -> InputFiles:
-        """Its weights files, its config, and these other files of its folder."""
+        """The weights files, the config and the given side files."""
         names = [*side_files, CONFIG] if self.path.is_dir() else []
         return InputFiles.of([self.path], filter(None, [*self.headers, self.adapter]), (self.path / n for n in names))
 
@@ -94,7 +94,7 @@ class QuantizedCheckpoint:
         return self.layout.codec.read_with_low_rank(entry.qspec, parts, kernels)
 
     def side_file_problems(self) -> Iterator[Problem]:
-        """What has become of the folder's other files since the conversion. Loading does not depend on them."""
+        """Side files that were changed, removed or added after the conversion. They do not prevent loading."""
         if not self.manifest_json or not self.manifest_json["shards"]:
             return
         for name, checksum in self.manifest_json["side_files"].items():
@@ -102,12 +102,11 @@ class QuantizedCheckpoint:
                 yield Problem("missing", f"{file} is missing.")
             elif stream(whole_file(file)) != checksum:
                 yield Problem("checksum", f"{file} has changed since the conversion.")
-        _, old = folder.split_others(
-            folder.list_files(self.path), [*self.manifest_json["shards"], *self.manifest_json["side_files"]]
-        )
-        for name in old:
+        recorded = [*self.manifest_json["shards"], *self.manifest_json["side_files"]]
+        _, other_weights = folder.split_others(folder.list_files(self.path), recorded)
+        for name in other_weights:
             if name.endswith((folder.SUFFIX, folder.INDEX_SUFFIX)) and "/" not in name:
-                yield Problem("extra", f"{self.path / name} is not of this conversion, and a loader may prefer it.")
+                yield Problem("extra", f"{self.path / name} is not in the manifest, and a loader may prefer it.")
 
     def require_intact(self) -> None:
         if self.problems:
@@ -130,93 +129,92 @@ class QuantizedCheckpoint:
         return TensorReport.of(entry, list(self.parts[entry.name].values()), error, scheme, output_error)
 
     def recorded_error(self, name: str) -> ErrorMetrics | None:
-        """What the manifest says was measured. For display only."""
+        """The error that the manifest records, if it is well formed. For display only."""
         with suppress(KeyError, TypeError, ValueError, ArithmeticError):
             error = ErrorMetrics.from_json(self.manifest_json["tensors"][name]["error"]) if self.manifest_json else None
             if error and all(0 <= value < math.inf for value in vars(error).values()) and error.to_json():
-                return error  # `to_json` has shown that the figures which follow from these can be worked out
+                return error  # `to_json` raises if the derived metrics cannot be computed
         return None
 
 
 def open_quantized(where: PathLike) -> QuantizedCheckpoint:
+    """Open a file or folder. Damage is collected in the result's `problems` instead of being raised."""
     path = locate(where)
     if path.name == FOLDER_MANIFEST:
         path = path.parent
     if is_pipeline(path):
         parts = ", ".join(open_pipeline(path).models)
         raise QConvertError(f"{path} is a pipeline of several models. Give one of its folders: {parts}.")
-    converted = QuantizedCheckpoint(path)
+    checkpoint = QuantizedCheckpoint(path)
     if path.is_dir() and (path / FOLDER_MANIFEST).exists():
-        manifest_json = _read_manifest(path / FOLDER_MANIFEST, converted)
+        manifest_json = _read_manifest(path / FOLDER_MANIFEST, checkpoint)
         files = [path / name for name in manifest_json["shards"]] if manifest_json and manifest_json["shards"] else []
     else:
         manifest_json, files = None, []
-    known_to_be_ours = bool(manifest_json or converted.problems)
+    has_manifest = bool(manifest_json or checkpoint.problems)
 
     if not files:
         files = [_first_weights_file(path) if path.is_dir() else path]
-        if not known_to_be_ours and is_pickle(files[0]):
-            return _third_party(open_checkpoint(path))
-        if not known_to_be_ours and manifest_beside(files[0]).exists():
-            manifest_json = _read_manifest(manifest_beside(files[0]), converted)
-            known_to_be_ours = True
-        if not known_to_be_ours and {KEY, CHECKSUM_KEY}.isdisjoint(read_header(files[0]).metadata):
-            return _third_party(open_checkpoint(path))
-        with suppress(QConvertError):  # met again, and reported, below
+        if not has_manifest and is_pickle(files[0]):
+            return _open_third_party(open_checkpoint(path))
+        if not has_manifest and manifest_beside(files[0]).exists():
+            manifest_json = _read_manifest(manifest_beside(files[0]), checkpoint)
+            has_manifest = True
+        if not has_manifest and {KEY, CHECKSUM_KEY}.isdisjoint(read_header(files[0]).metadata):
+            return _open_third_party(open_checkpoint(path))
+        with suppress(QConvertError):  # `_open_shard` reports the error below
             shards = (manifest := Manifest.from_header(read_header(files[0]))).shards
             if len(shards) > 1 or manifest.adapter:
-                converted.path = files[0].parent
-                files = [converted.path / name for name in shards]
-                if not manifest_json and not converted.problems and (converted.path / FOLDER_MANIFEST).exists():
-                    return open_quantized(converted.path)
+                checkpoint.path = files[0].parent
+                files = [checkpoint.path / name for name in shards]
+                if not manifest_json and not checkpoint.problems and (checkpoint.path / FOLDER_MANIFEST).exists():
+                    return open_quantized(checkpoint.path)
 
-    if manifest_json and not manifest_json["shards"]:  # a lone file, perhaps found in the folder that was given
-        converted.path = files[0]
-    converted.manifest_json = manifest_json
-    conversion = manifest_json["id"] if manifest_json else None
+    if manifest_json and not manifest_json["shards"]:  # a single file, possibly inside the given folder
+        checkpoint.path = files[0]
+    checkpoint.manifest_json = manifest_json
+    conversion_id = manifest_json["id"] if manifest_json else None
     for index, file in enumerate(files):
-        if opened := _open_shard(file, converted):
+        if opened := _open_shard(file, checkpoint):
             header, manifest = opened
-            conversion = conversion or manifest.id
-            if manifest.id != conversion or any(entry.shard != index for entry in manifest.entries):
+            conversion_id = conversion_id or manifest.id
+            if manifest.id != conversion_id or any(entry.shard != index for entry in manifest.entries):
                 other = "the manifest" if manifest_json else "the other shards"
-                converted.problems.append(Problem("damaged", f"{file} does not belong with {other}."))
+                checkpoint.problems.append(Problem("damaged", f"{file} does not belong with {other}."))
                 continue
-            converted.headers.append(header)
-            converted.vectors.update(manifest.folds)
-            if manifest.adapter and not converted.headers[1:]:
-                converted.problems += _open_adapter(file.parent / manifest.adapter, manifest, converted)
-            converted.problems += _take_records(header, manifest, converted)
-    if converted.adapter and not converted.problems:
-        claimed = {part.name for parts in converted.parts.values() for part in parts.values()}
-        for name in sorted(converted.adapter.tensors.keys() - claimed):
-            message = f"{converted.adapter.file} holds {name}, which the conversion did not write."
-            converted.problems.append(Problem("extra", message, name))
-    if manifest_json and not converted.problems:
-        converted.problems += _disagreements(manifest_json, converted)
-    return converted
+            checkpoint.headers.append(header)
+            checkpoint.vectors.update(manifest.folds)
+            if manifest.adapter and not checkpoint.headers[1:]:
+                _open_adapter(file.parent / manifest.adapter, manifest, checkpoint)
+            checkpoint.problems += _add_entries(header, manifest, checkpoint)
+    if checkpoint.adapter and not checkpoint.problems:
+        claimed = {part.name for parts in checkpoint.parts.values() for part in parts.values()}
+        for name in sorted(checkpoint.adapter.tensors.keys() - claimed):
+            message = f"{checkpoint.adapter.file} holds {name}, which the conversion did not write."
+            checkpoint.problems.append(Problem("extra", message, name))
+    if manifest_json and not checkpoint.problems:
+        checkpoint.problems += _manifest_mismatches(manifest_json, checkpoint)
+    return checkpoint
 
 
-def _third_party(stored: Checkpoint) -> QuantizedCheckpoint:
+def _open_third_party(stored: Checkpoint) -> QuantizedCheckpoint:
     if (found := detect_third_party(stored)) is None:
         raise NotQuantizedError(f"{stored.path} was not quantized by qconvert, nor by another tool.")
-    importer, ordinary = found
-    converted = QuantizedCheckpoint(stored.path, importer, ordinary, headers=list(stored.shards))
-    model = ModelInfo(ordinary.tensors, ordinary.config)
-    for index, header in enumerate(ordinary.shards):
+    importer, unpacked = found
+    checkpoint = QuantizedCheckpoint(stored.path, importer, unpacked, headers=list(stored.shards))
+    model = ModelInfo(unpacked.tensors, unpacked.config)
+    for index, header in enumerate(unpacked.shards):
         for name, tensor in header.tensors.items():
             parts = dict(tensor.parts) if isinstance(tensor, QuantizedTensor) else {KEPT_PART: tensor}
-            spec, named = (
-                TensorSpec(name, tensor.dtype, tensor.shape),
-                {key: Part(part.name) for key, part in parts.items()},
-            )
+            spec = TensorSpec(name, tensor.dtype, tensor.shape)
+            named = {key: Part(part.name) for key, part in parts.items()}
             rule = rule_for(tensor, model)
             entry = ManifestEntry(spec, index, rule.role, named, kept=rule.kept or "not quantized")
             if isinstance(tensor, QuantizedTensor):
                 entry = replace(entry, qspec=tensor.qspec, kept=None, view=tensor.view)
-                converted.encoded[name] = tensor
-            converted.entries[name], converted.parts[name] = entry, parts
-    return converted
+                checkpoint.encoded[name] = tensor
+            checkpoint.entries[name], checkpoint.parts[name] = entry, parts
+    return checkpoint
 
 
 def _first_weights_file(path: Path) -> Path:
@@ -230,7 +228,7 @@ def _first_weights_file(path: Path) -> Path:
     return path / next((name for name in shards if name in names), shards[0])
 
 
-def _read_manifest(file: Path, converted: QuantizedCheckpoint) -> Json | None:
+def _read_manifest(file: Path, checkpoint: QuantizedCheckpoint) -> Json | None:
     try:
         try:
             manifest_json = read_json(file)
@@ -243,84 +241,83 @@ def _read_manifest(file: Path, converted: QuantizedCheckpoint) -> Json | None:
             get_field(manifest_json, key, kind)
     except ValueError as error:
         message = f"The manifest {file} is damaged: {error}. The weights load without it, once it is removed."
-        converted.problems.append(Problem("damaged", message))
+        checkpoint.problems.append(Problem("damaged", message))
         return None
     return manifest_json
 
 
-def _open_shard(file: Path, converted: QuantizedCheckpoint) -> tuple[Header, Manifest] | None:
+def _read_header(file: Path, kind: str, problems: list[Problem]) -> Header | None:
     if not file.is_file():
-        converted.problems.append(Problem("missing", f"The weights file {file} is missing."))
+        problems.append(Problem("missing", f"The {kind} {file} is missing."))
         return None
     try:
-        header = read_header(file)
+        return read_header(file)
     except QConvertError as error:
-        converted.problems.append(Problem("damaged", str(error)))
+        problems.append(Problem("damaged", str(error)))
+        return None
+
+
+def _open_shard(file: Path, checkpoint: QuantizedCheckpoint) -> tuple[Header, Manifest] | None:
+    if not (header := _read_header(file, "weights file", checkpoint.problems)):
         return None
     try:
         manifest = Manifest.from_header(header)
     except IntegrityError as error:
-        converted.problems.append(Problem("damaged", str(error)))
+        checkpoint.problems.append(Problem("damaged", str(error)))
         return None
     if manifest.layout not in TARGETS:
         raise QConvertError(f"{file} has the layout '{manifest.layout}', which is unknown here. Upgrade qconvert.")
-    converted.layout = TARGETS[manifest.layout]
+    checkpoint.layout = TARGETS[manifest.layout]
     return header, manifest
 
 
-def _open_adapter(file: Path, manifest: Manifest, converted: QuantizedCheckpoint) -> Iterator[Problem]:
-    if not file.is_file():
-        yield Problem("missing", f"The adapter {file} is missing.")
-        return
-    try:
-        header = read_header(file)
-    except QConvertError as error:
-        yield Problem("damaged", str(error))
+def _open_adapter(file: Path, manifest: Manifest, checkpoint: QuantizedCheckpoint) -> None:
+    if not (header := _read_header(file, "adapter", checkpoint.problems)):
         return
     if header.metadata != manifest.adapter_metadata():
-        yield Problem("damaged", f"{file} does not belong with the weights.")
+        checkpoint.problems.append(Problem("damaged", f"{file} does not belong with the weights."))
     else:
-        converted.adapter = header
+        checkpoint.adapter = header
 
 
-def _take_records(header: Header, manifest: Manifest, converted: QuantizedCheckpoint) -> Iterator[Problem]:
-    """Match the file's tensors to its records, and keep the records that are whole."""
+def _add_entries(header: Header, manifest: Manifest, checkpoint: QuantizedCheckpoint) -> Iterator[Problem]:
+    """Match a shard's tensors to its manifest entries, and add the complete entries to `checkpoint`."""
     unclaimed, layout = dict(header.tensors), TARGETS[manifest.layout]
     for entry in manifest.entries:
         specs, found = layout.stored_specs(entry) if layout.accepts(entry) else {}, {}
         named = {key: part.name for key, part in entry.parts.items()}
         if not specs or named != {key: spec.name for key, spec in specs.items()}:
-            yield Problem("damaged", f"{header.file} describes {entry.name} wrongly.", entry.name)
+            yield Problem("damaged", f"{header.file} has an invalid entry for {entry.name}.", entry.name)
             continue
         in_adapter = layout.adapter_specs(entry)
         for key, spec in specs.items():
-            if (home := converted.adapter if key in in_adapter else header) is None:
-                continue  # named already
+            if (holder := checkpoint.adapter if key in in_adapter else header) is None:
+                continue  # the missing adapter has already been reported
             unclaimed.pop(spec.name, None)
-            if (part := home.tensors.get(spec.name)) is None:
-                yield Problem("missing", f"{spec.name} is missing from {home.file}.", entry.name)
+            if (part := holder.tensors.get(spec.name)) is None:
+                yield Problem("missing", f"{spec.name} is missing from {holder.file}.", entry.name)
             elif (part.dtype, part.shape) != (spec.dtype, spec.shape):
                 have, want = (f"{s.dtype} {list(s.shape)}" for s in (part, spec))
-                yield Problem("damaged", f"{spec.name} in {home.file} is {have}, and should be {want}.", entry.name)
+                yield Problem("damaged", f"{spec.name} in {holder.file} is {have}, and should be {want}.", entry.name)
             else:
                 found[key] = part
         if len(found) == len(specs):
-            converted.entries[entry.name], converted.parts[entry.name] = entry, found
+            checkpoint.entries[entry.name], checkpoint.parts[entry.name] = entry, found
     for name in unclaimed:
         yield Problem("extra", f"{header.file} holds {name}, which the conversion did not write.", name)
 
 
-def _disagreements(manifest_json: Json, converted: QuantizedCheckpoint) -> Iterator[Problem]:
+def _manifest_mismatches(manifest_json: Json, checkpoint: QuantizedCheckpoint) -> Iterator[Problem]:
     listed = manifest_json["tensors"]
-    for name in sorted(listed.keys() - converted.entries.keys()):
+    for name in sorted(listed.keys() - checkpoint.entries.keys()):
         yield Problem("missing", f"{name} is in the manifest, but not in the weights.", name)
-    for name, entry in converted.entries.items():
+    for name, entry in checkpoint.entries.items():
         item = listed.get(name)
         if item is None:
             yield Problem("extra", f"{name} is in the weights, but not in the manifest.", name)
-        elif not isinstance(item, dict) or {k: v for k, v in item.items() if k not in _MEASURED} != entry.to_json():
+        elif not isinstance(item, dict) or {k: v for k, v in item.items() if k not in _METRICS} != entry.to_json():
             yield Problem("damaged", f"The manifest and the weights file disagree about {name}.", name)
-    schemes = {r.qspec.scheme.name: r.qspec.scheme for r in converted.entries.values() if r.qspec}
+    schemes = {e.qspec.scheme.name: e.qspec.scheme for e in checkpoint.entries.values() if e.qspec}
     expected = {name: scheme.to_json() for name, scheme in schemes.items()}
-    if (manifest_json["schemes"], manifest_json.get("layout")) != (expected, converted.layout.name):
+    if (manifest_json["schemes"], manifest_json.get("layout")) != (expected, checkpoint.layout.name):
         yield Problem("damaged", "The manifest and the weights files disagree about schemes or layout.")

@@ -1,4 +1,4 @@
-"""Seeing a checkpoint that another tool quantized as the ordinary one that it stands for. Free of torch."""
+"""Detecting third-party quantized checkpoints, and presenting them with their original tensor names and shapes."""
 
 import re
 from collections import Counter
@@ -19,34 +19,33 @@ from qconvert.models.architectures import CONV1D_MODULES, architecture_of
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _CONFIG_FILES = {"quantization_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}
-"""Where tools put their config if it is not in config.json, and the method that the file implies."""
+"""Quantization config files other than config.json, and the `quant_method` that each implies."""
 THIRD_PARTY_CONFIG_FILES = (*_CONFIG_FILES, "quanto_qmap.json", "quantization_map.json")
 _SCALES = ("weight_scale", "weight_scale_inv", "scale", "scales", "scale_weight")
 
 
 class UnreadableError(QConvertError):
-    """The checkpoint is quantized in a way that qconvert does not know."""
+    """The checkpoint is quantized in a format that qconvert cannot read."""
 
 
 def detect_third_party(checkpoint: Checkpoint) -> tuple[Importer, Checkpoint] | None:
-    """The tool that quantized a checkpoint, and the checkpoint with QuantizedTensor tensors. None if it is an
-    ordinary one."""
-    settings = _settings(checkpoint)
-    if (importer := _importer(checkpoint, settings)) is None:
+    """The matching importer and the checkpoint with a `QuantizedTensor` for each weight, or None if unquantized."""
+    settings = _quantization_config(checkpoint)
+    if (importer := _find_importer(checkpoint, settings)) is None:
         return None
     store = TensorStore(checkpoint, settings)
     try:
         found = list(importer.find(store))
-        if stray := _looks_quantized(store.tensors):
-            raise ValueError(f"{stray} is part of no weight that is known here")
+        if suspect := _looks_quantized(store.tensors):
+            raise ValueError(f"{suspect} does not belong to any recognized weight")
         plain = FLOAT_DTYPES + ("F8_E4M3", "F8_E5M2") * importer.has_plain_fp8
         if bare := next((n for n, t in store.tensors.items() if n.endswith("weight") and t.dtype not in plain), None):
             raise ValueError(f"{bare} is {store.tensors[bare].dtype}, and has no scales")
         if not found:
             raise ValueError("none of its tensors is quantized as its config says")
-        if twice := next((tensor.name for tensor in found if tensor.name in store.tensors), None):
-            raise ValueError(f"it holds {twice} both quantized and not")
-    # A config of someone else's may hold a value of any type, anywhere.
+        if duplicate := next((tensor.name for tensor in found if tensor.name in store.tensors), None):
+            raise ValueError(f"it holds {duplicate} both quantized and not")
+    # A third-party config may hold a value of any type, anywhere.
     except (ValueError, TypeError, AttributeError, KeyError, re.error) as error:
         why = error if isinstance(error, ValueError) else f"its config is malformed ({error!r})"
         message = f"{checkpoint.path} is a {importer.name} checkpoint that qconvert cannot read: {why}."
@@ -55,23 +54,23 @@ def detect_third_party(checkpoint: Checkpoint) -> tuple[Importer, Checkpoint] | 
     config = checkpoint.config or {}
     dtype = _model_dtype(store.tensors, config)
     conv1d = importer.transposes_conv1d and architecture_of(config).conv1d
-    tensors = {**store.tensors, **{tensor.name: _settled(tensor, dtype, conv1d) for tensor in found}}
-    ordinary = with_tensors(checkpoint, tensors, THIRD_PARTY_CONFIG_FILES)
+    tensors = {**store.tensors, **{tensor.name: _with_model_dtype_and_shape(tensor, dtype, conv1d) for tensor in found}}
+    unpacked = with_tensors(checkpoint, tensors, THIRD_PARTY_CONFIG_FILES)
     shards = (
         replace(h, metadata={k: v for k, v in h.metadata.items() if k != importer.metadata_key})
-        for h in ordinary.shards
+        for h in unpacked.shards
     )
-    return importer, replace(ordinary, shards=tuple(shards))
+    return importer, replace(unpacked, shards=tuple(shards))
 
 
 def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, TensorLocation], dropped: Collection[str]) -> Checkpoint:
-    """A quantized checkpoint with these tensors for its own, and without the config and files that described those."""
-    # A shard of torch.save may have some tensors in a second, temporary file.
-    homes = {tensor.file: header.file for header in checkpoint.shards for tensor in header.tensors.values()}
-    held: dict[Path, dict[str, TensorLocation]] = {header.file: {} for header in checkpoint.shards}
+    """A copy of `checkpoint` with these tensors, and without its quantization config and the `dropped` files."""
+    # A shard written by torch.save may have some of its tensors in a second, temporary file.
+    shard_files = {tensor.file: header.file for header in checkpoint.shards for tensor in header.tensors.values()}
+    by_shard: dict[Path, dict[str, TensorLocation]] = {header.file: {} for header in checkpoint.shards}
     for name, tensor in sorted(tensors.items()):
-        held[homes.get(tensor.file, tensor.file)][name] = tensor
-    shards = (replace(header, tensors=held[header.file]) for header in checkpoint.shards)
+        by_shard[shard_files.get(tensor.file, tensor.file)][name] = tensor
+    shards = (replace(header, tensors=by_shard[header.file]) for header in checkpoint.shards)
     return replace(
         checkpoint,
         shards=tuple(shards),
@@ -81,14 +80,14 @@ def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, TensorLocation], 
 
 
 def unquantized(config: Json) -> Json:
-    """A config.json without what it says of quantization."""
+    """A config.json without its quantization settings."""
     plain = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
     if isinstance(text := plain.get("text_config"), dict):
         plain["text_config"] = unquantized(text)
     return plain
 
 
-def _settings(checkpoint: Checkpoint) -> Json:
+def _quantization_config(checkpoint: Checkpoint) -> Json:
     config = checkpoint.config or {}
     for scope in (config, config.get("text_config")):
         if isinstance(scope, dict) and (settings := next(filter(None, map(scope.get, _CONFIG_KEYS)), None)):
@@ -100,22 +99,22 @@ def _settings(checkpoint: Checkpoint) -> Json:
     return {}
 
 
-def _importer(checkpoint: Checkpoint, settings: Json) -> Importer | None:
-    stray, method = _looks_quantized(checkpoint.tensors), settings.get("quant_method")
+def _find_importer(checkpoint: Checkpoint, settings: Json) -> Importer | None:
+    suspect, method = _looks_quantized(checkpoint.tensors), settings.get("quant_method")
     names, metadata = "\n".join(checkpoint.tensors), checkpoint.shards[0].metadata
     for importer in IMPORTERS:
         marked = importer.metadata_key in metadata or re.search(rf"(^|\.)({importer.mark})$", names, re.MULTILINE)
         if method in importer.methods if method else marked:
             return importer
-    if settings or stray:
-        what = f"its quant_method is '{method}'" if method else f"{stray or 'its config'} is of no known format"
+    if settings or suspect:
+        what = f"its quant_method is '{method}'" if method else f"{suspect or 'its config'} is of no known format"
         known = ", ".join(importer.name for importer in IMPORTERS)
         raise UnreadableError(f"{checkpoint.path} is quantized, but {what}. qconvert reads: {known}.")
     return None
 
 
 def _looks_quantized(tensors: Mapping[str, TensorLocation]) -> str | None:
-    """A tensor that would be taken for an ordinary one, and is not."""
+    """The name and dtype of the first tensor that appears to be part of a quantized weight, if there is one."""
     marks = "|".join(importer.mark for importer in IMPORTERS)
     marked = re.compile(rf"(^|\.)({marks}|\w+_scale_inv|qzeros|weight\._\w+)$|\.quant_state\.")
     for name, tensor in tensors.items():
@@ -127,7 +126,7 @@ def _looks_quantized(tensors: Mapping[str, TensorLocation]) -> str | None:
 
 
 def _model_dtype(tensors: Mapping[str, TensorLocation], config: Json) -> str:
-    """That of most of the float values, or else the config's."""
+    """The dtype of most of the floating-point values, or the config's dtype if there are none."""
     counts: Counter[str] = Counter()
     for tensor in tensors.values():
         if tensor.dtype in FLOAT_DTYPES:
@@ -136,7 +135,8 @@ def _model_dtype(tensors: Mapping[str, TensorLocation], config: Json) -> str:
     return max(counts, key=counts.__getitem__, default=stated)
 
 
-def _settled(tensor: QuantizedTensor, dtype: str, conv1d: bool) -> QuantizedTensor:
+def _with_model_dtype_and_shape(tensor: QuantizedTensor, dtype: str, conv1d: bool) -> QuantizedTensor:
+    """Give the tensor the model's dtype, and restore the [in, out] shape of a Conv1D weight."""
     if conv1d and re.search(rf"(^|\.)({CONV1D_MODULES})\.weight$", tensor.name):
         tensor = replace(tensor, shape=tensor.shape[::-1], view=TRANSPOSED)
     return replace(tensor, dtype=dtype)

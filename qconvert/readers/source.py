@@ -1,4 +1,4 @@
-"""Any checkpoint as a source of ordinary tensors, whether it is quantized or not. Free of torch."""
+"""Opening any checkpoint, quantized or not, as a source of tensors."""
 
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.checkpoint.manifest import KEY
@@ -12,26 +12,25 @@ from qconvert.targets import Target
 
 
 def open_source(where: PathLike) -> Checkpoint:
-    """Its quantized tensors are QuantizedTensor. Folds stay in, since the stored tensors together are the same
-    model."""
+    """Quantized weights appear as `QuantizedTensor`. Folded scales are not undone, since they cancel in the model."""
     checkpoint = open_checkpoint(where)
     if KEY not in checkpoint.shards[0].metadata:
         found = detect_third_party(checkpoint)
         return found[1] if found else checkpoint
-    converted = open_quantized(checkpoint.path)
-    converted.require_intact()
-    tensors = {name: _stored(converted, entry) for name, entry in converted.entries.items()}
-    return with_tensors(open_checkpoint(converted.path), tensors, converted.own_files)
+    quantized = open_quantized(checkpoint.path)
+    quantized.require_intact()
+    tensors = {name: _as_source_tensor(quantized, entry) for name, entry in quantized.entries.items()}
+    return with_tensors(open_checkpoint(quantized.path), tensors, quantized.own_files)
 
 
-def _stored(converted: QuantizedCheckpoint, entry: ManifestEntry) -> TensorLocation:
+def _as_source_tensor(quantized: QuantizedCheckpoint, entry: ManifestEntry) -> TensorLocation:
     parts = {
         key: ChecksummedLocation(**vars(part), checksum=entry.parts[key].checksum)
-        for key, part in converted.parts[entry.name].items()
+        for key, part in quantized.parts[entry.name].items()
     }
     if entry.qspec is None:
         return parts[KEPT_PART]
-    assert isinstance(converted.layout, Target)
-    source, file = entry.source, converted.headers[entry.shard].file
-    coding = KnownFormat(entry.qspec, converted.layout.codec.read_with_low_rank)
-    return QuantizedTensor(source.name, source.dtype, source.shape, file, -1, parts, coding, entry.view)
+    assert isinstance(quantized.layout, Target)
+    source, file = entry.source, quantized.headers[entry.shard].file
+    storage_format = KnownFormat(entry.qspec, quantized.layout.codec.read_with_low_rank)
+    return QuantizedTensor(source.name, source.dtype, source.shape, file, -1, parts, storage_format, entry.view)

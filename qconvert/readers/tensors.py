@@ -1,4 +1,4 @@
-"""Reading a converted checkpoint's tensors onto a device, checksums checked."""
+"""Reading a quantized checkpoint's tensors onto a device, and verifying their checksums."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +37,7 @@ class TensorReader:
         return parts
 
     def weight(self, entry: ManifestEntry) -> QuantizedWeight:
-        """A quantized tensor, whatever its layout, with any fold still in it."""
+        """A quantized weight from any layout. Folded scales are not undone."""
         parts = self.verified_parts(entry)
         with self.device.computing(entry.name) as kernels:
             return self.converted.weight(entry, parts, kernels)
@@ -46,27 +46,27 @@ class TensorReader:
         return FoldScales.of(entry.fold, self.converted.vectors, self.device.torch) if entry.fold else None
 
     def tensor(self, entry: ManifestEntry, dtype: torch.dtype | None) -> Tensor:
-        """The ordinary tensor, in the source's shape and with any fold undone. `dtype` applies to floats."""
+        """The dequantized tensor, in its original shape and with folded scales undone. `dtype` applies to floats."""
         parts = self.verified_parts(entry)
-        own = TORCH_DTYPES[entry.source.dtype]
-        dtype = dtype if dtype is not None and own.is_floating_point else own
+        source_dtype = TORCH_DTYPES[entry.source.dtype]
+        dtype = dtype if dtype is not None and source_dtype.is_floating_point else source_dtype
         with self.device.computing(entry.name) as kernels:
             fold = self.fold(entry)
             if entry.kept is not None:
                 tensor = fold.undo(parts[KEPT_PART]) if fold else parts[KEPT_PART]
-                return _half(tensor, entry) if dtype == torch.float16 != own else tensor.to(dtype)
-            halved = dtype == torch.float16 != own
+                return _to_float16(tensor, entry) if dtype == torch.float16 != source_dtype else tensor.to(dtype)
+            casts_to_half = dtype == torch.float16 != source_dtype
             if entry.qspec is None:
                 matrix = self.converted.encoded[entry.name].matrix(parts, kernels)
-            elif fold or halved:
+            elif fold or casts_to_half:
                 matrix = decoded_matrix(self.converted.weight(entry, parts, kernels), fold, kernels)
             else:
                 return from_matrix(self.converted.weight(entry, parts, kernels).decode(kernels, dtype), entry)
-            return from_matrix(_half(matrix, entry) if halved else saturating_cast(matrix, dtype), entry)
+            return from_matrix(_to_float16(matrix, entry) if casts_to_half else saturating_cast(matrix, dtype), entry)
 
 
 def read_state_dict(converted: QuantizedCheckpoint, device: Device, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """Every tensor, decoded."""
+    """Every tensor, dequantized."""
     read, entries = partial(TensorReader(converted, device).tensor, dtype=dtype), converted.entries
     with Scheduler(0, None) as scheduler:
         tensors = scheduler.start(read, entries.values(), lambda entry: entry.source.nbytes, device.threads)()
@@ -74,8 +74,8 @@ def read_state_dict(converted: QuantizedCheckpoint, device: Device, dtype: torch
     return dict(zip(entries, tensors, strict=True))
 
 
-def _half(tensor: Tensor, entry: ManifestEntry) -> Tensor:
-    """As float16, which a wider source may not fit. A mask's stand-in for minus infinity becomes the real one."""
+def _to_float16(tensor: Tensor, entry: ManifestEntry) -> Tensor:
+    """Cast to float16, raising on overflow. Huge mask values, such as `finfo.min`, may become infinite."""
     half, wide = tensor.half(), tensor.float()
     if (half.isinf() & (wide.abs() < 1e30)).any():
         raise QConvertError(f"{entry.name} has values beyond the range of float16. Ask for bfloat16 or float32.")

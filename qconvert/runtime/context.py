@@ -47,8 +47,8 @@ def open_run(device: object, ray: str | None, progress: Progress | None) -> Iter
     require_extra("ray", "--ray")
     if str(device) not in ("auto", "cpu", "cuda"):
         raise QConvertError(f"Ray assigns the GPUs, so with --ray, --device is auto, cpu or cuda, not '{device}'.")
-    from qconvert.runtime.cluster.connection import checked_address
+    from qconvert.runtime.cluster.connection import validate_address
     from qconvert.runtime.cluster.driver import RayExecutor
 
     with ExitStack() as cleanup:
-        yield RunContext(RayExecutor(checked_address(ray), str(device), cleanup), progress)
+        yield RunContext(RayExecutor(validate_address(ray), str(device), cleanup), progress)

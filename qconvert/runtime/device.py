@@ -1,4 +1,4 @@
-"""The device that does the arithmetic, and moving tensors between it and files."""
+"""The compute device, and copying tensors between it and files."""
 
 import os
 import re
@@ -15,14 +15,14 @@ from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.kernels.quantize import Kernels, kernels_for
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.runtime.device_names import checked_name
+from qconvert.runtime.device_names import validate_device_name
 from qconvert.weights.quantized import TORCH_DTYPES
-from qconvert.weights.views import shaped
+from qconvert.weights.views import to_source_shape
 
 _PINNED_BYTES = 16 * 2**20
-"""Each call into torch passes the interpreter lock around, which costs more than a small copy. So pieces are large."""
+"""The size of a pinned staging buffer. It is large because each torch call releases and reacquires the GIL."""
 _SMALL_BYTES = 2**20
-"""A tensor of this size is not worth a stream of its own."""
+"""Tensors up to this size are copied on the default stream."""
 
 
 def _memory(tensor: Tensor) -> memoryview:
@@ -39,9 +39,9 @@ class Device:
         self.kernels: Kernels = kernels_for(device)
         self.threads = 2  # one computes, on all of torch's threads, while the other reads or writes
         self.out_of_memory: set[str] = set()
-        """The tensors that ran out of memory, and were done again in smaller chunks."""
-        self._computing, self._entrance = threading.Lock(), threading.Lock()
-        self._occupants, self._left = 0, threading.Condition()
+        """The tensors that ran out of memory and were retried in smaller chunks."""
+        self._computing, self._admission = threading.Lock(), threading.Lock()
+        self._active_jobs, self._job_finished = 0, threading.Condition()
 
     def __str__(self) -> str:
         return str(self.torch)
@@ -56,44 +56,44 @@ class Device:
         return f"{self.model}, {self.kernels.NAME} kernels"
 
     @contextmanager
-    def occupied(self, alone: bool) -> Iterator[None]:
-        """The span in which a job holds memory. One that is to be `alone` keeps others out, and waits for the rest."""
-        with self._entrance:
-            if alone:
-                with self._left:
-                    self._left.wait_for(lambda: not self._occupants)
+    def reserved(self, exclusive: bool) -> Iterator[None]:
+        """Held while a job uses device memory. An `exclusive` job waits for running jobs and blocks new ones."""
+        with self._admission:
+            if exclusive:
+                with self._job_finished:
+                    self._job_finished.wait_for(lambda: not self._active_jobs)
                 yield
                 return
-            with self._left:
-                self._occupants += 1
+            with self._job_finished:
+                self._active_jobs += 1
         try:
             yield
         finally:
-            with self._left:
-                self._occupants -= 1
-                self._left.notify_all()
+            with self._job_finished:
+                self._active_jobs -= 1
+                self._job_finished.notify_all()
 
     @contextmanager
     def computing(self, name: str) -> Iterator[Kernels]:
-        """A turn at the device. Taking turns keeps one tensor's temporaries alive, not every thread's."""
-        with self._computing, _memory_explained(name), self.current():
+        """Lock the device for computing on tensor `name`, so that only one tensor's temporaries exist at a time."""
+        with self._computing, _translated_oom(name), self.current():
             yield self.kernels
 
     def current(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.torch) if self.torch.type == "cuda" else nullcontext()
 
     def load(self, tensor: TensorLocation) -> tuple[Tensor, str]:
-        """A tensor from its file, and the checksum of its bytes. An encoded one comes decoded, in float32."""
+        """Read a tensor, and return it with the checksum of its bytes. A quantized one is decoded to float32."""
         if isinstance(tensor, QuantizedTensor):
             parts, checksum = self.load_parts(tensor)
             with self.computing(tensor.name) as kernels:
-                return shaped(tensor.matrix(parts, kernels), tensor.shape, tensor.view), checksum
-        with _memory_explained(tensor.name):
+                return to_source_shape(tensor.matrix(parts, kernels), tensor.shape, tensor.view), checksum
+        with _translated_oom(tensor.name):
             loaded = torch.empty(tensor.shape, dtype=TORCH_DTYPES[tensor.dtype], device=self.torch)
-            return loaded, self._fill(_bytes_of(loaded), tensor) if tensor.nbytes else stream(tensor)
+            return loaded, self._read_into(_bytes_of(loaded), tensor) if tensor.nbytes else stream(tensor)
 
     def load_parts(self, tensor: QuantizedTensor) -> tuple[dict[str, Tensor], str]:
-        """The parts of an encoded tensor, and one checksum for them all."""
+        """The stored parts of a quantized tensor, and their combined checksum."""
         parts, checksums = {}, new_checksum()
         for key, part in sorted(tensor.parts.items()):
             parts[key], checksum = self.load(part)
@@ -103,8 +103,8 @@ class Device:
     def store(self, tensor: Tensor, sink: Sink) -> str:
         """Write a tensor out, and return the checksum of its bytes."""
         digest, position = new_checksum(), 0
-        with _memory_explained("a copy from the device"):  # a thread's first one opens a stream
-            for piece in self._drain(_bytes_of(tensor)):
+        with _translated_oom("a copy from the device"):  # a thread's first copy allocates a stream
+            for piece in self._host_chunks(_bytes_of(tensor)):
                 digest.update(piece)
                 sink(position, piece)
                 position += len(piece)
@@ -113,30 +113,30 @@ class Device:
     def wait(self) -> None:
         """Return once all queued work is done, so that its results can be used on any stream."""
 
-    def _fill(self, data: Tensor, tensor: TensorLocation) -> str:
+    def _read_into(self, data: Tensor, tensor: TensorLocation) -> str:
         memory = _memory(data)
         return stream(tensor, buffer=lambda position: memory[position : position + CHUNK_BYTES])
 
-    def _drain(self, data: Tensor) -> Iterator[memoryview]:
+    def _host_chunks(self, data: Tensor) -> Iterator[memoryview]:
         memory = _memory(data)
         return (memory[start : start + CHUNK_BYTES] for start in range(0, len(memory), CHUNK_BYTES))
 
 
 class _CopyStream:
-    """One thread's way to the GPU: a stream, and a pinned buffer. While it waits for a copy, the others go on."""
+    """One thread's CUDA stream and pinned buffer, so that its copies do not block other threads."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pinned = torch.empty(_PINNED_BYTES, dtype=torch.uint8, pin_memory=True)
         self.memory = _memory(self._pinned)
 
-    def beside(self, piece: Tensor) -> Tensor:
-        """As much of the buffer as `piece` takes."""
+    def buffer_for(self, piece: Tensor) -> Tensor:
+        """The start of the pinned buffer, with the length of `piece`."""
         return self._pinned if len(piece) == _PINNED_BYTES else self._pinned[: len(piece)]
 
 
 class Gpu(Device):
-    """Kernels and allocations use the default stream. Copies run beside them, on a stream for each thread."""
+    """Kernels and allocations use the default stream. Copies overlap them, on one stream per thread."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -151,37 +151,37 @@ class Gpu(Device):
         torch.cuda.default_stream(self.torch).synchronize()
 
     @contextmanager
-    def _lane(self) -> Iterator[_CopyStream]:
-        with self.current():  # a new thread starts on the first card, and would open a context there
-            if not hasattr(self._local, "lane"):
-                self._local.lane = _CopyStream(self.torch)
-            lane: _CopyStream = self._local.lane
+    def _copy_stream(self) -> Iterator[_CopyStream]:
+        with self.current():  # a new thread defaults to GPU 0, and would create a context there
+            if not hasattr(self._local, "copier"):
+                self._local.copier = _CopyStream(self.torch)
+            copier: _CopyStream = self._local.copier
             # Queued kernels may still be writing the tensor, or using the memory that it was just given.
-            lane.stream.wait_stream(torch.cuda.default_stream(self.torch))
-            with torch.cuda.stream(lane.stream):
-                yield lane
+            copier.stream.wait_stream(torch.cuda.default_stream(self.torch))
+            with torch.cuda.stream(copier.stream):
+                yield copier
 
-    def _fill(self, data: Tensor, tensor: TensorLocation) -> str:
+    def _read_into(self, data: Tensor, tensor: TensorLocation) -> str:
         if len(data) <= _SMALL_BYTES:
-            checksum = super()._fill(host := torch.empty_like(data, device="cpu"), tensor)
+            checksum = super()._read_into(host := torch.empty_like(data, device="cpu"), tensor)
             data.copy_(host)
             return checksum
         pieces = iter(data.split(_PINNED_BYTES))  # type: ignore[no-untyped-call]
-        with self._lane() as lane:
+        with self._copy_stream() as copier:
 
             def upload(_position: int, _read: memoryview) -> None:
-                (piece := next(pieces)).copy_(lane.beside(piece))
+                (piece := next(pieces)).copy_(copier.buffer_for(piece))
 
-            return stream(tensor, upload, lambda _: lane.memory)
+            return stream(tensor, upload, lambda _: copier.memory)
 
-    def _drain(self, data: Tensor) -> Iterator[memoryview]:
+    def _host_chunks(self, data: Tensor) -> Iterator[memoryview]:
         if len(data) <= _SMALL_BYTES:
-            yield from super()._drain(data.cpu())
+            yield from super()._host_chunks(data.cpu())
             return
-        with self._lane() as lane:
+        with self._copy_stream() as copier:
             for piece in data.split(_PINNED_BYTES):  # type: ignore[no-untyped-call]
-                lane.beside(piece).copy_(piece)
-                yield lane.memory[: len(piece)]
+                copier.buffer_for(piece).copy_(piece)
+                yield copier.memory[: len(piece)]
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -189,13 +189,13 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _memory_explained(name: str) -> Iterator[None]:
+def _translated_oom(name: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
             raise OutOfMemory(f"The machine ran out of memory at {name}. Free some.") from None
-        # cuBLAS and Triton allocate past torch, and fail in their own words.
+        # cuBLAS and Triton bypass torch's allocator, and raise their own errors.
         if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|_ALLOC_FAILED", str(error)):
             raise OutOfMemory(f"The GPU ran out of memory at {name}. Free some, or use --device cpu.") from None
         raise
@@ -208,7 +208,7 @@ def total_memory(device: torch.device) -> int:
 
 
 def open_device(name: str | torch.device) -> Device:
-    text = checked_name(name)
+    text = validate_device_name(name)
     if text == "auto":
         text = "cuda" if torch.cuda.is_available() else "cpu"
     if text == "cpu":

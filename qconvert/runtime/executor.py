@@ -1,4 +1,4 @@
-"""Who does the jobs: this machine's devices, or a cluster. Free of torch until a device is needed."""
+"""The `Executor` interface, and its implementation for local devices."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TaskBatch(Generic[Item, Result]):
-    """Items that may be done in any order, anywhere, and more than once. The functions run in this process."""
+    """Items that may be processed in any order, on any worker, and more than once. The callbacks run locally."""
 
     items: Sequence[Item]
     size: Callable[[Item], int]
@@ -49,15 +49,15 @@ class Executor(ABC):
     def compute(
         self, scheduler: Scheduler, work: Callable[[Device, Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
-        """Work that holds its item on a device."""
+        """Work that loads its item onto a device."""
 
     @abstractmethod
     def open(self) -> None:
-        """Get ready now, and not at the first use. Call it before importing torch, which a GPU's start can overlap."""
+        """Start the devices or cluster now. Call it before importing torch, so that GPU start-up overlaps that."""
 
     @abstractmethod
     def single_device_note(self, what: str) -> list[str]:
-        """A note that something ran on `device` alone, if there are other workers."""
+        """A note that `what` ran only on `device`. Empty if there are no other workers."""
 
     @abstractmethod
     def require(self, files: Iterable[Path]) -> None:
@@ -66,12 +66,12 @@ class Executor(ABC):
     @property
     @abstractmethod
     def device(self) -> Device:
-        """For work that cannot be spread, and stays in this process."""
+        """The local device, for work that cannot be distributed."""
 
     @property
     @abstractmethod
     def facts(self) -> Json:
-        """What the bytes of an output depend on. The number of workers is not among that."""
+        """The properties of the workers that affect the output bytes. The number of workers is not one of them."""
 
     @property
     @abstractmethod
@@ -80,7 +80,7 @@ class Executor(ABC):
     @property
     @abstractmethod
     def out_of_memory(self) -> set[str]:
-        """The tensors that ran out of memory, and were done again in smaller chunks."""
+        """The tensors that ran out of memory and were retried in smaller chunks."""
 
 
 class LocalExecutor(Executor):
@@ -95,27 +95,27 @@ class LocalExecutor(Executor):
         for other in others:
             if other.kind != first.kind:
                 raise QConvertError(
-                    f"The devices are unlike: {first.described}, and {other.described}. The output would depend on "
-                    "which of them got a tensor. Name cards of one model."
+                    f"The devices differ: {first.described}, and {other.described}. The output would depend on "
+                    "which device processed each tensor. Use GPUs of the same model."
                 )
         return devices
 
     def stream(
         self, scheduler: Scheduler, work: Callable[[Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
-        return scheduler.start(partial(_do, work, tasks), tasks.items, tasks.size)
+        return scheduler.start(partial(_run_item, work, tasks), tasks.items, tasks.size)
 
     def compute(
         self, scheduler: Scheduler, work: Callable[[Device, Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
-        works = [partial(_do, partial(work, device), tasks) for device in self._devices]
-        return scheduler.spread(works, tasks.items, tasks.size, self.device.threads)
+        workers = [partial(_run_item, partial(work, device), tasks) for device in self._devices]
+        return scheduler.spread(workers, tasks.items, tasks.size, self.device.threads)
 
     def open(self) -> None:
         _ = self._devices
 
     def single_device_note(self, what: str) -> list[str]:
-        return [f"{what} cannot be spread, and ran on {self.device} alone."] if self._names[1:] else []
+        return [f"{what} cannot be distributed, and ran only on {self.device}."] if self._names[1:] else []
 
     def require(self, files: Iterable[Path]) -> None:
         pass
@@ -139,7 +139,7 @@ class LocalExecutor(Executor):
         return {name for device in self._devices for name in device.out_of_memory}
 
 
-def _do(work: Callable[[Item], Result], tasks: TaskBatch[Item, Result], item: Item) -> Result:
+def _run_item(work: Callable[[Item], Result], tasks: TaskBatch[Item, Result], item: Item) -> Result:
     result = work(item)
     if tasks.done:
         tasks.done(item, result)

@@ -1,6 +1,6 @@
-"""Running jobs on threads, within a memory budget, with progress. Free of torch.
+"""Running jobs on threads within a memory budget, and reporting progress.
 
-Reading, hashing, writing and waiting for the GPU all release the interpreter lock, so threads overlap them.
+Reading, hashing, writing and waiting for the GPU all release the GIL, so threads overlap them.
 """
 
 import itertools
@@ -9,16 +9,15 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Progress = Callable[[int, int], None]
-"""Called with the bytes done and the bytes in all, from any thread."""
+"""Called with the bytes done and the total bytes, from any thread."""
 
 IN_FLIGHT_BYTES = 768 * 2**20
-"""Tensors held at once on a device add up to no more than this. A larger one is handled alone."""
+"""The most bytes of source tensors on one device at a time. A larger tensor is processed alone."""
 
 
 class Scheduler:
@@ -26,12 +25,12 @@ class Scheduler:
 
     def __init__(self, total_bytes: int, progress: Progress | None, in_flight: int | None = None) -> None:
         """`in_flight` may lower IN_FLIGHT_BYTES."""
-        self.room = IN_FLIGHT_BYTES if in_flight is None else min(in_flight, IN_FLIGHT_BYTES)
+        self.max_in_flight = IN_FLIGHT_BYTES if in_flight is None else min(in_flight, IN_FLIGHT_BYTES)
         self._total, self._done, self._progress = total_bytes, 0, progress
         self._pools: list[ThreadPoolExecutor] = []
         self._futures: list[Future[Any]] = []
         self._stops: list[Callable[[], None]] = []
-        self._held = Counter[int]()
+        self._in_flight = Counter[int]()
         self._stopping = False
         self._changed = threading.Condition()
         self.advance(0)
@@ -39,9 +38,7 @@ class Scheduler:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         with self._changed:
             self._stopping = True
             self._changed.notify_all()
@@ -53,7 +50,7 @@ class Scheduler:
             stop()
 
     def at_exit(self, stop: Callable[[], None]) -> None:
-        """For jobs that run elsewhere."""
+        """Register a function that cancels remote jobs."""
         self._stops.append(stop)
 
     def start(
@@ -61,37 +58,35 @@ class Scheduler:
     ) -> Callable[[], list[Result]]:
         """Start jobs, and return a function that waits for their results.
 
-        Give `threads` for jobs that hold their tensor in memory. Without it they are taken to stream.
+        Give `threads` for jobs that hold their tensor in memory. Other jobs do not count against the memory budget.
         """
         return self.spread([work], items, size, threads)
 
     def spread(
         self,
-        works: Sequence[Callable[[Item], Result]],
+        workers: Sequence[Callable[[Item], Result]],
         items: Iterable[Item],
         size: Callable[[Item], int],
         threads: int,
     ) -> Callable[[], list[Result]]:
-        """`start` for several devices, with a way to do a job on each. Each has threads, and room, of its own."""
-        seats, thread = itertools.cycle(range(len(works))), threading.local()
+        """`start` for several devices, given one work function for each. Threads and memory are per device."""
+        device_indices, thread = itertools.cycle(range(len(workers))), threading.local()
 
-        def sit() -> None:
-            thread.seat = next(seats)
+        def assign_device() -> None:
+            thread.device = next(device_indices)
 
         def run(item: Item) -> Result:
-            seat, held = thread.seat, size(item) if threads else 0
+            device, nbytes = thread.device, size(item) if threads else 0
             with self._changed:
-                self._changed.wait_for(
-                    lambda: self._stopping or not held or not self._held[seat] or self._held[seat] + held <= self.room
-                )
+                self._changed.wait_for(lambda: self._stopping or self._fits(device, nbytes))
                 if self._stopping:
                     raise InterruptedError
-                self._held[seat] += held
+                self._in_flight[device] += nbytes
             try:
-                result: Result = works[seat](item)
+                result: Result = workers[device](item)
             finally:
                 with self._changed:
-                    self._held[seat] -= held
+                    self._in_flight[device] -= nbytes
                     self._changed.notify_all()
             self.advance(size(item))
             return result
@@ -103,10 +98,15 @@ class Scheduler:
                     future.result()
             return [future.result() for future in futures]
 
-        self._pools.append(ThreadPoolExecutor(len(works) * threads or min(4, os.cpu_count() or 1), initializer=sit))
+        self._pools.append(
+            ThreadPoolExecutor(len(workers) * threads or min(4, os.cpu_count() or 1), initializer=assign_device)
+        )
         futures = [self._pools[-1].submit(run, item) for item in items]
         self._futures += futures
         return results
+
+    def _fits(self, device: int, nbytes: int) -> bool:
+        return not nbytes or not self._in_flight[device] or self._in_flight[device] + nbytes <= self.max_in_flight
 
     def advance(self, count: int) -> None:
         with self._changed:

@@ -1,4 +1,4 @@
-"""Getting to a working device quickly. Importing torch is half of a run, so other set-up goes on beside it."""
+"""Opening devices quickly. Importing torch can take half of a run, so CUDA starts in parallel with it."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ if TYPE_CHECKING:
     from qconvert.runtime.device import Device
 
 
-def _wake_cuda(index: int) -> None:
-    """Start the driver, the context that torch will adopt, and Triton. A failure is met again, and reported, later."""
+def _init_cuda(index: int) -> None:
+    """Initialize the driver, the primary context and Triton. Errors are ignored, since torch reports them later."""
     with suppress(Exception):
-        driver, card, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
-        if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(card), index) == 0:
-            driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), card)
+        driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
+        if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), index) == 0:
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
             from triton.runtime.cache import triton_key
 
-            triton_key()  # hashes Triton's own library, once, to name its cache
+            triton_key()  # hashes Triton's library for its cache key, and remembers the result
 
 
 def start_devices(names: Sequence[str | torch.device]) -> list[Device]:
     for name in names if "torch" not in sys.modules else ():
         if gpu := re.fullmatch(r"auto|cuda(?::(\d{1,3}))?", str(name)):
-            threading.Thread(target=_wake_cuda, args=(int(gpu[1] or 0),)).start()
+            threading.Thread(target=_init_cuda, args=(int(gpu[1] or 0),)).start()
     from qconvert.runtime.device import open_device
 
     return [open_device(name) for name in names]

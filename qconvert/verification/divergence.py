@@ -1,4 +1,4 @@
-"""Running a quantized model beside its original on a text. Needs the transformers extra."""
+"""KL divergence and perplexity of a quantized model against its original. Needs the transformers extra."""
 
 import math
 import tempfile
@@ -14,8 +14,8 @@ from qconvert.errors import QConvertError, require_extra, transformers_errors
 from qconvert.reports.report import Divergence
 from qconvert.runtime.device import Device, total_memory
 
-WINDOW, WINDOWS = 512, 32
-_SHORTEST = 8
+SEQUENCE_LENGTH, SEQUENCE_COUNT = 512, 32
+_MIN_TOKENS = 8
 _MASK_EVERY = 7
 
 Prediction = tuple[Tensor, Tensor]
@@ -23,10 +23,10 @@ Prediction = tuple[Tensor, Tensor]
 
 
 class TextEvaluator:
-    """A language model's architecture and tokenizer, to be run with one set of weights after another.
+    """A language model's architecture and tokenizer, which can be run with different sets of weights.
 
     Causal models predict each next token, masked ones every seventh token, and encoder-decoder models
-    the second half of a window from the first.
+    the second half of a sequence from the first.
     """
 
     def __init__(self, source: Checkpoint, device: torch.device) -> None:
@@ -37,7 +37,7 @@ class TextEvaluator:
         self._source = source
         with transformers_errors(f"transformers cannot open the configuration and tokenizer in {folder}"):
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            vars(self._config).pop("quantization_config", None)  # its weights come decoded
+            vars(self._config).pop("quantization_config", None)  # the weights are passed in dequantized
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         classes = {
             "seq2seq": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -50,20 +50,20 @@ class TextEvaluator:
         self._kind, self._class = kind, classes[kind][type(self._config)]
         self.device, self.dtype = _placement(sum(tensor.size for tensor in source.tensors.values()), device)
 
-    def windows(self, text: str, count: int = WINDOWS) -> Tensor:
-        """Up to `count` windows, spread evenly over the text."""
+    def windows(self, text: str, count: int = SEQUENCE_COUNT) -> Tensor:
+        """Token ids [sequences, length] of up to `count` sequences, spread evenly over the text."""
         tokenizer = self._tokenizer
         with transformers_errors("The tokenizer failed"):
             tokens = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids, dtype=torch.long)
-            # Models that were trained to start with a mark, such as Gemma, do badly without it.
-            marked = self._kind == "causal" and tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
-        if len(tokens) < _SHORTEST:
-            raise QConvertError(f"The text gives {len(tokens)} tokens, and at least {_SHORTEST} are needed.")
-        room = getattr(self._config, "max_position_embeddings", WINDOW) - 2 * self._masked - marked
-        length = min(WINDOW, len(tokens), room)
+            # Models that were trained with a BOS token, such as Gemma, do badly without it.
+            adds_bos = self._kind == "causal" and tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+        if len(tokens) < _MIN_TOKENS:
+            raise QConvertError(f"The text gives {len(tokens)} tokens, and at least {_MIN_TOKENS} are needed.")
+        capacity = getattr(self._config, "max_position_embeddings", SEQUENCE_LENGTH) - 2 * self._masked - adds_bos
+        length = min(SEQUENCE_LENGTH, len(tokens), capacity)
         whole = tokens[: len(tokens) // length * length].view(-1, length)
         chosen = whole[:: max(1, len(whole) // count)][:count]
-        return torch.nn.functional.pad(chosen, (1, 0), value=tokenizer.bos_token_id) if marked else chosen
+        return torch.nn.functional.pad(chosen, (1, 0), value=tokenizer.bos_token_id) if adds_bos else chosen
 
     @property
     def _masked(self) -> bool:
@@ -84,26 +84,26 @@ class TextEvaluator:
             return model.to(self.device).eval()
 
     def loaded(self, load: Callable[..., Any]) -> Any:
-        """The model that `load` makes of the class, the config and `dtype`."""
+        """The model that `load(model_class, config, dtype=...)` returns, ready for evaluation."""
         with transformers_errors(f"transformers cannot run {self._class.__name__} quantized on {self.device}"):
             return load(self._class, self._config, dtype=self.dtype).to(self.device).eval()
 
-    def predictions(self, model: Any, windows: Tensor) -> Iterator[Prediction]:
-        for window in windows.to(self.device):
+    def predictions(self, model: Any, sequences: Tensor) -> Iterator[Prediction]:
+        for sequence in sequences.to(self.device):
             with transformers_errors("The model failed on the text"), torch.no_grad():
-                logits, targets = self._predict(model, window)
+                logits, targets = self._predict(model, sequence)
                 scores = logits.float().log_softmax(dim=-1)
             yield scores, targets
 
-    def _predict(self, model: Any, window: Tensor) -> tuple[Tensor, Tensor]:
+    def _predict(self, model: Any, sequence: Tensor) -> tuple[Tensor, Tensor]:
         if self._kind == "causal":
-            return model(window[None], use_cache=False).logits[0, :-1], window[1:]
+            return model(sequence[None], use_cache=False).logits[0, :-1], sequence[1:]
         if self._masked:
             tokenizer = self._tokenizer
-            framed = window.new_tensor([tokenizer.cls_token_id, *window.tolist(), tokenizer.sep_token_id])
+            framed = sequence.new_tensor([tokenizer.cls_token_id, *sequence.tolist(), tokenizer.sep_token_id])
             framed[1:-1:_MASK_EVERY] = tokenizer.mask_token_id
-            return model(framed[None]).logits[0, 1:-1:_MASK_EVERY], window[::_MASK_EVERY]
-        given, targets = window.chunk(2)
+            return model(framed[None]).logits[0, 1:-1:_MASK_EVERY], sequence[::_MASK_EVERY]
+        given, targets = sequence.chunk(2)
         return model(given[None], labels=targets[None]).logits[0], targets
 
 
@@ -119,26 +119,26 @@ def divergence(original: Iterable[Prediction], quantized: Iterable[Prediction]) 
     return Divergence(kl_mean, math.exp(min(loss_before, 700)), math.exp(min(loss_after, 700)), agreement, tokens)
 
 
-def compare_models(evaluator: TextEvaluator, windows: Tensor, quantized: Callable[[], Any]) -> Divergence:
-    """One model is in memory at a time. Meanwhile the original's predictions wait in temporary files."""
+def compare_models(evaluator: TextEvaluator, sequences: Tensor, quantized: Callable[[], Any]) -> Divergence:
+    """Only one model is in memory at a time, so the original's predictions are stored in temporary files."""
     with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch:
-        files = [Path(scratch) / f"{index}.pt" for index in range(len(windows))]
+        files = [Path(scratch) / f"{index}.pt" for index in range(len(sequences))]
         model = evaluator.model(evaluator.original_weights())
-        for file, prediction in zip(files, evaluator.predictions(model, windows), strict=True):
+        for file, prediction in zip(files, evaluator.predictions(model, sequences), strict=True):
             with file.open("wb") as stream:
                 torch.save(prediction, stream)
         del model
         stored = (torch.load(file, weights_only=True) for file in files)
-        return divergence(stored, evaluator.predictions(quantized(), windows))
+        return divergence(stored, evaluator.predictions(quantized(), sequences))
 
 
 def _placement(parameters: int, device: torch.device) -> tuple[torch.device, torch.dtype]:
-    """float32 if there is room, else bfloat16; on the CPU if the GPU has room for neither."""
-    rooms = [(torch.device("cpu"), total_memory(torch.device("cpu")))]
+    """The first that fits of float32 and bfloat16 on the GPU, then of the same on the CPU."""
+    capacities = [(torch.device("cpu"), total_memory(torch.device("cpu")))]
     if device.type == "cuda":
-        rooms.insert(0, (device, torch.cuda.mem_get_info(device)[0]))
-    for place, room in rooms:
+        capacities.insert(0, (device, torch.cuda.mem_get_info(device)[0]))
+    for candidate, capacity in capacities:
         for dtype in (torch.float32, torch.bfloat16):
-            if parameters * dtype.itemsize * 1.2 + 2e9 < room:
-                return place, dtype
-    raise QConvertError(f"--text has to hold the model's {parameters:,} weights in memory, and there is too little.")
+            if parameters * dtype.itemsize * 1.2 + 2e9 < capacity:
+                return candidate, dtype
+    raise QConvertError(f"There is not enough memory for --text, which loads all {parameters:,} weights.")

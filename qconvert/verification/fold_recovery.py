@@ -1,7 +1,7 @@
-"""Finding the column scales that another tool folded into the layer before, as AWQ and SmoothQuant do.
+"""Recovering the column scales that another tool, such as AWQ or SmoothQuant, folded into the preceding layer.
 
-Without them such a checkpoint would seem far from its original. A vector is read off the layer that it was folded
-into, and is believed only if it also brings the layers that read that one closer to their originals.
+Without them such a checkpoint would appear far from its original. Each vector is estimated from the producer, and is
+accepted only if it also brings a consumer closer to its original.
 """
 
 from collections.abc import Mapping
@@ -22,36 +22,36 @@ from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.runtime.device import Device
 from qconvert.weights.measure import nearly_equal
 
-_CLEARLY_CLOSER = 0.95
-"""An estimate from quantized rows is never exactly 1, so it must do better than chance."""
+_REQUIRED_IMPROVEMENT = 0.95
+"""Scales estimated from quantized rows are noisy, so they must cut the distance to this fraction to be accepted."""
 
 
 def with_recovered_folds(
-    converted: QuantizedCheckpoint, sources: Mapping[str, TensorLocation], device: Device
+    checkpoint: QuantizedCheckpoint, sources: Mapping[str, TensorLocation], device: Device
 ) -> QuantizedCheckpoint:
-    assert converted.third_party is not None
-    theirs, entries = converted.third_party.tensors, converted.entries
+    assert checkpoint.third_party is not None
+    tensors, entries = checkpoint.third_party.tensors, checkpoint.entries
     choices = {name: TensorChoice(r.source, r.role, r.kept, balance=not r.kept) for name, r in entries.items()}
     smoothing = plan_smoothing(
-        ModelInfo(theirs, converted.third_party.config), choices, converted.third_party.is_folder
+        ModelInfo(tensors, checkpoint.third_party.config), choices, checkpoint.third_party.is_folder
     )
     found: dict[str, Tensor] = {}
 
-    def both(name: str) -> tuple[Tensor, Tensor]:
-        return device.load(theirs[name])[0].float(), device.load(sources[name])[0].float()
+    def load_pair(name: str) -> tuple[Tensor, Tensor]:
+        return device.load(tensors[name])[0].float(), device.load(sources[name])[0].float()
 
     def recover(group: SmoothingGroup) -> None:
-        if (scales := _scales(group, *both(group.producer.name), _columns(smoothing, group, found))) is None:
+        if (scales := _scales(group, *load_pair(group.producer.name), _columns(smoothing, group, found))) is None:
             return
-        vectors, (stored, original) = group_vectors(group, scales), both(group.consumers[0])
-        before, after = (_off_course(t, original) for t in (stored, stored * vectors[group.columns_vector]))
-        if after < before * (_CLEARLY_CLOSER if group.norm_offset is None else 1):
+        vectors, (stored, original) = group_vectors(group, scales), load_pair(group.consumers[0])
+        before, after = (_cosine_distance(t, original) for t in (stored, stored * vectors[group.columns_vector]))
+        if after < before * (_REQUIRED_IMPROVEMENT if group.norm_offset is None else 1):
             found.update(vectors)
 
-    # Norms come first: a layer's rows are compared once its own columns are put right.
+    # Norms come first, because a layer's rows can be compared only after its column scales are undone.
     for group in sorted(smoothing.groups, key=lambda group: group.norm_offset is None):
         if all(name in sources for name in (group.producer.name, *group.consumers)):
-            with suppress(QConvertError):  # a tensor that cannot be read is met again, and reported, later
+            with suppress(QConvertError):  # an unreadable tensor is reported later, when it is checked
                 recover(group)
 
     folded = {}
@@ -60,7 +60,7 @@ def with_recovered_folds(
         if rows or columns:
             folded[name] = replace(entries[name], fold=replace(fold, rows=rows, columns=columns))
     as_bytes = {name: vector.cpu().numpy().tobytes() for name, vector in found.items()}
-    return replace(converted, entries=entries | folded, vectors=as_bytes)
+    return replace(checkpoint, entries=entries | folded, vectors=as_bytes)
 
 
 def _columns(smoothing: SmoothingPlan, group: SmoothingGroup, found: Mapping[str, Tensor]) -> Tensor | float:
@@ -68,7 +68,7 @@ def _columns(smoothing: SmoothingPlan, group: SmoothingGroup, found: Mapping[str
 
 
 def _scales(group: SmoothingGroup, stored: Tensor, original: Tensor, columns: Tensor | float) -> Tensor | None:
-    """What the feeder's outputs were multiplied by; None for a norm that is unchanged."""
+    """The factors that the producer's outputs were multiplied by, or None for an unchanged norm."""
     if group.norm_offset is None:
         stored, original = (stored * columns)[-group.length :], original[-group.length :]
         scales = (stored * original).sum(dim=1) / original.square().sum(dim=1)
@@ -79,6 +79,6 @@ def _scales(group: SmoothingGroup, stored: Tensor, original: Tensor, columns: Te
     return torch.where(scales.isfinite() & (scales > 0), scales, 1.0)
 
 
-def _off_course(stored: Tensor, original: Tensor) -> Tensor:
-    """How far the rows point away from the original's, whatever their lengths, which another fold may have changed."""
+def _cosine_distance(stored: Tensor, original: Tensor) -> Tensor:
+    """The sum of the rows' cosine distances. It ignores row norms, which another fold may have changed."""
     return (1 - torch.cosine_similarity(stored, original, dim=-1, eps=1e-30)).sum()

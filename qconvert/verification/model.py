@@ -21,7 +21,7 @@ from qconvert.reports.report import Divergence, Problem, VerifyReport
 from qconvert.runtime.context import RunContext, Stage
 from qconvert.runtime.executor import Executor, TaskBatch
 from qconvert.verification.options import VerifyOptions
-from qconvert.verification.pairing import pair_up
+from qconvert.verification.pairing import match_tensors
 from qconvert.verification.result import TensorCheck
 
 if TYPE_CHECKING:
@@ -30,39 +30,41 @@ if TYPE_CHECKING:
 
 def verify_model(path: Path, original: PathLike | None, options: VerifyOptions, run: RunContext) -> VerifyReport:
     executor, max_kl = run.executor, options.max_kl
-    converted = open_quantized(path)
+    checkpoint = open_quantized(path)
     source = None if original is None else open_source(original)
-    if source and source.path.resolve() == converted.path.resolve():
+    if source and source.path.resolve() == checkpoint.path.resolve():
         raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
-    run_both = _text_run(converted, source, options.text, executor) if source and options.text else None
+    compare_on_text = (
+        _prepare_comparison(checkpoint, source, options.text, executor) if source and options.text else None
+    )
 
-    stored = {part.file for parts in converted.parts.values() for part in parts.values()}
+    stored = {part.file for parts in checkpoint.parts.values() for part in parts.values()}
     executor.require(stored | (source.files if source else set()))
-    pairs, unpaired = pair_up(converted, source) if source else ({}, [])
-    problems = [*converted.problems, *converted.side_file_problems(), *unpaired]
-    if converted.third_party:
-        converted = _with_folds(converted, pairs, run)
-    checks = _check_tensors(converted, pairs, options, run)
-    problems += [problem for name in converted.entries for problem in checks[name].problems]
+    pairs, unpaired = match_tensors(checkpoint, source) if source else ({}, [])
+    problems = [*checkpoint.problems, *checkpoint.side_file_problems(), *unpaired]
+    if checkpoint.third_party:
+        checkpoint = _with_folds(checkpoint, pairs, run)
+    checks = _check_tensors(checkpoint, pairs, options, run)
+    problems += [problem for name in checkpoint.entries for problem in checks[name].problems]
 
-    notes = list(_notes(converted, source is not None, problems))
+    notes = list(_notes(checkpoint, source is not None, problems))
     divergence = None
-    harmless = ("error", "kept") if converted.third_party else ("error",)
-    if run_both and any(problem.kind not in harmless for problem in problems):
-        notes.append("The models were not run on the text, since the files are not sound.")
-    elif run_both:
-        divergence = run_both()
+    harmless = ("error", "kept") if checkpoint.third_party else ("error",)
+    if compare_on_text and any(problem.kind not in harmless for problem in problems):
+        notes.append("The models were not run on the text, since the files are not intact.")
+    elif compare_on_text:
+        divergence = compare_on_text()
         notes += executor.single_device_note("Running the models on the text")
         if max_kl is not None and not divergence.kl <= max_kl:
             problems.append(Problem("kl", f"The KL divergence is {divergence.kl:.4g}; --max-kl is {max_kl:.4g}."))
 
     tensors = [
-        replace(converted.tensor_report(entry, found.error), limit=found.limit, histogram=found.histogram)
-        for entry, found in ((entry, checks[name]) for name, entry in converted.entries.items())
+        replace(checkpoint.tensor_report(entry, found.error), limit=found.limit, histogram=found.histogram)
+        for entry, found in ((entry, checks[name]) for name, entry in checkpoint.entries.items())
     ]
     return VerifyReport(
-        path=converted.path,
-        layout=converted.layout.name,
+        path=checkpoint.path,
+        layout=checkpoint.layout.name,
         tensors=tensors,
         notes=notes,
         problems=problems,
@@ -71,78 +73,78 @@ def verify_model(path: Path, original: PathLike | None, options: VerifyOptions, 
     )
 
 
-def _notes(converted: QuantizedCheckpoint, compared: bool, problems: Sequence[Problem]) -> Iterator[str]:
+def _notes(checkpoint: QuantizedCheckpoint, compared: bool, problems: Sequence[Problem]) -> Iterator[str]:
     if not compared:
         yield "Only integrity was checked. Give the original too, to measure accuracy."
-    if not converted.third_party:
-        if converted.manifest_json is None and not converted.problems:
+    if not checkpoint.third_party:
+        if checkpoint.manifest_json is None and not checkpoint.problems:
             yield "There is no manifest: the weights were checked by their headers, and other files not at all."
         return
-    yield "Another tool wrote it: there are no checksums, and a tensor fails only if ruined or above --max-error."
-    if folded := sum(entry.fold is not None for entry in converted.entries.values()):
-        yield f"Column scales were found folded into {plural(folded, 'tensor')}, and taken out for the comparison."
-    if any(problem.kind == "kept" and converted.entries[problem.tensor or ""].role == "norm" for problem in problems):
-        yield "Norms differ. If the tool folded or rotated in a way unknown here, only --text can compare the models."
+    yield "Another tool wrote it: there are no checksums, and only errors that are gross or above --max-error fail."
+    if folded := sum(entry.fold is not None for entry in checkpoint.entries.values()):
+        yield f"Column scales were found folded into {plural(folded, 'tensor')}, and undone for the comparison."
+    if any(problem.kind == "kept" and checkpoint.entries[problem.tensor or ""].role == "norm" for problem in problems):
+        yield "Norms differ. If the tool used an unknown scaling or rotation, only --text can compare the models."
 
 
-def _text_run(
-    converted: QuantizedCheckpoint, source: Checkpoint, text: Path, executor: Executor
+def _prepare_comparison(
+    checkpoint: QuantizedCheckpoint, source: Checkpoint, text: Path, executor: Executor
 ) -> Callable[[], Divergence]:
-    """Get ready to run both models, so that a bad text or architecture is refused before any work."""
-    words, opened = read_text(text), executor.device
+    """Prepare the comparison on a text, so that a bad text or architecture is refused before any other work."""
+    content, opened = read_text(text), executor.device
     from qconvert.readers.tensors import read_state_dict
     from qconvert.runtime.device import open_device
     from qconvert.verification.divergence import TextEvaluator, compare_models
 
     evaluator = TextEvaluator(source, opened.torch)
-    windows = evaluator.windows(words)
+    sequences = evaluator.windows(content)
 
     def quantized() -> object:
-        if any(entry.qspec and entry.qspec.activations for entry in converted.entries.values()):
+        if any(entry.qspec and entry.qspec.activations for entry in checkpoint.entries.values()):
             from qconvert.integrations.transformers_load import load_model
 
-            return evaluator.loaded(partial(load_model, converted))  # only quantized layers round their inputs
-        return evaluator.model(read_state_dict(converted, open_device(evaluator.device), evaluator.dtype))
+            return evaluator.loaded(partial(load_model, checkpoint))  # only quantized layers quantize activations
+        return evaluator.model(read_state_dict(checkpoint, open_device(evaluator.device), evaluator.dtype))
 
-    return lambda: compare_models(evaluator, windows, quantized)
+    return lambda: compare_models(evaluator, sequences, quantized)
 
 
 def _with_folds(
-    converted: QuantizedCheckpoint, pairs: dict[str, TensorLocation], run: RunContext
+    checkpoint: QuantizedCheckpoint, pairs: dict[str, TensorLocation], run: RunContext
 ) -> QuantizedCheckpoint:
     """A third-party checkpoint, with the column scales that its tool has folded into it."""
     run.executor.open()
     from qconvert.verification.fold_recovery import with_recovered_folds
 
     def recover(device: Device, _: None) -> tuple[dict[str, ManifestEntry], dict[str, bytes]]:
-        found = with_recovered_folds(converted, pairs, device)
+        found = with_recovered_folds(checkpoint, pairs, device)
         return found.entries, found.vectors
 
     with Stage(RunContext(run.executor), 0) as stage:
         [(entries, vectors)] = stage.compute(recover, TaskBatch([None], lambda _: 0))()
-    return replace(converted, entries=entries, vectors=vectors)
+    return replace(checkpoint, entries=entries, vectors=vectors)
 
 
 def _check_tensors(
-    converted: QuantizedCheckpoint, pairs: dict[str, TensorLocation], options: VerifyOptions, run: RunContext
+    checkpoint: QuantizedCheckpoint, pairs: dict[str, TensorLocation], options: VerifyOptions, run: RunContext
 ) -> dict[str, TensorCheck]:
     """Tensors are only hashed where a checksum is enough, and decoded otherwise."""
 
     def needs_decoding(entry: ManifestEntry) -> bool:
         source = pairs.get(entry.name)
-        return bool(converted.third_party or (source and (not entry.copied or isinstance(source, QuantizedTensor))))
+        return bool(checkpoint.third_party or (source and (not entry.copied or isinstance(source, QuantizedTensor))))
 
-    decoded = [entry for entry in converted.entries.values() if needs_decoding(entry)]
-    hashed = [entry for entry in converted.entries.values() if not needs_decoding(entry)]
-    converted = replace(converted, manifest_json=None, headers=[], entries={})  # Ray sends the rest to each worker
+    decoded = [entry for entry in checkpoint.entries.values() if needs_decoding(entry)]
+    hashed = [entry for entry in checkpoint.entries.values() if not needs_decoding(entry)]
+    checkpoint = replace(checkpoint, manifest_json=None, headers=[], entries={})  # Ray sends the rest to each worker
 
     def size(entry: ManifestEntry) -> int:
-        stored = sum(part.nbytes for part in converted.parts[entry.name].values())
+        stored = sum(part.nbytes for part in checkpoint.parts[entry.name].values())
         return stored + (entry.source.nbytes if entry.name in pairs else 0)
 
     def by_checksums(entry: ManifestEntry) -> TensorCheck:
-        checksums = {key: stream(part) for key, part in converted.parts[entry.name].items()}
-        problems = (converted.checksum_problem(entry, key, checksum) for key, checksum in checksums.items())
+        checksums = {key: stream(part) for key, part in checkpoint.parts[entry.name].items()}
+        problems = (checkpoint.checksum_problem(entry, key, checksum) for key, checksum in checksums.items())
         check = TensorCheck([problem for problem in problems if problem])
         if source := pairs.get(entry.name):
             check.check_original(entry, source, checksum := stream(source))
@@ -157,7 +159,7 @@ def _check_tensors(
             from qconvert.verification.tensors import TensorChecker
 
             def by_values(device: Device, entry: ManifestEntry) -> TensorCheck:
-                return TensorChecker(TensorReader(converted, device), pairs, options).check(entry)
+                return TensorChecker(TensorReader(checkpoint, device), pairs, options).check(entry)
 
             checks = stage.compute(by_values, TaskBatch(decoded, size))()
         return dict(zip((entry.name for entry in (*decoded, *hashed)), (*checks, *wait_for_hashes()), strict=True))

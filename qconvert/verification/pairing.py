@@ -1,4 +1,4 @@
-"""Finding each of a converted checkpoint's tensors in the original. Free of torch."""
+"""Matching each tensor of a quantized checkpoint to its tensor in the original."""
 
 import re
 from collections.abc import Iterable
@@ -13,38 +13,40 @@ from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 
 
-def pair_up(converted: QuantizedCheckpoint, source: Checkpoint) -> tuple[dict[str, TensorLocation], list[Problem]]:
-    """Another tool saves a model that it has loaded. So names may gain a prefix, and floats change their type."""
+def match_tensors(
+    checkpoint: QuantizedCheckpoint, source: Checkpoint
+) -> tuple[dict[str, TensorLocation], list[Problem]]:
+    """Other tools save a loaded model, so their tensor names may have a prefix and their float dtypes may differ."""
     pairs, problems = {}, []
-    others = _counterparts(converted, source) if converted.third_party else {}
-    for name, entry in converted.entries.items():
-        if (tensor := source.tensors.get(others.get(name, name))) is None:
-            if not (converted.third_party and _idle(converted.third_party.tensors[name])):
+    original_names = _original_names(checkpoint, source) if checkpoint.third_party else {}
+    for name, entry in checkpoint.entries.items():
+        if (tensor := source.tensors.get(original_names.get(name, name))) is None:
+            if not (checkpoint.third_party and _is_unused(checkpoint.third_party.tensors[name])):
                 problems.append(Problem("extra", f"{name} is in the output, but not in the original.", name))
-        elif _kind(tensor, converted) != _kind(entry.source, converted):
+        elif _signature(tensor, checkpoint) != _signature(entry.source, checkpoint):
             have, want = (f"{spec.dtype} {list(spec.shape)}" for spec in (tensor, entry.source))
             problems.append(
                 Problem("original", f"{name} is {have} in the original, but was converted from {want}.", name)
             )
         else:
             pairs[name] = tensor
-    absent = [name for name in source.tensors if name not in converted.entries]
-    if converted.third_party:
-        excused = {*others.values(), *_tied_heads(source.tensors.values(), source)}
-        absent = [name for name in absent if name not in excused and not OBSOLETE_BUFFERS.search(name)]
-    if not converted.problems:  # else what is absent has been named already
+    absent = [name for name in source.tensors if name not in checkpoint.entries]
+    if checkpoint.third_party:
+        expected_absent = {*original_names.values(), *_tied_heads(source.tensors.values(), source)}
+        absent = [name for name in absent if name not in expected_absent and not OBSOLETE_BUFFERS.search(name)]
+    if not checkpoint.problems:  # otherwise the missing tensors have already been reported
         problems += [Problem("missing", f"{name} is in the original, but not in the output.", name) for name in absent]
     return pairs, problems
 
 
-def _idle(tensor: TensorLocation) -> bool:
-    """A buffer, or the bias of zeros that older GPTQ tools give every layer."""
+def _is_unused(tensor: TensorLocation) -> bool:
+    """Whether this is an obsolete buffer, or the zero bias that older GPTQ tools add to every layer."""
     return bool(OBSOLETE_BUFFERS.search(tensor.name)) or (tensor.name.endswith(".bias") and not any(read_bytes(tensor)))
 
 
-def _kind(tensor: TensorSpec, converted: QuantizedCheckpoint) -> tuple[str, tuple[int, ...]]:
+def _signature(tensor: TensorSpec, checkpoint: QuantizedCheckpoint) -> tuple[str, tuple[int, ...]]:
     is_float = tensor.dtype in FLOAT_DTYPES or tensor.dtype.startswith("F8")
-    return "float" if converted.third_party and is_float else tensor.dtype, tensor.shape
+    return "float" if checkpoint.third_party and is_float else tensor.dtype, tensor.shape
 
 
 def _tied_heads(tensors: Iterable[TensorSpec], source: Checkpoint) -> list[str]:
@@ -52,11 +54,11 @@ def _tied_heads(tensors: Iterable[TensorSpec], source: Checkpoint) -> list[str]:
     return [tensor.name for tensor in tensors if tied and re.search(r"(^|\.)lm_head\.weight$", tensor.name)]
 
 
-def _counterparts(converted: QuantizedCheckpoint, source: Checkpoint) -> dict[str, str]:
-    """The original's names for the tensors that it does not have under their own."""
-    model, strangers = ModelInfo(source.tensors, source.config), converted.entries.keys() - source.tensors.keys()
-    others = {name: name.partition(".")[2] for name in strangers}
-    for head in _tied_heads((converted.entries[name].source for name in strangers), source):
-        fitting = (t for t in source.tensors.values() if t.shape == converted.entries[head].source.shape)
-        others[head] = next((t.name for t in fitting if rule_for(t, model).role == "embedding"), head)
-    return others
+def _original_names(checkpoint: QuantizedCheckpoint, source: Checkpoint) -> dict[str, str]:
+    """The original name of each tensor that has gained a prefix, or that is a copy of a tied embedding."""
+    model, unmatched = ModelInfo(source.tensors, source.config), checkpoint.entries.keys() - source.tensors.keys()
+    original_names = {name: name.partition(".")[2] for name in unmatched}
+    for head in _tied_heads((checkpoint.entries[name].source for name in unmatched), source):
+        fitting = (t for t in source.tensors.values() if t.shape == checkpoint.entries[head].source.shape)
+        original_names[head] = next((t.name for t in fitting if rule_for(t, model).role == "embedding"), head)
+    return original_names

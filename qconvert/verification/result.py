@@ -1,4 +1,4 @@
-"""What `verify` finds out about one tensor. Free of torch."""
+"""The result of verifying one tensor."""
 
 from dataclasses import dataclass, field
 

@@ -2,7 +2,7 @@
 
 Tensors are decoded by the reference implementation on any device, so that a faulty Triton kernel cannot confirm its
 own result. A third-party checkpoint has no checksums and its method is unknown (GPTQ adds weight error on purpose),
-so its tensors are held only to the limit above which they are ruined.
+so its tensors are checked only against a loose limit that depends on their bit width.
 """
 
 from collections.abc import Mapping
@@ -79,7 +79,7 @@ class TensorChecker:
         found = measure(matrix, decoded, weight, fold, entry.rounding, kernels)
         check.check_error(entry, found.error, scheme, found.limit, self.options.max_error)
         if self.options.max_error is None and found.error.relative <= found.limit and not found.acceptable:
-            message = f"Row {found.ruined_row} of {entry.name} is further off than {scheme} can explain."
+            message = f"Row {found.ruined_row} of {entry.name} has more error than {scheme} can explain."
             check.problems.append(Problem("error", message, entry.name))
         return decoded
 

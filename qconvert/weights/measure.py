@@ -1,4 +1,4 @@
-"""Measuring a quantized weight against its source. `quantize` and `verify` judge by the same code."""
+"""Measuring a quantized weight against its source. `quantize` and `verify` share this code."""
 
 import math
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ from qconvert.weights.views import FoldScales
 
 _ROW_MARGIN = 3.0
 
-RowFigures = tuple[NDArray[np.float64], NDArray[np.float64]]
-"""For each row: what `compare` gives, and the energy of its plain scales."""
+RowStats = tuple[NDArray[np.float64], NDArray[np.float64]]
+"""Per row: the result of `Kernels.compare` [rows, 4], and the sum of squared min-max scales [rows]."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Measurement:
     bound: float
     """The largest relative error that correct rounding of this source can give."""
     limit: float
-    """The largest that `verify` accepts. It is below `bound` if the scheme is too coarse for this source."""
+    """The largest relative error that `verify` accepts. It is below `bound` if the scheme is too coarse."""
     ruined_row: int | None
     """A row whose error is far above its share of `bound`. A few such rows do not show in the overall error."""
 
@@ -58,26 +58,26 @@ def decoded_matrix(weight: QuantizedWeight, fold: FoldScales | None, kernels: Ke
 def measure(
     source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: FoldScales | None, rounding: str, kernels: Kernels
 ) -> Measurement:
-    energies = _scale_energies(source, weight, fold or FoldScales(), kernels, None)
-    return summarize_rows([(kernels.compare(source, decoded).cpu().numpy(), energies)], weight.scheme, rounding)
+    scale_sums = _squared_scale_sums(source, weight, fold or FoldScales(), kernels, None)
+    return summarize_rows([(kernels.compare(source, decoded).cpu().numpy(), scale_sums)], weight.scheme, rounding)
 
 
-def row_figures(
+def row_stats(
     source: Tensor,
     weight: QuantizedWeight,
     fold: FoldScales | None,
     kernels: Kernels,
     ranges: tuple[Tensor, Tensor] | None = None,
-) -> RowFigures:
-    """For a caller that needs no decoded matrix, and so holds one float32 copy less than `measure` would.
+) -> RowStats:
+    """Per-row statistics for `summarize_rows`. This holds one float32 copy fewer than `measure`.
 
-    `ranges` are those of the blocks, where these reach beyond the rows at hand.
+    Give `ranges`, the minimum and maximum of each block, if the blocks extend beyond this chunk of rows.
     """
-    energies = _scale_energies(source, weight, fold or FoldScales(), kernels, ranges)
-    return kernels.compare(source, decoded_matrix(weight, fold, kernels)).cpu().numpy(), energies
+    scale_sums = _squared_scale_sums(source, weight, fold or FoldScales(), kernels, ranges)
+    return kernels.compare(source, decoded_matrix(weight, fold, kernels)).cpu().numpy(), scale_sums
 
 
-def summarize_rows(chunks: Sequence[RowFigures], scheme: Scheme, rounding: str) -> Measurement:
+def summarize_rows(chunks: Sequence[RowStats], scheme: Scheme, rounding: str) -> Measurement:
     sums, scales = chunks[0] if len(chunks) == 1 else (np.concatenate(each) for each in zip(*chunks, strict=True))
     error = _error(sums)
     bound = rounding_bound(scheme, math.sqrt(scales.sum()) / (error.source_norm or 1.0), rounding)
@@ -92,7 +92,7 @@ def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> ErrorMet
 
 
 def nearly_equal(stored: Tensor, expected: Tensor, within: float | None = None) -> bool:
-    """Up to a cast of each value to a 16-bit float or to its stored dtype, or else `within` a relative error."""
+    """Equal up to a cast to a 16-bit float or to the stored dtype. With `within`, up to that relative error."""
     if not stored.is_floating_point():
         return torch.equal(stored, expected)
     have, want = stored.float(), expected.float()
@@ -103,16 +103,16 @@ def nearly_equal(stored: Tensor, expected: Tensor, within: float | None = None) 
 
 
 def _error(sums: NDArray[np.float64]) -> ErrorMetrics:
-    before, after, lost, largest = sums.T
+    source, decoded, error, largest = sums.T
     with np.errstate(invalid="ignore"):
-        rows = np.divide(lost, before, out=(lost != 0).astype(np.float64), where=before != 0)
-    source_norm, decoded_norm, error_norm = (math.sqrt(energy.sum()) for energy in (before, after, lost))
+        rows = np.divide(error, source, out=(error != 0).astype(np.float64), where=source != 0)
+    source_norm, decoded_norm, error_norm = (math.sqrt(squares.sum()) for squares in (source, decoded, error))
     worst = int(rows.argmax())
     return ErrorMetrics(source_norm, decoded_norm, error_norm, float(largest.max()), worst, math.sqrt(rows[worst]))
 
 
 def histogram(source: Tensor, decoded: Tensor, error: ErrorMetrics) -> Histogram:
-    """From rows spread over the matrix, a million weights or so."""
+    """Histograms of both matrices, from evenly spaced rows that hold about a million weights."""
     rms, step = error.source_norm / math.sqrt(source.numel()) or 1.0, max(1, source.numel() // 2**20)
 
     def shares(matrix: Tensor) -> list[float]:
@@ -122,19 +122,19 @@ def histogram(source: Tensor, decoded: Tensor, error: ErrorMetrics) -> Histogram
     return Histogram(shares(source), shares(decoded))
 
 
-def _scale_energies(
+def _squared_scale_sums(
     source: Tensor, weight: QuantizedWeight, fold: FoldScales, kernels: Kernels, ranges: tuple[Tensor, Tensor] | None
 ) -> NDArray[np.float64]:
-    """Each row's sum of its weights' squared plain scales: found as they were rounded, weighed as in the source."""
+    """Per row, the sum over its weights of their squared min-max scales, mapped back to the source's units."""
     scheme, (rows, columns) = weight.scheme, weight.shape
     matrix = source if fold.rows is None and fold.columns is None else fold.apply(source)
     low, high = ranges or kernels.ranges(to_blocks(weight.transform.apply(matrix), scheme))
-    reach = high.double() - low if scheme.zero else torch.maximum(high, -low).double()
+    span = high.double() - low if scheme.zero else torch.maximum(high, -low).double()
 
-    gains = weight.transform.error_gains(reach.new_ones(columns) if fold.columns is None else fold.columns.double())
+    gains = weight.transform.error_gains(span.new_ones(columns) if fold.columns is None else fold.columns.double())
     height, width = scheme.block_for(weight.shape)
-    across = (torch.nn.functional.pad(gains, (0, -columns % width)) if columns % width else gains).view(-1, width)
+    block_gains = (torch.nn.functional.pad(gains, (0, -columns % width)) if columns % width else gains).view(-1, width)
 
-    sums = (reach * reach).view(-1, len(across)).mul_(across.sum(dim=1)).sum(dim=1).cpu().numpy()
-    energies = np.repeat(sums / (scheme.grid.top * scheme.grid.top), height)[:rows]
-    return energies if fold.rows is None else energies / fold.rows.double().cpu().numpy() ** 2
+    sums = (span * span).view(-1, len(block_gains)).mul_(block_gains.sum(dim=1)).sum(dim=1).cpu().numpy()
+    scale_sums = np.repeat(sums / (scheme.grid.top * scheme.grid.top), height)[:rows]
+    return scale_sums if fold.rows is None else scale_sums / fold.rows.double().cpu().numpy() ** 2

@@ -45,31 +45,31 @@ class QuantizedWeight:
         return self.scale.float()
 
     def decode(self, kernels: Kernels, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The ordinary matrix that this stands for. It is worked out in float32, and never overflows `dtype`."""
+        """The dequantized matrix [out, in]. It is computed in float32 and clamped to the range of `dtype`."""
         zero = self.zero
         if zero is not None:
             zero = kernels.unpack(zero, self.scheme.scale_shape(self.shape)[1], self.scheme.grid.bits)
-        bare = self.up is None and not self.transform
+        core_only = self.up is None and not self.transform
         matrix = kernels.dequantize(
-            self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if bare else torch.float32
+            self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if core_only else torch.float32
         )
-        return matrix if bare else saturating_cast(self.around(matrix), dtype)
+        return matrix if core_only else saturating_cast(self.around(matrix), dtype)
 
     def around(self, matrix: Tensor) -> Tensor:
-        """The ordinary matrix, from the core in float32, which it may overwrite."""
+        """Add the low-rank correction to the float32 core `matrix`, and undo the transform. May overwrite it."""
         if self.up is not None and self.down is not None:
             matrix.addmm_(self.up.float(), self.down.float())
         return self.transform.invert(matrix)
 
 
 def saturating_cast(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """A float32 tensor as `dtype`, held to its finite range. May overwrite `matrix`."""
+    """Cast a float32 tensor to `dtype`, clamping to its finite range. May overwrite `matrix`."""
     limit = largest_finite(dtype)
     return matrix.clamp_(-limit, limit).to(dtype)
 
 
 def stored_scale(scale: Tensor, storage: str) -> Tensor:
-    """Float32 scales, already rounded for `storage`, in the type that files hold."""
+    """Convert float32 scales, already rounded to the `storage` format, to the dtype that files hold."""
     if storage == "E8M0":
         return (scale.view(torch.int32) >> 23).to(torch.uint8)
     return scale.to(TORCH_DTYPES[storage])

@@ -1,4 +1,4 @@
-"""Between a source tensor and the [out, in] matrix that is quantized, with or without a fold."""
+"""Converting between a source tensor and the [out, in] matrix that is quantized, and applying folded scales."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,17 +10,17 @@ from qconvert.checkpoint.entry import TRANSPOSED, Fold, ManifestEntry, matrix_sh
 
 
 def to_matrix(tensor: Tensor, view: str) -> Tensor:
-    """Contiguous, and in a type that kernels take: float64 becomes float32."""
+    """The contiguous matrix [out, in]. float64 becomes float32, since the kernels do not take it."""
     shape = matrix_shape(tuple(tensor.shape), view)
     matrix = (tensor.mT if view == TRANSPOSED else tensor).contiguous().view(shape)
     return matrix.float() if matrix.dtype == torch.float64 else matrix
 
 
 def from_matrix(matrix: Tensor, entry: ManifestEntry) -> Tensor:
-    return shaped(matrix, entry.source.shape, entry.view)
+    return to_source_shape(matrix, entry.source.shape, entry.view)
 
 
-def shaped(matrix: Tensor, shape: tuple[int, ...], view: str) -> Tensor:
+def to_source_shape(matrix: Tensor, shape: tuple[int, ...], view: str) -> Tensor:
     if view == TRANSPOSED:
         return matrix.view(*shape[:-2], shape[-1], shape[-2]).mT.contiguous()
     return matrix.view(shape)
@@ -28,7 +28,10 @@ def shaped(matrix: Tensor, shape: tuple[int, ...], view: str) -> Tensor:
 
 @dataclass(frozen=True)
 class FoldScales:
-    """A fold, with its vectors at hand. Results are float32, or float64 for a float64 tensor."""
+    """The loaded vectors of a `Fold`: rows are multiplied by `rows`, and columns divided by `columns`.
+
+    Results are float32, or float64 for a float64 tensor.
+    """
 
     rows: Tensor | None = None
     columns: Tensor | None = None

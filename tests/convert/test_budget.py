@@ -40,13 +40,13 @@ def test_pinned_tensors_and_low_rank_factors_count_against_the_budget(source):
     assert {tensor.scheme for tensor in report.quantized if "v_proj" in tensor.name} == {"int8-row +rank2"}
 
 
-def test_bits_go_where_they_remove_error():
+def test_the_harder_tensor_gets_more_bits():
     save_file({"easy.weight": torch.randn(64, 512).sign(), "hard.weight": torch.randn(64, 512)}, "m.safetensors")
     easy, hard = qconvert.quantize("m.safetensors", target_bits=4, balance=False, dry_run=True).tensors
     assert easy.bits_per_weight < 2.6 and hard.bits_per_weight > 5
 
 
-def test_a_budget_beats_a_blind_mix_of_its_size(source):
+def test_a_budget_beats_a_fixed_mix_of_the_same_size(source):
     fitted = qconvert.quantize(source, "fitted", target_bits=3.7)
     blind = qconvert.quantize(source, "blind", set=["*.0.*=int3", "*.1.self_attn=int3"])
     assert blind.bits_per_weight >= fitted.bits_per_weight
@@ -68,8 +68,8 @@ def test_allocation_is_close_to_the_best_possible(seed):
     options = {
         n: [Option(10 * bits, s * 4.0**-bits, str(bits)) for bits in range(2, 7)] for n, s in sensitivities.items()
     }
-    room = rng.randint(110, 280)
-    chosen = [options[name][int(bits) - 2] for name, bits in allocate(options, room).items()]
-    fitting = (mix for mix in itertools.product(*options.values()) if sum(o.nbytes for o in mix) <= room)
-    assert sum(option.nbytes for option in chosen) <= room
+    budget = rng.randint(110, 280)
+    chosen = [options[name][int(bits) - 2] for name, bits in allocate(options, budget).items()]
+    fitting = (mix for mix in itertools.product(*options.values()) if sum(o.nbytes for o in mix) <= budget)
+    assert sum(option.nbytes for option in chosen) <= budget
     assert sum(option.loss for option in chosen) == pytest.approx(min(sum(o.loss for o in mix) for mix in fitting))

@@ -1,4 +1,4 @@
-"""Memory follows the largest tensor, or the limit: row chunks, refusals, and a device that fills up."""
+"""Peak memory is bounded by the largest tensor or by `--max-memory`, and running out of memory is handled."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def test_ten_times_the_layers_take_no_more_memory():
     assert peaks[1] <= 1.2 * peaks[0]
 
 
-# VmHWM is reset once the program is warm, which leaves what the tensors take.
+# The peak (VmHWM) is reset after a warm-up run, so that only the memory for tensors is measured.
 GROWTH = """
 import json, sys, qconvert
 def status(key): return 1024 * int(open("/proc/self/status").read().split(key)[1].split()[0])
@@ -96,7 +96,7 @@ UP = {"skip": ["*.self_attn", "*.down_proj"]}
         *((layout, "int4", "search") for layout in ("awq", "awq-v2", "gptq")),
     ],
 )
-def test_chunks_give_the_bytes_of_the_whole(layout, scheme, method, tall, chunk_rows):
+def test_chunked_output_equals_unchunked_output(layout, scheme, method, tall, chunk_rows):
     options = {"layout": layout, "scheme": scheme, "method": method, "balance": False, **UP}
     qconvert.quantize(tall, "whole", **options)
     assert not chunk_rows
@@ -118,7 +118,7 @@ def test_chunks_give_the_bytes_of_the_whole(layout, scheme, method, tall, chunk_
     ],
     ids=str,
 )
-def test_what_all_rows_share_is_found_over_chunks(options, tall, chunk_rows):
+def test_scales_that_span_all_rows_are_fitted_across_chunks(options, tall, chunk_rows):
     skip = ["*.self_attn"] + ["*.down_proj"] * ("layout" in options)
     whole = qconvert.quantize(tall, "whole", skip=skip, **options)
     chunked = qconvert.quantize(tall, "chunked", max_memory=2_500_000, skip=skip, **options)
@@ -217,26 +217,26 @@ def test_a_full_device_shrinks_the_chunk_and_tries_again(tall, chunk_rows, monke
     assert qconvert.verify(qconvert.quantize(tall, "ranked", rank=2, device="cpu", resume=True).path, tall).ok
 
 
-def test_a_job_that_others_crowded_out_is_tried_alone(tall, monkeypatch):
+def test_a_job_that_runs_out_of_memory_is_retried_alone(tall, monkeypatch):
     options = {"rank": 2, "method": "rtn", "device": "cpu"}
     qconvert.quantize(tall, "whole", **options)
-    real, failed, company = Device.load, set(), []
+    real, failed, active_jobs = Device.load, set(), []
 
     def load(device, tensor):
         if tensor.name not in failed:
             failed.add(tensor.name)
             raise OutOfMemory
-        company.append(device._occupants)
+        active_jobs.append(device._active_jobs)
         return real(device, tensor)
 
     monkeypatch.setattr(Device, "load", load)
     assert not qconvert.quantize(tall, "retried", **options).notes
-    assert company == [0] * 7
+    assert active_jobs == [0] * 7
     assert contents(Path("retried")) == contents(Path("whole"))
 
 
-@pytest.mark.parametrize("step", ["current", "_fill", "_drain"])
-def test_a_device_too_full_to_start_or_to_copy_is_explained(step, tall, monkeypatch):
+@pytest.mark.parametrize("step", ["current", "_read_into", "_host_chunks"])
+def test_running_out_of_memory_at_startup_or_in_a_copy_gives_advice(step, tall, monkeypatch):
     def full(*_):
         raise RuntimeError("CUDA error: out of memory")
 

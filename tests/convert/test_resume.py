@@ -1,4 +1,4 @@
-"""A stopped run goes on to the bytes of an unbroken one, or refuses."""
+"""A resumed run gives the same bytes as an uninterrupted one, or is refused."""
 
 import errno
 import itertools
@@ -33,7 +33,7 @@ def source_folder(source_folder):
 
 
 def stop(source, share=0.7, **options):
-    """Ctrl-C, once a share of the last stage is done."""
+    """Interrupt a conversion once this fraction of its last stage is done."""
 
     def interrupt(done, total):
         if done > total * share and WORK.exists() and b'"survey"' in (WORK / "journal").read_bytes():
@@ -45,7 +45,7 @@ def stop(source, share=0.7, **options):
 
 
 def resumes(source, **options):
-    """The number of tensors that were taken up, on the way to the same bytes as in `whole`."""
+    """Resume, check that the output equals `whole`, and return the number of tensors that were restored."""
     report = qconvert.quantize(source, "out", resume=True, **options)
     assert contents(Path("out")) == contents(Path("whole"))
     assert not list(Path().rglob(".*"))
@@ -196,7 +196,7 @@ def test_staged_work_counts_towards_the_space_that_is_needed(source_folder, monk
     ],
     ids=["zeroed", "cut", "gone", "journal flipped", "journal cut"],
 )
-def test_what_a_power_cut_lost_is_done_again(damage, source_folder):
+def test_work_lost_in_a_power_failure_is_redone(damage, source_folder):
     qconvert.quantize(source_folder, "whole")
     stop(source_folder, 0.999)
     damage(next(WORK.rglob("*00002-of*")), WORK / "journal")
@@ -265,7 +265,7 @@ def test_a_stop_between_the_renames_loses_neither_output(source_folder, monkeypa
 
 
 @pytest.mark.parametrize(("stopped_at", "left"), [("out.safetensors", "fp8"), ("out.manifest.json", "nf4")])
-def test_a_stop_between_the_renames_leaves_a_lone_file_with_its_manifest(stopped_at, left, source_file, monkeypatch):
+def test_a_stop_between_the_renames_leaves_a_single_file_with_its_manifest(stopped_at, left, source_file, monkeypatch):
     for scheme in ("fp8", "nf4"):
         qconvert.quantize(source_file, f"{scheme}/out.safetensors", scheme=scheme)
     output = shutil.copytree("fp8", Path("output"))

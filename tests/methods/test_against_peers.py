@@ -1,4 +1,4 @@
-"""Our rounding and packing against code that others wrote."""
+"""Rounding and packing, compared with third-party implementations."""
 
 import json
 
@@ -22,7 +22,7 @@ def bnb():
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_plain_codes_are_bitsandbytes_codes(kind, dtype, bnb, device):
+def test_rtn_codes_match_bitsandbytes(kind, dtype, bnb, device):
     weight = (torch.randn(256, 576, device=device) * 0.02).to(dtype)
     packed, state = bnb.quantize_4bit(weight, blocksize=64, quant_type=kind)
     theirs = torch.stack([packed >> 4, packed & 15], dim=-1).view(256, 576)

@@ -1,4 +1,4 @@
-"""The passes that use a layer's inputs, on one matrix at a time."""
+"""Calibrated methods, on one matrix at a time."""
 
 from dataclasses import replace
 
@@ -26,11 +26,11 @@ def inputs_of(x, rows, drift=None):
     return ActivationStats(slice(0, rows), len(x), x.T @ x / len(x), x.abs().mean(dim=0), drift)
 
 
-def lost(weight, matrix, x):
+def error_on(weight, matrix, x):
     return ((x @ (weight.decode(reference) - matrix).T).norm() / (x @ matrix.T).norm()).item()
 
 
-def test_feedback_is_the_algorithm_of_the_gptq_paper():
+def test_error_feedback_matches_the_gptq_paper():
     matrix, inputs = torch.randn(24, 200), inputs_of(activations(4000, 200), 24)
     plain = round_to_nearest(matrix, parse_scheme("int4-sym:row"), reference)
     decomposition = Decomposition.of(inputs, 0.01)
@@ -51,48 +51,52 @@ def test_feedback_is_the_algorithm_of_the_gptq_paper():
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "int3", "nvfp4"])
-def test_the_triton_column_loop_equals_its_twin(scheme, triton_kernels, device):
+def test_the_triton_gptq_kernel_matches_the_reference(scheme, triton_kernels, device):
     matrix, x = torch.randn(11, 150, device=device), activations(600, 150).to(device)
     plain = round_to_nearest(matrix, parse_scheme(scheme), reference)
     parts = [(slice(2, 11), Decomposition.of(inputs_of(x, 9), 0.01))]
-    ours, twin = (round_with_feedback(matrix, plain, parts, kernels) for kernels in (triton_kernels, reference))
+    ours, expected = (round_with_feedback(matrix, plain, parts, kernels) for kernels in (triton_kernels, reference))
     assert torch.equal(ours[:2], plain.codes[:2])
-    assert (twin != plain.codes).float().mean() > 0.1
-    assert (ours == twin).all(dim=1).sum() >= 10
+    assert (expected != plain.codes).float().mean() > 0.1
+    assert (ours == expected).all(dim=1).sum() >= 10
 
 
 @pytest.mark.parametrize(
     "scheme", ["nf4", "int4", "int3-sym:32", "mxfp4", "nvfp4", "fp8-block", "int8-global", "fp5-e2m3"]
 )
 @pytest.mark.parametrize("extras", [{}, {"column_scale": True, "hadamard": 64}], ids=str)
-def test_on_new_inputs_feedback_beats_weighing_which_beats_no_data(scheme, extras):
+def test_on_held_out_inputs_gptq_beats_weighted_search_which_beats_data_free(scheme, extras):
     matrix, seen, new = torch.randn(48, 160) * 0.05, activations(4000, 160), activations(1000, 160)
     qspec, inputs = QuantSpec(parse_scheme(scheme), (48, 160), **extras), [inputs_of(seen, 48)]
-    blind = lost(quantize_matrix(matrix, qspec, "search", reference), matrix, new)
-    weighed, fed = (
-        lost(quantize_matrix(matrix, qspec, method, reference, MethodOptions(stats=inputs)), matrix, new)
+    data_free = error_on(quantize_matrix(matrix, qspec, "search", reference), matrix, new)
+    weighted, gptq = (
+        error_on(quantize_matrix(matrix, qspec, method, reference, MethodOptions(stats=inputs)), matrix, new)
         for method in ("search", "gptq")
     )
-    assert fed < 0.8 * weighed
-    assert weighed < 1.02 * blind
+    assert gptq < 0.8 * weighted
+    assert weighted < 1.02 * data_free
 
 
 def test_awq_finds_the_columns_that_matter():
     matrix, seen, new = torch.randn(48, 128) * 0.05, activations(2000, 128), activations(1000, 128)
     qspec, inputs = QuantSpec(parse_scheme("int4"), (48, 128), column_scale=True), [inputs_of(seen, 48)]
     weight = quantize_matrix(matrix, qspec, "awq", reference, MethodOptions(stats=inputs))
-    assert lost(weight, matrix, new) < 0.7 * lost(quantize_matrix(matrix, qspec, "search", reference), matrix, new)
+    assert error_on(weight, matrix, new) < 0.7 * error_on(
+        quantize_matrix(matrix, qspec, "search", reference), matrix, new
+    )
     assert torch.corrcoef(torch.stack([weight.transform.column_scale.float(), seen.std(dim=0)]).log())[0, 1] < -0.9
-    assert output_error(matrix, weight.decode(reference), inputs) == pytest.approx(lost(weight, matrix, seen), rel=1e-3)
+    assert output_error(matrix, weight.decode(reference), inputs) == pytest.approx(
+        error_on(weight, matrix, seen), rel=1e-3
+    )
 
 
-def test_the_weighted_pair_is_near_the_closed_form():
+def test_weighted_low_rank_factors_are_near_the_closed_form():
     matrix, x = torch.randn(48, 128) * 0.05, activations(4000, 128)
     qspec, inputs = QuantSpec(parse_scheme("int3"), (48, 128), rank=8), [inputs_of(x, 48)]
     weight = quantize_matrix(matrix, qspec, "search", reference, MethodOptions(stats=inputs))
     missed = x @ (replace(weight, up=None, down=None).decode(reference) - matrix).T
     best = torch.linalg.svdvals(missed)[8:].norm() / (x @ matrix.T).norm()
-    assert lost(weight, matrix, x) < 1.03 * best
+    assert error_on(weight, matrix, x) < 1.03 * best
 
 
 @pytest.mark.parametrize("extras", [{}, {"column_scale": True, "hadamard": 32}], ids=str)

@@ -24,19 +24,19 @@ def error(matrix, scheme, method="search", **extras):
 
 
 @pytest.mark.parametrize("scheme", PRESETS)
-def test_search_loses_less_than_plain_rounding_and_as_much_as_is_listed(scheme):
+def test_search_beats_rtn_and_matches_the_listed_error(scheme):
     matrix = torch.randn(128, WIDTH)
     searched = error(matrix, scheme)
     assert searched < error(matrix, scheme, "rtn") * 1.005
     assert searched == pytest.approx(TYPICAL_ERRORS[scheme], rel=0.06)
 
 
-def test_search_uses_both_signs_on_a_lopsided_table():
+def test_search_uses_both_signs_on_an_asymmetric_grid():
     weight = quantize_matrix(torch.randn(64, 512), QuantSpec(PRESETS["nf4"], (64, 512)), "search", reference)
     assert 0.3 < (weight.scales(reference) < 0).float().mean() < 0.7
 
 
-def test_balance_finds_the_columns_sizes_whatever_the_rows(device):
+def test_balance_recovers_column_magnitudes_regardless_of_row_magnitudes(device):
     sizes = torch.logspace(-0.6, 0.6, 256, device=device)
     matrix = torch.randn(2048, 256, device=device) * sizes * torch.logspace(-6, 6, 2048, device=device)[:, None]
     expected = sizes / sizes.clamp(1, 1.5)

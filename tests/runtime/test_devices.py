@@ -1,4 +1,4 @@
-"""Several devices give the bytes of one. The list names one device twice, which a user's cannot."""
+"""Several devices give the same bytes as one. Without two GPUs, one device is opened twice."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ from tests.support.checkpoints import contents, flip_in_tensor
 from tests.support.optional import require
 
 
-@pytest.fixture(params=["one twice", "two cards"])
+@pytest.fixture(params=["one twice", "two GPUs"])
 def pair(request, device, monkeypatch):
     """What to give as `device`."""
     if request.param == "one twice":
@@ -91,20 +91,20 @@ def test_calibration_stays_on_the_first_and_says_so(source_folder, device, pair)
     options = {"method": "awq", "layout": "awq", "calibration_windows": 2, "calibration_length": 16}
     qconvert.quantize(source_folder, "one", device=device, **options)
     notes = qconvert.quantize(source_folder, "two", device=pair, **options).notes
-    assert any("Calibration cannot be spread" in note for note in notes)
+    assert any("Calibration cannot be distributed" in note for note in notes)
     assert contents(Path("two")) == contents(Path("one"))
 
 
-def test_each_device_has_room_of_its_own():
+def test_each_device_has_its_own_memory_budget():
     started, busy = [threading.Event(), threading.Event()], set()
 
-    def on(seat):
+    def on(index):
         def work(item):
-            assert seat not in busy
-            busy.add(seat), started[seat].set()
-            assert started[1 - seat].wait(30)
+            assert index not in busy
+            busy.add(index), started[index].set()
+            assert started[1 - index].wait(30)
             time.sleep(0.02)  # so that a second job would be let in
-            busy.remove(seat)
+            busy.remove(index)
             return item
 
         return work
@@ -117,13 +117,13 @@ def test_each_device_has_room_of_its_own():
     ("names", "message"),
     [
         ("cuda:0,cuda:00", "names cuda:0 twice"),
-        ("cpu,cpu", "no list of cards"),
-        ("cpu,cuda:0", "no list of cards"),
-        ("cuda:0,", "no list of cards"),
+        ("cpu,cpu", "not a list of GPUs"),
+        ("cpu,cuda:0", "not a list of GPUs"),
+        ("cuda:0,", "not a list of GPUs"),
         ("cuda:98, cuda:99", "no device 'cuda:98'"),
     ],
 )
-def test_bad_lists(names, message, source_file):
+def test_bad_device_lists(names, message, source_file):
     with pytest.raises(qconvert.QConvertError, match=message):
         qconvert.quantize(source_file, "out", device=names)
     assert not Path("out").exists()
@@ -134,7 +134,7 @@ def test_a_misspelt_device_is_refused_even_where_none_is_needed(source_file):
         qconvert.quantize(source_file, "out", device="gpu", dry_run=True)
 
 
-def test_unlike_devices_are_refused(source_file, pair, monkeypatch):
+def test_devices_of_different_models_are_refused(source_file, pair, monkeypatch):
     monkeypatch.setattr(Device, "kind", property(id))
-    with pytest.raises(qconvert.QConvertError, match="unlike"):
+    with pytest.raises(qconvert.QConvertError, match="devices differ"):
         qconvert.quantize(source_file, "out", device=pair)

@@ -17,6 +17,7 @@ import torch
 
 import qconvert
 from qconvert.convert import writer
+from qconvert.readers.source import open_source
 from qconvert.runtime.device import Device
 from qconvert.runtime.executor import TaskBatch
 from tests.support import make_third_party
@@ -96,7 +97,7 @@ def test_both_nodes_write_shards_of_their_own(source_folder, in_workers):
     steps = []
     report = same_as(expected, Path(source_folder.name), progress=lambda *step: steps.append(step))
     assert report.device == "Ray, 2 CPUs: cpu, torch kernels" and steps[-1][0] == steps[-1][1]
-    homes = {name: place.file for name, place in qconvert.sources.open_source(source_folder).tensors.items()}
+    homes = {name: place.file for name, place in open_source(source_folder).tensors.items()}
     writers = {(node, homes[name]) for node, name in (file.name.split() for file in Path().glob("* *"))}
     assert len({node for node, _ in writers}) == 2 and len(writers) == 3
 
@@ -111,7 +112,7 @@ def test_both_nodes_write_shards_of_their_own(source_folder, in_workers):
     ],
     ids=str,
 )
-def test_surveys_adapters_and_verify(options, source_folder, cluster, monkeypatch):
+def test_prepass_adapters_and_verify(options, source_folder, cluster, monkeypatch):
     expected = local(source_folder, **options)
     alone = qconvert.verify("local", source_folder, device="cpu")
     monkeypatch.setattr(Device, "__init__", None)
@@ -126,7 +127,7 @@ def test_damage_is_found(source_folder, cluster):
     assert {problem.tensor for problem in qconvert.verify("local", source_folder, **ON_RAY).problems} == {WEIGHT}
 
 
-def test_another_tools_checkpoint_is_audited_and_repacked(cluster):
+def test_a_third_party_checkpoint_is_verified_and_repacked(cluster):
     require("bitsandbytes")
     list(make_third_party.bnb(Path(), load_in_4bit=True))
     alone = qconvert.verify("checkpoint", "original", device="cpu")
@@ -147,10 +148,10 @@ def test_calibration_stays_in_the_driver_and_says_so(source_folder, cluster):
     (source_folder / "tokenizer.json").unlink()
     options = {"method": "awq", "layout": "awq", "calibration_windows": 2, "calibration_length": 16}
     report = same_as(local(source_folder, **options), source_folder, **options)
-    assert any("Calibration cannot be spread" in note for note in report.notes)
+    assert any("Calibration cannot be distributed" in note for note in report.notes)
 
 
-def test_a_run_is_resumed_here_or_there(source_folder, cluster):
+def test_a_ray_run_resumes_locally_and_the_reverse(source_folder, cluster):
     expected = local(source_folder)
 
     def interrupt(done, total):
@@ -181,13 +182,13 @@ def test_a_task_that_always_dies_keeps_the_work(source_folder, in_workers, monke
     expected = local(source_folder)
     monkeypatch.setattr(driver, "_RETRIES", 0)
     recover = in_workers(lambda name: name == WEIGHT and os.kill(os.getpid(), signal.SIGKILL))
-    with pytest.raises(qconvert.QConvertError, match=r"(?s)Ray gave a task up.*--resume"):
+    with pytest.raises(qconvert.QConvertError, match=r"(?s)A Ray task failed.*--resume"):
         qconvert.quantize(source_folder, "out", **ON_RAY)
     recover()
     same_as(expected, source_folder, resume=True)
 
 
-def test_a_workers_refusal_arrives_as_it_is(source_folder, cluster):
+def test_a_workers_error_is_raised_unwrapped(source_folder, cluster):
     resave(next(source_folder.glob("*00003-of*")), lambda tensors: tensors[WEIGHT][0].fill_(torch.nan))
     with pytest.raises(qconvert.QConvertError, match=WEIGHT) as refusal:
         qconvert.quantize(source_folder, "out", **ON_RAY)
@@ -199,11 +200,11 @@ def test_a_workers_refusal_arrives_as_it_is(source_folder, cluster):
     [
         ({"version": "0"}, "has qconvert .*, and this is 0"),
         ({"stamps": {Path("/nowhere"): ()}}, "does not see /nowhere"),
-        ({"stamps": {Path(__file__): (1, 1)}}, "sees another"),
-        ({"facts": {"the device": "a better card"}}, "differs from another in the device"),
+        ({"stamps": {Path(__file__): (1, 1)}}, "sees a different"),
+        ({"facts": {"the device": "another GPU"}}, "differs from the others in the device"),
     ],
 )
-def test_a_worker_that_is_unlike_the_driver_does_nothing(change, message):
+def test_a_worker_that_differs_from_the_driver_does_nothing(change, message):
     with pytest.raises(qconvert.QConvertError, match=message):
         task.run(
             replace(task.WorkerRequirements("cpu"), **change), Path.touch, task.Batch([Path("x")], [1], [], False, 1)
@@ -215,14 +216,14 @@ def test_workers_must_see_the_source_and_the_output(source_folder, cluster, monk
     real = task.stamp
     for name in ("model-00002-of-00003.safetensors", "new"):
         monkeypatch.setattr(task, "stamp", lambda path, name=name: (0,) if path.name == name else real(path))
-        with pytest.raises(qconvert.QConvertError, match=f"sees another .*{name}"):
+        with pytest.raises(qconvert.QConvertError, match=f"sees a different .*{name}"):
             qconvert.quantize(source_folder, "out", **ON_RAY)
 
 
 def test_batches_hold_whole_files_and_are_about_even():
-    order = TaskBatch(range(120), lambda _: 10**8, writes=lambda item: [Path(str(item % 12))])
-    assert [len(batch) for batch in driver.batches(order, 4, 2**40)] == [30] * 4
-    assert [{item % 12 for item in batch} for batch in driver.batches(order, 4, 1)] == [{n} for n in range(12)]
+    tasks = TaskBatch(range(120), lambda _: 10**8, writes=lambda item: [Path(str(item % 12))])
+    assert [len(batch) for batch in driver.batches(tasks, 4, 2**40)] == [30] * 4
+    assert [{item % 12 for item in batch} for batch in driver.batches(tasks, 4, 1)] == [{n} for n in range(12)]
 
 
 @pytest.mark.parametrize(
@@ -230,7 +231,7 @@ def test_batches_hold_whole_files_and_are_about_even():
     [
         ({"ray": "ray://127.0.0.1:10001"}, "local, auto, or the head's HOST:PORT"),
         ({"ray": "127.0.0.1:99999"}, "HOST:PORT"),
-        ({"ray": "auto", "device": "cuda:1"}, "Ray deals out the cards"),
+        ({"ray": "auto", "device": "cuda:1"}, "Ray assigns the GPUs"),
         ({"ray": "auto", "device": "cuda"}, "has no GPU"),
         ({"ray": "local"}, "already connected"),
     ],
@@ -250,19 +251,21 @@ def test_the_command_joins_a_cluster_or_says_that_none_answers(source_file, clus
     local(source_file)
     done = subprocess.run(command("verify", "local/model.nf4.safetensors", "--ray", cluster.address), **run)
     assert (done.returncode, done.stderr) == (0, "")
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        done = subprocess.run(command("quantize", source_file, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}"), **run)
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        done = subprocess.run(
+            command("quantize", source_file, "--ray", f"127.0.0.1:{not_listening.getsockname()[1]}"), **run
+        )
     assert done.returncode == 2 and "Cannot use Ray at" in done.stderr and "Traceback" not in done.stderr
 
 
-def test_a_workers_death_leaves_the_json_whole(source_file, cluster):
+def test_a_workers_death_leaves_the_json_output_valid(source_file, cluster):
     script = (
-        "import os, pathlib; from qconvert import writing; from qconvert_cli.main import run\n"
+        "import os, pathlib; from qconvert.convert import writer; from qconvert_cli.main import run\n"
         "def copy(*a, real=writer._copy):\n"
         "    if not os.path.exists('died'): pathlib.Path('died').touch(), os.kill(os.getpid(), 9)\n"
         "    return real(*a)\n"
-        "pipeline._copy = copy; run()"
+        "writer._copy = copy; run()"
     )
     arguments = [sys.executable, "-c", script, "quantize", source_file, "--ray", cluster.address, "--json"]
     done = subprocess.run(arguments, env=child_environment(), capture_output=True, preexec_fn=lambda: os.umask(0o077))
@@ -273,13 +276,13 @@ def test_a_workers_death_leaves_the_json_whole(source_file, cluster):
 def test_a_cluster_that_has_lost_its_nodes_is_not_waited_for(source_folder, in_workers, monkeypatch):
     real = ray.cluster_resources
     monkeypatch.setattr(ray, "cluster_resources", lambda: {} if Path("gone").exists() else real())
-    monkeypatch.setattr(driver, "_REPLACING_SECONDS", 0.1)
+    monkeypatch.setattr(driver, "_LOST_NODE_TIMEOUT", 0.1)
     in_workers(lambda _: (Path("gone").touch(), time.sleep(60)))
     with pytest.raises(qconvert.QConvertError, match=r"(?s)lost its last CPU.*--resume"):
         qconvert.quantize(source_folder, "out", **ON_RAY)
 
 
-def family(mark):
+def marked_processes(mark):
     """The processes that inherited an environment variable."""
     for process in Path("/proc").glob("[0-9]*"):
         try:
@@ -310,20 +313,20 @@ def test_a_private_instance_is_private_and_ends_with_the_command(source_folder, 
     mark = f"marked:{tmp_path}"
     with private_run(source_folder, mark, tmp_path) as process:
         while process.poll() is None:
-            for line, descriptors in family(mark):
+            for line, descriptors in marked_processes(mark):
                 seen.add(line), addresses.update(listeners(descriptors))
             time.sleep(0.3)
     assert process.returncode == 0 and contents(Path("out")) == expected
     assert any("gcs_server" in line for line in seen) and not any("dashboard/dashboard.py" in line for line in seen)
     assert addresses and all(address.is_loopback for address in addresses)
-    assert not any("gcs_server" in line or "raylet/raylet" in line for line, _ in family(mark))
+    assert not any("gcs_server" in line or "raylet/raylet" in line for line, _ in marked_processes(mark))
 
 
 def test_a_private_instance_that_is_told_to_stop_as_it_starts_leaves_nothing_running(source_folder, tmp_path):
     mark = f"marked:{tmp_path}"
     with private_run(source_folder, mark, tmp_path) as process:
-        while process.poll() is None and not any("gcs_server" in line for line, _ in family(mark)):
+        while process.poll() is None and not any("gcs_server" in line for line, _ in marked_processes(mark)):
             time.sleep(0.02)
         process.terminate()
     assert process.returncode == 130 and not Path("out").exists()
-    assert not any("gcs_server" in line or "raylet/raylet" in line for line, _ in family(mark))
+    assert not any("gcs_server" in line or "raylet/raylet" in line for line, _ in marked_processes(mark))

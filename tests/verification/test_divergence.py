@@ -32,8 +32,8 @@ def save(family, vocabulary=20):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     words.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    marks = {"bos_token": "<s>", "cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **marks).save_pretrained("source")
+    special_tokens = {"bos_token": "<s>", "cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special_tokens).save_pretrained("source")
     Path("text.txt").write_text(TEXT)
 
 
@@ -49,7 +49,7 @@ def test_fewer_bits_diverge_more(family):
     assert json.loads(json.dumps(fine.to_dict()))["text"]["tokens"] == {"llama": 160, "bert": 23, "t5": 80}[family]
 
 
-def test_rounded_activations_count():
+def test_activation_quantization_adds_divergence():
     save("llama")
     whole, rounded = (
         qconvert.verify(
@@ -62,7 +62,7 @@ def test_rounded_activations_count():
     assert 1.2 * whole.divergence.kl < rounded.divergence.kl < 0.1
 
 
-def test_each_window_starts_as_the_tokenizer_would_start_it():
+def test_each_sequence_starts_with_the_bos_token():
     save("llama")
     windows = TextEvaluator(open_checkpoint("source"), torch.device("cpu")).windows(TEXT)
     assert windows.shape == (5, 33)

@@ -39,7 +39,7 @@ def edit_manifest(file, change):
     file.write_text(json.dumps(manifest))
 
 
-def test_the_figures_are_those_of_the_decoded_tensors(output, source_file, tensors):
+def test_the_metrics_match_the_decoded_tensors(output, source_file, tensors):
     report = qconvert.verify(output, source_file)
     decoded = qconvert.load_state_dict(output, dtype=torch.float32)
     a, b = tensors[WEIGHT].double(), decoded[WEIGHT].double()
@@ -75,9 +75,9 @@ def test_a_flipped_byte(part, owner, with_manifest, output, source_file):
 
 
 def test_a_flipped_byte_anywhere_in_the_header(output):
-    sound, length = output.read_bytes(), min(tensor.offset for tensor in read_header(output).tensors.values())
+    intact, length = output.read_bytes(), min(tensor.offset for tensor in read_header(output).tensors.values())
     for position in [*range(12), *random.Random(0).sample(range(length), 200)]:
-        output.write_bytes(sound)
+        output.write_bytes(intact)
         flip_byte(output, position)
         assert not qconvert.verify(output).ok, position
 
@@ -95,8 +95,8 @@ def test_a_dropped_tensor(output, source_file):
 
 
 def test_an_extra_tensor(output):
-    resave(output, lambda tensors: tensors.update(stowaway=torch.ones(2)))
-    assert found(qconvert.verify(output)) == {("extra", "stowaway")}
+    resave(output, lambda tensors: tensors.update(unexpected=torch.ones(2)))
+    assert found(qconvert.verify(output)) == {("extra", "unexpected")}
 
 
 def test_a_tensor_of_another_shape(output):
@@ -151,7 +151,7 @@ def test_max_error_replaces_the_limit(output, source_file):
     }
 
 
-def test_a_tensor_that_its_scheme_ruins_is_warned_of_and_fails():
+def test_a_scheme_that_is_too_coarse_warns_and_fails_verification():
     weight = torch.randn(512, 512)
     weight[0, 0] = 1000
     save_file({"a.weight": weight}, "m.safetensors")
@@ -175,7 +175,7 @@ def test_a_missing_shard_and_one_from_another_run(shard, with_manifest, source_f
     assert "does not belong" in qconvert.verify(output).problems[0].message
 
 
-def test_one_shard_stands_for_its_folder(source_folder, tensors):
+def test_the_path_of_one_shard_opens_the_whole_folder(source_folder, tensors):
     shard = qconvert.quantize(source_folder).path / "model-00002-of-00003.safetensors"
     assert qconvert.load_state_dict(shard).keys() == tensors.keys()
 
@@ -191,7 +191,7 @@ def test_a_changed_side_file_fails_but_does_not_stop_loading(source_folder):
     ("change", "kind"),
     [
         (lambda manifest: manifest["tensors"].pop(NORM), "extra"),
-        (lambda manifest: manifest["tensors"].update(ghost={}), "missing"),
+        (lambda manifest: manifest["tensors"].update(absent={}), "missing"),
         (lambda manifest: manifest["tensors"][WEIGHT].update(source_checksum="0" * 16), "damaged"),
         (lambda manifest: manifest["schemes"]["nf4"].update(block=[1, 32]), "damaged"),
         (lambda manifest: manifest.update(id="0" * 16), "damaged"),

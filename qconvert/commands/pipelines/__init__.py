@@ -1,1 +1,1 @@
-"""The commands over a diffusers pipeline: each runs the command for one model on component after component."""
+"""The commands for a diffusers pipeline. Each runs the single-model command on one component at a time."""

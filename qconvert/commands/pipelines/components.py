@@ -1,4 +1,4 @@
-"""A pipeline's components, opened, and their reports joined into one."""
+"""Helpers for a pipeline's components, and for merging their reports."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -23,23 +23,24 @@ def is_quantized(component: Path) -> bool:
 
 
 def own_files(pipeline: Pipeline, component: str) -> tuple[list[str], list[str]]:
-    """The files to copy for a component as it is, and the other copies of its weights."""
+    """The files that make up an unchanged copy of a component, and the redundant copies of its weights."""
     names = pipeline.models[component]
     entry = folder.entry_file(names, pipeline.path / component)
     shards = folder.weight_map(pipeline.path / component / entry).values() if folder.is_index(entry) else ()
-    _, old = folder.split_others(names, [entry, *shards])
-    kept = [name for name in names if name not in old and not folder.is_hidden(name)]
-    return [f"{component}/{name}" for name in kept], [f"{component}/{name}" for name in old]
+    _, redundant = folder.split_others(names, [entry, *shards])
+    kept = [name for name in names if name not in redundant and not folder.is_hidden(name)]
+    return [f"{component}/{name}" for name in kept], [f"{component}/{name}" for name in redundant]
 
 
-def as_kept(source: Checkpoint, why: str) -> Report:
+def kept_report(source: Checkpoint, why: str) -> Report:
+    """A report that lists every tensor as kept."""
     model = ModelInfo(source.tensors, source.config)
     tensors = [TensorReport(t, rule_for(t, model).role, t.nbytes, kept=why) for t in source.tensors.values()]
     return Report(path=source.path, layout=None, tensors=tensors)
 
 
 def joined_tensors(reports: Mapping[str, Report]) -> list[TensorReport]:
-    """Each name starts with its component's, as globs have it."""
+    """All tensors, each prefixed with its component's name, as in `--skip` and `--set` patterns."""
     return [
         replace(tensor, source=replace(tensor.source, name=f"{component}.{tensor.name}"))
         for component, report in reports.items()
@@ -48,11 +49,11 @@ def joined_tensors(reports: Mapping[str, Report]) -> list[TensorReport]:
 
 
 def joined_notes(reports: Mapping[str, Report]) -> Iterator[str]:
-    holders: dict[str, list[str]] = {}
+    by_note: dict[str, list[str]] = {}
     for component, report in reports.items():
         for note in report.notes:
-            holders.setdefault(note, []).append(component)
-    return (f"{', '.join(components)}: {note}" for note, components in holders.items())
+            by_note.setdefault(note, []).append(component)
+    return (f"{', '.join(components)}: {note}" for note, components in by_note.items())
 
 
 def joined_layout(reports: Iterable[Report]) -> str | None:

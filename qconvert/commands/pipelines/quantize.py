@@ -16,7 +16,7 @@ from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeli
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging
-from qconvert.commands.pipelines.components import as_kept, joined_notes, joined_tensors, own_files
+from qconvert.commands.pipelines.components import joined_notes, joined_tensors, kept_report, own_files
 from qconvert.containers.files import require_valid_names, stream, whole_file
 from qconvert.convert.model import default_name, quantize_model
 from qconvert.convert.options import QuantizeOptions
@@ -40,29 +40,28 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()
     plans, reports = _plans(pipeline, recipe, options.max_memory)
-    copied, old = list(pipeline.side_files), list(pipeline.redundant_weights)
+    copied, redundant = list(pipeline.side_files), list(pipeline.redundant_weights)
     for component in reports:
         files, others = own_files(pipeline, component)
-        copied, old = copied + files, old + others
+        copied, redundant = copied + files, redundant + others
     require_valid_names(path, copied)
     destination = Destination.choose(output, default_name(folder_name(path), recipe), is_folder=True)
 
-    ran_on = None
+    device = None
     if options.dry_run:
         for component, plan in plans.items():
-            own = replace(options, recipe=plan.recipe, write_recipe=None)
-            reports[component] = quantize_model(plan.source.path, None, own, run)
+            component_options = replace(options, recipe=plan.recipe, write_recipe=None)
+            reports[component] = quantize_model(plan.source.path, None, component_options, run)
         if options.write_recipe:
             write_side_output(options.write_recipe, recipe.to_toml(), options.overwrite)
     else:
         shards = [f"{component}/{name}" for component, plan in plans.items() for name in plan.manifest.shards]
-        # Under a budget the plans are only a guess at the size. Each component checks its own again.
+        # With a budget the planned size is only an estimate, so each component checks the free space itself.
         planned = 0 if recipe.has_budget else sum(plan.weights_bytes for plan in plans.values())
         nbytes = planned + sum((path / name).stat().st_size for name in copied)
-        with Output(destination, inputs, [*shards, *copied], nbytes, options.overwrite).staged(
-            options.resume
-        ) as staging:
-            ran_on = executor.described
+        publisher = Output(destination, inputs, [*shards, *copied], nbytes, options.overwrite)
+        with publisher.staged(options.resume) as staging:
+            device = executor.described
             facts = {
                 "qconvert's version": __version__,
                 "the source": stamps(path, pipeline.files),
@@ -71,7 +70,7 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
             staging.journal.check_inputs(facts | executor.facts)
             checksums: dict[str, str] = {}
             for component, plan in plans.items():
-                reports[component], written = _component(component, plan, staging, options, run)
+                reports[component], written = _convert_component(component, plan, staging, options, run)
                 checksums |= written
             executor.require([path, staging.path(Path())])
             with Stage(RunContext(executor), 0) as stage:
@@ -79,16 +78,17 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
             side_files = {name: checksum for name, checksum in checksums.items() if name not in shards}
             staging.write(Path(FOLDER_MANIFEST), PipelineManifest(list(plans), shards, side_files).to_bytes())
 
-    absences = (f"WARNING: {folder.PIPELINE_INDEX} names {c}, which has no folder in {path}." for c in pipeline.absent)
+    missing = (f"WARNING: {folder.PIPELINE_INDEX} names {c}, which has no folder in {path}." for c in pipeline.absent)
+    notes = [*folder.skipped_weights_notes(redundant), *pointer_warnings(path, copied), *missing]
     reports = {component: reports[component] for component in pipeline.models}
     return QuantizeReport(
         path=destination.path,
         layout=recipe.layout,
-        loading=[_loading(destination.path, plans, copied)],
+        loading=[_load_command(destination.path, plans, copied)],
         tensors=joined_tensors(reports),
-        notes=[*joined_notes(reports), *folder.skipped_weights_notes(old), *pointer_warnings(path, copied), *absences],
+        notes=[*joined_notes(reports), *notes],
         dry_run=options.dry_run,
-        device=ran_on,
+        device=device,
     )
 
 
@@ -96,15 +96,15 @@ def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[
     """A plan for each component that is quantized, and a report for each that is copied."""
     sources = {component: open_source(pipeline.path / component) for component in pipeline.models}
     plans, kept = {}, {}
-    for component, fate in component_recipes(recipe, sources).items():
+    for component, choice in component_recipes(recipe, sources).items():
         try:
-            if isinstance(fate, str):
-                kept[component] = as_kept(sources[component], fate)
+            if isinstance(choice, str):
+                kept[component] = kept_report(sources[component], choice)
             else:
-                plans[component] = make_plan(sources[component], fate, max_memory)
+                plans[component] = make_plan(sources[component], choice, max_memory)
                 check_memory(plans[component], on_text=False)
         except NothingQuantizedError:
-            kept[component] = as_kept(sources[component], "component with nothing to quantize")
+            kept[component] = kept_report(sources[component], "component with nothing to quantize")
         except QConvertError as error:
             raise QConvertError(f"In {component}: {error}") from None
     if not plans:
@@ -116,34 +116,35 @@ def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[
     return plans, kept
 
 
-def _loading(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> str:
-    """Weights named as a variant, such as `model.fp16.safetensors`, are found only on request."""
+def _load_command(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> str:
+    """The Python call that loads the output. Files such as `model.fp16.safetensors` need the `variant` argument."""
     names = [*(name for plan in plans.values() for name in plan.manifest.shards), *copied]
     variants = (re.search(r"model\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)$", name) for name in names)
     variant = next((f", variant={match[1]!r}" for match in variants if match), "")
     return f"qconvert.from_pretrained({str(path)!r}{variant})"
 
 
-def _component(
+def _convert_component(
     component: str, plan: Plan, staging: Staging, options: QuantizeOptions, run: RunContext
 ) -> tuple[Report, dict[str, str]]:
-    """Convert a component, unless a stopped run did. Gives its report, and the checksum of each of its files."""
-    place = staging.path(Path(component))
+    """Convert a component, unless an interrupted run already did. Returns its report and its files' checksums."""
+    directory = staging.path(Path(component))
 
     def checksums() -> dict[str, str]:
-        return {f"{component}/{name}": stream(whole_file(place / name)) for name in folder.list_files(place)}
+        return {f"{component}/{name}": stream(whole_file(directory / name)) for name in folder.list_files(directory)}
 
-    if place.exists():
+    if directory.exists():
         if {"component": component, "files": (found := checksums())} in staging.journal.earlier:
-            converted = open_quantized(place)
-            tensors = [converted.tensor_report(r, converted.recorded_error(n)) for n, r in converted.entries.items()]
-            return Report(path=place, layout=plan.target.name, tensors=tensors, notes=["Resumed: it was done."]), found
-        shutil.rmtree(place)
+            checkpoint = open_quantized(directory)
+            tensors = [checkpoint.tensor_report(r, checkpoint.recorded_error(n)) for n, r in checkpoint.entries.items()]
+            notes = ["Resumed: already converted."]
+            return Report(path=directory, layout=plan.target.name, tensors=tensors, notes=notes), found
+        shutil.rmtree(directory)
     staging.resumable = True
     try:
-        report = quantize_model(plan.source.path, place, replace(options, recipe=plan.recipe, resume=True), run)
+        report = quantize_model(plan.source.path, directory, replace(options, recipe=plan.recipe, resume=True), run)
     except BaseException as error:
-        vars(error).pop("__notes__", None)  # they speak of the component's work folder, which lies in the pipeline's
+        vars(error).pop("__notes__", None)  # they name the component's staging folder, not the pipeline's
         raise
     staging.journal.append({"component": component, "files": (found := checksums())})
     return report, found

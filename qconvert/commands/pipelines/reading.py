@@ -11,11 +11,11 @@ from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import Checkpoint, PathLike, folder_name, open_checkpoint
 from qconvert.commands.pipelines.components import (
     NOT_QUANTIZED,
-    as_kept,
     is_quantized,
     joined_layout,
     joined_notes,
     joined_tensors,
+    kept_report,
     own_files,
 )
 from qconvert.containers.files import stream
@@ -53,7 +53,7 @@ def verify_pipeline(
     try:
         models = list(open_pipeline(path).models)
     except (QConvertError, FileNotFoundError):
-        if not problems:  # else its index is among them
+        if not problems:  # otherwise the damaged index has already been reported
             raise
         models = []
     originals = open_pipeline(original).models if original else {}
@@ -61,26 +61,26 @@ def verify_pipeline(
         Problem("missing", f"{c} is in the original, but not in the output.") for c in originals if c not in models
     ]
     for component in models:
-        place, source = path / component, original / component if original and component in originals else None
+        directory, source = path / component, original / component if original and component in originals else None
         if original and not source:
             problems.append(Problem("extra", f"{component} is in the output, but not in the original."))
         try:
-            copy = None if is_quantized(place) else open_checkpoint(place)
+            copy = None if is_quantized(directory) else open_checkpoint(directory)
         except QConvertError as error:
-            if not any(str(place) in problem.message for problem in problems):
+            if not any(str(directory) in problem.message for problem in problems):
                 raise
             problems.append(Problem("damaged", str(error)))
             continue
         if copy:
-            reports[component] = as_kept(copy, NOT_QUANTIZED)
+            reports[component] = kept_report(copy, NOT_QUANTIZED)
             found = list(_differences(copy, open_checkpoint(source), exact=bool(manifest))) if source else []
         else:
-            carried = manifest and component not in manifest.components  # it was quantized in the source
-            unchanged = carried or (source and source.resolve() == place.resolve())
-            reports[component] = report = verify(place, None if unchanged else source)
+            prequantized = manifest and component not in manifest.components  # it was quantized in the source
+            unchanged = prequantized or (source and source.resolve() == directory.resolve())
+            reports[component] = report = verify(directory, None if unchanged else source)
             found = list(report.problems)
-            if carried and source:
-                found += _differences(open_checkpoint(place), open_checkpoint(source), exact=True)
+            if prequantized and source:
+                found += _differences(open_checkpoint(directory), open_checkpoint(source), exact=True)
         problems += [replace(problem, tensor=problem.tensor and f"{component}.{problem.tensor}") for problem in found]
 
     layout = joined_layout(reports.values())
@@ -98,7 +98,7 @@ def verify_pipeline(
 
 
 def _differences(copy: Checkpoint, source: Checkpoint, exact: bool) -> Iterator[Problem]:
-    """Unless `exact`, a tensor may have been saved again in another dtype, as other tools do."""
+    """Compare a copied component with its source. Unless `exact`, a change of dtype is allowed."""
     for name in sorted(source.tensors.keys() - copy.tensors.keys()):
         yield Problem("missing", f"{name} is in {source.path}, but not in the output.", name)
     for name, tensor in copy.tensors.items():
@@ -117,12 +117,12 @@ def dequantize_pipeline(
     quantized = [component for component in pipeline.models if is_quantized(path / component)]
     if not quantized:
         raise NotQuantizedError(f"No component of {path} was quantized by qconvert, nor by another tool.")
-    reports = {c: as_kept(open_checkpoint(path / c), NOT_QUANTIZED) for c in pipeline.models if c not in quantized}
+    reports = {c: kept_report(open_checkpoint(path / c), NOT_QUANTIZED) for c in pipeline.models if c not in quantized}
     copied = [*pipeline.side_files, *(name for component in reports for name in own_files(pipeline, component)[0])]
-    written = [f"{c}/{form}" for c in quantized for n in pipeline.models[c] for form in (n, folder.as_safetensors(n))]
+    written = [f"{c}/{name}" for c in quantized for n in pipeline.models[c] for name in (n, folder.as_safetensors(n))]
 
     destination = Destination.choose(output, f"{folder_name(path)}.dequantized", is_folder=True)
-    nbytes = sum((path / name).stat().st_size for name in copied)  # each component checks for its own space
+    nbytes = sum((path / name).stat().st_size for name in copied)  # each component checks the free space for itself
     with Output(destination, inputs, [*written, *copied], nbytes, overwrite).staged() as staging:
         for name in copied:
             staging.copy_file(path / name, Path(name))

@@ -15,27 +15,27 @@ import ray
 
 from qconvert.errors import QConvertError, first_line
 
-LOCAL, RUNNING = "local", "auto"
+LOCAL, AUTO = "local", "auto"
 _HOST_AND_PORT = re.compile(r"\[?([\w.:-]+?)\]?:(\d{1,5})", re.ASCII)
-_IMPORTED_FROM = Path(__file__).parents[3]
-_SENDS_THE_FOLDER = "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV"
-_PATIENCE = 10
-"""Seconds for the head to answer. Ray by itself would try for many minutes."""
+_PACKAGE_PARENT = Path(__file__).parents[3]
+_UV_RUNTIME_ENV_FLAG = "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+_CONNECT_TIMEOUT = 10
+"""Seconds to wait for the head node. Ray itself would retry for many minutes."""
 
 
-def checked_address(address: object) -> str:
+def validate_address(address: object) -> str:
     match = _HOST_AND_PORT.fullmatch(text := str(address))
-    if not (text in (LOCAL, RUNNING) or (match and int(match[2]) < 2**16)):
+    if not (text in (LOCAL, AUTO) or (match and int(match[2]) < 2**16)):
         raise QConvertError(f"--ray takes local, auto, or the head's HOST:PORT, not '{address}'.")
     return text
 
 
 @contextmanager
 def private() -> Iterator[None]:
-    """A Ray that is started within this listens on the loopback address alone, and contacts nobody.
+    """A Ray instance started in this context listens only on the loopback address, and contacts no other host.
 
-    Ray has no option for the second: with the dashboard and usage statistics both off, its API server still starts,
-    and asks three clouds' metadata services where it runs.
+    Ray has no option for the latter: even with the dashboard and usage statistics off, its API server starts and
+    queries three cloud providers' metadata services.
     """
     with (
         patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
@@ -47,44 +47,44 @@ def private() -> Iterator[None]:
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """A connection that the calling program made is used, and left open."""
+    """Connect to Ray for the duration of the context. An existing connection is reused and left open."""
     if ray.is_initialized():
-        if address != RUNNING:
-            raise QConvertError(f"This program is already connected to Ray. To use that cluster, give '{RUNNING}'.")
+        if address != AUTO:
+            raise QConvertError(f"This program is already connected to Ray. To use that cluster, give '{AUTO}'.")
         yield
         return
     on_terminate = signal.getsignal(signal.SIGTERM)
-    with patch("ray._private.worker.print_to_stdstream", create=True):  # news of dead workers, on stdout
+    with patch("ray._private.worker.print_to_stdstream", create=True):  # keeps worker deaths off stdout
         try:
             # Workers import from the folder that Ray starts in, and a model's folder may hold Python files.
             # Under `uv run`, Ray would also send that folder to each node.
-            with chdir(_IMPORTED_FROM), patch(_SENDS_THE_FOLDER, False, create=True):
+            with chdir(_PACKAGE_PARENT), patch(_UV_RUNTIME_ENV_FLAG, False, create=True):
                 _connect(address)
-            _restore(on_terminate)
+            _restore_sigterm(on_terminate)
             yield
         finally:
             ray.shutdown()
-            _restore(on_terminate)
+            _restore_sigterm(on_terminate)
 
 
 def _connect(address: str) -> None:
-    quietly = {"logging_level": logging.ERROR, "log_to_driver": False}
+    log_options = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address == LOCAL:
-            with _signals_held(), private():
-                ray.init(LOCAL, include_dashboard=False, _node_ip_address="127.0.0.1", **quietly)
+            with _deferred_signals(), private():
+                ray.init(LOCAL, include_dashboard=False, _node_ip_address="127.0.0.1", **log_options)
             return
         if match := _HOST_AND_PORT.fullmatch(address):
-            socket.create_connection((match[1], int(match[2])), _PATIENCE).close()
-        ray.init(address, **quietly)
+            socket.create_connection((match[1], int(match[2])), _CONNECT_TIMEOUT).close()
+        ray.init(address, **log_options)
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         advice = "" if address == LOCAL else " Run qconvert on a node of a running cluster, or use --ray local."
         raise ConnectionError(f"Cannot use Ray at '{address}' ({first_line(error)}).{advice}".rstrip(".")) from error
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
-    """Ctrl-C and `kill` take effect at the end. A Ray that has half started cannot be shut down, and would run on."""
+def _deferred_signals() -> Iterator[None]:
+    """Defer SIGINT and SIGTERM until the context ends, because a half-started Ray cannot be shut down."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     received: list[int] = []
     handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
@@ -98,7 +98,7 @@ def _signals_held() -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
-def _restore(handler: object) -> None:
-    """Ray takes SIGTERM over, and would end the process with the run's tasks still writing."""
+def _restore_sigterm(handler: object) -> None:
+    """Ray installs a SIGTERM handler that would exit the process while tasks are still writing."""
     if threading.current_thread() is threading.main_thread() and (callable(handler) or isinstance(handler, int)):
         signal.signal(signal.SIGTERM, handler)

@@ -1,4 +1,4 @@
-"""What runs in a Ray worker: a batch of items, on this machine's own threads."""
+"""The code that a Ray worker runs: one batch of items, on local threads."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ Stamp = tuple[int, ...] | None
 
 
 def stamp(path: Path) -> Stamp:
-    """Equal on two machines if they see the same file, or both see the folder."""
+    """A fingerprint that is equal on two machines if they see the same file, or if both see the folder."""
     if not path.exists():
         return None
     return () if path.is_dir() else ((status := path.stat()).st_size, int(status.st_mtime))
@@ -27,7 +27,7 @@ def stamp(path: Path) -> Stamp:
 
 @dataclass(frozen=True)
 class WorkerRequirements:
-    """What a worker must have in common with the driver, or with the other workers. Each task checks that first."""
+    """What a worker must have in common with the driver and the other workers. Each task checks it first."""
 
     device: str
     folder: Path = field(default_factory=Path.cwd)
@@ -41,13 +41,13 @@ class WorkerRequirements:
             raise QConvertError(f"{worker} has qconvert {__version__}, and this is {self.version}.")
         for path, expected in self.stamps.items():
             if (found := stamp(path)) != expected:
-                seen = f"does not see {path}" if found is None else f"sees another {path}"
+                seen = f"does not see {path}" if found is None else f"sees a different {path}"
                 raise QConvertError(f"{worker} {seen}. Every node needs the same storage, at the same path.")
-        for what, agreed in self.facts.items():
-            if (fact := executor.facts[what]) != agreed:
+        for what, required in self.facts.items():
+            if (fact := executor.facts[what]) != required:
                 raise QConvertError(
-                    f"{worker} differs from another in {what}: {fact}, and {agreed}. The output would depend "
-                    "on which of them got a tensor."
+                    f"{worker} differs from the others in {what}: {fact}, not {required}. The output would depend "
+                    "on which worker processed each tensor."
                 )
 
 
@@ -56,9 +56,9 @@ class Batch:
     items: Sequence[Any]
     sizes: Sequence[int]
     files: Sequence[Path]
-    """Those that it writes."""
+    """The files that the batch writes."""
     computes: bool
-    room: int
+    max_in_flight: int
 
 
 def describe(requirements: WorkerRequirements) -> Json:
@@ -67,12 +67,12 @@ def describe(requirements: WorkerRequirements) -> Json:
 
 
 def run(requirements: WorkerRequirements, work: Callable[..., Any], batch: Batch) -> tuple[list[Any], set[str]]:
-    """The results, and the tensors that ran out of memory."""
+    """Returns the results, and the names of the tensors that ran out of memory."""
     executor = LocalExecutor([requirements.device])
     tasks: TaskBatch[int, Any] = TaskBatch(range(len(batch.items)), batch.sizes.__getitem__)
     with chdir(requirements.folder) if os.access(requirements.folder, os.X_OK) else nullcontext():
         requirements.check(executor)
-        with Scheduler(0, None, batch.room) as scheduler:
+        with Scheduler(0, None, batch.max_in_flight) as scheduler:
             if batch.computes:
                 results = executor.compute(scheduler, lambda device, index: work(device, batch.items[index]), tasks)()
             else:
