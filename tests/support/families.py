@@ -41,7 +41,8 @@ _VISION = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1,
 
 _DELTA_NET = _HEADS | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 _DELTA_NET |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-_DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# `in_proj_a` and `in_proj_b` have a row for each value head: enough to be quantized, but not a whole 128-wide block.
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 8}
 _DELTA_NET_MOE = _DELTA_NET | _QWEN_MOE | {"shared_expert_intermediate_size": 128}
 _GEMMA4 = _HEADS | _SLIDING | {"global_head_dim": 128, "vocab_size_per_layer_input": VOCABULARY}
 
