@@ -123,7 +123,7 @@ def test_globs_match_components_and_their_tensors(source):
         ({"skip": ["unet", "text_encoder"]}, "Nothing would be quantized"),
         ({"layout": "awq"}, "--layout native or bnb"),
         ({"target_size": "1MB"}, "Use --target-bits"),
-        ({"method": "gptq"}, "the folder of one component"),
+        ({"method": "gptq"}, "one component's folder"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
