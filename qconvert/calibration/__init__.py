@@ -1,1 +1,1 @@
-"""Running a model on sample inputs, a block at a time, so that each layer is rounded for the inputs that it meets."""
+"""Runs a model on calibration data, one block at a time, and records the activations that each layer receives."""

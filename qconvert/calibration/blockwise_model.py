@@ -1,4 +1,4 @@
-"""Lending a weightless model the tensors of a checkpoint, a block at a time."""
+"""Loads a checkpoint's tensors into a model on the meta device, one block at a time."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +21,7 @@ _LISTS = nn.ModuleList | nn.Sequential
 
 
 class RowRange(NamedTuple):
-    """Rows of the matrix that a source tensor is quantized as."""
+    """A range of rows of a source tensor, in the [out, in] view in which it is quantized."""
 
     name: str
     start: int
@@ -29,16 +29,16 @@ class RowRange(NamedTuple):
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the innermost lists of layers. A list of experts belongs to the block around it."""
+    """The model's blocks: the members of its innermost layer lists. A list of experts is part of its block."""
     for child in module.children():
-        if isinstance(module, _LISTS) and not isinstance(child, _LISTS) and not _repeats(child):
+        if isinstance(module, _LISTS) and not isinstance(child, _LISTS) and not _has_layer_list(child):
             yield child
         else:
             yield from blocks_of(child)
 
 
-def _repeats(module: nn.Module) -> bool:
-    """Whether it has a list with several alike members that are themselves made of layers."""
+def _has_layer_list(module: nn.Module) -> bool:
+    """Whether the module contains a list with several non-leaf modules of the same class, other than experts."""
     for path, inner in module.named_modules():
         if isinstance(inner, _LISTS) and "expert" not in path:
             kinds = [type(member) for member in inner.children() if next(member.children(), None) is not None]
@@ -48,13 +48,19 @@ def _repeats(module: nn.Module) -> bool:
 
 
 class BlockwiseModel:
-    """What lies outside the blocks stays on the device, since the model's own code may read it at any time.
+    """A model whose blocks are loaded on demand.
 
-    So does everything, in a model of up to `whole_up_to` bytes.
+    Tensors outside the blocks stay on the device, because the model's own code may read them at any time. If the model
+    is no larger than `resident_bytes`, all of its tensors stay there.
     """
 
     def __init__(
-        self, model: nn.Module, source: Checkpoint, entries: Iterable[ManifestEntry], device: Device, whole_up_to: int
+        self,
+        model: nn.Module,
+        source: Checkpoint,
+        entries: Iterable[ManifestEntry],
+        device: Device,
+        resident_bytes: int,
     ) -> None:
         self.model, self.source, self._device = model, source, device
         library = library_of(model)
@@ -78,33 +84,34 @@ class BlockwiseModel:
                 self._by_module.setdefault(slot.module, []).append(binding)
             head = all(entry.role == "head" for entry in binding.source.entries)
             outside = any(slot.module not in inside for slot in (binding.slot, *binding.tied))
-            if (outside and not head) or self.nbytes <= whole_up_to:
+            if (outside and not head) or self.nbytes <= resident_bytes:
                 self._resident.add(binding.slot.name)
                 install(binding, self._read(binding))
 
     def _read(self, binding: Binding) -> Tensor:
-        bands = [[self._device.load(self.source.tensors[r.name])[0] for r in band] for band in binding.source.bands]
-        return binding.source.assemble(bands).to(binding.slot.dtype).contiguous()
+        tensor = binding.source.build(lambda entry: self._device.load(self.source.tensors[entry.name])[0])
+        return tensor.to(binding.slot.dtype).contiguous()
 
     @contextmanager
     def materialized(self, module: nn.Module) -> Iterator["MaterializedBlock"]:
+        """Load the module's tensors for the duration of the context."""
         bindings = {
             binding.slot.name: binding for inner in module.modules() for binding in self._by_module.get(inner, ())
         }
-        borrowed = [binding for name, binding in bindings.items() if name not in self._resident]
+        temporary = [binding for name, binding in bindings.items() if name not in self._resident]
         try:
-            for binding in borrowed:
+            for binding in temporary:
                 install(binding, self._read(binding))
             block = MaterializedBlock(bindings.values())
             yield block
-            block.use(rounded=False)
+            block.use(quantized=False)
         finally:
-            for binding in borrowed:
+            for binding in temporary:
                 install(binding, torch.empty(binding.slot.shape, dtype=binding.slot.dtype, device="meta"))
 
 
 def install(binding: Binding, tensor: Tensor) -> None:
-    """A tensor that was computed from trained ones goes in as it is, so that gradients reach those."""
+    """Put a tensor in the model. One that requires grad is not wrapped in a Parameter, which would detach it."""
     parameter: Any = tensor if tensor.requires_grad else nn.Parameter(tensor, False)
     for slot in (binding.slot, *binding.tied):
         if slot.is_buffer:
@@ -114,40 +121,40 @@ def install(binding: Binding, tensor: Tensor) -> None:
 
 
 class MaterializedBlock:
-    """A block's tensors in two versions: as the source has them, and with what has been rounded so far."""
+    """A loaded block, which can switch between its original weights and those quantized so far (held as floats)."""
 
     def __init__(self, bindings: Iterable[Binding]) -> None:
         self._bindings = {binding.slot.name: binding for binding in bindings}
         self._original = {name: getattr(e.slot.module, e.slot.attribute).data for name, e in self._bindings.items()}
-        self._rounded: dict[str, Tensor] = {}
-        self._by_address = {_address(self._original[name]): binding for name, binding in self._bindings.items()}
+        self._quantized: dict[str, Tensor] = {}
+        self._by_address = {storage_address(self._original[name]): binding for name, binding in self._bindings.items()}
         self.names = {entry.name for binding in self._bindings.values() for entry in binding.source.entries}
 
-    def use(self, rounded: bool) -> None:
-        for name, tensor in self._rounded.items():
-            install(self._bindings[name], tensor if rounded else self._original[name])
+    def use(self, quantized: bool) -> None:
+        for name, tensor in self._quantized.items():
+            install(self._bindings[name], tensor if quantized else self._original[name])
 
     def replace(self, matrices: Mapping[str, Tensor]) -> None:
-        """Take decoded matrices, by their source tensors' names."""
+        """Set the quantized version of some weights, given as dequantized [out, in] matrices by source tensor name."""
         for name, binding in self._bindings.items():
             source, first = binding.source, 0
-            for band in source.bands:
-                for expert, entry in enumerate(band):
+            for projection in source.projections:
+                for expert, entry in enumerate(projection):
                     if entry.name not in matrices:
                         continue
-                    if name not in self._rounded:
-                        self._rounded[name] = self._original[name].clone()
-                        self._by_address[_address(self._rounded[name])] = binding
+                    if name not in self._quantized:
+                        self._quantized[name] = self._original[name].clone()
+                        self._by_address[storage_address(self._quantized[name])] = binding
                     tensor = from_matrix(matrices[entry.name], entry)
                     if source.kind == "stacked":
-                        self._rounded[name][expert, first : first + len(tensor)] = tensor
+                        self._quantized[name][expert, first : first + len(tensor)] = tensor
                     else:
-                        self._rounded[name].copy_(source.assemble([[tensor]]))
-                first += band[0].source.shape[0] if source.kind == "stacked" else 0
+                        self._quantized[name].copy_(source.assemble([[tensor]]))
+                first += projection[0].source.shape[0] if source.kind == "stacked" else 0
 
-    def spans(self, weight: Tensor) -> tuple[RowRange, ...]:
-        """What a view [out, in] of a lent tensor, or a convolution's whole weight, is in the source, if anything."""
-        binding = self._by_address.get(_address(weight))
+    def row_ranges(self, weight: Tensor) -> tuple[RowRange, ...]:
+        """The source rows that a matmul operand [out, in] or a convolution weight refers to. Empty if unknown."""
+        binding = self._by_address.get(storage_address(weight))
         if binding is None or binding.source.kind == "other" or len(shape := binding.slot.shape) < 2:
             return ()
         source, entry = binding.source, binding.source.entries[0]
@@ -156,25 +163,25 @@ class MaterializedBlock:
             return (RowRange(entry.name, 0, shape[0]),) if whole and weight.is_contiguous() else ()
         if len(shape) > 2 and entry.view == ROWS_FIRST and source.kind != "stacked":
             return ()
-        expert, place = divmod(int(weight.storage_offset()), shape[-2] * shape[-1])
+        expert, offset = divmod(int(weight.storage_offset()), shape[-2] * shape[-1])
         if (entry.view == TRANSPOSED) == (source.kind == "transposed"):
-            (height, width), strides, first = shape[-2:], (shape[-1], 1), place / shape[-1]
+            (height, width), strides, first = shape[-2:], (shape[-1], 1), offset / shape[-1]
         else:
-            (width, height), strides, first = shape[-2:], (1, shape[-1]), place
+            (width, height), strides, first = shape[-2:], (1, shape[-1]), offset
         if weight.stride() != strides or weight.shape[1] != width or first % 1:
             return ()
         start, stop = int(first), int(first) + len(weight)
         if source.kind != "stacked":
             before = (expert + source.chunk) * height
             return (RowRange(entry.name, before + start, before + stop),)
-        spans = []
-        for band in source.bands:
-            rows = band[expert].source.shape[0]
+        row_ranges = []
+        for projection in source.projections:
+            rows = projection[expert].source.shape[0]
             if max(start, 0) < min(stop, rows):
-                spans.append(RowRange(band[expert].name, max(start, 0), min(stop, rows)))
+                row_ranges.append(RowRange(projection[expert].name, max(start, 0), min(stop, rows)))
             start, stop = start - rows, stop - rows
-        return tuple(spans)
+        return tuple(row_ranges)
 
 
-def _address(tensor: Tensor) -> int:
+def storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

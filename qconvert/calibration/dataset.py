@@ -1,4 +1,4 @@
-"""A user's calibration file: plain text, or JSON Lines of texts and chats. Free of torch."""
+"""A calibration file: plain text, or JSON Lines of texts and chats. Does not import torch."""
 
 import json
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from qconvert.errors import QConvertError, first_line
 from qconvert.fields import Json
 
 Chat = list[Json]
-_LINES = (".jsonl", ".ndjson")
-_CHARACTERS_A_TOKEN = 40
-"""Ample for any language. A tokenizer takes over a hundred bytes of memory for each character."""
-_PIECE = 2**14
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_MAX_CHARS_PER_TOKEN = 40
+"""An upper bound for any language. It limits how much is tokenized, which takes over 100 bytes per character."""
+_CHUNK_SIZE = 2**14
 
 
 @dataclass(frozen=True)
@@ -29,33 +29,35 @@ class TextDataset:
             raise QConvertError(f"The calibration file {file} is empty.")
         if file.suffix.lower() == ".json" and not _is_object(lines[0][1]):
             raise QConvertError(f"{file} is not JSON Lines. Put one object on each line, or give plain text.")
-        if file.suffix.lower() in _LINES or _is_object(lines[0][1]):
+        if file.suffix.lower() in _JSON_LINES_SUFFIXES or _is_object(lines[0][1]):
             return cls(file, [_document(line, f"Line {number} of {file}") for number, line in lines])
         return cls(file, [text])
 
     def tokens(self, tokenizer: Any, wanted: int) -> list[int]:
-        """Documents in a row, each with the end mark if there are several. Of far more than `wanted`, a spread."""
-        end = [tokenizer.eos_token_id] if len(self.documents) > 1 and tokenizer.eos_token_id is not None else []
-        enough = wanted * _CHARACTERS_A_TOKEN
-        pieces: list[tuple[str | Chat, list[int]]] = []
+        """Tokenize and join the documents, with EOS between texts. A very large file is subsampled evenly."""
+        eos = [tokenizer.eos_token_id] if len(self.documents) > 1 and tokenizer.eos_token_id is not None else []
+        max_chars = wanted * _MAX_CHARS_PER_TOKEN
+        chunks: list[tuple[str | Chat, list[int]]] = []
         for document in self.documents:
-            if isinstance(document, str) and len(document) > enough:
-                pieces += [(document[start : start + _PIECE], []) for start in range(0, len(document), _PIECE)]
+            if isinstance(document, str) and len(document) > max_chars:
+                chunks += [
+                    (document[start : start + _CHUNK_SIZE], []) for start in range(0, len(document), _CHUNK_SIZE)
+                ]
             else:
-                pieces.append((document, end if isinstance(document, str) else []))
+                chunks.append((document, eos if isinstance(document, str) else []))
         tokens: list[int] = []
-        for piece, after in pieces[:: max(1, sum(len(str(piece)) for piece, _ in pieces) // enough)]:
-            text = piece if isinstance(piece, str) else self._rendered(piece, tokenizer)
-            tokens += tokenizer(text, add_special_tokens=False).input_ids + after
+        for chunk, suffix in chunks[:: max(1, sum(len(str(chunk)) for chunk, _ in chunks) // max_chars)]:
+            text = chunk if isinstance(chunk, str) else self._render_chat(chunk, tokenizer)
+            tokens += tokenizer(text, add_special_tokens=False).input_ids + suffix
         return tokens
 
-    def _rendered(self, chat: Chat, tokenizer: Any) -> str:
+    def _render_chat(self, chat: Chat, tokenizer: Any) -> str:
         if not tokenizer.chat_template:
-            raise QConvertError(f'{self.file} holds chats, but the model has no chat template. Give lines of "text".')
+            raise QConvertError(f'{self.file} holds chats, but the model has no chat template. Use "text" entries.')
         try:
             return str(tokenizer.apply_chat_template(chat, tokenize=False))
         except Exception as error:  # a template may raise anything
-            raise QConvertError(f"The model's template refuses a chat of {self.file}: {first_line(error)}") from error
+            raise QConvertError(f"The chat template failed on {self.file}: {first_line(error)}") from error
 
 
 def _is_object(line: str) -> bool:

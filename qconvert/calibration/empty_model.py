@@ -1,4 +1,4 @@
-"""A model without its weights: built from a checkpoint's config, or copied from the user's."""
+"""Creates a model with its parameters on the meta device, from a checkpoint's config or from the user's model."""
 
 import copy
 from pathlib import Path
@@ -30,58 +30,59 @@ def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn
             nn.Module.to(model, dtype)
             return model.eval()
     if "model_type" not in config:
-        raise QConvertError(f"Calibration runs the model, and {source.path} has no {CONFIG} to name it. {FROM_PYTHON}.")
+        raise QConvertError(f"{source.path} has no {CONFIG} from which to build the model to calibrate. {FROM_PYTHON}.")
     return _from_transformers(source, dtype, trust_remote_code).eval()  # type: ignore[no-any-return]
 
 
-def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust: bool) -> Any:
+def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     require_extra("transformers", "Running the model")
     import transformers
 
-    folder, given = folder_of(source), source.config or {}
-    name = next(iter(given.get("architectures") or ()), None)
-    shipped = [key for key, code in (given.get("auto_map") or {}).items() if str(code).endswith(f".{name}")]
-    if shipped and not trust and not hasattr(transformers, str(name)):
+    folder, raw_config = folder_of(source), source.config or {}
+    name = next(iter(raw_config.get("architectures") or ()), None)
+    remote_classes = [key for key, code in (raw_config.get("auto_map") or {}).items() if str(code).endswith(f".{name}")]
+    if remote_classes and not trust_remote_code and not hasattr(transformers, str(name)):
         raise QConvertError(
             f"{name} is defined by Python files in {folder}, which calibration would run. "
             "Read them, and then pass --trust-remote-code."
         )
     with transformers_errors(f"transformers cannot build the model of {folder}"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-        vars(config).pop("quantization_config", None)  # its weights come decoded
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        vars(config).pop("quantization_config", None)  # the weights are dequantized as they are read
         with torch.device("meta"):
-            if name is not None and not (shipped and trust):
+            if name is not None and not (remote_classes and trust_remote_code):
                 return getattr(transformers, name)._from_config(config, dtype=dtype)
             causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            kind = shipped[0] if shipped else "AutoModelForCausalLM" if causal else "AutoModel"
-            return getattr(transformers, kind).from_config(config, dtype=dtype, trust_remote_code=trust)
+            auto_class = remote_classes[0] if remote_classes else "AutoModelForCausalLM" if causal else "AutoModel"
+            factory = getattr(transformers, auto_class)
+            return factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
 
 
-def weightless_copy(model: object) -> nn.Module:
-    """Calibration rewrites its model, so the user's is left alone."""
+def meta_copy(model: object) -> nn.Module:
+    """Copy the user's model without its weights, because calibration modifies the model that it runs."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise QConvertError(f"`model` takes an ordinary torch.nn.Module, not a {type(model).__name__}.")
     inner: nn.Module = getattr(model, "_orig_mod", model)
     if not all(p.is_floating_point() or p.dim() == 0 for p in inner.parameters()):
         raise QConvertError("`model` has quantized layers. Give the float model, which may be on the meta device.")
-    ghosts: dict[int, object] = {
+    memo: dict[int, object] = {
         id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in inner.parameters()
     }
-    # The hooks of accelerate would bring in weights of their own.
-    ghosts |= {id(module._hf_hook): None for module in inner.modules() if "_hf_hook" in vars(module)}
+    # accelerate's offloading hooks would load the original weights into the copy.
+    memo |= {id(module._hf_hook): None for module in inner.modules() if "_hf_hook" in vars(module)}
     try:
-        twin = copy.deepcopy(inner, ghosts).eval()
+        copied = copy.deepcopy(inner, memo).eval()
     except Exception as error:  # a module may hold anything
-        raise QConvertError(f"Calibration works on a copy of the model, which cannot be made: {error}") from error
-    for module in twin.modules():
+        raise QConvertError(f"Calibration needs a copy of the model, but copying it failed: {error}") from error
+    for module in copied.modules():
         if "_hf_hook" in vars(module):
             for name in ("_hf_hook", "_old_forward", "forward"):
                 vars(module).pop(name, None)
-    return twin
+    return copied
 
 
-def switch_caches_off(model: nn.Module) -> None:
-    """Each block runs several times on a batch, and would add to its keys and values each time."""
+def disable_kv_cache(model: nn.Module) -> None:
+    """Each block runs several times on a batch, and would append to its KV cache each time."""
     for module in model.modules():
         if getattr(config := vars(module).get("config"), "use_cache", False) is True:
             config.use_cache = False  # type: ignore[union-attr]

@@ -1,7 +1,8 @@
-"""Taking all batches through a model together, block by block, with the model's own code in between.
+"""Runs all batches through a model in lockstep, one block at a time.
 
-Each batch's forward pass has a thread, which stops wherever it would enter a block, and is handed that block's result.
-Only one thread runs at a time. Masks, skip connections and the order of blocks thus need no knowledge of the model.
+Each batch's forward pass runs in its own thread, which pauses at the input of each block and is later given the block's
+output. Only one thread runs at a time. The model's own code runs between the blocks, so masks, skip connections and the
+order of blocks need no knowledge of the architecture.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class Call:
             raise QConvertError(f"The model failed on the calibration input: {first_line(error)}") from error
 
     def copied(self) -> Call:
-        """For a trial, since a model may write into its inputs."""
+        """The call with cloned tensors, because a model may modify its inputs in place."""
         return Call(self.function, *tree_map_only(Tensor, torch.clone, (self.arguments, self.keywords)))
 
 
@@ -47,12 +48,12 @@ class _Abandoned(BaseException):
 
 
 class ForwardThread(threading.Thread):
-    """One batch on its way through the model."""
+    """The forward pass of one batch."""
 
     def __init__(self, batch: Call, device: torch.device) -> None:
         super().__init__(daemon=True)
         self.call: Call | None = None
-        """The block that it waits at. None once it has ended."""
+        """The block call at which the thread is paused. None once the forward pass has ended."""
         self._batch, self._device = batch, device
         self._calls: SimpleQueue[Call | BaseException | None] = SimpleQueue()
         self._results: SimpleQueue[Any] = SimpleQueue()
@@ -67,7 +68,8 @@ class ForwardThread(threading.Thread):
         else:
             self._calls.put(None)
 
-    def ask(self, call: Call) -> Any:
+    def pause_at(self, call: Call) -> Any:
+        """Called in this thread: pause until the main thread has run `call`, and return its result."""
         self._calls.put(call)
         del call
         if (result := self._results.get()) is _Abandoned:
@@ -75,15 +77,15 @@ class ForwardThread(threading.Thread):
         return result
 
     def advance(self) -> None:
-        """Compute the block that it waits at, and let it go on to the next."""
+        """Called in the main thread: run the pending block call, and resume this thread until its next one."""
         if self.call:
             self._results.put(self.call())
         else:
             self.start()
         self.call = None
-        if isinstance(stop := self._calls.get(), BaseException):
-            raise stop
-        self.call = stop
+        if isinstance(message := self._calls.get(), BaseException):
+            raise message
+        self.call = message
 
     def abandon(self) -> None:
         self.call = None
@@ -94,73 +96,78 @@ class ForwardThread(threading.Thread):
 
 @dataclass
 class BatchPair:
-    """A batch in the model as rounded so far, and perhaps also in the original."""
+    """One batch's forward passes through the partly quantized model and, optionally, through the original."""
 
-    rounded: ForwardThread
+    quantized: ForwardThread
     original: ForwardThread | None
-    unpadded: Tensor | None
-    """Which of its tokens are real, if some are padding."""
+    token_mask: Tensor | None
+    """A boolean mask [tokens] that is false for padding. None if there is no padding."""
 
 
-def _unpadded(batch: Call) -> Tensor | None:
+PausedGroups = Iterator[tuple[nn.Module, list[BatchPair]]]
+
+
+def _token_mask(batch: Call) -> Tensor | None:
     mask = batch.keywords.get("attention_mask")
     return mask.flatten() != 0 if isinstance(mask, Tensor) and mask.dim() == 2 and not mask.all() else None
 
 
 def _forward(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     if isinstance(thread := threading.current_thread(), ForwardThread):
-        return thread.ask(Call(forward, arguments, keywords, module))
+        return thread.pause_at(Call(forward, arguments, keywords, module))
     return forward(*arguments, **keywords)
 
 
 @contextmanager
-def walk(
-    model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Call], device: torch.device, both: bool
-) -> Iterator[Iterator[tuple[nn.Module, list[BatchPair]]]]:
-    """Yields the stops: a block or a module without any, and the batches that wait there, to be advanced."""
+def run_in_lockstep(
+    model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Call], device: torch.device, with_original: bool
+) -> Iterator[PausedGroups]:
+    """Start the forward passes, and give an iterator of (module, the batches paused at its input).
+
+    A module is a block, or a part of the model that contains no block. The caller must advance the paused batches.
+    """
     inside = {module for block in blocks for module in block.modules()}
-    stops = [module for module in model.modules() if module in inside or inside.isdisjoint(module.modules())]
-    own = {module: vars(module).get("forward") for module in stops}
-    for module in stops:
+    pausing = [module for module in model.modules() if module in inside or inside.isdisjoint(module.modules())]
+    overrides = {module: vars(module).get("forward") for module in pausing}
+    for module in pausing:
         vars(module)["forward"] = partial(_forward, module, module.forward)
-    pairs = [
-        BatchPair(ForwardThread(batch, device), ForwardThread(batch, device) if both else None, _unpadded(batch))
-        for batch in batches
-    ]
-    runs = [run for pair in pairs for run in (pair.rounded, pair.original) if run]
+    new_thread = partial(ForwardThread, device=device)
+    pairs = [BatchPair(new_thread(b), new_thread(b) if with_original else None, _token_mask(b)) for b in batches]
+    threads = [thread for pair in pairs for thread in (pair.quantized, pair.original) if thread]
     try:
-        for run in runs:
-            run.advance()
-        yield _stops(pairs, {module: number for number, module in enumerate(stops)})
+        for thread in threads:
+            thread.advance()
+        yield _paused_groups(pairs, {module: number for number, module in enumerate(pausing)})
     finally:
-        for run in runs:
-            run.abandon()
-        for module, forward in own.items():
+        for thread in threads:
+            thread.abandon()
+        for module, forward in overrides.items():
             del vars(module)["forward"]
             if forward:
                 vars(module)["forward"] = forward
 
 
-def _stops(pairs: list[BatchPair], order: Mapping[nn.Module, int]) -> Iterator[tuple[nn.Module, list[BatchPair]]]:
-    """A block is rounded for the batches that reach it first, so those that lag, as in a vision tower, go first.
+def _paused_groups(pairs: list[BatchPair], order: Mapping[nn.Module, int]) -> PausedGroups:
+    """A block is calibrated on the batches that reach it first, so batches that lag (in a vision tower) go first.
 
-    The order in which modules were made says who lags, as a rule. In case it does not, a small group never leads.
+    Modules usually run in the order of their definition. In case they do not, a group with less than a third of the
+    batches of the largest group is never chosen.
     """
     while True:
         groups: dict[nn.Module, list[BatchPair]] = defaultdict(list)
         for pair in pairs:
-            if (place := _place(pair.rounded)) is not None:
-                groups[place].append(pair)
+            if (module := _paused_at(pair.quantized)) is not None:
+                groups[module].append(pair)
         if not groups:
             return
-        most = max(map(len, groups.values()))
-        module = min((place for place, group in groups.items() if 3 * len(group) >= most), key=order.__getitem__)
+        largest = max(map(len, groups.values()))
+        module = min((key for key, group in groups.items() if 3 * len(group) >= largest), key=order.__getitem__)
         for pair in groups[module]:
-            if pair.original and _place(pair.original) is not module:  # the two models took different turns
+            if pair.original and _paused_at(pair.original) is not module:  # the two models took different branches
                 pair.original.abandon()
                 pair.original = None
         yield module, groups[module]
 
 
-def _place(run: ForwardThread) -> nn.Module | None:
-    return run.call.module if run.call else None
+def _paused_at(thread: ForwardThread) -> nn.Module | None:
+    return thread.call.module if thread.call else None

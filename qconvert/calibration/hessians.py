@@ -1,4 +1,4 @@
-"""Adding up, over the batches that wait at a block, what its weights meet."""
+"""Accumulates the Hessian (X^T X / tokens) and other input statistics of a block's weights over all batches."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -13,11 +13,12 @@ from qconvert.calibration.observer import Activation, Observer
 from qconvert.methods.activation_stats import ActivationStats
 from qconvert.planning.jobs import TensorJob
 
-_MOST_BYTES = 2**31
-"""Of Hessians at a time. The experts beyond that wait for another pass over the batches."""
-_FEWEST_TOKENS = 16
+_MAX_HESSIAN_BYTES = 2**31
+"""The limit on Hessians held at once. Weights beyond it, such as experts, wait for another pass over the batches."""
+_MIN_TOKENS = 16
 
 Site = tuple[RowRange, ...]
+"""The source rows that make up the weight of one matmul."""
 
 
 @dataclass
@@ -28,7 +29,7 @@ class _Sums:
 
 
 def _gram(a: Tensor, b: Tensor) -> Tensor:
-    """`a.T @ b` in float32. The products of 16-bit floats are exact on a GPU's tensor cores."""
+    """`a.T @ b` in float32. Tensor cores multiply 16-bit floats exactly, so those need no upcast on a GPU."""
     if a.is_cuda and a.dtype == b.dtype and a.element_size() == 2:
         return torch.mm(a.T, b, out_dtype=torch.float32)
     return a.float().T @ b.float()
@@ -43,18 +44,18 @@ class _HessianAccumulator:
         self._bytes = 0
 
     def routed(self, site: Site) -> bool:
-        """Whether its tokens depend on a router, and so differ between batches and between the two models."""
-        return any(span.name in self._pending and self._pending[span.name].entry.role == "expert" for span in site)
+        """Whether the weight is an expert's, whose tokens differ between batches and between the two models."""
+        return any(name in self._pending and self._pending[name].entry.role == "expert" for name, _, _ in site)
 
-    def add(self, rounded: Sequence[Activation], original: Sequence[Activation]) -> None:
+    def add(self, quantized: Sequence[Activation], original: Sequence[Activation]) -> None:
         by_input: dict[int, _Sums] = {}
         counted: set[tuple[int, int]] = set()
-        earlier: dict[Site, list[Tensor | None]] = defaultdict(list)
+        original_outputs: dict[Site, list[Tensor | None]] = defaultdict(list)
         for activation in original:
-            earlier[activation.spans].append(activation.y)
-        for activation in rounded:
-            site, x = activation.spans, activation.x
-            before = earlier[site].pop(0) if earlier[site] else None
+            original_outputs[activation.row_ranges].append(activation.y)
+        for activation in quantized:
+            site, x = activation.row_ranges, activation.x
+            before = original_outputs[site].pop(0) if original_outputs[site] else None
             if site not in self._sums and not self._admit(site, x, by_input.get(id(x))):
                 continue
             by_input[id(x)] = sums = self._sums[site]
@@ -69,9 +70,10 @@ class _HessianAccumulator:
                 self._drifts[site] = self._drifts[site].add_(drift) if site in self._drifts else drift
 
     def _admit(self, site: Site, x: Tensor, shared: _Sums | None) -> bool:
-        names, columns = {span.name for span in site}, x.shape[1]
+        """Start accumulating for a site, unless that needs a new Hessian and the memory limit is reached."""
+        names, columns = {row_range.name for row_range in site}, x.shape[1]
         if shared is None:
-            if self._bytes >= _MOST_BYTES and names.isdisjoint(self._admitted):
+            if self._bytes >= _MAX_HESSIAN_BYTES and names.isdisjoint(self._admitted):
                 return False
             hessian = x.new_zeros(columns, columns, dtype=torch.float32)
             shared, self._bytes = _Sums(hessian, hessian.new_zeros(columns)), self._bytes + hessian.nbytes
@@ -84,7 +86,7 @@ class _HessianAccumulator:
         for sums in {id(sums): sums for sums in self._sums.values()}.values():
             sums.hessian /= max(sums.tokens, 1)
             sums.magnitude /= max(sums.tokens, 1)
-            usable[id(sums)] = sums.tokens >= _FEWEST_TOKENS and 1e-30 < float(sums.hessian.trace()) < 1e30
+            usable[id(sums)] = sums.tokens >= _MIN_TOKENS and 1e-30 < float(sums.hessian.trace()) < 1e30
         found: dict[str, list[ActivationStats]] = {name: [] for name in self._pending if name in self._admitted}
         for site, sums in self._sums.items():
             drift, first = self._drifts.get(site), 0
@@ -92,20 +94,22 @@ class _HessianAccumulator:
             for name, start, stop in site:
                 own = None if drift is None else drift[first : first + stop - start]
                 first += stop - start
-                apart = all(stop <= one.rows.start or one.rows.stop <= start for one in found.get(name, ()))
-                if name in found and usable[id(sums)] and apart:
+                disjoint = all(stop <= one.rows.start or one.rows.stop <= start for one in found.get(name, ()))
+                if name in found and usable[id(sums)] and disjoint:
                     found[name].append(
                         ActivationStats(slice(start, stop), sums.tokens, sums.hessian, sums.magnitude, own)
                     )
         return found
 
 
-def _without_padding(activations: list[Activation], real: Tensor | None) -> list[Activation]:
-    if real is None:
+def _without_padding(activations: list[Activation], mask: Tensor | None) -> list[Activation]:
+    if mask is None:
         return activations
-    inputs = {id(one.x): one.x[real] for one in activations if len(one.x) == len(real)}
+    inputs = {id(one.x): one.x[mask] for one in activations if len(one.x) == len(mask)}
     return [
-        Activation(one.spans, inputs[id(one.x)], None if one.y is None else one.y[real]) if id(one.x) in inputs else one
+        Activation(one.row_ranges, inputs[id(one.x)], None if one.y is None else one.y[mask])
+        if id(one.x) in inputs
+        else one
         for one in activations
     ]
 
@@ -113,21 +117,22 @@ def _without_padding(activations: list[Activation], real: Tensor | None) -> list
 def collect_hessians(
     block: MaterializedBlock, pairs: Sequence[BatchPair], pending: Mapping[str, TensorJob], staged: bool
 ) -> dict[str, list[ActivationStats]]:
-    """The inputs of the pending tensors that were used. The list is empty for one whose inputs tell nothing.
+    """Statistics for each pending tensor that the block used. The list is empty if its inputs were unusable.
 
-    With `staged`, it is only the first of them in the block's order, each with its drift from the original.
+    With `staged`, only tensors whose input depends on no other pending tensor are returned, each with the drift of its
+    output from the original model's.
     """
-    gathering, enough = _HessianAccumulator(pending), None
+    accumulator, stop_after = _HessianAccumulator(pending), None
     names: Collection[str] = pending.keys()
     for pair in pairs:
         original = []
         if staged and pair.original and pair.original.call:
-            block.use(rounded=False)
-            original = Observer(block, names, staged, enough).activations(pair.original.call)
-        assert pair.rounded.call
-        block.use(rounded=True)
-        rounded = Observer(block, names, staged, enough).activations(pair.rounded.call)
-        gathering.add(*(_without_padding(each, pair.unpadded) for each in (rounded, original)))
-        if pair is pairs[0] and rounded and not any(gathering.routed(activation.spans) for activation in rounded):
-            enough = len(rounded)
-    return gathering.result()
+            block.use(quantized=False)
+            original = Observer(block, names, staged, stop_after).activations(pair.original.call)
+        assert pair.quantized.call
+        block.use(quantized=True)
+        quantized = Observer(block, names, staged, stop_after).activations(pair.quantized.call)
+        accumulator.add(*(_without_padding(each, pair.token_mask) for each in (quantized, original)))
+        if pair is pairs[0] and quantized and not any(accumulator.routed(one.row_ranges) for one in quantized):
+            stop_after = len(quantized)
+    return accumulator.result()

@@ -1,4 +1,4 @@
-"""What a caller gives for calibration. Free of torch."""
+"""The calibration arguments of `quantize` and `tune`, validated. Does not import torch."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ SELF = "self"
 
 class CalibrationInputs(NamedTuple):
     data: TextDataset | Iterable[object] | None
-    """None has the model sample its own text."""
+    """None means that the model generates its own calibration text."""
     model: object
     trust_remote_code: bool
 

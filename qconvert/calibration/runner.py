@@ -1,15 +1,15 @@
-"""A model with its calibration batches, ready to be walked through."""
+"""Builds the model and its calibration batches, and runs them through it one block at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 
-from qconvert.calibration.batches import own_batches, text_batches
+from qconvert.calibration.batches import text_batches, user_batches
 from qconvert.calibration.blockwise_model import BlockwiseModel, MaterializedBlock
 from qconvert.calibration.dataset import TextDataset
-from qconvert.calibration.empty_model import build, switch_caches_off, weightless_copy
-from qconvert.calibration.forward_threads import BatchPair, walk
+from qconvert.calibration.empty_model import build, disable_kv_cache, meta_copy
+from qconvert.calibration.forward_threads import BatchPair, run_in_lockstep
 from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import OutOfMemory, QConvertError
@@ -20,47 +20,47 @@ from qconvert.runtime.device import Device, total_memory
 from qconvert.runtime.scheduler import Progress
 
 Visit = Callable[[MaterializedBlock, list[BatchPair], dict[str, TensorJob]], None]
-"""Is given the jobs that a block holds, and takes out those that it has done."""
+"""A callback for one block. It receives the block's pending jobs by name, and removes those that it completes."""
 
-_SMALL_MODEL = 2 * 10**8
+_SMALL_MODEL_WEIGHTS = 2 * 10**8
 
 
-def running_dtype(entries: Iterable[ManifestEntry], device: torch.device) -> torch.dtype:
-    """float32 where it costs little. Otherwise float16 for a model that was made in it, and bfloat16 for the rest."""
+def compute_dtype(entries: Iterable[ManifestEntry], device: torch.device) -> torch.dtype:
+    """float32 on a CPU or for a small model. Otherwise float16 for a float16 checkpoint, and bfloat16 for the rest."""
     quantized = [entry.source for entry in entries if entry.qspec]
-    if device.type != "cuda" or sum(tensor.size for tensor in quantized) < _SMALL_MODEL:
+    if device.type != "cuda" or sum(tensor.size for tensor in quantized) < _SMALL_MODEL_WEIGHTS:
         return torch.float32
     return torch.float16 if quantized[0].dtype == "F16" else torch.bfloat16
 
 
 class SequentialRunner:
     def __init__(self, plan: Plan, device: Device, request: CalibrationInputs, progress: Progress | None) -> None:
-        self.device, (data, model, trust) = device, request
+        self.device, (data, model, trust_remote_code) = device, request
         with self._running():
             entries = [job.entry for job in plan.jobs]
-            dtype = running_dtype(entries, device.torch)
-            blank = build(plan.source, dtype, trust) if model is None else weightless_copy(model)
-            switch_caches_off(blank)
-            # A user's own code may reach into its blocks from outside, so it gets all its weights if that is cheap.
-            cheap = min(filter(None, [total_memory(device.torch), plan.max_memory])) // 8
-            self._weights = BlockwiseModel(blank, plan.source, entries, device, 0 if model is None else cheap)
+            dtype = compute_dtype(entries, device.torch)
+            empty = build(plan.source, dtype, trust_remote_code) if model is None else meta_copy(model)
+            disable_kv_cache(empty)
+            # A user's model may read a block's weights from outside the block, so keep all loaded if they are small.
+            resident_bytes = min(filter(None, [total_memory(device.torch), plan.max_memory])) // 8
+            self._weights = BlockwiseModel(empty, plan.source, entries, device, 0 if model is None else resident_bytes)
             if data is None or isinstance(data, TextDataset):
-                self.batches = text_batches(self._weights, plan, data, device.torch, trust, progress)
+                self.batches = text_batches(self._weights, plan, data, device.torch, trust_remote_code, progress)
             else:
-                self.batches = own_batches(blank, data, plan, device.torch)
+                self.batches = user_batches(empty, data, plan, device.torch)
             methods = {job.choice.method for job in plan.jobs if job.calibrated}
             for name in () if plan.target.stores_transforms or plan.smoothing.groups else sorted(methods):
                 if METHODS[name].balance:
                     self.batches.notes.append(
-                        f"WARNING: with no fold for its scales, {name} could only clip. gptq needs none."
+                        f"WARNING: {name} could only clip, because its scales cannot be folded. gptq needs no folding."
                     )
-            if hasattr(blank, "set_experts_implementation"):  # its other ways hide which tokens an expert gets
-                blank.set_experts_implementation("eager")  # type: ignore[operator]
+            if hasattr(empty, "set_experts_implementation"):  # the other implementations hide the routing
+                empty.set_experts_implementation("eager")  # type: ignore[operator]
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         fast = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)  # it hides its products too
+        torch.backends.mha.set_fastpath_enabled(False)  # the fused fast path hides its matmuls from the observer
         try:
             with torch.inference_mode(False), torch.no_grad(), self.device.current():
                 yield
@@ -72,23 +72,24 @@ class SequentialRunner:
             torch.backends.mha.set_fastpath_enabled(fast)
 
     def walk(self, jobs: Mapping[str, TensorJob], visit: Visit, beside_original: bool) -> list[TensorJob]:
-        """Visit each block that holds some of `jobs`, and return those that are left."""
-        weights, left = self._weights, dict(jobs)
+        """Call `visit` on each block that holds some of `jobs`, and return the jobs that it did not complete."""
+        weights, remaining = self._weights, dict(jobs)
         calls, device = self.batches.calls, self.device.torch
-        with self._running(), walk(weights.model, weights.blocks, calls, device, beside_original) as stops:
-            for module, pairs in stops:
+        with self._running(), run_in_lockstep(weights.model, weights.blocks, calls, device, beside_original) as paused:
+            for module, pairs in paused:
                 with weights.materialized(module) as block:
-                    held = [name for name in left if name in block.names]
-                    if pending := {name: left[name] for name in held}:
+                    if pending := {name: job for name, job in remaining.items() if name in block.names}:
                         visit(block, pairs, pending)
-                        left = {name: job for name, job in left.items() if name in pending or name not in block.names}
-                    if not left:
+                        remaining = {
+                            name: job for name, job in remaining.items() if name in pending or name not in block.names
+                        }
+                    if not remaining:
                         break
-                    for rounded in (False, True):
-                        block.use(rounded)
-                        for run in filter(None, (pair.rounded if rounded else pair.original for pair in pairs)):
-                            run.advance()
+                    for quantized in (False, True):
+                        block.use(quantized)
+                        for thread in filter(None, (pair.quantized if quantized else pair.original for pair in pairs)):
+                            thread.advance()
                 del block
-        if jobs and len(left) == len(jobs):
+        if jobs and len(remaining) == len(jobs):
             raise QConvertError("The calibration input reached none of the weights that are to be quantized.")
-        return list(left.values())
+        return list(remaining.values())

@@ -1,6 +1,7 @@
-"""Reading the tensors that a match calls for, checksums checked.
+"""Reads a model's tensors from a quantized checkpoint, verifying their checksums.
 
-Folds stay in: the stored tensors together compute what the source does, and undoing a fold would round again.
+Folded scales are not undone: the stored tensors together compute what the original does, and unfolding would add
+rounding error.
 """
 
 from dataclasses import replace
@@ -13,28 +14,31 @@ from qconvert.errors import explained_os_errors
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.layouts.native import NATIVE
 from qconvert.nn.matching import Binding
-from qconvert.nn.packed import StackedExperts, cut, pick
+from qconvert.nn.matmul import select_parts
+from qconvert.nn.packed import StackedExperts, chunk_parts
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
 from qconvert.runtime.device import open_device
 
 
 class TensorLoader:
-    """A checkpoint's tensors, on whichever devices they are wanted. Many threads may read at once."""
+    """Loads tensors onto any device. Thread-safe."""
 
-    def __init__(self, converted: QuantizedCheckpoint) -> None:
-        self._converted = converted
+    def __init__(self, checkpoint: QuantizedCheckpoint) -> None:
+        self._checkpoint = checkpoint
         self._readers: dict[torch.device, TensorReader] = {}
 
     def read(self, binding: Binding, device: torch.device) -> dict[str, Tensor]:
-        """What the entry's module is to hold, by attribute."""
-        through = device if device.type == "cuda" else torch.device("cpu")
-        if through not in self._readers:
-            self._readers.setdefault(through, TensorReader(self._converted, open_device(through)))
-        reader = self._readers[through]
+        """The tensors to set on the binding's module, by attribute name."""
+        read_device = device if device.type == "cuda" else torch.device("cpu")
+        if read_device not in self._readers:
+            self._readers.setdefault(read_device, TensorReader(self._checkpoint, open_device(read_device)))
+        reader = self._readers[read_device]
         with explained_os_errors():
             tensors = (
-                _quantized(reader, binding) if binding.packed else {binding.slot.attribute: _ordinary(reader, binding)}
+                _quantized(reader, binding)
+                if binding.packed
+                else {binding.slot.attribute: _unquantized(reader, binding)}
             )
         return {name: tensor.to(device) for name, tensor in tensors.items()}
 
@@ -43,11 +47,10 @@ class TensorLoader:
             reader.device.wait()
 
 
-def _ordinary(reader: TensorReader, binding: Binding) -> Tensor:
+def _unquantized(reader: TensorReader, binding: Binding) -> Tensor:
     dtype = binding.slot.dtype
     wanted = dtype if dtype.is_floating_point else None
-    bands = [[reader.tensor(replace(entry, fold=None), wanted) for entry in band] for band in binding.source.bands]
-    return binding.source.assemble(bands).to(dtype).contiguous()
+    return binding.source.build(lambda entry: reader.tensor(replace(entry, fold=None), wanted)).to(dtype).contiguous()
 
 
 def _parts(reader: TensorReader, entry: ManifestEntry) -> Parts:
@@ -61,8 +64,8 @@ def _quantized(reader: TensorReader, binding: Binding) -> dict[str, Tensor]:
     assert packed is not None
     if isinstance(packed, StackedExperts):
         tensors = packed.positions(reader.device.torch)
-        for entries, band in zip(source.bands, packed.bands, strict=True):
-            for piece in (packed.pieces[number] for number in band):
+        for entries, projection in zip(source.projections, packed.bands, strict=True):
+            for piece in (packed.pieces[index] for index in projection):
                 stacks = {name: torch.empty_like(t, device=reader.device.torch) for name, t in piece.blanks().items()}
                 for position, expert in enumerate(piece.experts):
                     for name, part in zip(piece.names, _parts(reader, entries[expert]), strict=True):
@@ -74,6 +77,6 @@ def _quantized(reader: TensorReader, binding: Binding) -> dict[str, Tensor]:
     (entry,) = source.entries
     parts, chunked = _parts(reader, entry), source.kind == "chunk"
     if chunked:
-        parts = pick(cut(parts, entry.source.shape[0] // packed.shape[0]), source.chunk)
+        parts = select_parts(chunk_parts(parts, entry.source.shape[0] // packed.shape[0]), source.chunk)
     named = zip(packed.pieces[0].names, parts, strict=True)
     return {name: part.clone() if chunked else part for name, part in named if part is not None}

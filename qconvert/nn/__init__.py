@@ -1,1 +1,1 @@
-"""Modules that compute with weights as they are stored, and the operators under them."""
+"""Inference with weights that stay quantized: the modules, and the `torch.library` operators that they call."""

@@ -1,4 +1,4 @@
-"""The `forward` of layers that compute straight from a quantized weight."""
+"""The `forward` methods of quantized layers. Pickled models refer to these classes by name."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,7 +28,7 @@ class Embedding(nn.Embedding):
 
 
 class Convolution(nn.Module):
-    """The weight is decoded for each call, and the backend's own convolution does the rest."""
+    """Dequantizes the weight on each call, and runs torch's own convolution."""
 
     _packed: dict[str, Packed]
     _conv_forward: Callable[..., Tensor]
@@ -48,33 +48,33 @@ class Conv1D(nn.Module):
 
 
 class Experts(nn.Module):
-    """The experts of a transformers model. No shape depends on the routing, so it compiles and can be captured."""
+    """A transformers MoE experts module. No shape depends on the routing, so torch.compile and CUDA graphs work."""
 
     _packed: dict[str, Any]
     _apply_gate: Any
     act_fn: Any
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        tokens, chosen = top_k_index.shape
-        x, expert = hidden_states.repeat_interleave(chosen, dim=0), top_k_index.reshape(-1)
+        tokens, top_k = top_k_index.shape
+        x, expert = hidden_states.repeat_interleave(top_k, dim=0), top_k_index.reshape(-1)
         if self.has_gate:
             inner = self._apply_gate(self._project("gate_up_proj", x, expert))
         else:
             inner = self.act_fn(self._project("up_proj", x, expert))
         y = self._project("down_proj", inner, expert)
-        weighted = y.view(tokens, chosen, y.shape[1]) * top_k_weights[..., None]
+        weighted = y.view(tokens, top_k, y.shape[1]) * top_k_weights[..., None]
         return weighted.sum(dim=1).to(hidden_states.dtype)
 
     def _project(self, name: str, x: Tensor, expert: Tensor) -> Tensor:
         packed = self._packed[name]
         y: Tensor = packed.routed(self, x, expert)
-        if self.has_bias:  # the number after the last expert stands for none, and comes with a weight of zero
+        if self.has_bias:  # the index `num_experts` means no expert, and has a routing weight of zero
             y = y + getattr(self, f"{name}_bias")[expert.clamp(max=packed.shape[0] - 1)]
         return y
 
 
 def layer_for(module: nn.Module, base: type[nn.Module], packed: Mapping[str, Packed]) -> type[nn.Module] | None:
-    """The class that computes for `module`, if there is one. Otherwise its own code runs, and decodes what it reads."""
+    """The class with a quantized `forward` for `module`. If None, its own `forward` runs on a `LazyWeight`."""
     if weight := packed.get("weight"):
         if issubclass(base, nn.Linear) and weight.is_matrix():
             return Linear

@@ -1,4 +1,4 @@
-"""What `module.weight` is once the weight is quantized."""
+"""The tensor subclass that `module.weight` returns for a quantized weight."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qconvert.errors import QConvertError
 from qconvert.nn.packed import Packed
 
-_FACTS = {
+_METADATA_OPS = {
     "shape", "dtype", "device", "ndim", "layout", "itemsize", "nbytes", "requires_grad", "grad", "grad_fn", "is_leaf",
     "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "size", "dim", "numel", "nelement",
     "element_size", "stride", "is_contiguous", "is_floating_point", "is_complex", "get_device", "__len__", "__hash__",
 }  # fmt: skip
-_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "data_ptr"}
+_MUTATING_OPS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "data_ptr"}
 
 
 class LazyWeight(Tensor):
-    """A read-only float parameter without storage. Its shape, dtype and device are free; any other use decodes it."""
+    """A read-only float parameter without storage. Any use other than reading its metadata dequantizes it."""
 
     module: nn.Module
     attribute: str
     packed: Packed
-    _is_hf_initialized = True  # or transformers would fill it with random numbers
+    _is_hf_initialized = True  # otherwise transformers would initialize it randomly
 
     @staticmethod
     def __new__(cls: type[LazyWeight], module: nn.Module, attribute: str, packed: Packed) -> LazyWeight:
@@ -48,18 +48,18 @@ class LazyWeight(Tensor):
         if name.startswith("requires_grad") and [*args[1:], *kwargs.values()] == [False]:
             return args[0]
 
-        writes = sets or name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        writes = sets or name in _MUTATING_OPS or (name.endswith("_") and not name.endswith("__"))
         changed = [args[0] if args else kwargs.get("tensor")] if writes else []
         for tensor in tree_leaves([changed, kwargs.get("out")]) if writes or kwargs else ():
             if isinstance(tensor, LazyWeight):
                 raise QConvertError(
-                    f"The {tensor.attribute} of a {type(tensor.module).__name__} is quantized: it cannot be changed, "
-                    "trained or addressed. qconvert.dequantize_model(model) makes it an ordinary parameter."
+                    f"The {tensor.attribute} of a {type(tensor.module).__name__} is quantized: it cannot be changed "
+                    "or trained, and has no data pointer. qconvert.dequantize_model(model) makes it a float one."
                 )
-        if name in _FACTS:
+        if name in _METADATA_OPS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if name in ("data", "detach"):  # a write through these must not go to a copy, and be lost
+        if name in ("data", "detach"):  # return self, so that a write raises and is not lost in a copy
             return args[0]
         if func is nn.functional.linear and len(args) > 1 and not isinstance(args[0], LazyWeight):
             weight, bias = args[1], args[2] if len(args) > 2 else kwargs.get("bias")

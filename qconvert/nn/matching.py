@@ -1,4 +1,4 @@
-"""Which records fill which of a model's tensors, and which stay quantized. Only headers are read."""
+"""Matches manifest entries to a model's tensors, and decides which stay quantized. Reads only headers."""
 
 from __future__ import annotations
 
@@ -13,22 +13,26 @@ from torch import Tensor, nn
 from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED, ManifestEntry
 from qconvert.errors import QConvertError
 from qconvert.nn.modules import packed_of
-from qconvert.nn.packed import FusedExperts, Packed, Piece, StackedExperts, cut_qspec
+from qconvert.nn.packed import FusedExperts, Packed, Piece, StackedExperts, chunk_qspec
 from qconvert.schemes.scheme import QuantSpec
 
 Kind = Literal["same", "stacked", "transposed", "chunk", "other"]
-"""stacked: each band is a stack of experts. transposed: the last two axes. chunk: one of equal runs of rows."""
+"""How entries become a model's tensor. stacked: per-expert matrices are stacked to [experts, out, in].
+
+transposed: the last two axes are swapped. chunk: the entry is split into equal row chunks, and one is taken.
+"""
 
 
 @dataclass(frozen=True)
 class Source:
-    """How a checkpoint gives one tensor of a model. A library may rearrange tensors as it loads them."""
+    """The checkpoint entries behind one tensor of a model, which a library may rearrange as it loads them."""
 
-    bands: tuple[tuple[ManifestEntry, ...], ...]
+    projections: tuple[tuple[ManifestEntry, ...], ...]
+    """Entries by projection (such as gate and up) and then by expert. Usually there is just one."""
     shape: tuple[int, ...]
     kind: Kind = "same"
-    assemble: Callable[[list[list[Tensor]]], Tensor] = lambda bands: bands[0][0]
-    """The tensor, from the decoded records."""
+    assemble: Callable[[list[list[Tensor]]], Tensor] = lambda projections: projections[0][0]
+    """Builds the model's tensor from the dequantized entries."""
     chunk: int = 0
 
     @classmethod
@@ -37,12 +41,16 @@ class Source:
 
     @property
     def entries(self) -> list[ManifestEntry]:
-        return [entry for band in self.bands for entry in band]
+        return [entry for projection in self.projections for entry in projection]
+
+    def build(self, read: Callable[[ManifestEntry], Tensor]) -> Tensor:
+        """The model's tensor, given a function that reads one entry."""
+        return self.assemble([[read(entry) for entry in projection] for projection in self.projections])
 
     @property
     def content(self) -> object:
-        """Equal for sources that give equal tensors."""
-        return self.kind, self.chunk, [(r.qspec, [part.checksum for part in r.parts.values()]) for r in self.entries]
+        """A comparison key that is equal for sources that give equal tensors."""
+        return self.kind, self.chunk, [(e.qspec, [part.checksum for part in e.parts.values()]) for e in self.entries]
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Slot:
     dtype: torch.dtype
     device: torch.device
     identity: int
-    """Shared by tied tensors."""
+    """The tensor's `id`, which tied tensors share."""
 
     @property
     def is_buffer(self) -> bool:
@@ -69,7 +77,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Binding:
-    """One tensor to read."""
+    """A model's tensor, its source, and the slots tied to it. `packed` is None if it is loaded unquantized."""
 
     slot: Slot
     source: Source
@@ -86,7 +94,7 @@ class Match:
     @property
     def decoded(self) -> list[str]:
         """Tensors that are quantized in the checkpoint, and that the model has to hold as floats."""
-        return [e.slot.name for e in self.bindings if not e.packed and any(r.qspec for r in e.source.entries)]
+        return [b.slot.name for b in self.bindings if not b.packed and any(entry.qspec for entry in b.source.entries)]
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
@@ -109,7 +117,7 @@ def _slots(model: nn.Module) -> Iterator[Slot]:
 
 
 def match(model: nn.Module, sources: Mapping[str, Source], ties: Mapping[str, str]) -> Match:
-    """`ties` names tensors that are to be one, though they may not be yet. Raises if a shape differs."""
+    """`ties` maps a tensor's name to the one that it should be tied to. Raises QConvertError if a shape differs."""
     slots = slots_of(model)
     groups: dict[int, list[Slot]] = defaultdict(list)
     for name, slot in slots.items():
@@ -127,35 +135,36 @@ def match(model: nn.Module, sources: Mapping[str, Source], ties: Mapping[str, st
             continue
         own: list[Binding] = []
         for slot in group:
-            # Tied tensors that the checkpoint holds in two versions, such as one quantized and one kept, come apart.
+            # Tied tensors are untied if the checkpoint stores them differently, such as one quantized and one not.
             source = sources.get(slot.name, sources[group[0].name])
-            if any((e.slot.module, e.slot.attribute) == (slot.module, slot.attribute) for e in own):
+            if any((b.slot.module, b.slot.attribute) == (slot.module, slot.attribute) for b in own):
                 continue
             if same := next((binding for binding in own if binding.source.content == source.content), None):
                 same.tied.append(slot)
             else:
                 own.append(Binding(slot, source, None, []))
-        bindings += [replace(e, packed=_packed(e)) if all(map(_can_hold, [e.slot, *e.tied])) else e for e in own]
+        bindings += [replace(binding, packed=_packed(binding)) for binding in own]
     return Match(bindings, missing, [name for name in sources if name not in slots])
 
 
-def _can_hold(slot: Slot) -> bool:
-    """Recurrent layers hand their weights' addresses to cuDNN, and `max_norm` rewrites rows as they are looked up."""
+def _can_stay_quantized(slot: Slot) -> bool:
+    """Whether the slot can stay quantized. RNNs pass raw pointers to cuDNN, and `max_norm` writes to the weight."""
     writes = isinstance(slot.module, nn.RNNBase) or getattr(slot.module, "max_norm", None) is not None
     return slot.dtype.is_floating_point and not (slot.is_buffer or writes)
 
 
 def _packed(binding: Binding) -> Packed | None:
     slot, source = binding.slot, binding.source
-    if source.kind == "other" or not all(entry.qspec for entry in source.entries):
+    quantized = source.kind != "other" and all(entry.qspec for entry in source.entries)
+    if not quantized or not all(map(_can_stay_quantized, [slot, *binding.tied])):
         return None
     if source.kind == "stacked":
-        return _stacked(slot, source.bands)
+        return _stacked(slot, source.projections)
     (entry,) = source.entries
     qspec, view = entry.qspec, entry.view
     assert qspec is not None
     if source.kind == "chunk":
-        qspec = cut_qspec(qspec, entry.source.shape[0] // slot.shape[0])
+        qspec = chunk_qspec(qspec, entry.source.shape[0] // slot.shape[0])
         if view != ROWS_FIRST or not qspec:
             return None
     if source.kind == "transposed":
@@ -163,21 +172,21 @@ def _packed(binding: Binding) -> Packed | None:
             return None
         view = COLUMNS_LAST if view == TRANSPOSED else TRANSPOSED
     pieces = (Piece(slot.attribute, qspec),)
-    if len(slot.shape) == 3 and view != ROWS_FIRST and (one := cut_qspec(qspec, slot.shape[0])):
+    if len(slot.shape) == 3 and view != ROWS_FIRST and (one := chunk_qspec(qspec, slot.shape[0])):
         return FusedExperts(slot.shape, slot.dtype, view, pieces, Piece(slot.attribute, one))
     return Packed(slot.shape, slot.dtype, view, pieces)
 
 
-def _stacked(slot: Slot, bands: Sequence[Sequence[ManifestEntry]]) -> Packed | None:
+def _stacked(slot: Slot, projections: Sequence[Sequence[ManifestEntry]]) -> Packed | None:
     pieces: list[Piece] = []
-    numbers = []
-    for band in bands:
+    indices = []
+    for projection in projections:
         by_qspec: dict[QuantSpec, list[int]] = defaultdict(list)
-        for expert, entry in enumerate(band):
+        for expert, entry in enumerate(projection):
             if entry.qspec is None or entry.view != ROWS_FIRST or len(entry.source.shape) != 2:
                 return None
             by_qspec[entry.qspec].append(expert)
-        numbers.append(tuple(range(len(pieces), len(pieces) + len(by_qspec))))
+        indices.append(tuple(range(len(pieces), len(pieces) + len(by_qspec))))
         for qspec, experts in by_qspec.items():
             pieces.append(Piece(f"{slot.attribute}_{len(pieces)}", qspec, tuple(experts)))
-    return StackedExperts(slot.shape, slot.dtype, COLUMNS_LAST, tuple(pieces), tuple(numbers))
+    return StackedExperts(slot.shape, slot.dtype, COLUMNS_LAST, tuple(pieces), tuple(indices))

@@ -1,4 +1,4 @@
-"""What the operators compute, and the choice of a kernel for it."""
+"""Implements the operators: chooses a Triton kernel or the reference implementation for each call."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ if TYPE_CHECKING:
     from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
 REQUANTIZE_ABOVE = 256
-"""With fewer tokens, rounding a weight again to 8 bits takes longer than the faster product saves."""
+"""The token count above which the faster 8-bit matmul repays requantizing the weight to 8 bits."""
 WIDEST = 2**16
-"""Some programs hold a whole token in registers."""
+"""The largest input dimension for the Triton kernels, some of which hold a whole input row in registers."""
 _GEMV_WORK = 2**25
-"""The tokens times weights that the vector kernel gets through in the time that the tiled one takes to start."""
+"""The work (tokens * weights) that the gemv kernel completes within the gemm kernel's fixed overhead."""
 _GEMM_TOKENS = 256
-"""With more, decoding the weight once for the BLAS is faster than decoding it in registers for each tile."""
-_MOST_PROGRAMS = 2**16 - 1
-_HALVES = torch.float16, torch.bfloat16
-_FLOATS = (*_HALVES, torch.float32)
+"""Above this, dequantizing the weight once and calling cuBLAS is faster than the fused gemm kernel."""
+_MAX_GRID_SIZE = 2**16 - 1
+_16BIT_FLOATS = torch.float16, torch.bfloat16
+_FLOATS = (*_16BIT_FLOATS, torch.float32)
 
 _kernels_for = cache(kernels_for)
 
@@ -46,19 +46,19 @@ def gpu_info(device: torch.device) -> GpuInfo | None:
 
 
 class Matmul:
-    """Computes with weights of one QuantSpec on one device, which must be the current one. It holds no weight."""
+    """Matmuls for weights of one QuantSpec on one device, which must be the current device. It holds no weights."""
 
     def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo | None) -> None:
         self._qspec, self._device = qspec, device
         self._gpu = gpu if qspec.shape[1] <= WIDEST else None
-        self._stacked: dict[ExpertStrides, TritonMatmul] = {}
+        self._by_strides: dict[ExpertStrides, TritonMatmul] = {}
         self._kernels = self._kernels_of(ExpertStrides()) if self._gpu else None
-        self._in_registers = supports_fused_matmul(qspec)
-        self._expands = self._kernels is not None and self._in_registers and qspec.hadamard <= 128
-        self._kind = None if qspec.activations == "fp8" and gpu and not gpu.has_fp8 else qspec.activations
-        self._as_stored = is_8bit_operand(qspec)
-        self._rounds_above = 1 if self._as_stored else REQUANTIZE_ABOVE
-        self._gemv_tokens = min(max(_GEMV_WORK // (qspec.shape[0] * qspec.shape[1]), 1), _MOST_PROGRAMS)
+        self._fused = supports_fused_matmul(qspec)
+        self._has_dequantize_kernel = self._kernels is not None and self._fused and qspec.hadamard <= 128
+        self._activations = None if qspec.activations == "fp8" and gpu and not gpu.has_fp8 else qspec.activations
+        self._stored_as_8bit = is_8bit_operand(qspec)
+        self._8bit_above = 1 if self._stored_as_8bit else REQUANTIZE_ABOVE
+        self._gemv_tokens = min(max(_GEMV_WORK // (qspec.shape[0] * qspec.shape[1]), 1), _MAX_GRID_SIZE)
         large_table = isinstance(qspec.scheme.grid, TableGrid) and qspec.scheme.grid.bits > 4
         self._gemm_tokens = 0 if large_table else _GEMM_TOKENS
 
@@ -66,20 +66,21 @@ class Matmul:
         from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
         assert self._gpu
-        if stack not in self._stacked:
-            self._stacked[stack] = TritonMatmul(self._qspec, self._device, self._gpu, stack)
-        return self._stacked[stack]
+        if stack not in self._by_strides:
+            self._by_strides[stack] = TritonMatmul(self._qspec, self._device, self._gpu, stack)
+        return self._by_strides[stack]
 
     def _weight(self, parts: Parts) -> QuantizedWeight:
         named = {key: part for key, part in parts._asdict().items() if part is not None}
         return NATIVE.read(self._qspec, named, _kernels_for(self._device))
 
     def decode(self, parts: Parts, dtype: torch.dtype) -> Tensor:
-        if self._kernels and self._expands and dtype in _FLOATS:
+        if self._kernels and self._has_dequantize_kernel and dtype in _FLOATS:
             return self._kernels.dequantize(parts, dtype)
         return self._weight(parts).decode(_kernels_for(self._device), dtype)
 
-    def _core(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+    def _decode_codes(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        """Dequantize without the input transform and the low-rank correction."""
         core = replace(self._weight(parts), transform=InputTransform(), up=None, down=None)
         return core.decode(_kernels_for(self._device), dtype)
 
@@ -87,44 +88,46 @@ class Matmul:
         shape = (*index.shape, self._qspec.shape[1])
         if not index.numel():
             return index.new_empty(shape, dtype=dtype)
-        return _picked(self._weight(parts), index.reshape(-1)).decode(_kernels_for(self._device), dtype).view(shape)
+        selected = _select_rows(self._weight(parts), index.reshape(-1))
+        return selected.decode(_kernels_for(self._device), dtype).view(shape)
 
     def _uses_gemv(self, tokens: int) -> bool:
-        rounded = self._kind is not None and tokens > self._rounds_above
-        return self._in_registers and 0 < tokens <= self._gemv_tokens and not rounded
+        uses_8bit = self._activations is not None and tokens > self._8bit_above
+        return self._fused and 0 < tokens <= self._gemv_tokens and not uses_8bit
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         rows, columns = self._qspec.shape
         dtype, tokens = x.dtype, x.numel() // columns
         if not tokens:
             return x.new_empty((*x.shape[:-1], rows))
-        kind = self._kind if tokens > self._rounds_above else None
+        activations = self._activations if tokens > self._8bit_above else None
         kernels = self._kernels if dtype in _FLOATS else None
         if kernels:
             x, bias = x.contiguous(), None if bias is None else bias.contiguous()
-            if kind:
-                return kernels.gemm_8bit(x, tokens, parts, bias, kind, *self._eight_bit_weight(kernels, parts, kind))
+            if activations:
+                codes, scale = self._eight_bit_weight(kernels, parts, activations)
+                return kernels.gemm_8bit(x, tokens, parts, bias, activations, codes, scale)
             if self._uses_gemv(tokens):
                 return kernels.gemv(x, tokens, parts, bias, None)
-            if self._in_registers and tokens <= self._gemm_tokens and dtype in _HALVES:
+            if self._fused and tokens <= self._gemm_tokens and dtype in _16BIT_FLOATS:
                 return kernels.gemm(x, tokens, parts, bias)
-        flat, working = x.reshape(tokens, columns), torch.float32 if kind else dtype
+        flat, compute_dtype = x.reshape(tokens, columns), torch.float32 if activations else dtype
         with torch.autocast(self._device.type, enabled=False):
-            if kernels and self._expands:
+            if kernels and self._has_dequantize_kernel:
                 return torch.nn.functional.linear(
                     x, kernels.dequantize(parts, dtype), None if bias is None else bias.to(dtype)
                 )
             if kernels:
-                line = kernels.transform(flat, tokens, parts)
+                transformed = kernels.transform(flat, tokens, parts)
             else:
-                line = reference.transform(flat, parts, self._qspec.hadamard).to(working)
-            core = self._core(parts, working)
-            if kind and not self._as_stored:
-                core = reference.fake_quantize(core, kind)
-            return reference.linear(line, core, parts, bias, kind).to(dtype).view(*x.shape[:-1], rows)
+                transformed = reference.transform(flat, parts, self._qspec.hadamard).to(compute_dtype)
+            core = self._decode_codes(parts, compute_dtype)
+            if activations and not self._stored_as_8bit:
+                core = reference.fake_quantize(core, activations)
+            return reference.linear(transformed, core, parts, bias, activations).to(dtype).view(*x.shape[:-1], rows)
 
     def repeat(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> CachedLaunch | None:
-        """The call of `linear` that gave `y`, for other inputs like `x`, if it was one launch on these very tensors."""
+        """A cached launch that redoes the `linear` call that gave `y`. None unless that was one gemv with no copies."""
         tokens = x.numel() // self._qspec.shape[1]
         one_launch = self._uses_gemv(tokens) and x.dtype in _FLOATS and not self._qspec.rank
         uncopied = x.is_contiguous() and (bias is None or bias.is_contiguous())
@@ -132,58 +135,64 @@ class Matmul:
             return self._kernels.cached_gemv(x, tokens, parts, bias, y)
         return None
 
-    def _eight_bit_weight(self, kernels: TritonMatmul, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
-        if self._as_stored:
+    def _eight_bit_weight(self, kernels: TritonMatmul, parts: Parts, activations: str) -> tuple[Tensor, Tensor]:
+        if self._stored_as_8bit:
             return parts.codes, parts.scale
-        return kernels.requantize(parts, kind, None if self._in_registers else self._core(parts, torch.float32))
+        return kernels.requantize(parts, activations, None if self._fused else self._decode_codes(parts, torch.float32))
 
     def backward(self, gradient: Tensor, parts: Parts) -> Tensor:
-        """`gradient @ weight`. The weight is decoded again, so that no float copy waits for the backward pass."""
+        """`gradient @ weight`. The weight is dequantized again, so that autograd saves no float copy."""
         flat, dtype = gradient.reshape(-1, self._qspec.shape[0]), gradient.dtype
         with torch.autocast(self._device.type, enabled=False):
-            if self._expands:
+            if self._has_dequantize_kernel:
                 return gradient @ self.decode(parts, dtype)
-            line = flat @ self._core(parts, dtype)
+            grad_x = flat @ self._decode_codes(parts, dtype)
             if parts.up is not None and parts.down is not None:
-                line.addmm_(flat @ parts.up.to(dtype), parts.down.to(dtype))
-            if len(line):
-                line = self._weight(parts).transform.invert(line)
-        return line.to(dtype).view(*gradient.shape[:-1], self._qspec.shape[1])
+                grad_x.addmm_(flat @ parts.up.to(dtype), parts.down.to(dtype))
+            if len(grad_x):
+                grad_x = self._weight(parts).transform.invert(grad_x)
+        return grad_x.to(dtype).view(*gradient.shape[:-1], self._qspec.shape[1])
 
     def routed(self, x: Tensor, expert: Tensor, parts: Parts, backward: bool) -> Tensor:
-        """Few tokens each read their own expert, in one launch. Many are sorted, which makes the host wait."""
+        """A few tokens take one gemv launch. Many are sorted by expert, which synchronizes with the host."""
         count, (rows, columns) = len(parts.codes), self._qspec.shape
         capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
         few = len(x) <= max(2, 4 * self._gemv_tokens) * min(count, len(x))
-        fused = self._kernels and self._in_registers and x.dtype in _FLOATS and 0 < len(x) <= _MOST_PROGRAMS
+        fused = self._kernels and self._fused and x.dtype in _FLOATS and 0 < len(x) <= _MAX_GRID_SIZE
         if fused and not backward and (few or capturing):
             stack = ExpertStrides(*(0 if part is None else part.stride(0) for part in parts))
             return self._kernels_of(stack).gemv(x.contiguous(), len(x), parts, None, expert.contiguous())
 
-        def through(number: int, some: Tensor) -> Tensor:
-            own: list[Any] = [None if part is None else part[number] for part in parts]
-            return self.backward(some, Parts(*own)) if backward else self.linear(some, Parts(*own), None)
+        def run_expert(index: int, inputs: Tensor) -> Tensor:
+            selected = select_parts(parts, index)
+            return self.backward(inputs, selected) if backward else self.linear(inputs, selected, None)
 
         y = x.new_zeros(len(x), columns if backward else rows)
-        if capturing:  # no shape may depend on the routing, so each expert takes every token
-            for number in range(count):
-                y = torch.where((expert == number)[:, None], through(number, x), y)
+        if capturing:  # in a CUDA graph no shape may depend on the routing, so every expert runs on every token
+            for index in range(count):
+                y = torch.where((expert == index)[:, None], run_expert(index, x), y)
             return y
         ordered, order = expert.sort(stable=True)
         edges = torch.searchsorted(ordered, torch.arange(count + 1, device=x.device, dtype=expert.dtype)).tolist()
-        for number in range(count):
-            if edges[number] < edges[number + 1]:
-                chosen = order[edges[number] : edges[number + 1]]
-                y[chosen] = through(number, x[chosen])
+        for index in range(count):
+            if edges[index] < edges[index + 1]:
+                chosen = order[edges[index] : edges[index + 1]]
+                y[chosen] = run_expert(index, x[chosen])
         return y
 
 
-def _picked(weight: QuantizedWeight, index: Tensor) -> QuantizedWeight:
-    """Some rows, as a weight of their own in which each has its own scales."""
+def select_parts(parts: Parts, index: int) -> Parts:
+    """One matrix of a stack."""
+    selected: list[Any] = [None if part is None else part[index] for part in parts]
+    return Parts(*selected)
+
+
+def _select_rows(weight: QuantizedWeight, index: Tensor) -> QuantizedWeight:
+    """The given rows as a new quantized weight, with the scales expanded to one row of scales for each."""
     codes = weight.codes.index_select(0, index)
     height = weight.scheme.block_for(weight.shape)[0]
     block = index if height == 1 else index // height
-    scale = _picked(weight.scale, block) if isinstance(weight.scale, QuantizedWeight) else weight.scale[block]
+    scale = _select_rows(weight.scale, block) if isinstance(weight.scale, QuantizedWeight) else weight.scale[block]
     stored: str | Scheme = scale.scheme if isinstance(scale, QuantizedWeight) else weight.scheme.scale
     return replace(
         weight,

@@ -1,7 +1,9 @@
-"""Making a module hold a parameter quantized, and making it an ordinary one again.
+"""Converts a module's parameter to quantized storage (`pack`) and back (`unpack`).
 
-The module is not replaced. It gets a subclass of its class, so its hooks, attributes and identity stay, and code that
-looks for an `nn.Linear`, as peft does, still finds one.
+The module is not replaced: its class is swapped for a subclass. So its hooks, attributes and identity are kept, and
+code that looks for an `nn.Linear`, as peft does, still finds one.
+
+Pickled models refer to `_packed` and `_blank` by name, so those cannot be renamed.
 """
 
 from __future__ import annotations
@@ -23,14 +25,15 @@ from qconvert.nn.packed import Packed
 
 
 class Quantized(nn.Module):
-    """What every module with a quantized parameter has in common."""
+    """The base class of every module with a quantized parameter."""
 
     _packed: dict[str, Packed]
+    """The metadata of each quantized parameter, by its name."""
     _recipe: tuple[type[nn.Module], type[nn.Module] | None, tuple[str, ...]]
-    """The arguments of `_subclass`."""
+    """The arguments of `_subclass` that created this class. Unrelated to recipe files."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Stored tensors move, and are never cast."""
+        """Let `.to()` move the quantized tensors but never cast them. A cast changes the dtype that they decode to."""
         held = (tensors_of(self, name).values() for name in self._packed)
         stored = {id(tensor): tensor for tensors in held for tensor in tensors}
         for name, packed in self._packed.items():
@@ -48,24 +51,24 @@ class Quantized(nn.Module):
         super()._apply(without_casts, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def _meaning(self) -> str:
-        """What the stored tensors stand for. Codes of two schemes may have the same shape."""
+    def _settings_json(self) -> str:
+        """The quantization settings as JSON. Shapes are not enough, because two schemes may have the same ones."""
         held = self._packed.values()
         return json.dumps([(p.view, piece.qspec.to_json(), piece.experts) for p in held for piece in p.pieces])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["qconvert"] = self._meaning()
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["qconvert"] = self._settings_json()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        if "qconvert" in metadata and metadata["qconvert"] != self._meaning():
+        if "qconvert" in metadata and metadata["qconvert"] != self._settings_json():
             errors = rest[3]
             errors.append(f"{prefix[:-1] or 'The layer'} was quantized with other options in the state dict.")
         else:
             super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning another quantized weight ties the two. Assigning a parameter makes the layer a float one."""
+        """Assigning another quantized weight ties the two. Assigning a parameter makes it a float parameter again."""
         if name not in vars(self).get("_packed", ()):
             super().__setattr__(name, value)
         elif isinstance(value, LazyWeight):
@@ -86,10 +89,10 @@ class Quantized(nn.Module):
         return ", ".join(filter(None, [super().extra_repr(), f"scheme={'+'.join(schemes)}"]))
 
 
-def _weight(name: str) -> property:
+def _weight_property(name: str) -> property:
     def get(self: Quantized) -> Tensor:
         packed = self._packed[name]
-        if torch.compiler.is_compiling():  # the compiler drops a decode of which only the dtype or shape is used
+        if torch.compiler.is_compiling():  # the compiler removes the decode if only its dtype or shape is used
             return packed.decode(self, packed.dtype)
         return LazyWeight(self, name, packed)
 
@@ -98,6 +101,7 @@ def _weight(name: str) -> property:
 
 @cache
 def _subclass(base: type[nn.Module], layer: type[nn.Module] | None, names: tuple[str, ...]) -> type[Quantized]:
+    """The quantized subclass of `base`, with the `forward` of `layer` and a property for each parameter in `names`."""
     bases: tuple[type, ...]
     if layer is None:
         bases = (base,)
@@ -107,12 +111,17 @@ def _subclass(base: type[nn.Module], layer: type[nn.Module] | None, names: tuple
         bases = layer, base
     else:  # a subclass, such as a scaled embedding, keeps its own `forward`, and finds ours as its `super()`
         bases = base, layer
-    # The name stays, since libraries look modules up by it.
-    members = {"__module__": __name__, "_recipe": (base, layer, names), **{name: _weight(name) for name in names}}
+    # Keep the class name, because libraries look modules up by it.
+    members = {
+        "__module__": __name__,
+        "_recipe": (base, layer, names),
+        **{name: _weight_property(name) for name in names},
+    }
     return type(base.__name__, (Quantized, *(kind for kind in bases if kind is not nn.Module)), members)
 
 
 def _blank(*recipe: Any) -> Quantized:
+    """An uninitialized instance of a generated class, for unpickling."""
     return object.__new__(_subclass(*recipe))
 
 
@@ -126,7 +135,7 @@ def tensors_of(module: nn.Module, name: str) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in found.items() if tensor is not None}
 
 
-def _become(module: nn.Module, packed: dict[str, Packed]) -> None:
+def _set_packed(module: nn.Module, packed: dict[str, Packed]) -> None:
     base = module._recipe[0] if isinstance(module, Quantized) else type(module)
     if packed:
         vars(module)["_packed"] = packed
@@ -139,8 +148,8 @@ def _become(module: nn.Module, packed: dict[str, Packed]) -> None:
         vars(module)["_old_forward"] = MethodType(type(module).forward, module)
 
 
-def _release(module: nn.Module, name: str) -> dict[str, Packed]:
-    """Drop what holds `name` now, and return the module's other quantized parameters."""
+def _remove_parameter(module: nn.Module, name: str) -> dict[str, Packed]:
+    """Remove the tensors of parameter `name`, and return the module's other quantized parameters."""
     others = dict(packed_of(module))
     for key in others.pop(name).names if name in others else [name]:
         module._parameters.pop(key, None)
@@ -149,7 +158,8 @@ def _release(module: nn.Module, name: str) -> dict[str, Packed]:
 
 
 def pack(module: nn.Module, name: str, packed: Packed, tensors: Mapping[str, Tensor]) -> None:
-    others = _release(module, name)
+    """Replace parameter `name` with a quantized one that is stored in `tensors`."""
+    others = _remove_parameter(module, name)
     codes = {piece.names[0] for piece in packed.pieces}
     for key in packed.names:
         if key in codes:
@@ -157,31 +167,31 @@ def pack(module: nn.Module, name: str, packed: Packed, tensors: Mapping[str, Ten
             module._parameters[key] = given if isinstance(given, nn.Parameter) else nn.Parameter(given, False)
         else:
             module._buffers[key] = tensors.get(key)
-    _become(module, others | {name: packed})
+    _set_packed(module, others | {name: packed})
 
 
-def share(module: nn.Module, name: str, owner: nn.Module, owners_name: str) -> None:
+def share(module: nn.Module, name: str, owner: nn.Module, owner_name: str) -> None:
     """Tie a parameter to a quantized one."""
-    tensors = {name + key[len(owners_name) :]: tensor for key, tensor in tensors_of(owner, owners_name).items()}
-    pack(module, name, packed_of(owner)[owners_name].renamed(owners_name, name), tensors)
+    tensors = {name + key[len(owner_name) :]: tensor for key, tensor in tensors_of(owner, owner_name).items()}
+    pack(module, name, packed_of(owner)[owner_name].renamed(owner_name, name), tensors)
 
 
 def unpack(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-    """Put an ordinary parameter in a quantized one's place."""
-    _become(module, _release(module, name))
+    """Replace a quantized parameter with an ordinary one."""
+    _set_packed(module, _remove_parameter(module, name))
     module.register_parameter(name, parameter)
-    if name == "weight":  # before the bias, as in a new layer: optimizers' states go by position
+    if name == "weight":  # put it before the bias, as in a new layer, because optimizer states are matched by position
         module._parameters = {name: parameter, **module._parameters}
 
 
 def unpack_all(model: nn.Module) -> None:
-    """Decode every quantized parameter, one at a time. Tied ones stay tied."""
+    """Dequantize every quantized parameter, one at a time. Tied parameters stay tied."""
     work = [(path, module, name) for path, module in model.named_modules() for name in packed_of(module)]
     groups: dict[int, list[tuple[nn.Module, str]]] = {}
     for path, module, name in work:
         codes = packed_of(module)[name].codes(module)
         if codes.is_meta:
-            raise QConvertError(f"{path or 'The model'} is offloaded. Load the model without offloading, to decode it.")
+            raise QConvertError(f"{path or 'The model'} is offloaded. To dequantize it, load it without offloading.")
         groups.setdefault(id(codes), []).append((module, name))
     for group in groups.values():
         module, name = group[0]

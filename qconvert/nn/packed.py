@@ -1,4 +1,7 @@
-"""What a module knows about a parameter that stays quantized. The tensors are the module's own."""
+"""The metadata of quantized parameters. The tensors themselves are registered on the module.
+
+Pickled models refer to these classes and their attributes by name, so those cannot be renamed.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from torch import Tensor, nn
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.layouts.native import NATIVE
+from qconvert.nn.matmul import select_parts
 from qconvert.nn.operators import Operators
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme
 from qconvert.weights.quantized import TORCH_DTYPES
@@ -21,11 +25,10 @@ _operators = cache(Operators)
 
 
 class Piece:
-    """A quantized matrix, or a stack of them with one QuantSpec. Its tensors are `{key}_codes`, `{key}_scale` and
-    so on.
+    """One set of stored tensors (`{key}_codes`, `{key}_scale` ...): a matrix, or the stacked matrices of `experts`.
 
-    The codes are a parameter, which is what offloading moves. The rest are buffers: code that casts or trains every
-    float parameter then leaves the scales alone, and does not take their dtype for the model's.
+    The codes are a parameter, so that offloading moves them. The rest are buffers, so that code that casts or trains
+    every float parameter leaves the scales alone, and does not mistake their dtype for the model's.
     """
 
     def __init__(self, key: str, qspec: QuantSpec, experts: tuple[int, ...] = ()) -> None:
@@ -37,16 +40,22 @@ class Piece:
         return Piece, (self.key, self.qspec, self.experts)
 
     def parts(self, module: nn.Module) -> Parts:
-        """Looked up for each call, since hooks replace them; and directly, since `Module.__getattr__` is slow."""
+        """The tensors. Not cached, because hooks replace them. Bypasses `Module.__getattr__`, which is slow."""
         codes, scale, scale_scale, zero, column_scale, up, down = self.names
         parameters: Any = module._parameters
-        held: Any = module._buffers
+        buffers: Any = module._buffers
         return Parts(
-            parameters[codes], held[scale], held[scale_scale], held[zero], held[column_scale], held[up], held[down]
+            parameters[codes],
+            buffers[scale],
+            buffers[scale_scale],
+            buffers[zero],
+            buffers[column_scale],
+            buffers[up],
+            buffers[down],
         )
 
     def blanks(self) -> dict[str, Tensor]:
-        """The tensors, on the meta device."""
+        """Placeholders for the tensors, on the meta device."""
         stack = (len(self.experts),) if self.experts else ()
         return {
             f"{self.key}_{field}": torch.empty(stack + spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta")
@@ -56,28 +65,28 @@ class Piece:
 
 @dataclass(frozen=True)
 class Packed:
-    """A parameter that was quantized as one matrix."""
+    """A quantized parameter. This base class is for one that was quantized as a single matrix, in `pieces[0]`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    """What it decodes to. Casting the module changes this, and nothing that is stored."""
+    """The dtype that it dequantizes to. Casting the module changes only this."""
     view: str
     pieces: tuple[Piece, ...]
 
     @property
     def names(self) -> list[str]:
-        """Of the module's tensors, and of the absent parts, which are None."""
+        """The attribute names of the stored tensors, including unused parts, which are None."""
         return [name for piece in self.pieces for name in piece.names]
 
     def blanks(self) -> dict[str, Tensor]:
         return {name: blank for piece in self.pieces for name, blank in piece.blanks().items()}
 
     def renamed(self, old: str, new: str) -> Packed:
-        """For a tied parameter of another name."""
+        """A copy for a tied parameter with a different name."""
         return replace(self, pieces=tuple(Piece(new + p.key[len(old) :], p.qspec, p.experts) for p in self.pieces))
 
     def codes(self, module: nn.Module) -> Tensor:
-        """Their device and identity are the parameter's."""
+        """The codes, which stand for the parameter when its device or identity is needed."""
         return self.pieces[0].parts(module).codes
 
     def is_matrix(self, view: str = ROWS_FIRST) -> bool:
@@ -93,27 +102,26 @@ class Packed:
 
 @dataclass(frozen=True)
 class FusedExperts(Packed):
-    """Experts that were quantized together, as one tall matrix that can be cut between them."""
+    """Experts [experts, out, in] that were quantized as one tall matrix, which can be split between experts."""
 
     one: Piece
-    """For the QuantSpec of one expert."""
+    """Holds the QuantSpec and operators of a single expert."""
 
     def routed(self, module: nn.Module, x: Tensor, expert: Tensor) -> Tensor:
-        return self.one.operators.routed(x, expert, cut(self.pieces[0].parts(module), self.shape[0]))
+        return self.one.operators.routed(x, expert, chunk_parts(self.pieces[0].parts(module), self.shape[0]))
 
 
 @dataclass(frozen=True)
 class StackedExperts(Packed):
     """Experts [experts, out, in] that were quantized one by one.
 
-    An expert's rows come in bands, such as gate and up. A band has a piece for each QuantSpec among its experts; if
-    there
-    are several, the buffer `{key}_position` says where each expert is in that piece, or -1. It has one more
-    entry, for the number that stands for no expert.
+    An expert's rows may concatenate several projections, such as gate and up. A projection has one Piece for each
+    QuantSpec among its experts. If it has several, the buffer `{key}_position` [experts + 1] gives each expert's index
+    in that Piece, or -1. The last element is for the index that means no expert.
     """
 
     bands: tuple[tuple[int, ...], ...]
-    """Positions in `pieces`."""
+    """For each projection, the indices of its Pieces in `pieces`."""
 
     def _partial(self) -> Iterator[Piece]:
         return (piece for piece in self.pieces if len(piece.experts) < self.shape[0])
@@ -135,30 +143,30 @@ class StackedExperts(Packed):
 
     def decode(self, module: nn.Module, dtype: torch.dtype) -> Tensor:
         whole, start = self.codes(module).new_empty(self.shape, dtype=dtype), 0
-        for band in self.bands:
-            stop = start + self.pieces[band[0]].qspec.shape[0]
-            for number in band:
-                piece = self.pieces[number]
+        for projection in self.bands:
+            stop = start + self.pieces[projection[0]].qspec.shape[0]
+            for index in projection:
+                piece = self.pieces[index]
+                parts = piece.parts(module)
                 for position, expert in enumerate(piece.experts):
-                    whole[expert, start:stop] = piece.operators.decode(pick(piece.parts(module), position), dtype)
+                    whole[expert, start:stop] = piece.operators.decode(select_parts(parts, position), dtype)
             start = stop
         return whole
 
     def routed(self, module: nn.Module, x: Tensor, expert: Tensor) -> Tensor:
         outputs = []
-        for band in self.bands:
-            shares = []
-            for number in band:
-                piece = self.pieces[number]
-                own = getattr(module, f"{piece.key}_position")[expert] if len(band) > 1 else expert
-                shares.append(piece.operators.routed(x, own, piece.parts(module)))
-            outputs.append(sum(shares[1:], shares[0]))
+        for projection in self.bands:
+            partial_outputs = []
+            for index in projection:
+                piece = self.pieces[index]
+                own = getattr(module, f"{piece.key}_position")[expert] if len(projection) > 1 else expert
+                partial_outputs.append(piece.operators.routed(x, own, piece.parts(module)))
+            outputs.append(sum(partial_outputs[1:], partial_outputs[0]))
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
 
-def cut_qspec(qspec: QuantSpec, count: int) -> QuantSpec | None:
-    """The QuantSpec of each of `count` equal runs of rows, or None if a cut would go through some blocks and not
-    others."""
+def chunk_qspec(qspec: QuantSpec, count: int) -> QuantSpec | None:
+    """The QuantSpec of each of `count` equal row chunks, or None if the chunks do not align with the scale blocks."""
     rows, columns = qspec.shape
     if rows % count or qspec.rank > rows // count:
         return None
@@ -173,24 +181,18 @@ def cut_qspec(qspec: QuantSpec, count: int) -> QuantSpec | None:
     return replace(qspec, shape=(qspec.shape[0] // count, columns))
 
 
-def cut(parts: Parts, count: int) -> Parts:
-    """Views with a leading axis of `count` runs of rows, each of the QuantSpec that `cut_qspec` gives."""
+def chunk_parts(parts: Parts, count: int) -> Parts:
+    """Views with a leading axis of `count` row chunks. Each chunk has the QuantSpec that `chunk_qspec` gives."""
     return Parts(
         parts.codes.view(count, -1),
-        _by_rows(parts.scale, count),
-        None if parts.scale_scale is None else _by_rows(parts.scale_scale, count),
-        None if parts.zero is None else _by_rows(parts.zero, count),
+        _chunk_rows(parts.scale, count),
+        None if parts.scale_scale is None else _chunk_rows(parts.scale_scale, count),
+        None if parts.zero is None else _chunk_rows(parts.zero, count),
         None if parts.column_scale is None else parts.column_scale.expand(count, -1),
-        None if parts.up is None else _by_rows(parts.up, count),
+        None if parts.up is None else _chunk_rows(parts.up, count),
         None if parts.down is None else parts.down.expand(count, -1, -1),
     )
 
 
-def _by_rows(part: Tensor, count: int) -> Tensor:
+def _chunk_rows(part: Tensor, count: int) -> Tensor:
     return part.expand(count, -1, -1) if part.shape[0] == 1 else part.view(count, -1, part.shape[1])
-
-
-def pick(parts: Parts, position: int) -> Parts:
-    """One matrix of a stack."""
-    picked: list[Any] = [None if part is None else part[position] for part in parts]
-    return Parts(*picked)

@@ -11,15 +11,14 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 import qconvert
-from qconvert.calibration import blockwise_model, observer, sampling
-from qconvert.calibration import hessians as accumulation
+from qconvert.calibration import blockwise_model, hessians, observer, sampling
 from qconvert.calibration.dataset import TextDataset
+from qconvert.calibration.forward_threads import ForwardThread
 from tests.support.optional import require
 from tests.support.text_models import HELD_OUT, WORDS, source, text
 from tests.support.tiny_models import Mixed
 
 transformers = require("transformers")
-tokenizers = require("tokenizers")
 
 SMALL = {"calibration_windows": 32, "calibration_length": 32, "overwrite": True}
 
@@ -29,8 +28,8 @@ def recipe(**calibration):
     return "recipe.toml"
 
 
-def gap(model, report):
-    """Of the logits, as the converted files give them."""
+def logit_error(model, report):
+    """The relative error of the quantized checkpoint's logits."""
     with torch.no_grad():
         expected, found = (m(HELD_OUT).logits for m in (model, qconvert.from_pretrained(report.path)))
     return ((found - expected).norm() / expected.norm()).item()
@@ -56,13 +55,13 @@ def fallbacks(report):
         ("gpt_oss", False),
     ],
 )
-def test_gptq_beats_no_data_and_verifies(kind, fused):
+def test_gptq_beats_data_free_quantization_and_verifies(kind, fused):
     model, folder = source(kind, fused)
-    blind = qconvert.quantize(folder, "blind", scheme="int4")
+    data_free = qconvert.quantize(folder, "data_free", scheme="int4")
     options = {"calibration": "text.txt", "recipe": recipe(sampled=0), **SMALL}
     report = qconvert.quantize(folder, "out", scheme="int4", method="gptq", **options)
-    assert gap(model, report) < 0.8 * gap(model, blind)
-    assert report.stored_bytes == blind.stored_bytes
+    assert logit_error(model, report) < 0.8 * logit_error(model, data_free)
+    assert report.stored_bytes == data_free.stored_bytes
     assert all(0 < tensor.output_error < 0.3 for tensor in report.quantized)
     assert all(".experts." in name for name in fallbacks(report))
     checked = qconvert.verify(report.path, folder)
@@ -91,29 +90,31 @@ def test_each_method_helps_in_each_kind_of_layout(method, options):
             if "layernorm" in name:
                 parameter[::8] *= 4
     model.save_pretrained(folder)
-    blind = qconvert.quantize(folder, "blind", **options)
-    text = {"calibration": "text.txt", "recipe": recipe(sampled=0)}  # each device would sample another
+    data_free = qconvert.quantize(folder, "data_free", **options)
+    text = {"calibration": "text.txt", "recipe": recipe(sampled=0)}  # sampled text would differ between devices
     report = qconvert.quantize(folder, "out", method=method, **text, **SMALL, **options)
-    assert gap(model, report) < (0.9 if method == "gptq" else 0.95) * gap(model, blind)
+    assert logit_error(model, report) < (0.9 if method == "gptq" else 0.95) * logit_error(model, data_free)
     assert qconvert.verify(report.path, folder).ok
 
 
 def test_drift_correction_helps():
     model, folder = source(num_hidden_layers=3)
     plain, corrected = (
-        gap(model, qconvert.quantize(folder, "out", method="gptq", calibration="text.txt", recipe=options, **SMALL))
+        logit_error(
+            model, qconvert.quantize(folder, "out", method="gptq", calibration="text.txt", recipe=options, **SMALL)
+        )
         for options in (recipe(sampled=0, drift=drift) for drift in (0, 0.5))
     )
     assert corrected < 0.97 * plain
 
 
-def test_a_block_goes_in_the_order_of_its_data_and_shares_its_inputs(monkeypatch):
+def test_layers_are_calibrated_in_dataflow_order_and_share_hessians(monkeypatch):
     stages = []
 
     def recorded(*arguments, **keywords):
-        found = accumulation.collect_hessians(*arguments, **keywords)
-        hessians = {inputs[0].hessian.data_ptr() for inputs in found.values()}
-        stages.append((sorted(name.split(".")[-2] for name in found), len(hessians)))
+        found = hessians.collect_hessians(*arguments, **keywords)
+        addresses = {inputs[0].hessian.data_ptr() for inputs in found.values()}
+        stages.append((sorted(name.split(".")[-2] for name in found), len(addresses)))
         return found
 
     monkeypatch.setattr("qconvert.convert.calibrated.collect_hessians", recorded)
@@ -122,14 +123,14 @@ def test_a_block_goes_in_the_order_of_its_data_and_shares_its_inputs(monkeypatch
     assert stages == [(names, 1) for names in order]
 
 
-def test_self_calibration_needs_no_file_and_repeats_itself():
+def test_self_calibration_needs_no_file_and_is_deterministic():
     _, folder = source()
     for file in folder.glob("tokenizer*"):
         file.unlink()
     first, second = (qconvert.quantize(folder, name, method="gptq", **SMALL) for name in ("first", "second"))
     assert manifest(first) == manifest(second)
     assert manifest(first)["calibration"].items() >= {"given_tokens": 0, "sampled_tokens": 1024}.items()
-    assert not [thread for thread in threading.enumerate() if type(thread).__name__ == "Run"]
+    assert not [thread for thread in threading.enumerate() if isinstance(thread, ForwardThread)]
 
 
 def test_a_text_is_mixed_with_sampled_text_which_also_makes_up_for_a_short_one():
@@ -161,7 +162,7 @@ def test_json_lines_of_texts_and_chats():
         ("array.json", '[\n{"text": "w1"}\n]', "is not JSON Lines"),
     ],
 )
-def test_a_useless_text_is_refused_and_nothing_is_written(name, content, message):
+def test_an_unusable_calibration_file_is_rejected_and_nothing_is_written(name, content, message):
     _, folder = source()
     Path(name).write_text(content)
     with pytest.raises(qconvert.QConvertError, match=message):
@@ -207,7 +208,7 @@ def test_only_one_block_is_in_memory_however_many_there_are(monkeypatch):
     assert 0 < peaks[1] == peaks[0]
 
 
-def test_a_model_too_large_to_sample_from_says_so_or_does_without(monkeypatch):
+def test_a_model_too_large_to_sample_from_needs_a_calibration_file(monkeypatch):
     _, folder = source()
     monkeypatch.setattr(sampling, "total_memory", lambda device: 10**5)
     with pytest.raises(qconvert.QConvertError, match=r"too large to run whole.*--calibration FILE"):
@@ -223,7 +224,7 @@ def test_an_expert_that_no_token_reaches_is_rounded_without_data_and_reported(fu
         router = model.model.layers[0].mlp.gate.weight
         router[1], router[3] = -router[0], 0
     model.save_pretrained(folder, **({"save_original_format": False} if fused else {}))
-    monkeypatch.setattr(accumulation, "_MOST_BYTES", 1)  # and the experts take turns
+    monkeypatch.setattr(hessians, "_MAX_HESSIAN_BYTES", 1)  # forces one pass per expert
     report = qconvert.quantize(folder, "out", method="gptq", **SMALL)
     assert len(fallbacks(report)) == (2 if fused else 3)
     assert all(fused or ".experts.3." in name for name in fallbacks(report))
@@ -236,12 +237,12 @@ def test_verify_can_still_fail_a_calibrated_tensor(monkeypatch):
 
     write = TensorConverter.write
 
-    def spoiled(self, job, parts, *rest):
+    def corrupted(self, job, parts, *rest):
         if "layers.1.mlp.up_proj" in job.entry.name:
             parts["codes"] = parts["codes"] ^ 0x22
         return write(self, job, parts, *rest)
 
-    monkeypatch.setattr(TensorConverter, "write", spoiled)
+    monkeypatch.setattr(TensorConverter, "write", corrupted)
     folder = source()[1]
     checked = qconvert.verify(qconvert.quantize(folder, "out", method="gptq", **SMALL).path, folder)
     assert [(problem.kind, problem.tensor) for problem in checked.problems] == [
@@ -258,13 +259,13 @@ def test_verify_can_still_fail_a_calibrated_tensor(monkeypatch):
 )
 def test_models_that_cannot_sample_take_a_text(kind, auto, sizes):
     _, folder = source(kind, auto=auto, vocab_size=128, num_hidden_layers=1, **sizes)
-    with pytest.raises(qconvert.QConvertError, match=r"does not continue text.*--calibration FILE"):
+    with pytest.raises(qconvert.QConvertError, match=r"cannot generate text.*--calibration FILE"):
         qconvert.quantize(folder, "out", method="gptq", **SMALL)
     report = qconvert.quantize(folder, "out", method="gptq", calibration="text.txt", **SMALL)
     assert not fallbacks(report)
 
 
-def test_code_that_comes_with_a_model_runs_only_on_the_flag(monkeypatch, tmp_path):
+def test_remote_code_runs_only_with_trust_remote_code(monkeypatch, tmp_path):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     _, folder = source()
     config = json.loads((folder / "config.json").read_text())
@@ -286,7 +287,7 @@ def images():
 @pytest.mark.parametrize(
     ("axes", "settings"), [(1, ([2], [1], [1])), (2, ([2, 1], [0, 3], [1, 2])), (3, ([1], [1], [1]))]
 )
-def test_a_convolution_is_a_product_with_its_patches(axes, settings):
+def test_a_convolution_equals_a_matmul_with_its_patches(axes, settings):
     x, weight = torch.randn(2, 3, *[7, 8, 6][:axes]), torch.randn(5, 3, *[3, 2, 2][:axes])
     expected = torch.convolution(x, weight, None, *settings, False, [0], 1).movedim(1, -1).flatten(0, -2)
     torch.testing.assert_close(observer._patches(x, weight.shape[2:], *settings) @ weight.flatten(1).T, expected)
@@ -309,7 +310,7 @@ class Vision(nn.Module):
 
 
 @pytest.mark.parametrize("pack", [lambda x: x, lambda x: (x, 1.0), lambda x: {"image": x}])
-def test_any_module_takes_its_users_batches_and_is_left_alone(pack):
+def test_any_module_is_calibrated_on_user_batches_and_not_modified(pack):
     model, image = Vision(), images()
     save_model(model, "net.safetensors")
     expected, batches = model(image), (pack(images()) for _ in range(6))
@@ -340,7 +341,7 @@ def tokens_seen(monkeypatch):
     seen = {}
 
     def recorded(*arguments, **keywords):
-        found = accumulation.collect_hessians(*arguments, **keywords)
+        found = hessians.collect_hessians(*arguments, **keywords)
         seen.update({name.removesuffix(".weight"): inputs[0].tokens for name, inputs in found.items()})
         return found
 
@@ -348,7 +349,7 @@ def tokens_seen(monkeypatch):
     return seen
 
 
-class Towered(nn.Module):
+class WithTower(nn.Module):
     def __init__(self):
         super().__init__()
         self.tower, self.layers = (nn.ModuleList(nn.Linear(32, 32) for _ in range(2)) for _ in range(2))
@@ -361,7 +362,7 @@ class Towered(nn.Module):
 
 @pytest.mark.parametrize("towers", [[False] + [True] * 7, [False, True] * 4])
 def test_batches_that_skip_a_tower_wait_for_the_others(towers, tokens_seen):
-    save_model(model := Towered(), "net.safetensors")
+    save_model(model := WithTower(), "net.safetensors")
     batches = [(torch.randn(20, 32), with_tower) for with_tower in towers] * 2
     report = qconvert.quantize(
         "net.safetensors", method="gptq", model=model, calibration=batches, calibration_windows=8
@@ -386,14 +387,14 @@ def test_a_quantized_head_sees_every_token(tokens_seen):
     assert tokens_seen["lm_head"] == 1024
 
 
-def test_little_of_a_huge_text_is_tokenized_and_that_from_all_over():
+def test_a_huge_text_is_subsampled_evenly_before_tokenizing():
     tokenizer = transformers.AutoTokenizer.from_pretrained(source()[1])
     tokens = TextDataset(Path("huge.txt"), ["w1 " * 10**6 + "w2 " * 10**6]).tokens(tokenizer, 2000)
     assert 2000 < len(tokens) < 50_000
     assert 0.3 < tokens.count(WORDS.index("w2")) / len(tokens) < 0.7
 
 
-def test_inputs_that_overflow_give_a_sound_model_and_a_report():
+def test_inputs_that_overflow_fall_back_and_are_reported():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     save_model(model, "net.safetensors")
     report = qconvert.quantize("net.safetensors", method="gptq", model=model, calibration=[torch.full((32, 64), 1e38)])
@@ -409,9 +410,9 @@ def test_a_diffusion_model_is_built_from_its_config():
     batches = [(torch.randn(16, 3, 8, 8), torch.randint(1000, (16,))) for _ in range(4)]
     report = qconvert.quantize("unet", "out", scheme="int4", method="gptq", calibration=batches[1:])
     assert not fallbacks(report)
-    paths = report.path, qconvert.quantize("unet", "blind", scheme="int4").path
+    paths = report.path, qconvert.quantize("unet", "data_free", scheme="int4").path
     with torch.no_grad():
-        ours, blind = (
+        ours, data_free = (
             (qconvert.from_pretrained(p)(*batches[0]).sample - model(*batches[0]).sample).norm() for p in paths
         )
-    assert ours < blind
+    assert ours < data_free

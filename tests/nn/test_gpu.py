@@ -1,4 +1,4 @@
-"""Loaded models on a GPU, against their float twins there. The models are random, and no network is needed."""
+"""Quantized models on a GPU, compared with their dequantized float versions."""
 
 import gc
 from pathlib import Path
@@ -26,31 +26,31 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 GPU = torch.device("cuda", 0)
 MODELS = [("llama", TIED), ("mixtral", {}), ("qwen3_moe", {"fused": True})]
 LIMIT = 1e-2
-"""For float32, whose products a GPU may round to ten bits. A wrong weight gives errors near 1."""
+"""The tolerance allows for TF32 matmuls. A wrong weight gives errors near 1."""
 
 
 def devices(model):
     return {tensor.device for tensor in (*model.parameters(), *model.buffers())}
 
 
-def test_moving_there_and_back():
-    model, twin, _ = loaded_pair(Mixed, set={"embed": "int8-row"})
+def test_moving_to_the_gpu_and_back():
+    model, reference, _ = loaded_pair(Mixed, set={"embed": "int8-row"})
     before, tokens = {name: t.clone() for name, t in model.named_buffers()}, torch.randint(50, (2, 9))
     model.to(GPU, torch.float16)
     assert devices(model) == {GPU} == {model.mix.weight.device}
-    assert_near(model(tokens.to(GPU)).float(), twin(tokens), LIMIT)
+    assert_near(model(tokens.to(GPU)).float(), reference(tokens), LIMIT)
     torch.testing.assert_close(dict(model.cpu().named_buffers()), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"layout": "awq"}], ids=str)
 def test_load_into_takes_a_device_or_follows_the_model(options):
-    _, twin, path = loaded_pair(mlp, **options)
+    _, reference, path = loaded_pair(mlp, **options)
     with torch.device("meta"):
-        blank = mlp()
+        empty = mlp()
     x = torch.randn(5, 128)
-    for model in (qconvert.load_into(blank, path, device="cuda"), qconvert.load_into(mlp().to(GPU), path)):
+    for model in (qconvert.load_into(empty, path, device="cuda"), qconvert.load_into(mlp().to(GPU), path)):
         assert devices(model) == {GPU}
-        assert_near(model(x.to(GPU)), twin(x), LIMIT)
+        assert_near(model(x.to(GPU)), reference(x), LIMIT)
     flip_in_tensor(path, "0.bias")
     with pytest.raises(qconvert.IntegrityError):
         qconvert.load_into(mlp(), path, device="cuda")
@@ -64,12 +64,12 @@ def test_device_maps(kind, options):
     expected = logits(model)
     assert_near(expected, logits(twin_of(path, model)), LIMIT)
 
-    places = {"model.embed_tokens": 0, "lm_head": 0, "model.rotary_emb": 0, "model.norm": 0}
-    places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
-    spread = qconvert.from_pretrained(path, device_map=places, offload_folder="offload")
+    device_map = {"model.embed_tokens": 0, "lm_head": 0, "model.rotary_emb": 0, "model.norm": 0}
+    device_map |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
+    offloaded = qconvert.from_pretrained(path, device_map=device_map, offload_folder="offload")
     for _ in range(2):
-        assert_near(logits(spread), expected)
-        assert all(layer.self_attn.q_proj.weight_codes.is_meta for layer in spread.model.layers)
+        assert_near(logits(offloaded), expected)
+        assert all(layer.self_attn.q_proj.weight_codes.is_meta for layer in offloaded.model.layers)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -124,11 +124,11 @@ def test_loading_peaks_near_the_size_of_the_file():
     config = llama_config(layers=4, hidden=1024, inner=2048) | {"dtype": "bfloat16"}
     path = convert(write_folder(Path("original"), llama_tensors(config), config), balance=False)
     with torch.device("meta"):
-        blank = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(path))
+        empty = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(path))
     size = (path / "model.safetensors").stat().st_size
     for load in (
         lambda: qconvert.from_pretrained(path, device_map="cuda"),
-        lambda: qconvert.load_into(blank, path, device="cuda"),
+        lambda: qconvert.load_into(empty, path, device="cuda"),
     ):
         gc.collect()
         torch.cuda.empty_cache()

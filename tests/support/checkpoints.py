@@ -55,17 +55,17 @@ def llama_tensors(config, dtype=torch.bfloat16, seed=0):
 
 
 def write_folder(folder, tensors, config, shards=1):
-    """Tensors are dealt out in turn, so that a layer's are spread over all shards."""
+    """Tensors are assigned to shards round-robin, so that each layer spans all shards."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     files = (
         [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)] if shards > 1 else ["model.safetensors"]
     )
-    homes = {name: files[i % shards] for i, name in enumerate(tensors)}
+    file_of = {name: files[i % shards] for i, name in enumerate(tensors)}
     for file in files:
-        save_file({name: t for name, t in tensors.items() if homes[name] == file}, folder / file, {"format": "pt"})
+        save_file({name: t for name, t in tensors.items() if file_of[name] == file}, folder / file, {"format": "pt"})
     if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": file_of}))
     return folder
 
 
@@ -99,16 +99,19 @@ def resave(file, change):
 
 
 def forge(file, change):
-    """Change a lone file's tensors as a faulty converter would: every checksum is right, in the manifest too."""
-    description = Manifest.from_header(read_header(file))
+    """Change a single-file checkpoint's tensors as a faulty converter would, keeping every checksum valid."""
+    header_manifest = Manifest.from_header(read_header(file))
     tensors = resave(file, change)
 
-    def resealed(part):
+    def with_new_checksum(part):
         return replace(part, checksum=checksum(tensors[part.name].view(torch.uint8).numpy().tobytes()))
 
-    records = [replace(r, parts={key: resealed(part) for key, part in r.parts.items()}) for r in description.entries]
-    save_file(tensors, file, description.metadata(records, {}))
+    entries = [
+        replace(r, parts={key: with_new_checksum(part) for key, part in r.parts.items()})
+        for r in header_manifest.entries
+    ]
+    save_file(tensors, file, header_manifest.metadata(entries, {}))
     manifest = json.loads(manifest_beside(file).read_text())
-    for record in records:
-        manifest["tensors"][record.name] |= record.to_json()
+    for entry in entries:
+        manifest["tensors"][entry.name] |= entry.to_json()
     manifest_beside(file).write_text(json.dumps(manifest))

@@ -1,4 +1,4 @@
-"""Small random language models with a tokenizer, and a text in their words."""
+"""Small random language models with a tokenizer, and random text in their vocabulary."""
 
 from pathlib import Path
 

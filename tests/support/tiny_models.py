@@ -1,4 +1,4 @@
-"""Small random models, converted, and the float twins that their own libraries load from `qconvert dequantize`."""
+"""Small random quantized models, and float reference models that hold the same weights dequantized."""
 
 from pathlib import Path
 
@@ -29,13 +29,13 @@ TIED = {"config": {"tie_word_embeddings": True}, "set": "*embed_tokens=int8-row"
 
 
 def convert(source, **options):
-    """Plain rounding is quick, and loading does not depend on how codes were chosen."""
+    """Uses round-to-nearest, which is quick. Loading does not depend on the method."""
     options = {"method": "rtn", "balance": True, "device": "cpu", **options}
     return qconvert.quantize(source, Path(source).with_stem("converted"), overwrite=True, **options).path
 
 
 def saved(model, fused=False):
-    """Biases and norms start as zeros and ones, which would hide their loss."""
+    """Save the model with random biases and norms, because their initial zeros and ones would hide a failed load."""
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:
@@ -51,19 +51,20 @@ def language_model(kind, *, fused=False, config=None, **options):
 
 
 def twin_of(path, model, **options):
-    plain = dequantize(path, "twin", dtype="float32", device="cpu", overwrite=True).path
+    """The float reference for `model`: its class, loaded from the dequantized checkpoint at `path`."""
+    plain = dequantize(path, "dequantized", dtype="float32", device="cpu", overwrite=True).path
     return type(model).from_pretrained(plain, **{"dtype": model.dtype} | options)
 
 
 def loaded_pair(build, **options):
-    """For a plain torch module: it with its quantized weights, its twin, and the checkpoint."""
+    """For a plain torch module: the quantized model, its float reference, and the checkpoint's path."""
     save_model(build(), "original.safetensors")
     path = convert("original.safetensors", **options)
-    twin = build()
-    twin.load_state_dict(qconvert.load_state_dict(path))
+    reference = build()
+    reference.load_state_dict(qconvert.load_state_dict(path))
     with torch.device("meta"):
         model = build()
-    return qconvert.load_into(model, path).eval(), twin.eval(), path
+    return qconvert.load_into(model, path).eval(), reference.eval(), path
 
 
 def mlp():

@@ -1,4 +1,4 @@
-"""Quantized weights as the products take them."""
+"""Random quantized weights in the form that the matmul kernels take."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from qconvert.weights.transform import InputTransform
 
 
 def quantized(scheme, shape, device, **options):
-    """A Form, its parts, and the float64 matrix that they stand for. Rows and groups differ in size."""
+    """A QuantSpec, its parts, and their dequantized float64 matrix. Magnitudes vary between rows and columns."""
     qspec, kernels = QuantSpec(parse_scheme(scheme), shape, **options), kernels_for(torch.device(device))
     rows, columns = shape
 

@@ -1,4 +1,4 @@
-"""From a trained model to one that stays quantized: in memory, or as a checkpoint."""
+"""Exports a model with low-precision training layers as a quantized model, in memory or as a checkpoint."""
 
 import copy
 import tempfile
@@ -32,23 +32,23 @@ from qconvert.training.layers.swapping import parameter_aliases, parent_module, 
 from qconvert.training.layers.wrappers import without_wrappers
 
 Module = TypeVar("Module", bound=nn.Module)
-Rounded = dict[tuple[str, ...], tuple[Layer, TensorSettings]]
-"""For each weight that training rounds, by all of its names: a layer that has it, and how it is rounded."""
+QuantizedLayers = dict[tuple[str, ...], tuple[Layer, TensorSettings]]
+"""Maps all the names of each weight that training quantizes to a layer that holds it and its settings."""
 
 
-def _rounded_weights(model: nn.Module) -> Rounded:
-    found: Rounded = {}
+def _quantized_layers(model: nn.Module) -> QuantizedLayers:
+    found: QuantizedLayers = {}
     for path, module in model.named_modules():
         if isinstance(module, Layer) and "weight" not in module._parameters:
-            raise QConvertError(f"The weight of {path or 'the layer'} is computed. Remove its parametrization first.")
+            raise QConvertError(f"The weight of {path or 'the layer'} has a parametrization. Remove that first.")
     for names in parameter_aliases(model):
         modules = [parent_module(model, name) if name.rpartition(".")[2] == "weight" else None for name in names]
-        ways = {
+        variants = {
             (m.quantize_settings(), m.view) if isinstance(m, Layer) and m.quantize_settings() else None for m in modules
         }
-        if len(ways) > 1:
+        if len(variants) > 1:
             raise QConvertError(
-                f"{format_names(names)} are tied, but not rounded alike. Untie them, or make the layers alike."
+                f"{format_names(names)} are tied, but not rounded alike. Untie them, or use the same settings."
             )
         if isinstance(layer := modules[0], Layer) and (settings := layer.quantize_settings()) and layer.weight.numel():
             if layer.weight.is_meta:
@@ -64,107 +64,105 @@ def _rounded_weights(model: nn.Module) -> Rounded:
     return found
 
 
-def _copy(model: nn.Module, rounded: Rounded) -> Any:
-    """It shares the weights that are about to be replaced. Torch copies no computed tensor, such as weight_norm's."""
+def _copy(model: nn.Module, layers: QuantizedLayers) -> Any:
+    """Deep-copy all but the weights to be replaced. deepcopy rejects non-leaf tensors (weight_norm), so clone them."""
     held = (value for module in model.modules() for value in vars(module).values())
-    ready = {id(t): t.detach().clone() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, ready | {id(layer.weight): layer.weight for layer, _ in rounded.values()})
+    memo = {id(t): t.detach().clone() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, memo | {id(layer.weight): layer.weight for layer, _ in layers.values()})
 
 
 def for_evaluation(model: Module) -> Module:
-    """A copy in eval mode, whose training layers are the quantized ones that loading its checkpoint would give.
+    """An eval-mode copy with quantized layers, the same as saving and loading the model would give.
 
-    The model itself is unchanged, and can train on.
+    The model itself is unchanged, and can continue training.
     """
     with without_wrappers(model, "for_evaluation") as inner:
-        rounded = _rounded_weights(inner)
-        twin: Module = _copy(inner, rounded)
-    for module in twin.modules():
+        layers = _quantized_layers(inner)
+        copied: Module = _copy(inner, layers)
+    for module in copied.modules():
         if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
             del module.forward  # a compiled method is not copied, and would go on running the original
         if isinstance(module, Layer):
             set_class(module, module.float_class)
-    for names, (layer, settings) in rounded.items():
+    for names, (layer, settings) in layers.items():
         matrix = layer.matrix().detach().contiguous()
         kernels, scheme = kernels_for(matrix.device), scheme_of(settings.scheme)
         with on_device(matrix.device):
             weight = round_to_nearest(matrix.float() if matrix.dtype == torch.float64 else matrix, scheme, kernels)
         piece = Piece("weight", QuantSpec(scheme, weight.shape, activations=settings.activations))
         tensors = {f"weight_{key}": part for key, part in NATIVE.write(weight, kernels).items()}
-        first, *others = dict.fromkeys(parent_module(twin, name) for name in names)
+        first, *others = dict.fromkeys(parent_module(copied, name) for name in names)
         pack(first, "weight", Packed(tuple(layer.weight.shape), matrix.dtype, layer.view, (piece,)), tensors)
         for other in others:
             share(other, "weight", first, "weight")
-    mark_quantized(twin)
-    return twin.eval()
+    mark_quantized(copied)
+    return copied.eval()
 
 
 def save_quantized(
     model: nn.Module, output: PathLike, *, tokenizer: Any = None, overwrite: bool = False
 ) -> QuantizeReport:
-    """Write a checkpoint in which each training layer's weight is rounded as the layer rounds it.
+    """Write a checkpoint in which each training layer's weight is quantized as it is during training.
 
-    A model of transformers or diffusers gives a folder, which may take a `tokenizer` or processor too. Any other
-    gives a file. The converter does the work, from a float checkpoint that lies beside `output` in the meantime.
+    A transformers or diffusers model is saved as a folder, with the `tokenizer` or processor if given. Any other model
+    is saved as a single file. A temporary float checkpoint is written beside `output`, and then quantized.
     """
     with without_wrappers(model, "save_quantized") as inner:
         return _save(inner, output, tokenizer, overwrite)
 
 
 def _save(model: nn.Module, output: PathLike, tokenizer: Any, overwrite: bool) -> QuantizeReport:
-    rounded, is_folder = _rounded_weights(model), type(library_of(model)) is not Library
+    layers, is_folder = _quantized_layers(model), type(library_of(model)) is not Library
     if loaded := [path for path, module in model.named_modules() if packed_of(module)]:
         raise QConvertError(
             f"The model has quantized layers ({format_names(loaded)}). Call qconvert.dequantize_model first."
         )
     if tokenizer is not None and not (is_folder and hasattr(tokenizer, "save_pretrained")):
-        raise QConvertError(
-            "`tokenizer` must have save_pretrained, and goes with a model of transformers or diffusers."
-        )
+        raise QConvertError("`tokenizer` must have save_pretrained, and needs a transformers or diffusers model.")
     with explained_os_errors():
         destination = Destination.choose(output, "model", is_folder)
         destination.check([], [], overwrite)
-        beside = next(folder for folder in destination.target.parents if folder.is_dir())
-        with tempfile.TemporaryDirectory(prefix=".qconvert-", dir=beside) as scratch:
+        parent = next(folder for folder in destination.target.parents if folder.is_dir())
+        with tempfile.TemporaryDirectory(prefix=".qconvert-", dir=parent) as scratch:
             source = _save_floats(model, Path(scratch, "model"), is_folder)
             if tokenizer is not None:
                 tokenizer.save_pretrained(source)
             recipe = Path(scratch, "recipe.toml")
-            recipe.write_text(_recipe(source, rounded).to_toml(), encoding="utf-8")
-            device = next(iter(rounded.values()))[0].weight.device
+            recipe.write_text(_recipe(source, layers).to_toml(), encoding="utf-8")
+            device = next(iter(layers.values()))[0].weight.device
             return quantize(
                 source, destination.path, recipe=recipe, overwrite=overwrite,
                 device=device if device.type == "cuda" else "cpu",
             )  # fmt: skip
 
 
-def _save_floats(model: Any, place: Path, is_folder: bool) -> Path:
-    """Under the model's own names for its tensors, and tied ones once."""
+def _save_floats(model: Any, path: Path, is_folder: bool) -> Path:
+    """Save the float weights under the model's own tensor names, with tied tensors stored once."""
     if is_folder:
         options = {"save_original_format": False} if hasattr(model.config, "to_diff_dict") else {}
-        model.save_pretrained(place, **options)
-        return place
+        model.save_pretrained(path, **options)
+        return path
     repeated = {name for names in parameter_aliases(model) for name in names[1:]}
     state = {name: value for name, value in model.state_dict().items() if name not in repeated}
     if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor) or value.is_meta]:
-        raise QConvertError(f"A checkpoint holds only tensors with values, which {format_names(others)} is not.")
+        raise QConvertError(f"Cannot save {format_names(others)}: a checkpoint holds only tensors with values.")
     # Copied, since safetensors refuses tensors that share their memory.
     tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
-    save_file(tensors, file := place.with_suffix(".safetensors"), {"format": "pt"})
+    save_file(tensors, file := path.with_suffix(".safetensors"), {"format": "pt"})
     return file
 
 
-def _recipe(source: Path, rounded: Rounded) -> Recipe:
+def _recipe(source: Path, layers: QuantizedLayers) -> Recipe:
     checkpoint = open_source(source)
-    facts = ModelInfo(checkpoint.tensors, checkpoint.config)
+    info = ModelInfo(checkpoint.tensors, checkpoint.config)
     groups: dict[TensorSettings, list[str]] = {}
-    for names, (layer, settings) in rounded.items():
-        if not (saved := [name for name in names if name in facts.tensors]):
+    for names, (layer, settings) in layers.items():
+        if not (saved := [name for name in names if name in info.tensors]):
             raise QConvertError(f"The model does not save {names[0]} under that name, so it cannot be quantized.")
-        if any(view_for(facts.tensors[name], facts) != layer.view for name in saved):
-            raise QConvertError(f"By its name, the converter would read {saved[0]} transposed. Rename the layer.")
+        if any(view_for(info.tensors[name], info) != layer.view for name in saved):
+            raise QConvertError(f"The name {saved[0]} implies another weight orientation. Rename the layer.")
         groups.setdefault(settings, []).extend(saved)
     chosen = {name for names in groups.values() for name in names}
-    skip = [name for name, tensor in facts.tensors.items() if name not in chosen and not rule_for(tensor, facts).kept]
+    skip = [name for name, tensor in info.tensors.items() if name not in chosen and not rule_for(tensor, info).kept]
     overrides = tuple(Override(tuple(names), settings) for settings, names in groups.items())
     return Recipe(TensorSettings(method="rtn"), skip=tuple(skip), overrides=overrides)

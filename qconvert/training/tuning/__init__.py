@@ -1,1 +1,1 @@
-"""`tune`: distilling the original's predictions into a converted model."""
+"""`tune`: quantization-aware distillation of a quantized model from its original."""

@@ -11,9 +11,9 @@ import torch
 
 from qconvert.calibration.blockwise_model import BlockwiseModel
 from qconvert.calibration.dataset import TextDataset
-from qconvert.calibration.empty_model import build, switch_caches_off
+from qconvert.calibration.empty_model import build, disable_kv_cache
 from qconvert.calibration.inputs import CalibrationInputs
-from qconvert.calibration.runner import running_dtype
+from qconvert.calibration.runner import compute_dtype
 from qconvert.calibration.sequences import TokenSequences, text_sequences
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.inputs import InputFiles
@@ -35,14 +35,14 @@ from qconvert.runtime.scheduler import Progress
 from qconvert.training.tuning.loop import train
 from qconvert.training.tuning.rewriting import acceptable_changes, rewrite, side_files
 from qconvert.training.tuning.student import Student
-from qconvert.training.tuning.teacher import Teacher, TeacherLogits, mean_kl, predictions_in
+from qconvert.training.tuning.teacher import Teacher, TeacherLogits, count_positions, mean_kl
 
-_LEARNING = 3
-"""A window's forward and backward pass, over the forward pass alone."""
+_TRAINING_COST = 3
+"""The cost of a training step relative to a forward pass, for progress reporting."""
 
 
-class _NoBetter(Exception):
-    """Leaves the staged output unpublished."""
+class _NoImprovement(Exception):
+    """Discards the staged output."""
 
 
 def tune(
@@ -64,47 +64,48 @@ def tune(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> TuneReport:
-    """Train a converted language model to predict what its original does, and write it in the same layout and size.
+    """Distill the original language model into its quantized checkpoint, keeping the layout and size.
 
-    The keywords are the flags of `qconvert tune`. Some of the text is held back. If the result does no better on that,
-    nothing is written, and the report's `ok` is false. `progress` is called with the work done and the work in all.
-    Raises QConvertError on bad input.
+    The keywords are the flags of `qconvert tune`. Some of the text is held out. If the KL divergence on it does not
+    improve, nothing is written, and the report's `ok` is false. `progress` is called with (done, total). Raises
+    QConvertError on bad input.
     """
     started = time.perf_counter()
     schedule = Schedule(steps, batch_size, learning_rate, train_weights, seed)
     options = CalibrationConfig(calibration_windows, calibration_length, sampled)
     with explained_os_errors():
-        if not isinstance(
-            dataset := CalibrationInputs.of(calibration, None, trust_remote_code).data, TextDataset | None
-        ):
-            raise QConvertError("tune takes a file of text as `calibration`, or 'self', but no batches.")
-        converted, source = _opened(path, original)
+        dataset = CalibrationInputs.of(calibration, None, trust_remote_code).data
+        if not isinstance(dataset, TextDataset | None):
+            raise QConvertError("tune takes a text file or 'self' as `calibration`, not batches.")
+        converted, source = _open_inputs(path, original)
         planned = _output(converted, source, output, overwrite)
         destination, opened = planned.destination, open_device(device)
         reader = TensorReader(converted, opened)
 
-        with suppress(_NoBetter), _running(opened), planned.staged() as staging:
-            measured = _measured(converted, source, opened)
-            weights = _original(converted, source, opened, trust_remote_code)
-            windows = text_sequences(weights, dataset, options, seed, None, opened.torch, trust_remote_code, progress)
-            advance = _counter(progress, len(windows.given) + len(windows.sampled) + _LEARNING * steps * batch_size)
-            training, held_back = Teacher(weights, windows, opened.torch, seed).lessons(advance)
-            judge = partial(_kl_as_loaded, weights.model, windows, held_back, batch_size, opened.torch)
-            before = after = judge(converted)
+        with suppress(_NoImprovement), _running(opened), planned.staged() as staging:
+            measured = _verify_input(converted, source, opened)
+            weights = _load_original(converted, source, opened, trust_remote_code)
+            sequences = text_sequences(weights, dataset, options, seed, None, opened.torch, trust_remote_code, progress)
+            total_work = len(sequences.given) + len(sequences.sampled) + _TRAINING_COST * steps * batch_size
+            advance = _counter(progress, total_work)
+            training, held_out = Teacher(weights, sequences, opened.torch, seed).targets(advance)
+            evaluate = partial(_kl_as_loaded, weights.model, sequences, held_out, batch_size, opened.torch)
+            before = after = evaluate(converted)
 
             student = Student(weights, reader, measured, train_weights)
-            taken, snapshot = train(
-                student, windows, training, held_back, schedule, opened.torch, lambda n: advance(_LEARNING * n)
+            best_step, snapshot = train(
+                student, sequences, training, held_out, schedule, opened.torch, lambda n: advance(_TRAINING_COST * n)
             )
             del student
             changes = acceptable_changes(reader, source, snapshot)
-            notes = list(_notes(windows, len(held_back), snapshot.keys() - changes.keys()))
+            notes = list(_notes(sequences, len(held_out), snapshot.keys() - changes.keys()))
             if changes:
-                about = vars(schedule) | windows.about() | {"steps_kept": taken}
+                about = vars(schedule) | sequences.about() | {"steps_kept": best_step}
                 results = rewrite(reader, changes, {t.name: t.error for t in measured.tensors}, about, staging)
-                after = judge(written := open_quantized(staging.path(Path() if destination.is_folder else SINGLE_FILE)))
+                written = open_quantized(staging.path(Path() if destination.is_folder else SINGLE_FILE))
+                after = evaluate(written)
             if not after < before:
-                raise _NoBetter
+                raise _NoImprovement
 
     better = after < before
     return TuneReport(
@@ -114,14 +115,14 @@ def tune(
         notes=notes,
         kl_before=before,
         kl_after=after,
-        held_back_tokens=predictions_in(held_back),
-        steps=taken,
+        held_back_tokens=count_positions(held_out),
+        steps=best_step,
         device=opened.described,
         seconds=time.perf_counter() - started,
     )
 
 
-def _opened(path: PathLike, original: PathLike) -> tuple[QuantizedCheckpoint, Checkpoint]:
+def _open_inputs(path: PathLike, original: PathLike) -> tuple[QuantizedCheckpoint, Checkpoint]:
     if was_pipeline(path := locate(path)):
         raise QConvertError(f"tune trains language models, and {path} is a pipeline.")
     try:
@@ -129,7 +130,7 @@ def _opened(path: PathLike, original: PathLike) -> tuple[QuantizedCheckpoint, Ch
     except NotQuantizedError as error:
         raise QConvertError(f"{error} The order is: OUT ORIGINAL.") from None
     if converted.third_party:
-        raise QConvertError(f"tune takes qconvert's own output, and {converted.layout.name} wrote {path}.")
+        raise QConvertError(f"tune only takes qconvert's own output, but {path} is from {converted.layout.name}.")
     converted.require_intact()
     return converted, open_source(original)
 
@@ -144,40 +145,39 @@ def _output(converted: QuantizedCheckpoint, source: Checkpoint, output: PathLike
     return Output(destination, inputs, names, sum(file.stat().st_size for file in files if file.exists()), overwrite)
 
 
-def _measured(converted: QuantizedCheckpoint, source: Checkpoint, device: Device) -> VerifyReport:
-    """Each tensor's error. One that is too large is a reason to tune, but any other problem rules it out."""
+def _verify_input(converted: QuantizedCheckpoint, source: Checkpoint, device: Device) -> VerifyReport:
+    """Verify the checkpoint, to get each tensor's error. A large error is allowed, but any other problem raises."""
     report = verify(converted.path, source.path, device=device.torch)
     for problem in report.problems:
         if problem.kind != "error":
-            raise QConvertError(f"{problem.message} `qconvert verify` lists all that is wrong.")
+            raise QConvertError(f"{problem.message} `qconvert verify` lists every problem.")
     return report
 
 
-def _original(converted: QuantizedCheckpoint, source: Checkpoint, device: Device, trust: bool) -> BlockwiseModel:
+def _load_original(
+    converted: QuantizedCheckpoint, source: Checkpoint, device: Device, trust_remote_code: bool
+) -> BlockwiseModel:
     if "model_type" not in (source.config or {}):
-        raise QConvertError(f"tune runs a model of transformers, and {source.path} has no {CONFIG} that names one.")
-    dtype = running_dtype(converted.entries.values(), device.torch)
-    model = build(source, torch.bfloat16 if dtype == torch.float16 else dtype, trust)  # gradients vanish in float16
+        raise QConvertError(f"tune needs a transformers model, but {source.path} has no {CONFIG} for one.")
+    dtype = compute_dtype(converted.entries.values(), device.torch)
+    dtype = torch.bfloat16 if dtype == torch.float16 else dtype  # gradients underflow in float16
+    model = build(source, dtype, trust_remote_code)
     if getattr(model, "main_input_name", None) != "input_ids":
-        raise QConvertError(f"tune trains on text, which {type(model).__name__} does not read.")
-    switch_caches_off(model)
+        raise QConvertError(f"tune trains on text, which {type(model).__name__} does not take.")
+    disable_kv_cache(model)
     return BlockwiseModel(model, source, converted.entries.values(), device, 0)
 
 
 def _kl_as_loaded(
-    like: Any,
-    windows: TokenSequences,
-    lessons: Sequence[TeacherLogits],
-    size: int,
-    device: torch.device,
+    template: Any, sequences: TokenSequences, targets: Sequence[TeacherLogits], batch_size: int, device: torch.device,
     converted: QuantizedCheckpoint,
-) -> float:
-    """From the files, through the loader and its kernels."""
+) -> float:  # fmt: skip
+    """The mean KL divergence of a checkpoint as a user would run it: loaded from its files, with quantized layers."""
     from qconvert.integrations.transformers_load import load_model
 
-    with transformers_errors(f"transformers cannot run {type(like).__name__} quantized on {device}"):
-        model = load_model(converted, type(like), like.config, dtype=like.dtype, device_map=device).eval()
-    return mean_kl(model, windows, lessons, size, device)
+    with transformers_errors(f"transformers cannot run {type(template).__name__} quantized on {device}"):
+        model = load_model(converted, type(template), template.config, dtype=template.dtype, device_map=device).eval()
+    return mean_kl(model, sequences, targets, batch_size, device)
 
 
 def _counter(progress: Progress | None, total: int) -> Callable[[int], None]:
@@ -193,9 +193,9 @@ def _counter(progress: Progress | None, total: int) -> Callable[[int], None]:
     return advance
 
 
-def _notes(windows: TokenSequences, held_back: int, unchanged: Collection[str]) -> Iterator[str]:
-    yield f"Of {windows.described()}, tune held {held_back} back."
-    yield from windows.notes
+def _notes(sequences: TokenSequences, held_out: int, unchanged: Collection[str]) -> Iterator[str]:
+    yield f"Used {sequences.described()}, of which {held_out} were held out."
+    yield from sequences.notes
     if unchanged:
         yield f"Training moved {format_names(unchanged)} too far from the original to verify, so they were left as is."
 

@@ -1,4 +1,4 @@
-"""The training loop. It is judged on held-back text as it goes, and gives the best state that it saw."""
+"""The training loop, which evaluates on held-out text at intervals and keeps the best state."""
 
 import math
 import random
@@ -12,49 +12,48 @@ from qconvert.calibration.sequences import TokenSequences
 from qconvert.planning.tuning import Schedule
 from qconvert.training.optimizers import Adam
 from qconvert.training.tuning.student import Snapshot, Student
-from qconvert.training.tuning.teacher import TeacherLogits, in_batches, mean_kl, predictions_in, total_kl
-from qconvert.training.tuning.trainable import REACH
+from qconvert.training.tuning.teacher import TeacherLogits, count_positions, in_batches, mean_kl, total_kl
+from qconvert.training.tuning.trainable import MAX_OFFSET
 
-_JUDGEMENTS = 8
+_EVALUATIONS = 8
 _BETAS, _EPSILON = (0.9, 0.99), 1e-14
 _LATENT_RATE = 0.1
-"""The weights' learning rate, over that of the scales. At 0.5 so many codes flip that it does harm."""
+"""The latent weights' learning rate relative to the scales'. At 0.5, so many codes flip that accuracy drops."""
 
 
 def train(
-    student: Student, windows: TokenSequences, training: Sequence[TeacherLogits], held_back:
-    Sequence[TeacherLogits], schedule: Schedule,
-    device: torch.device, advance: Callable[[int], None],
+    student: Student, sequences: TokenSequences, training: Sequence[TeacherLogits],
+    held_out: Sequence[TeacherLogits], schedule: Schedule, device: torch.device, advance: Callable[[int], None],
 ) -> tuple[int, Snapshot]:  # fmt: skip
-    """The best state, and the steps behind it. Those are 0 if none was better than the start."""
+    """Return the best step and its snapshot. The step is 0 if none improved on the start."""
 
-    def judged() -> float:
+    def evaluate() -> float:
         with torch.no_grad(), student.running() as model:
-            return mean_kl(model, windows, held_back, schedule.batch_size, device)
+            return mean_kl(model, sequences, held_out, schedule.batch_size, device)
 
     offsets = [offset.parameter for offset in student.offsets]
     optimizers = _optimizers(student, schedule.learning_rate)
-    rates = [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.rate_at) for optimizer in optimizers]
-    stops = {math.ceil(schedule.steps * (n + 1) / _JUDGEMENTS) for n in range(_JUDGEMENTS)}
-    with _fast_and_repeatable(device):
-        least, best = judged(), (0, Snapshot())
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.rate_at) for optimizer in optimizers]
+    eval_steps = {math.ceil(schedule.steps * (n + 1) / _EVALUATIONS) for n in range(_EVALUATIONS)}
+    with _fast_and_deterministic(device):
+        best_kl, best = evaluate(), (0, Snapshot())
         for step, batch in zip(range(1, schedule.steps + 1), _epochs(training, schedule), strict=False):
             with torch.enable_grad(), student.running() as model:
-                loss = total_kl(model, windows, batch, device) / predictions_in(batch)
+                loss = total_kl(model, sequences, batch, device) / count_positions(batch)
                 loss.backward()  # type: ignore[no-untyped-call]
-            for optimizer, rate in zip(optimizers, rates, strict=True):
+            for optimizer, rate in zip(optimizers, schedulers, strict=True):
                 optimizer.step()
                 optimizer.zero_grad()
                 rate.step()
             with torch.no_grad():
-                torch._foreach_clamp_min_(offsets, -REACH)
-                torch._foreach_clamp_max_(offsets, REACH)
+                torch._foreach_clamp_min_(offsets, -MAX_OFFSET)
+                torch._foreach_clamp_max_(offsets, MAX_OFFSET)
             advance(len(batch))
-            if step in stops:
-                if not math.isfinite(kl := judged()):
+            if step in eval_steps:
+                if not math.isfinite(kl := evaluate()):
                     break
-                if kl < least:
-                    least, best = kl, (step, student.snapshot())
+                if kl < best_kl:
+                    best_kl, best = kl, (step, student.snapshot())
     return best
 
 
@@ -70,23 +69,23 @@ def _optimizers(student: Student, rate: float) -> list[torch.optim.Optimizer]:
     return optimizers
 
 
-def _epochs(lessons: Sequence[TeacherLogits], schedule: Schedule) -> Iterator[list[TeacherLogits]]:
-    chance = random.Random(schedule.seed)
+def _epochs(targets: Sequence[TeacherLogits], schedule: Schedule) -> Iterator[list[TeacherLogits]]:
+    rng = random.Random(schedule.seed)
     while True:
-        batches = list(in_batches(chance.sample(lessons, len(lessons)), schedule.batch_size))
-        yield from chance.sample(batches, len(batches))
+        batches = list(in_batches(rng.sample(targets, len(targets)), schedule.batch_size))
+        yield from rng.sample(batches, len(batches))
 
 
 @contextmanager
-def _fast_and_repeatable(device: torch.device) -> Iterator[None]:
-    """On a GPU: float32 products on the tensor cores, and the attention whose gradient sums in a fixed order."""
+def _fast_and_deterministic(device: torch.device) -> Iterator[None]:
+    """On a GPU, use TF32 matmuls and the attention backend whose backward pass is deterministic."""
     if device.type != "cuda":
         yield
         return
-    products = torch.backends.cuda.matmul
-    before, products.fp32_precision = products.fp32_precision, "tf32"
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
-        products.fp32_precision = before
+        matmul.fp32_precision = before

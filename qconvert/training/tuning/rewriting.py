@@ -1,4 +1,4 @@
-"""Writing a converted checkpoint again, with new values for some of its tensors."""
+"""Writes a copy of a quantized checkpoint with new values for some of its tensors."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -25,12 +25,13 @@ from qconvert.weights.measure import decoded_matrix, measure, nearly_equal
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.views import to_matrix
 
+_FileLayout = tuple[Path, bytes, dict[str, TensorLocation]]
 Change = tuple[dict[str, Tensor], ErrorMetrics | None]
-"""New parts, and the error that they have."""
+"""A tensor's new stored parts, and its error against the original."""
 
 
 def side_files(converted: QuantizedCheckpoint) -> list[str]:
-    """Those that were added after the conversion too."""
+    """The checkpoint's files other than weights, including any that were added after quantization."""
     if not converted.path.is_dir():
         return []
     listed = converted.manifest_json["side_files"] if converted.manifest_json else ()
@@ -41,8 +42,9 @@ def side_files(converted: QuantizedCheckpoint) -> list[str]:
 
 
 def acceptable_changes(reader: TensorReader, source: Checkpoint, snapshot: Snapshot) -> dict[str, Change]:
-    """Leaves out what `verify` would fail, or the layout cannot hold. Such a tensor stays as it was."""
+    """Encode the trained tensors, omitting any that would fail `verify` or that the layout cannot store."""
     converted, device = reader.converted, reader.device
+    codec = TARGETS[converted.layout.name].codec
     changes: dict[str, Change] = {}
     for name, trained in snapshot.items():
         entry, (original, _) = converted.entries[name], device.load(source.tensors[name])
@@ -57,10 +59,7 @@ def acceptable_changes(reader: TensorReader, source: Checkpoint, snapshot: Snaps
             found = measure(to_matrix(original, entry.view), decoded, trained, fold, CALIBRATED, kernels)
             if found.acceptable:
                 with suppress(QConvertError):
-                    changes[name] = (
-                        TARGETS[converted.layout.name].codec.write_with_low_rank(trained, kernels),
-                        found.error,
-                    )
+                    changes[name] = codec.write_with_low_rank(trained, kernels), found.error
     return changes
 
 
@@ -71,12 +70,14 @@ def rewrite(
     about: Json,
     staging: Staging,
 ) -> list[TensorResult]:
-    """`errors` are those of the tensors as they were, and `about` says how the others were tuned."""
+    """`errors` holds each tensor's error before tuning, and `about` the tuning settings for the manifest."""
     converted = reader.converted
     old = [Manifest.from_header(header) for header in converted.headers]
-    entries = [_marked(entry) if name in changes else entry for name, entry in converted.entries.items()]
+    entries = [_mark_tuned(entry) if name in changes else entry for name, entry in converted.entries.items()]
     manifest = replace(old[0], entries=entries, folds=converted.vectors)
-    targets = {name: place for _, _, places in _files(converted, manifest) for name, place in places.items()}
+    targets = {
+        name: location for _, _, locations in _files(converted, manifest) for name, location in locations.items()
+    }
 
     results = []
     for entry in entries:
@@ -97,7 +98,7 @@ def rewrite(
         staging.write(file, header)
     earlier = converted.manifest_json or {}
     tunings = earlier.get("tuning")
-    facts = {
+    fields = {
         "recipe": earlier.get("recipe", {}),
         **({"calibration": earlier["calibration"]} if "calibration" in earlier else {}),
         "tuning": [*(tunings if isinstance(tunings, list) else ()), about],
@@ -105,22 +106,18 @@ def rewrite(
     }
     copied = {name: staging.copy_file(converted.path / name, Path(name)) for name in side_files(converted)}
     measurements = {result.entry.name: result.measurements() for result in results}
-    staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(facts, copied, measurements))
+    staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(fields, copied, measurements))
     return results
 
 
-def _marked(entry: ManifestEntry) -> ManifestEntry:
+def _mark_tuned(entry: ManifestEntry) -> ManifestEntry:
     return replace(entry, tuned=True, rounding=CALIBRATED if entry.qspec else entry.rounding)
 
 
-def _files(
-    converted: QuantizedCheckpoint, manifest: Manifest
-) -> Iterator[tuple[Path, bytes, dict[str, TensorLocation]]]:
-    """Each weights file, with its opening bytes and the places of its tensors."""
+def _files(converted: QuantizedCheckpoint, manifest: Manifest) -> Iterator[_FileLayout]:
+    """Each weights file, with its header bytes and the locations of its tensors."""
 
-    def laid_out(
-        name: str, header: Header, metadata: Mapping[str, str]
-    ) -> tuple[Path, bytes, dict[str, TensorLocation]]:
+    def laid_out(name: str, header: Header, metadata: Mapping[str, str]) -> _FileLayout:
         return Path(name), *build_header(Path(name), header.tensors.values(), metadata)
 
     names = manifest.shards or [str(SINGLE_FILE)]

@@ -1,4 +1,4 @@
-"""The converted model as one that learns. Its weights stay quantized, and are decoded as it runs."""
+"""The trainable quantized model. Its weights stay quantized, and are dequantized in the forward pass."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,20 +17,20 @@ from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Report
 from qconvert.runtime.device import total_memory
 from qconvert.targets import TARGETS
-from qconvert.training.tuning.teacher import wrapped
+from qconvert.training.tuning.teacher import wrap_forward
 from qconvert.training.tuning.trainable import Offset, TrainedWeight
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.views import from_matrix, to_matrix
 
 Snapshot = dict[str, QuantizedWeight | Tensor]
-"""The trained tensors as they would be stored, by their source's names."""
+"""The trained tensors as they would be stored, by source tensor name."""
 
-_SMALL_SHARE = 1 / 64
-"""Of the device's memory. A larger model decodes each block anew for the backward pass, and keeps only its input."""
+_CHECKPOINTING_FRACTION = 1 / 64
+"""A model larger than this fraction of device memory uses gradient checkpointing on each block."""
 
 
 class Student:
-    """Takes over the model that `weights` filled with the original's."""
+    """Reuses the teacher's model, replacing its tensors with those of the quantized checkpoint."""
 
     def __init__(self, weights: BlockwiseModel, reader: TensorReader, measured: Report, train_weights: bool) -> None:
         self.model, self._reader, self._weights = weights.model, reader, weights
@@ -48,7 +48,7 @@ class Student:
                     self._trained[entry.name] = Offset.of_norm(kept, overall)
             if any(entry.name in self._trained for entry in binding.source.entries):
                 self._bindings.append(binding)
-                _vacate(binding, reader.device.torch)
+                _unload(binding, reader.device.torch)
             else:
                 install(binding, self._tensor(binding))
         self.matrices = [tensor for tensor in self._trained.values() if isinstance(tensor, TrainedWeight)]
@@ -68,13 +68,13 @@ class Student:
         return TrainedWeight(weight, error, source, device.kernels, shared)
 
     def _tensor(self, binding: Binding) -> Tensor:
-        def one(entry: ManifestEntry) -> Tensor:
+        def read(entry: ManifestEntry) -> Tensor:
             if (trained := self._trained.get(entry.name)) is None:
                 return self._kept(entry).to(binding.slot.dtype)
             value = trained.value().to(binding.slot.dtype)
             return from_matrix(value, entry) if entry.qspec else value
 
-        return binding.source.assemble([[one(entry) for entry in band] for band in binding.source.bands]).contiguous()
+        return binding.source.build(read).contiguous()
 
     @contextmanager
     def _decoded(self, bindings: Iterable[Binding]) -> Iterator[None]:
@@ -84,7 +84,7 @@ class Student:
             yield
         finally:
             for binding in bindings:
-                _vacate(binding, self._reader.device.torch)
+                _unload(binding, self._reader.device.torch)
 
     def _run_block(self, bindings: list[Binding], forward: Callable[[], Any]) -> Any:
         def decoding() -> Any:
@@ -95,17 +95,17 @@ class Student:
 
     @contextmanager
     def running(self) -> Iterator[nn.Module]:
-        """The model under today's parameters, for one backward pass."""
-        small = self._weights.nbytes < _SMALL_SHARE * total_memory(self._reader.device.torch)
-        homes = {} if small else {inner: block for block in self._weights.blocks for inner in block.modules()}
+        """The model with the current parameter values, valid for one forward and backward pass."""
+        small = self._weights.nbytes < _CHECKPOINTING_FRACTION * total_memory(self._reader.device.torch)
+        block_of = {} if small else {inner: block for block in self._weights.blocks for inner in block.modules()}
         groups: dict[nn.Module | None, list[Binding]] = {}
         for binding in self._bindings:
-            blocks = {homes.get(slot.module) for slot in (binding.slot, *binding.tied)}
+            blocks = {block_of.get(slot.module) for slot in (binding.slot, *binding.tied)}
             groups.setdefault(blocks.pop() if len(blocks) == 1 else None, []).append(binding)
         with ExitStack() as stack:
             for block, bindings in groups.items():
                 around = partial(self._run_block, bindings)
-                stack.enter_context(self._decoded(bindings) if block is None else wrapped(block, around))
+                stack.enter_context(self._decoded(bindings) if block is None else wrap_forward(block, around))
             yield self.model
 
     def snapshot(self) -> Snapshot:
@@ -114,7 +114,7 @@ class Student:
         return trained | {copy: trained[name] for name, copy in self._copies()}
 
     def _copies(self) -> Iterator[tuple[str, str]]:
-        """A tied matrix may be stored under both of its names. The model reads one, and they must stay equal."""
+        """(trained name, other name) for each tied matrix that is stored twice. The two copies must stay equal."""
         tied = [entry for binding in self._bindings if binding.tied for entry in binding.source.entries if entry.qspec]
         for other in self._reader.converted.entries.values():
             if other.name not in self._trained:
@@ -126,8 +126,8 @@ def _is_trainable(norm: Tensor) -> bool:
     return norm.is_floating_point() and norm.element_size() > 1 and bool(norm.isfinite().all())
 
 
-def _vacate(binding: Binding, device: torch.device) -> None:
-    """Takes no memory. A model that reads the tensor from outside its block gets NaN, and not a wrong result."""
+def _unload(binding: Binding, device: torch.device) -> None:
+    """Free the tensor. A model that reads it from outside its block gets NaN, not a silently wrong result."""
     install(binding, _nan(binding.slot.dtype, device).expand(binding.slot.shape))
 
 

@@ -1,4 +1,4 @@
-"""The original's predictions, worked out once. It then leaves the device to the student."""
+"""The original model's predictions, computed once up front so that the student has the device to itself."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -16,106 +16,106 @@ from qconvert.errors import QConvertError
 from qconvert.runtime.device import total_memory
 from qconvert.schemes.scheme import ceil_div
 
-_TRAINING_TOKENS, _JUDGING_TOKENS = 256, 2048
-"""How many of the vocabulary are kept for each prediction."""
-_HELD_BACK_EVERY, _MOST_HELD_BACK = 16, 16
-_AT_ONCE = 2048
+_TRAINING_TOKENS, _EVAL_TOKENS = 256, 2048
+"""How many vocabulary entries are stored per position, for training and for evaluation."""
+_HELD_OUT_EVERY, _MAX_HELD_OUT = 16, 16
+_TOKENS_PER_BATCH = 2048
 _MASKED_SHARE = 0.15
 
 
 @dataclass(frozen=True)
 class TeacherLogits:
-    """One window. It waits in the CPU's memory."""
+    """The teacher's sparse predictions for one sequence of `ids` [length], held in CPU memory."""
 
     ids: Tensor
     tokens: Tensor
-    shares: Tensor
-    """Of `tokens`, in each prediction. On average they are very nearly the original's probabilities."""
+    probs: Tensor
+    """The probabilities of `tokens`, both [positions, k]. Their expectation is very nearly the full distribution."""
     entropy: float
-    """Summed over the predictions, and estimated from the same tokens."""
+    """The teacher's entropy in nats, summed over positions and estimated from the same tokens."""
 
 
-def logits_of(model: nn.Module, windows: TokenSequences, ids: Tensor) -> Tensor:
-    logits = getattr(Call(model, (), windows.inputs(ids))(), "logits", None)
+def logits_of(model: nn.Module, sequences: TokenSequences, ids: Tensor) -> Tensor:
+    logits = getattr(Call(model, (), sequences.inputs(ids))(), "logits", None)
     if not isinstance(logits, Tensor):
-        raise QConvertError(f"tune compares logits, and {type(model).__name__} gives none.")
+        raise QConvertError(f"tune compares logits, but {type(model).__name__} returns none.")
     return logits
 
 
 def total_kl(
-    model: nn.Module, windows: TokenSequences, lessons: Sequence[TeacherLogits], device: torch.device
+    model: nn.Module, sequences: TokenSequences, targets: Sequence[TeacherLogits], device: torch.device
 ) -> Tensor:
-    """KL(original ‖ model), summed over the predictions."""
-    ids, tokens, shares = (
-        torch.stack([getattr(lesson, key) for lesson in lessons]).to(device, non_blocking=True)
-        for key in ("ids", "tokens", "shares")
+    """KL(original ‖ model), summed over positions."""
+    ids, tokens, probs = (
+        torch.stack([getattr(target, key) for target in targets]).to(device, non_blocking=True)
+        for key in ("ids", "tokens", "probs")
     )
-    scores = logits_of(model, windows, ids).log_softmax(dim=-1, dtype=torch.float32).gather(-1, tokens.long())
-    return -(shares * scores.where(shares > 0, 0)).sum() - sum(lesson.entropy for lesson in lessons)
+    log_probs = logits_of(model, sequences, ids).log_softmax(dim=-1, dtype=torch.float32).gather(-1, tokens.long())
+    return -(probs * log_probs.where(probs > 0, 0)).sum() - sum(target.entropy for target in targets)
 
 
-def predictions_in(lessons: Sequence[TeacherLogits]) -> int:
-    return sum(lesson.tokens[..., 0].numel() for lesson in lessons)
+def count_positions(targets: Sequence[TeacherLogits]) -> int:
+    return sum(target.tokens[..., 0].numel() for target in targets)
 
 
 def mean_kl(
-    model: nn.Module, windows: TokenSequences, lessons: Sequence[TeacherLogits], size: int, device: torch.device
+    model: nn.Module, sequences: TokenSequences, targets: Sequence[TeacherLogits], batch_size: int, device: torch.device
 ) -> float:
     with torch.no_grad():
-        sums = [total_kl(model, windows, batch, device) for batch in in_batches(lessons, size)]
-    return torch.stack(sums).double().sum().item() / predictions_in(lessons)
+        sums = [total_kl(model, sequences, batch, device) for batch in in_batches(targets, batch_size)]
+    return torch.stack(sums).double().sum().item() / count_positions(targets)
 
 
-def in_batches(lessons: Sequence[TeacherLogits], size: int) -> Iterator[list[TeacherLogits]]:
-    """A short text gives shorter windows than sampling does, and a batch has one length."""
-    for length in sorted({len(lesson.ids) for lesson in lessons}):
-        alike = [lesson for lesson in lessons if len(lesson.ids) == length]
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+def in_batches(targets: Sequence[TeacherLogits], size: int) -> Iterator[list[TeacherLogits]]:
+    """Batches of equal-length sequences. A short text gives shorter sequences than sampling does."""
+    for length in sorted({len(target.ids) for target in targets}):
+        same_length = [target for target in targets if len(target.ids) == length]
+        yield from (same_length[start : start + size] for start in range(0, len(same_length), size))
 
 
-def sketch(scores: Tensor, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Tokens and their shares, from log-probabilities, by priority sampling.
+def sparsify(log_probs: Tensor, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Reduce log-probabilities [positions, vocabulary] to `size` tokens and probabilities, by priority sampling.
 
-    The likeliest tokens alone would teach nothing about the rest. Here a likely one keeps its probability, and the
-    unlikely ones that are drawn stand in, equally, for all others.
+    Plain top-k would give no signal about the tail. Here likely tokens keep their probability, and the unlikely ones
+    that are drawn share the remaining mass equally.
     """
-    chances = scores.exp()
-    if size >= scores.shape[-1]:
-        return torch.arange(scores.shape[-1], device=scores.device).expand(scores.shape), chances
-    luck = torch.rand(scores.shape, device=scores.device, generator=generator).neg_().add_(1)
-    priorities, tokens = (chances / luck).topk(size + 1)
-    chances = chances.gather(-1, tokens := tokens[..., :-1])
-    drawn = chances < priorities[..., -1:]
-    rest = (1 - chances.where(~drawn, 0).sum(dim=-1, keepdim=True)).clamp_(min=0)
-    return tokens, torch.where(drawn, rest / drawn.sum(dim=-1, keepdim=True), chances)
+    probs = log_probs.exp()
+    if size >= log_probs.shape[-1]:
+        return torch.arange(log_probs.shape[-1], device=log_probs.device).expand(log_probs.shape), probs
+    uniform = torch.rand(log_probs.shape, device=log_probs.device, generator=generator).neg_().add_(1)
+    priorities, tokens = (probs / uniform).topk(size + 1)
+    probs = probs.gather(-1, tokens := tokens[..., :-1])
+    drawn = probs < priorities[..., -1:]
+    rest = (1 - probs.where(~drawn, 0).sum(dim=-1, keepdim=True)).clamp_(min=0)
+    return tokens, torch.where(drawn, rest / drawn.sum(dim=-1, keepdim=True), probs)
 
 
 class Teacher:
-    def __init__(self, weights: BlockwiseModel, windows: TokenSequences, device: torch.device, seed: int) -> None:
-        self._weights, self._windows, self._device = weights, windows, device
+    def __init__(self, weights: BlockwiseModel, sequences: TokenSequences, device: torch.device, seed: int) -> None:
+        self._weights, self._sequences, self._device = weights, sequences, device
         self._generator = torch.Generator(device).manual_seed(seed)
 
-    def lessons(self, advance: Callable[[int], None]) -> tuple[list[TeacherLogits], list[TeacherLogits]]:
-        """Those to train on, and those to hold back: some of each kind of text, spread over it."""
+    def targets(self, advance: Callable[[int], None]) -> tuple[list[TeacherLogits], list[TeacherLogits]]:
+        """The training set and the held-out set. The latter is spread evenly over both the given and sampled text."""
         training: list[TeacherLogits] = []
-        held_back: list[TeacherLogits] = []
-        with self._present():
-            for kind in (self._windows.given, self._windows.sampled):
-                count = min(ceil_div(len(kind) - 1, _HELD_BACK_EVERY), _MOST_HELD_BACK)
-                held = torch.zeros(len(kind), dtype=torch.bool)
-                held[(2 * torch.arange(count) + 1) * len(kind) // max(1, 2 * count)] = True
-                training += self._taught(kind[~held], _TRAINING_TOKENS, advance)
-                held_back += self._taught(kind[held], _JUDGING_TOKENS, advance)
-        if not held_back:
+        held_out: list[TeacherLogits] = []
+        with self._loaded():
+            for subset in (self._sequences.given, self._sequences.sampled):
+                count = min(ceil_div(len(subset) - 1, _HELD_OUT_EVERY), _MAX_HELD_OUT)
+                held = torch.zeros(len(subset), dtype=torch.bool)
+                held[(2 * torch.arange(count) + 1) * len(subset) // max(1, 2 * count)] = True
+                training += self._predict(subset[~held], _TRAINING_TOKENS, advance)
+                held_out += self._predict(subset[held], _EVAL_TOKENS, advance)
+        if not held_out:
             raise QConvertError(
-                "There is too little text to hold some back. Give more, or more or shorter windows, with "
+                "There is too little text for a held-out set. Give more text, or use more or shorter sequences with "
                 "--calibration-windows and --calibration-length."
             )
-        return training, held_back
+        return training, held_out
 
     @contextmanager
-    def _present(self) -> Iterator[None]:
-        """With all its weights on the device if they fit well, and else with each block's as it runs."""
+    def _loaded(self) -> Iterator[None]:
+        """Load the whole model if it fits comfortably on the device, and otherwise each block as it runs."""
         weights = self._weights
         with ExitStack() as stack:
             if weights.nbytes < 0.6 * total_memory(self._device):
@@ -125,23 +125,23 @@ class Teacher:
                 holders = {slot.module for binding in weights.bindings for slot in (binding.slot, *binding.tied)}
                 leaves = [module for module in holders - inside if next(module.children(), None) is None]
                 for module in (*weights.blocks, *leaves):
-                    stack.enter_context(wrapped(module, partial(_within, partial(weights.materialized, module))))
+                    stack.enter_context(wrap_forward(module, partial(_within, partial(weights.materialized, module))))
             yield
 
-    def _taught(self, windows: Tensor, size: int, advance: Callable[[int], None]) -> Iterator[TeacherLogits]:
-        for ids in batched(windows.to(self._device), _AT_ONCE):
-            if (mask := self._windows.mask) is not None:
-                hidden = torch.rand(ids.shape, device=self._device, generator=self._generator) < _MASKED_SHARE
-                ids = ids.masked_fill(hidden, mask)
+    def _predict(self, sequences: Tensor, size: int, advance: Callable[[int], None]) -> Iterator[TeacherLogits]:
+        for ids in batched(sequences.to(self._device), _TOKENS_PER_BATCH):
+            if (mask := self._sequences.mask) is not None:
+                masked = torch.rand(ids.shape, device=self._device, generator=self._generator) < _MASKED_SHARE
+                ids = ids.masked_fill(masked, mask)
             with torch.no_grad():
-                logits = logits_of(self._weights.model, self._windows, ids)
-            for window, predicted in zip(ids, logits, strict=True):
-                scores = predicted.log_softmax(dim=-1, dtype=torch.float32)
-                if scores.isnan().any():
-                    raise QConvertError("The original's own predictions are NaN, so there is nothing to learn from.")
-                tokens, shares = sketch(scores, size, self._generator)
-                entropy = -(shares * scores.gather(-1, tokens).where(shares > 0, 0)).sum().item()
-                yield TeacherLogits(window.cpu(), tokens.int().cpu(), shares.cpu(), entropy)
+                logits = logits_of(self._weights.model, self._sequences, ids)
+            for sequence, predicted in zip(ids, logits, strict=True):
+                log_probs = predicted.log_softmax(dim=-1, dtype=torch.float32)
+                if log_probs.isnan().any():
+                    raise QConvertError("The original model's predictions are NaN, so it cannot be distilled.")
+                tokens, probs = sparsify(log_probs, size, self._generator)
+                entropy = -(probs * log_probs.gather(-1, tokens).where(probs > 0, 0)).sum().item()
+                yield TeacherLogits(sequence.cpu(), tokens.int().cpu(), probs.cpu(), entropy)
             advance(len(ids))
 
 
@@ -151,8 +151,8 @@ def _within(context: Callable[[], AbstractContextManager[object]], forward: Call
 
 
 @contextmanager
-def wrapped(module: nn.Module, around: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    """Each call of the module is handed to `around`, which makes it."""
+def wrap_forward(module: nn.Module, around: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Route each call of the module through `around`, which receives the call as a function of no arguments."""
     forward = module.forward
     vars(module)["forward"] = lambda *arguments, **keywords: around(partial(forward, *arguments, **keywords))
     try:

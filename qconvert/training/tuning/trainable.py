@@ -1,7 +1,7 @@
-"""Stored tensors as functions of parameters.
+"""Trainable parametrizations of the stored tensors.
 
-A parameter counts in units of what rounding cost the tensor: at 1, it moves the tensor about as far. So one learning
-rate suits every scheme, model and kind of parameter.
+Each parameter is an offset in units of the tensor's quantization error: a value of 1 changes the tensor about as much
+as quantization did. So one learning rate suits every scheme, model and kind of parameter.
 """
 
 import math
@@ -17,13 +17,13 @@ from qconvert.methods.rounding import scales_under
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
 
-REACH = 2.5
-"""The most units that a parameter may move. With the next two, scales keep their signs and norms still verify."""
-_LARGEST_UNIT, _LARGEST_NORM_UNIT = 0.3, 0.15
+MAX_OFFSET = 2.5
+"""The limit on an offset, in units. With the unit limits below, scales keep their signs and norms pass `verify`."""
+_MAX_UNIT, _MAX_NORM_UNIT = 0.3, 0.15
 
 
 class Offset:
-    """A tensor near `start`."""
+    """The tensor `start + parameter * unit`, where `parameter` is trained from zero."""
 
     def __init__(self, start: Tensor, unit: Tensor) -> None:
         self._start, self._unit, self._dtype = start.float(), unit, start.dtype
@@ -31,13 +31,13 @@ class Offset:
 
     @classmethod
     def relative(cls, start: Tensor, error: float) -> "Offset":
-        return cls(start, start.float().abs() * min(error, _LARGEST_UNIT))
+        return cls(start, start.float().abs() * min(error, _MAX_UNIT))
 
     @classmethod
     def of_norm(cls, start: Tensor, error: float) -> "Offset":
-        """Entries near zero may move too: some norms multiply by 1 + w."""
+        """The unit has a floor, so that elements near zero can move too: some norms multiply by 1 + w."""
         size = start.float().abs()
-        return cls(start, (size + size.mean() / 4) * min(error, _LARGEST_NORM_UNIT))
+        return cls(start, (size + size.mean() / 4) * min(error, _MAX_NORM_UNIT))
 
     def value(self) -> Tensor:
         return torch.addcmul(self._start, self.parameter, self._unit)
@@ -47,12 +47,12 @@ class Offset:
 
 
 class TrainedWeight:
-    """A quantized matrix whose scales, column scales and low-rank pair learn. Given its `source`, so do its codes."""
+    """A quantized matrix with trainable scales, column scales and low-rank factors. `source` also trains the codes."""
 
     def __init__(
         self, weight: QuantizedWeight, error: float, source: Tensor | None, kernels: Kernels, shared: bool = False
     ) -> None:
-        """A scale for the whole tensor stays as it is if it is `shared` with others."""
+        """`shared` freezes a per-tensor scale that fused layers have in common."""
         self._weight, self._kernels, scheme = weight, kernels, weight.scheme
         scales = weight.scales(kernels)
         self._ones = scales.new_ones(scales.shape)
@@ -61,44 +61,44 @@ class TrainedWeight:
         self._scale = Offset.relative(scales, 0.0 if fixed else error)
         self._extras = {key: Offset.relative(tensor, error) for key, tensor in weight.transform.tensors().items()}
         if weight.up is not None and weight.down is not None:
-            lost = error * self._scaled(self._numbers(weight.codes), scales).norm()
+            error_norm = error * self._scaled(self._grid_values(weight.codes), scales).norm()
             for key, factor, other, side in (("up", weight.up, weight.down, 0), ("down", weight.down, weight.up, 1)):
-                unit = lost / (other.float().norm() * math.sqrt(weight.shape[side]))
+                unit = error_norm / (other.float().norm() * math.sqrt(weight.shape[side]))
                 self._extras[key] = Offset(factor, unit.nan_to_num(0, 0))
         self.offsets = [self._scale, *self._extras.values()]
 
         self.latent, self.latent_unit = None, 0.0
         if source is not None:
-            numbers = self._numbers(weight.codes)
-            self.latent = self._unrounded(source, scales, numbers).requires_grad_()
-            self.latent_unit = error * numbers.square().mean().sqrt().item()
+            values = self._grid_values(weight.codes)
+            self.latent = self._initial_latent(source, scales, values).requires_grad_()
+            self.latent_unit = error * values.square().mean().sqrt().item()
 
-    def _numbers(self, codes: Tensor) -> Tensor:
-        """The core, before its scales."""
+    def _grid_values(self, codes: Tensor) -> Tensor:
+        """The codes' grid values [out, in], minus the zero point and before scaling."""
         weight = self._weight
         return self._kernels.dequantize(codes, weight.shape[1], weight.scheme, self._ones, self._zero, torch.float32)
 
-    def _codes(self, numbers: Tensor) -> Tensor:
-        return self._kernels.encode(numbers.detach(), self._weight.scheme, self._ones, self._zero)
+    def _codes(self, values: Tensor) -> Tensor:
+        return self._kernels.encode(values.detach(), self._weight.scheme, self._ones, self._zero)
 
-    def _unrounded(self, source: Tensor, scales: Tensor, numbers: Tensor) -> Tensor:
-        """The source in the grid's numbers, wherever that rounds to the stored code. Training starts at the file."""
+    def _initial_latent(self, source: Tensor, scales: Tensor, values: Tensor) -> Tensor:
+        """The source in grid units wherever that rounds to the stored code, and the code's value elsewhere."""
         weight = self._weight
         matrix = weight.transform.apply(source.float())
         if weight.up is not None and weight.down is not None:
             matrix = torch.addmm(matrix, weight.up.float(), weight.down.float(), alpha=-1)
         wanted = matrix * broadcast_blocks(reference.safe_reciprocal(scales), weight.scheme, weight.shape)
-        return torch.where(self._numbers(self._codes(wanted)) == numbers, wanted, numbers)
+        return torch.where(self._grid_values(self._codes(wanted)) == values, wanted, values)
 
-    def _scaled(self, numbers: Tensor, scales: Tensor) -> Tensor:
+    def _scaled(self, values: Tensor, scales: Tensor) -> Tensor:
         (rows, columns), (height, width) = self._weight.shape, self._weight.scheme.block_for(self._weight.shape)
         if ragged := rows % height or columns % width:
-            numbers = torch.nn.functional.pad(numbers, (0, -columns % width, 0, -rows % height))
-        core = (numbers.view(len(scales), height, -1, width) * scales[:, None, :, None]).view(numbers.shape)
-        return core[:rows, :columns].contiguous() if ragged else core
+            values = torch.nn.functional.pad(values, (0, -columns % width, 0, -rows % height))
+        scaled = (values.view(len(scales), height, -1, width) * scales[:, None, :, None]).view(values.shape)
+        return scaled[:rows, :columns].contiguous() if ragged else scaled
 
     def _stored_scale(self, scales: Tensor) -> Tensor | QuantizedWeight:
-        """Scales of scales stay as they are: layers that a runtime fuses must share them."""
+        """Second-level scales are not trained, because layers that a runtime fuses must share them."""
         storage, old = self._weight.scheme.scale, self._weight.scale
         if not isinstance(storage, Scheme):
             return stored_scale(reference.round_scale(scales, storage), storage)
@@ -106,16 +106,16 @@ class TrainedWeight:
         return scales_under(old.scales(self._kernels), scales, storage, self._kernels)
 
     def value(self) -> Tensor:
-        """What `stored` decodes to. Gradients pass straight through each rounding."""
+        """The dequantized value of `stored()`, with straight-through gradients for each rounding."""
         scales = self._scale.value()
-        if isinstance(self._weight.scale, QuantizedWeight):  # coarse enough to matter, unlike a float's rounding
+        if isinstance(self._weight.scale, QuantizedWeight):  # quantized scales are coarse enough to simulate
             rounded = replace(self._weight, scale=self._stored_scale(scales.detach())).scales(self._kernels)
             scales = _StraightThrough.apply(scales, rounded)  # type: ignore[no-untyped-call]
         if self.latent is None:
-            numbers = self._numbers(self._weight.codes)
+            values = self._grid_values(self._weight.codes)
         else:
-            numbers = _StraightThrough.apply(self.latent, self._numbers(self._codes(self.latent)))  # type: ignore[no-untyped-call]
-        return self._with_extras(Offset.value).around(self._scaled(numbers, scales))
+            values = _StraightThrough.apply(self.latent, self._grid_values(self._codes(self.latent)))  # type: ignore[no-untyped-call]
+        return self._with_extras(Offset.value).around(self._scaled(values, scales))
 
     def _with_extras(self, read: Callable[[Offset], Tensor]) -> QuantizedWeight:
         """The weight with its trained transform and low-rank factors."""
