@@ -19,6 +19,7 @@ from qconvert.readers.tensors import TensorReader
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = Path(os.environ.get("QCONVERT_RUNTIMES_VENV", ROOT / ".venv-runtimes")).absolute()
+_NOT_INHERITED = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "TRITON_INTERPRET")
 
 
 class Runtime:

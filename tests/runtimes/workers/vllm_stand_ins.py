@@ -24,7 +24,8 @@ if torch.version.cuda is None:
         _TORCHVISION.define(f"{_name}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 
 _KERNEL_CHOOSERS = tuple(
-    f"vllm.model_executor.{package}" for package in ("kernels.linear", "layers.quantization", "layers.fused_moe")
+    f"vllm.model_executor.{package}"
+    for package in ("kernels.linear", "layers.quantization", "layers.fused_moe.oracle", "layers.fused_moe.experts")
 )
 
 
