@@ -18,13 +18,20 @@ def sampling_batch_size(weights: BlockwiseModel, device: torch.device, length: i
     """How many sequences' KV caches fit beside the model. Uses total memory, not free, to be reproducible."""
     model: Any = weights.model
     config = model.config.get_text_config()
-    layers, width = (getattr(config, key, 1) or 1 for key in ("num_hidden_layers", "hidden_size"))
-    heads = getattr(config, "num_attention_heads", 1) or 1
-    kv_heads = getattr(config, "num_key_value_heads", heads) or heads
-    kv_width = kv_heads * (getattr(config, "head_dim", 0) or width / heads)
-    cache = 3 * layers * kv_width * length * model.dtype.itemsize  # keys, values, and room for both to grow
+    if getattr(config, "is_heterogeneous", False):  # as in Gemma 4, whose head size depends on the layer
+        kv_width = sum(map(_kv_width, config.per_layer_config))
+    else:
+        kv_width = _kv_width(config) * (getattr(config, "num_hidden_layers", 1) or 1)
+    cache = 3 * kv_width * length * model.dtype.itemsize  # keys, values, and room for both to grow
     memory = total_memory(device) if limit is None else min(limit, total_memory(device))
     return min(int((memory * _USABLE_MEMORY_FRACTION - weights.nbytes) // cache), _MAX_BATCH_SIZE)
+
+
+def _kv_width(config: Any) -> float:
+    """The number of keys, and of values, that one layer caches for each token."""
+    width, heads = (getattr(config, key, 1) or 1 for key in ("hidden_size", "num_attention_heads"))
+    kv_heads = getattr(config, "num_key_value_heads", heads) or heads
+    return float(kv_heads * (getattr(config, "head_dim", 0) or width / heads))
 
 
 def sample(
