@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 import random
 import sysconfig
 import tempfile
@@ -63,6 +64,10 @@ CALIBRATED: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] 
     ),
     "--hadamard --method gptq": ({"hadamard": True, "method": "gptq"}, (4.2, 0.026, 0.055)),
     "-s int3 --hadamard --method gptq": ({"scheme": "int3", "hadamard": True, "method": "gptq"}, (3.35, 0.130, 0.30)),
+    "--layout compressed-tensors --activations int8 --method gptq": (
+        {"layout": "compressed-tensors", "activations": "int8", "method": "gptq"},
+        (8.1, 0.030, math.inf),
+    ),
     "--method search": ({}, None),
     "-s int4 --rank 32 --method search": ({"scheme": "int4", "rank": 32}, None),
     "--target-bits 3.7 --method search": ({"target_bits": 3.7}, None),

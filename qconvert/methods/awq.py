@@ -1,4 +1,4 @@
-"""Activation-aware column scales (AWQ): columns with large inputs are scaled up before rounding.
+"""Activation-aware column scales (AWQ and SmoothQuant): columns with large inputs are scaled up before rounding.
 
 As in `balance`, a matrix is divided by its scales.
 """
@@ -20,6 +20,7 @@ _SAMPLED_ROWS = 256
 _MAX_TRIALS = 8
 """The search evaluates only this many matrices or experts: those that saw the most tokens."""
 _MAX_SCALE = 16.0
+_MAX_SMOOTHING_SCALE = 64.0
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,37 @@ def _channel_means(consumers: Sequence[Consumer], sharing: HeadSharing, squared:
     return (magnitudes / magnitudes.mean()).clamp_(min=1e-6 if squared else 1e-3)
 
 
-def _normalized(scales: Tensor) -> Tensor:
-    return (scales / scales.log().mean().exp()).clamp_(1 / _MAX_SCALE, _MAX_SCALE)
+def _normalized(scales: Tensor, limit: float = _MAX_SCALE) -> Tensor:
+    return (scales / scales.log().mean().exp()).clamp_(1 / limit, limit)
+
+
+def _is_w8a8(consumers: Sequence[Consumer]) -> bool:
+    """Whether rounding the inputs costs as much as rounding the weights. A rotation already removes their outliers."""
+    return all(c.qspec.activations and c.qspec.scheme.grid.bits >= 8 and not c.qspec.hadamard for c in consumers)
+
+
+def smoothing_scales(consumers: Sequence[Consumer], sharing: HeadSharing) -> Tensor:
+    """Scales that divide the outliers evenly between inputs and weights, as SmoothQuant does (arXiv 2211.10438).
+
+    Rounding either of them adds output noise roughly in proportion to `‖X diag(s)‖ ‖W / s‖`. That product is least when
+    each channel's input and its column have the same norm, so norms are used in place of SmoothQuant's maxima.
+    """
+    columns = sharing.pooled(torch.stack([c.matrix.float().square().sum(dim=0) for c in consumers]).sum(dim=0))
+    columns = (columns / columns.mean()).nan_to_num_(1.0).clamp_(min=1e-6)
+    return _normalized((columns / _channel_means(consumers, sharing, squared=True)) ** 0.25, _MAX_SMOOTHING_SCALE)
 
 
 def blended_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, _: Kernels) -> Tensor:
     """The geometric mean of the data-free `balance` and activation-based scales, for `search` and GPTQ."""
+    if _is_w8a8(consumers):
+        return smoothing_scales(consumers, sharing)
     return _normalized((balance / _channel_means(consumers, sharing, squared=True) ** 0.25).sqrt())
 
 
 def searched_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, kernels: Kernels) -> Tensor:
     """Grid search over powers of `balance` and of the input magnitudes, by output error (arXiv 2306.00978)."""
+    if _is_w8a8(consumers):
+        return smoothing_scales(consumers, sharing)
     magnitudes = _channel_means(consumers, sharing, squared=False)
     candidates = [_normalized(balance**beta / magnitudes**alpha) for beta, alpha in _EXPONENTS]
     trials = sorted(((c, s) for c in consumers for s in c.inputs), key=lambda pair: -pair[1].tokens)[:_MAX_TRIALS]

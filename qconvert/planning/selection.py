@@ -253,7 +253,9 @@ def _quantized_choice(choice: TensorChoice, settings: TensorSettings, scheme: Sc
     if balance is None:
         # Scaling up a column raises the scale of every group in which it has a large weight. Small groups
         # or a Hadamard rotation limit that cost, but with per-channel scales it affects the whole row.
-        balance = bool(settings.hadamard or (scheme.grouped and scheme.block[1] <= _MAX_BALANCED_GROUP))
+        # With calibration, the scales also remove the outliers that ruin int8 activations.
+        smooths = rounding == CALIBRATED and settings.activations == "int8"
+        balance = bool(settings.hadamard or smooths or (scheme.grouped and scheme.block[1] <= _MAX_BALANCED_GROUP))
     is_matmul = choice.role not in ("embedding", "convolution")
     # Runtimes fuse experts, so a LoRA adapter cannot target them.
     supports_rank = target.stores_transforms or ".experts." not in choice.tensor.name
