@@ -53,6 +53,8 @@ def pooled(scales: Tensor, weights: Sequence[int]) -> Tensor:
 
 def group_vectors(group: SmoothingGroup, scales: Tensor) -> dict[str, Tensor]:
     """The vectors for the producer's rows and the consumers' columns, by name."""
-    rows = torch.cat([scales.new_ones(group.producer.shape[0] - group.length), scales])
+    unscaled = scales.new_ones(group.sections, (group.producer.shape[0] - group.length) // group.sections)
+    scaled = scales if group.degree == 1 else scales ** (1 / group.degree)
+    rows = torch.cat([unscaled, scaled.view(group.sections, -1)], dim=1).flatten()
     columns = scales.view(-1, 1, group.head_size).expand(-1, group.repeats, -1).reshape(-1)
     return {group.rows_vector: rows, group.columns_vector: columns}

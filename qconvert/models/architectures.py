@@ -4,26 +4,56 @@ A model that is not listed still converts. It gets `Architecture()`, which folds
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qconvert.fields import Json
 
 
 @dataclass(frozen=True)
-class Smoothing:
-    """Which layers of a transformer block read which norm. Patterns match module names within the block."""
+class Norm:
+    """A norm whose weight can absorb the column scales of every module that reads its output."""
 
-    attention_consumers: str = r"self_attn\.(q|k|v|qkv)_proj"
-    """The modules that read `input_layernorm`."""
-    mlp_norm: str | None = "post_attention_layernorm"
-    norm_offset: int = 0
-    """1 if the norms multiply by 1 + weight, as Gemma's do."""
+    name: str
+    consumers: str
+    offset: int = 0
+    """1 if it multiplies by 1 + weight, as Gemma's norms do."""
+    per_head: bool = False
+    """Whether its weight has the size of one head, and is applied to each head of its consumer's input."""
+    only_with: str | None = None
+    """A module that the block must have. Of several entries for one norm, the first that applies is used."""
+
+
+_MLP = r"(mlp|block_sparse_moe|feed_forward)(\.experts(\.\d+)?|\.shared_experts?)?"
+_MLP_INPUTS = rf"{_MLP}\.(gate|router|shared_expert_gate|gate_proj|up_proj|gate_up_proj|w1|w3)"
+_QKV = r"self_attn\.(q|k|v|qkv)_proj"
+COMMON_MODULES = rf"{_MLP}\.(down_proj|w2|fc2)|self_attn\.(o_proj|dense|rotary_emb\.inv_freq)|.*norm"
+"""Modules that are known in the blocks of every architecture, because they never read a norm of `Smoothing.norms`."""
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """Where a transformer block can absorb column scales. Patterns match module names within the block.
+
+    The defaults describe Llama. A block that has a tensor which no field accounts for is not folded.
+    """
+
+    norms: tuple[Norm, ...] = (Norm("input_layernorm", _QKV), Norm("post_attention_layernorm", _MLP_INPUTS))
+    values: str | None = r"self_attn\.(v|qkv)_proj"
+    """The projections whose rows of values reach the output projection beside them through linear operations only."""
+    gated_ups: str | None = rf"{_MLP}\.(up_proj|gate_up_proj|w3)"
+    """The up projections whose outputs are only multiplied by a gate before the down projection."""
+    ungated_ups: str | None = None
+    """The up projections that an activation function follows. They are folded if that is the squared ReLU."""
+    others: str | None = None
+    """Further tensors that neither read one of `norms` nor lie between a producer and its consumer."""
 
 
 @dataclass(frozen=True)
 class Architecture:
     smoothing: Smoothing | None = None
     """If given, column scales can be folded into the preceding layer."""
+    any_text_model: bool = False
+    """Whether it wraps whichever model `text_config` names, whose `smoothing` then applies."""
     conv1d: bool = False
     """Whether its linear layers are transformers' Conv1D, whose weights are [in, out]."""
     experts_inputs_first: bool = False
@@ -34,23 +64,79 @@ class Architecture:
     """Why transformers loads it wrongly from any layout but the native one."""
 
 
+def _two_norms(attention: str = _QKV, mlp_norm: str = "post_attention_layernorm", offset: int = 0) -> tuple[Norm, ...]:
+    return Norm("input_layernorm", attention, offset), Norm(mlp_norm, _MLP_INPUTS, offset)
+
+
 _LLAMA = Architecture(Smoothing())
-_GEMMA2 = Architecture(Smoothing(mlp_norm="pre_feedforward_layernorm", norm_offset=1))
 _LLAMA4 = Architecture(
-    experts_inputs_first=True, transformers_fault="looks for Llama 4's experts under other names, and runs random ones"
+    Smoothing(),
+    experts_inputs_first=True,
+    transformers_fault="looks for Llama 4's experts under other names, and runs random ones",
+)
+_GEMMA2 = Architecture(Smoothing(_two_norms(mlp_norm="pre_feedforward_layernorm", offset=1)))
+# Gemma 4 normalizes its values. Its router and its per-layer gate read the residual stream, and not a norm's output.
+_GEMMA4 = Smoothing(
+    norms=(
+        *_two_norms(mlp_norm="pre_feedforward_layernorm"),
+        Norm("pre_feedforward_layernorm_2", r"experts(\.\d+)?\.(gate|up|gate_up)_proj"),
+    ),
+    values=None,
+    gated_ups=r"(mlp|experts\.\d+)\.up_proj",
+    others=r"experts(\.\d+)?\.down_proj|router\.(proj|scale|per_expert_scale)|post_feedforward_layernorm_[12]"
+    r"|per_layer_(input_gate|projection)|layer_scalar",
+)
+_GATED_DELTA_NET = Smoothing(
+    norms=(
+        *_two_norms(rf"{_QKV}|linear_attn\.in_proj_(qkvz|ba|qkv|z|a|b)", offset=1),
+        Norm("linear_attn.norm", r"linear_attn\.out_proj", per_head=True),
+    ),
+    others=r"linear_attn\.(conv1d|A_log|dt_bias)",
+)
+_GLM4_MOE = Smoothing(others=r"mlp\.gate\.e_score_correction_bias")
+_DEEPSEEK = replace(
+    _GLM4_MOE,
+    norms=(
+        *_two_norms(r"self_attn\.(q_proj|q_a_proj|kv_a_proj_with_mqa)"),
+        Norm("self_attn.q_a_layernorm", r"self_attn\.q_b_proj"),
+        Norm("self_attn.kv_a_layernorm", r"self_attn\.kv_b_proj"),
+    ),
+    values=r"self_attn\.kv_b_proj",
+)
+# gpt-oss clamps the output of its up projections, and adds 1 to it.
+_GPT_OSS = Smoothing(gated_ups=None, others=r"self_attn\.sinks|mlp\.experts\.(gate_up|down)_proj_bias")
+_NEMOTRON_MLP = r"mixer(\.experts(\.\d+)?|\.shared_experts)?"
+_NEMOTRON_H = Smoothing(
+    norms=(
+        Norm("norm", r"mixer\.(gate|fc1_latent_proj|shared_experts\.up_proj)", only_with="mixer.fc1_latent_proj"),
+        Norm("norm", rf"mixer\.(gate|(in|q|k|v)_proj)|{_NEMOTRON_MLP}\.up_proj"),
+        Norm("mixer.norm", r"mixer\.out_proj"),
+    ),
+    values=r"mixer\.v_proj",
+    gated_ups=None,
+    ungated_ups=rf"{_NEMOTRON_MLP}\.up_proj",
+    others=rf"{_NEMOTRON_MLP}\.down_proj|mixer\.(o_proj|fc2_latent_proj|conv1d|A_log|D|dt_bias)"
+    r"|mixer\.gate\.e_score_correction_bias",
 )
 
 ARCHITECTURES = {
-    **dict.fromkeys(["llama", "mistral", "mixtral", "phi3", "phimoe"], _LLAMA),
-    **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe"], _LLAMA),
-    "phi": Architecture(Smoothing(attention_consumers=r"self_attn\.(q|k|v)_proj|mlp\.fc1", mlp_norm=None)),
-    "gemma": Architecture(Smoothing(norm_offset=1)),
-    **dict.fromkeys(["gemma2", "gemma3_text"], _GEMMA2),
+    **dict.fromkeys(["llama", "mistral", "ministral3", "mixtral", "phi3", "phimoe"], _LLAMA),
     **dict.fromkeys(["llama4", "llama4_text"], _LLAMA4),
+    "mistral3": Architecture(any_text_model=True),
+    **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_text"], _LLAMA),
+    **dict.fromkeys(["qwen3_vl_moe", "qwen3_vl_moe_text"], Architecture(Smoothing(), experts_inputs_first=True)),
     **dict.fromkeys(
-        ["gpt_oss", "qwen3_vl_moe", "qwen3_vl_moe_text", "aria", "aria_text", "openai_privacy_filter"],
-        Architecture(experts_inputs_first=True),
+        ["qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], Architecture(_GATED_DELTA_NET)
     ),
+    "phi": Architecture(Smoothing((Norm("input_layernorm", r"self_attn\.(q|k|v)_proj|mlp\.fc1"),))),
+    "gemma": Architecture(Smoothing(_two_norms(offset=1))),
+    **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], _GEMMA2),
+    **dict.fromkeys(["gemma4", "gemma4_text"], Architecture(_GEMMA4)),
+    "glm4_moe": Architecture(_GLM4_MOE),
+    "deepseek_v3": Architecture(_DEEPSEEK),
+    "gpt_oss": Architecture(_GPT_OSS, experts_inputs_first=True),
+    "nemotron_h": Architecture(_NEMOTRON_H),
+    **dict.fromkeys(["aria", "aria_text", "openai_privacy_filter"], Architecture(experts_inputs_first=True)),
     **dict.fromkeys(["gpt2", "openai-gpt", "imagegpt", "decision_transformer"], Architecture(conv1d=True)),
     **dict.fromkeys(
         ["bloom", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2"], Architecture(scaled_activations=True)
@@ -91,3 +177,10 @@ OBSOLETE_BUFFERS = re.compile(r"(^|\.)(inv_freq|position_ids|attn\.bias|attentio
 
 def architecture_of(config: Json) -> Architecture:
     return ARCHITECTURES.get(str(config.get("model_type")), Architecture())
+
+
+def smoothing_of(config: Json) -> Smoothing | None:
+    architecture, text_config = architecture_of(config), config.get("text_config")
+    if architecture.any_text_model and isinstance(text_config, dict):
+        return architecture_of(text_config).smoothing
+    return architecture.smoothing

@@ -12,7 +12,7 @@ from qconvert.checkpoint.entry import COLUMNS_LAST, ROWS_FIRST, TRANSPOSED
 from qconvert.containers.dtypes import FLOAT_DTYPES
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
-from qconvert.models.architectures import CONV1D_MODULES, architecture_of
+from qconvert.models.architectures import ARCHITECTURES, CONV1D_MODULES, architecture_of
 
 _SMALL_CONVOLUTION, _SMALL_FRACTION = 2**17, 0.03
 
@@ -24,6 +24,14 @@ class ModelInfo:
         self.tensors = tensors
         self.config = config or {}
         self.architecture = architecture_of({"model_type": self.setting("model_type")})
+
+    @property
+    def known(self) -> bool:
+        """Whether the architecture table has a row for this model, and for the text model in a generic wrapper."""
+        text_config = self.config.get("text_config")
+        if self.architecture.any_text_model and isinstance(text_config, dict):
+            return str(text_config.get("model_type")) in ARCHITECTURES
+        return str(self.setting("model_type")) in ARCHITECTURES
 
     def setting(self, *keys: str) -> object:
         """The value of the first of `keys` that is set in the config, or else in its `text_config`."""

@@ -21,6 +21,7 @@ from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.runtime.device import Device
 from qconvert.weights.measure import nearly_equal
+from qconvert.weights.views import to_matrix
 
 _REQUIRED_IMPROVEMENT = 0.95
 """Scales estimated from quantized rows are noisy, so they must cut the distance to this fraction to be accepted."""
@@ -31,7 +32,9 @@ def with_recovered_folds(
 ) -> QuantizedCheckpoint:
     assert checkpoint.third_party is not None
     tensors, entries = checkpoint.third_party.tensors, checkpoint.entries
-    choices = {name: TensorChoice(r.source, r.role, r.kept, balance=not r.kept) for name, r in entries.items()}
+    choices = {
+        name: TensorChoice(r.source, r.role, r.kept, view=r.view, balance=not r.kept) for name, r in entries.items()
+    }
     smoothing = plan_smoothing(
         ModelInfo(tensors, checkpoint.third_party.config), choices, checkpoint.third_party.is_folder
     )
@@ -43,7 +46,8 @@ def with_recovered_folds(
     def recover(group: SmoothingGroup) -> None:
         if (scales := _scales(group, *load_pair(group.producer.name), _columns(smoothing, group, found))) is None:
             return
-        vectors, (stored, original) = group_vectors(group, scales), load_pair(group.consumers[0])
+        vectors, consumer = group_vectors(group, scales), group.consumers[0]
+        stored, original = (to_matrix(tensor, entries[consumer].view) for tensor in load_pair(consumer))
         before, after = (_cosine_distance(t, original) for t in (stored, stored * vectors[group.columns_vector]))
         if after < before * (_REQUIRED_IMPROVEMENT if group.norm_offset is None else 1):
             found.update(vectors)
@@ -68,10 +72,10 @@ def _columns(smoothing: SmoothingPlan, group: SmoothingGroup, found: Mapping[str
 
 
 def _scales(group: SmoothingGroup, stored: Tensor, original: Tensor, columns: Tensor | float) -> Tensor | None:
-    """The factors that the producer's outputs were multiplied by, or None for an unchanged norm."""
+    """The factors that the consumers' inputs were multiplied by, or None for an unchanged norm."""
     if group.norm_offset is None:
-        stored, original = (stored * columns)[-group.length :], original[-group.length :]
-        scales = (stored * original).sum(dim=1) / original.square().sum(dim=1)
+        ratios = (stored * columns * original).sum(dim=1) / original.square().sum(dim=1)
+        scales = ratios.view(group.sections, -1)[:, -(group.length // group.sections) :].flatten() ** group.degree
     elif nearly_equal(stored, original):
         return None
     else:

@@ -17,6 +17,15 @@ from tests.support.optional import require
 
 transformers = require("transformers")
 
+from tests.support.families import FAMILIES  # noqa: E402
+
+_IN_FAMILIES = {getattr(transformers, family.model_class).config_class.model_type for family in FAMILIES.values()}
+# test_families.py covers the others. Llama is here too for its biases, and Gemma 3 for its text-only form.
+MODEL_TYPES = [
+    "llama", "gemma3_text",
+    *(name for name, row in ARCHITECTURES.items() if row.smoothing and name.removesuffix("_text") not in _IN_FAMILIES),
+]  # fmt: skip
+
 SIZES = {
     "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
@@ -59,7 +68,7 @@ def folded_only(output, weights):
 @pytest.mark.parametrize(
     ("family", "saving"),
     [
-        *((family, {}) for family, known in ARCHITECTURES.items() if known.smoothing),
+        *((family, {}) for family in MODEL_TYPES),
         ("qwen3_moe", {"save_original_format": False}),
     ],
     ids=str,
