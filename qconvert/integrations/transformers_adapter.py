@@ -17,7 +17,7 @@ from qconvert.integrations.load_into import mark_quantized
 from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.integrations.transformers_models import Transformers
 from qconvert.nn.matching import Binding
-from qconvert.nn.modules import pack
+from qconvert.nn.modules import pack, put_float_parameter_first
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 
 _PATTERN = "qconvert"
@@ -78,6 +78,7 @@ class TransformersLoaderAdapter(WeightConverter):  # type: ignore[misc]
         self._loader.wait()
         self._library.model._weight_conversions = list(self._library.conversions)
         mark_quantized(self._library.model)
+        put_float_parameter_first(self._library.model)
 
 
 def _install_empty(model: Any, binding: Binding) -> None:

@@ -9,6 +9,7 @@ Pickled models refer to `_packed` and `_blank` by name, so those cannot be renam
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -79,7 +80,11 @@ class Quantized(nn.Module):
             raise TypeError(f"cannot assign '{type(value).__name__}' as parameter '{name}'")
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, self._recipe, self.__getstate__()  # type: ignore[no-untyped-call]
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        if moved := [key for key in _code_names(self) if key in self._buffers]:  # in a pickle, codes are parameters
+            state["_parameters"] = self._parameters | {key: _frozen(getattr(self, key)) for key in moved}
+            state["_buffers"] = {key: tensor for key, tensor in self._buffers.items() if key not in moved}
+        return _blank, self._recipe, state
 
     def _get_name(self) -> str:
         return f"Quantized{type(self).__name__}"
@@ -135,6 +140,32 @@ def tensors_of(module: nn.Module, name: str) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in found.items() if tensor is not None}
 
 
+def _code_names(module: nn.Module) -> list[str]:
+    return [piece.names[0] for packed in packed_of(module).values() for piece in packed.pieces]
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+
+
+def put_float_parameter_first(model: nn.Module) -> None:
+    """Turn the codes that precede the model's first float parameter into buffers, under the same state-dict keys.
+
+    Libraries such as sentence-transformers take `next(model.parameters()).dtype` for the model's dtype. Nothing
+    changes if any of those codes are tied or offloaded, since both need a parameter.
+    """
+    everything = list(model.named_parameters(remove_duplicate=False))
+    first_float = next((index for index, (_, tensor) in enumerate(everything) if tensor.is_floating_point()), 0)
+    uses = Counter(id(tensor) for _, tensor in everything)
+    if any(tensor.is_meta or uses[id(tensor)] > 1 for _, tensor in everything[:first_float]):
+        return
+    for name, tensor in reversed(everything[:first_float]):
+        path, _, key = name.rpartition(".")
+        if key in _code_names(module := model.get_submodule(path)):
+            del module._parameters[key]
+            module._buffers = {key: tensor.data, **module._buffers}
+
+
 def _set_packed(module: nn.Module, packed: dict[str, Packed]) -> None:
     base = module._recipe[0] if isinstance(module, Quantized) else type(module)
     if packed:
@@ -163,8 +194,7 @@ def pack(module: nn.Module, name: str, packed: Packed, tensors: Mapping[str, Ten
     codes = {piece.names[0] for piece in packed.pieces}
     for key in packed.names:
         if key in codes:
-            given = tensors[key]
-            module._parameters[key] = given if isinstance(given, nn.Parameter) else nn.Parameter(given, False)
+            module._parameters[key] = _frozen(tensors[key])
         else:
             module._buffers[key] = tensors.get(key)
     _set_packed(module, others | {name: packed})

@@ -45,7 +45,7 @@ class Piece:
         parameters: Any = module._parameters
         buffers: Any = module._buffers
         return Parts(
-            parameters[codes],
+            parameters[codes] if codes in parameters else buffers[codes],  # see `put_float_parameter_first`
             buffers[scale],
             buffers[scale_scale],
             buffers[zero],
