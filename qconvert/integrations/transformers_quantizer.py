@@ -12,6 +12,7 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qconvert.integrations.quantizers import CANNOT_SAVE, checkpoint_being_loaded, require_pre_quantized
+from qconvert.models.transformers_limits import IMPORT_HINT
 
 
 class Config(QuantizationConfigMixin):  # type: ignore[misc]
@@ -32,6 +33,13 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         """transformers calls this again after it has resolved a `device_map` such as "auto"."""
         if self._adapter:
             self._adapter.device_map = device_map
+
+    def update_tp_plan(self, config: Any) -> Any:
+        """The only hook that sees the config before transformers looks for the weight files."""
+        for key, hint in IMPORT_HINT.items():
+            if getattr(config, key, None) == hint:
+                delattr(config, key)
+        return config
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, device_map: Any = None, **kwargs: Any

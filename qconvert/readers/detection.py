@@ -16,6 +16,7 @@ from qconvert.fields import Json
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import IMPORTERS, Importer, TensorStore
 from qconvert.models.architectures import CONV1D_MODULES, architecture_of
+from qconvert.models.transformers_limits import IMPORT_HINT
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _CONFIG_FILES = {"quantization_config.json": None, "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -45,6 +46,7 @@ def detect_third_party(checkpoint: Checkpoint) -> tuple[Importer, Checkpoint] | 
             raise ValueError("none of its tensors is quantized as its config says")
         if duplicate := next((tensor.name for tensor in found if tensor.name in store.tensors), None):
             raise ValueError(f"it holds {duplicate} both quantized and not")
+        _require_no_unknown_parts(found, store.tensors)
     # A third-party config may hold a value of any type, anywhere.
     except (ValueError, TypeError, AttributeError, KeyError, re.error) as error:
         why = error if isinstance(error, ValueError) else f"its config is malformed ({error!r})"
@@ -61,6 +63,18 @@ def detect_third_party(checkpoint: Checkpoint) -> tuple[Importer, Checkpoint] | 
         for h in unpacked.shards
     )
     return importer, replace(unpacked, shards=tuple(shards))
+
+
+def _require_no_unknown_parts(found: Collection[QuantizedTensor], remaining: Collection[str]) -> None:
+    """Any tensor but a bias that is left in a quantized layer may change what the layer computes."""
+    owners = {tensor.name.removesuffix(".weight"): tensor.name for tensor in found}
+    for name in remaining:
+        for separator in re.finditer(r"[._]", name):
+            layer, part = name[: separator.start()], name[separator.end() :]
+            # The parts of a bare parameter, such as gpt-oss's `down_proj`, follow an underscore.
+            belongs = layer in owners and (separator[0] == "." or owners[layer] == layer)
+            if belongs and not re.fullmatch(r"\w*bias", part):
+                raise ValueError(f"{name} is an unknown part of the quantized weight {owners[layer]}")
 
 
 def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, TensorLocation], dropped: Collection[str]) -> Checkpoint:
@@ -82,6 +96,7 @@ def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, TensorLocation], 
 def unquantized(config: Json) -> Json:
     """A config.json without its quantization settings."""
     plain = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
+    plain = {key: value for key, value in plain.items() if (key, value) not in IMPORT_HINT.items()}
     if isinstance(text := plain.get("text_config"), dict):
         plain["text_config"] = unquantized(text)
     return plain

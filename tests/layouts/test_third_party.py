@@ -20,6 +20,7 @@ from tests.support.subprocesses import GPTQMODEL, TOKENS, logits_with, run_peer 
 
 CT = "compressed-tensors"
 DOWN = "model.layers.0.mlp.down_proj"
+QKV = "model.diffusion_model.blocks.0.qkv"
 _SDNQ_TYPES = "int2 uint3 int4 uint4 int5 uint6 int7 int8 uint8 fp8 float8_e5m2 fp6 ufp4 float8_e3m4fn float5_e4m0fn"
 _PACKAGES = {
     "bnb": "bitsandbytes", "bnb_layers": "bitsandbytes", "quanto": "optimum", "gptq": "optimum", "fp8": "accelerate",
@@ -278,7 +279,11 @@ def _tensors(change):
 
 def _marker(**marker):
     data = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
-    return _tensors(lambda tensors: tensors.update({"model.diffusion_model.blocks.0.qkv.comfy_quant": data}))
+    return _tensors(lambda tensors: tensors.update({f"{QKV}.comfy_quant": data}))
+
+
+def _extra(name):
+    return _tensors(lambda tensors: tensors.update({name: torch.ones(4)}))
 
 
 def _group(**values):
@@ -310,6 +315,14 @@ def _group(**values):
         ("quanto-qint4", lambda folder: (folder / "config.json").unlink(), "do not give its weights' shapes"),
         ("fp8-block", _setting(weight_block_size=[64, 128]), "weight_scale_inv is F32"),
         ("fp8-block", _tensors(lambda t: t.pop(f"{DOWN}.weight_scale_inv")), "F8_E4M3, and has no scales"),
+        *(
+            (name, _extra(f"{DOWN}.{part}"), f"{part} is an unknown part of the quantized weight {DOWN}.weight")
+            for name in ("awq", "gptq", "ct-W4A16", "bnb-nf4", "bnb-int8", "sdnq-uint4", "quanto-qint8", "fp8-block")
+            for part in ("pre_quant_scale", "input_quantizer._pre_quant_scale")
+        ),
+        ("gpt-oss", _extra("model.layers.0.mlp.experts.down_proj_offsets"), "down_proj_offsets is an unknown part"),
+        ("comfyui-nvfp4", _extra(f"{QKV}.smooth_factor"), "smooth_factor is an unknown part"),
+        ("comfyui-nvfp4", _extra(f"{QKV}.pre_quant_scale"), r"pre_quant_scale is F32 \[4\], not"),
         ("comfyui-nvfp4", _marker(format="convrot_w4a4"), "format 'convrot_w4a4'"),
         ("comfyui-nvfp4", _marker(format="nvfp4", smoothing=True), "smoothing"),
     ],
@@ -320,6 +333,18 @@ def test_a_variant_that_is_not_understood_is_refused_by_name(name, change, messa
         with pytest.raises(qconvert.QConvertError, match=message):
             function(checkpoint)
     assert "listed as they are stored" in inspect_checkpoint(checkpoint).notes[0]
+
+
+@pytest.mark.parametrize("name", ["comfyui-nvfp4", "comfyui-convrot"])
+def test_pre_quant_scale_multiplies_the_input(name, case_folder, copy_of):
+    scale, x = torch.rand(192) + 0.5, torch.randn(3, 192)
+    resave(weights_file(checkpoint := copy_of(name)), lambda t: t.update({f"{QKV}.pre_quant_scale": scale}))
+    expected = (x * scale) @ load_file(case_folder(name) / "decoded.safetensors")[f"{QKV}.weight"].T
+    loaded = load_float32(checkpoint)
+    assert loaded.keys() == {f"{QKV}.weight", f"{QKV}.bias"}
+    assert relative_error(x @ loaded[f"{QKV}.weight"].T, expected) < 1e-5
+    converted = load_float32(qconvert.quantize(checkpoint, layout="comfyui", scheme="int8").path)
+    assert converted.keys() == loaded.keys() and relative_error(x @ converted[f"{QKV}.weight"].T, expected) < 0.02
 
 
 def test_a_wrong_gptq_label_is_noticed(case_folder, copy_of):
