@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterator
 
 from qconvert.fields import Json
 
-IMPORT_HINT: Json = {"transformers_weights": "this model was quantized by qconvert, so `import qconvert` first"}
-"""An entry for a native folder's config.json. transformers skips a `quant_method` that it does not know, but it quotes
-an invalid `transformers_weights` in an error before it reads any weight. qconvert's quantizer removes the entry."""
+IMPORT_HINT: Json = {"transformers_weights": "import qconvert before you load this quantized model.safetensors"}
+"""An entry for a native folder's config.json, which qconvert's quantizer removes. transformers skips a `quant_method`
+that it does not know, but it stops at this missing file, and names it in the error. Without the `.safetensors` suffix,
+it would also refuse to load a state dict with this config."""
 
 _READ_IN_ANY_MODEL = r"dt_proj|DenseReluDense\.wo|tdnn\.\d+\.kernel"
 _READ_BY_MODEL_TYPE = {
