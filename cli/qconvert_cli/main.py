@@ -18,6 +18,7 @@ from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.schemes.presets import PRESETS
 from qconvert.targets import TARGETS
+from qconvert.targets.runtimes import RUNTIMES
 from qconvert_cli import summaries
 from qconvert_cli.options import (
     ALGORITHM,
@@ -26,6 +27,7 @@ from qconvert_cli.options import (
     EXECUTION,
     FORMAT,
     MODEL,
+    RUNTIME,
     SELECTION,
     TRAINING,
     AsJson,
@@ -34,6 +36,7 @@ from qconvert_cli.options import (
     Devices,
     Overwrite,
     Ray,
+    TensorParallel,
     TrustRemoteCode,
     argument,
     option,
@@ -76,8 +79,8 @@ def _examples(*commands: str) -> str:
 
 @app.command(
     epilog=_examples(
-        "quantize HuggingFaceTB/SmolLM2-135M -o smol",
-        "quantize ./model --layout compressed-tensors --method gptq",
+        "quantize HuggingFaceTB/SmolLM2-135M --runtime vllm",
+        "quantize ./model --runtime transformers --method gptq",
         "quantize ./model --target-size 6GB --dry-run",
     )
 )
@@ -88,6 +91,17 @@ def quantize(
         str | None,
         typer.Option("--output", "-o", metavar="OUT", help="Output path. Default: ./NAME.SCHEME"),
     ] = None,
+    runtime: Annotated[
+        str | None,
+        option(
+            RUNTIME,
+            f"The program that will run the model: {', '.join(RUNTIMES)}. This is the only option that you need: "
+            "it picks the layout and the scheme, and applies the runtime's limits.",
+            metavar="NAME",
+            completions=RUNTIMES,
+        ),
+    ] = None,
+    tensor_parallel: TensorParallel = None,
     scheme: Annotated[
         str | None,
         option(
@@ -145,7 +159,12 @@ def quantize(
     ] = None,
     layout: Annotated[
         str | None,
-        option(FORMAT, f"On-disk format: {', '.join(TARGETS)}. Default: native.", metavar="NAME", completions=TARGETS),
+        option(
+            FORMAT,
+            f"On-disk format: {', '.join(TARGETS)}. Default: the runtime's, or native.",
+            metavar="NAME",
+            completions=TARGETS,
+        ),
     ] = None,
     device: Devices = "auto",
     ray: Ray = None,
@@ -163,7 +182,7 @@ def quantize(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Quantize a checkpoint."""
+    """Quantize a checkpoint. To start, give only the model and --runtime."""
     keywords = _keywords(context)
     keywords["hadamard"] = hadamard or None  # without the flag, the recipe decides
     with handle_errors(as_json), progress_bar("Quantizing") as progress:
@@ -189,6 +208,16 @@ def verify(
     ] = None,
     max_kl: Annotated[float | None, option(CHECKS, "Maximum KL divergence on --text.", metavar="X")] = None,
     report: Annotated[Path | None, option(CHECKS, "Write an HTML report.", metavar="FILE.html")] = None,
+    runtime: Annotated[
+        str | None,
+        option(
+            RUNTIME,
+            "Fail if this runtime cannot load it. Default: the one it was made for.",
+            metavar="NAME",
+            completions=RUNTIMES,
+        ),
+    ] = None,
+    tensor_parallel: TensorParallel = None,
     device: Devices = "auto",
     ray: Ray = None,
     as_json: AsJson = False,

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 # The panels of --help.
-FORMAT, ALGORITHM, CALIBRATION = "Output format", "Algorithm", "Calibration"
+RUNTIME, FORMAT, ALGORITHM, CALIBRATION = "Runtime", "Output format", "Algorithm", "Calibration"
 SELECTION, CHECKS, TRAINING, EXECUTION = "Per-tensor options", "Checks", "Training", "Execution"
 
 
@@ -30,6 +30,9 @@ Devices = Annotated[str, _device("auto, cpu, cuda, cuda:N, or a list like cuda:0
 Ray = Annotated[
     str | None,
     option(EXECUTION, "Run on a Ray cluster: HOST:PORT, auto, or local to start one.", metavar="ADDRESS"),
+]
+TensorParallel = Annotated[
+    int | None, option(RUNTIME, "Number of GPUs across which vLLM or SGLang will slice each layer.", metavar="N")
 ]
 Overwrite = Annotated[bool, option(EXECUTION, "Replace an earlier output once the new one is complete.", "--overwrite")]
 AsJson = Annotated[bool, option(EXECUTION, "Print one JSON object instead of the summary.", "--json")]

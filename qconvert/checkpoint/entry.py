@@ -67,6 +67,8 @@ class ManifestEntry:
     source_checksum: str = PLACEHOLDER_CHECKSUM
     tuned: bool = False
     """Whether `qconvert tune` has changed its values."""
+    split: tuple[str, ...] = ()
+    """If it is a stack of experts that is stored expert by expert, the name prefix of each of an expert's layers."""
 
     @property
     def name(self) -> str:
@@ -76,6 +78,17 @@ class ManifestEntry:
     def copied(self) -> bool:
         """Whether the stored bytes are the source's."""
         return self.kept is not None and self.fold is None and not self.tuned
+
+    @property
+    def layer_shape(self) -> Shape2:
+        """The [out, in] shape of each layer that a runtime sees: the whole matrix, or one expert's share of it."""
+        rows, columns = matrix_shape(self.source.shape, self.view)
+        return rows // (self.source.shape[0] * len(self.split) if self.split else 1), columns
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version of the format that can describe it."""
+        return 2 if self.split or (self.fold and self.fold.columns and self.view == TRANSPOSED) else 1
 
     def to_json(self) -> Json:
         document: Json = {
@@ -93,6 +106,8 @@ class ManifestEntry:
             document["fold"] = {key: value for key, value in vars(self.fold).items() if value}
         if self.tuned:
             document["tuned"] = True
+        if self.split:
+            document["split"] = list(self.split)
         parts = {key: {"name": part.name, "checksum": part.checksum} for key, part in self.parts.items()}
         return document | {"shard": self.shard, "source_checksum": self.source_checksum, "parts": parts}
 
@@ -110,10 +125,20 @@ class ManifestEntry:
                 raise ValueError(f"{name} is quantized, but is not a float matrix")
             extras = raw.rank, raw.column_scale, raw.hadamard, raw.activations or None
             qspec = QuantSpec(schemes[raw.scheme], matrix_shape(raw.shape, view), *extras)
+        if raw.split and not (
+            qspec and len(raw.shape) == 3 and _divides(raw.shape[0] * len(raw.split), qspec.shape[0])
+        ):
+            raise ValueError(f"{name} cannot be split into experts")
         fold = Fold(raw.fold.rows or None, raw.fold.columns or None, raw.fold.offset) if document.get("fold") else None
         parts = {key: Part(part.name, part.checksum) for key, part in raw.parts.items()}
         source, checksum = TensorSpec(name, raw.dtype, raw.shape), raw.source_checksum
-        return cls(source, raw.shard, raw.role, parts, qspec, kept, view, rounding, fold, checksum, raw.tuned)
+        return cls(
+            source, raw.shard, raw.role, parts, qspec, kept, view, rounding, fold, checksum, raw.tuned, raw.split
+        )
+
+
+def _divides(count: int, rows: int) -> bool:
+    return 0 < count <= rows and rows % count == 0
 
 
 class _PartJson(Struct):
@@ -139,6 +164,7 @@ class _EntryJson(Struct, kw_only=True, forbid_unknown_fields=True):
     scheme: str | None = None
     fold: _FoldJson = _FoldJson()
     tuned: bool = False
+    split: tuple[str, ...] = ()
     kept: Any = None
     view: Any = None
     rounding: Any = None

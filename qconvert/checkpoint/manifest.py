@@ -7,11 +7,12 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import UNSET, Struct, UnsetType
 
-from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.checkpoint.entry import TRANSPOSED, ManifestEntry
 from qconvert.containers.files import checksum, json_bytes, safe_relative_path
 from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
@@ -19,7 +20,8 @@ from qconvert.fields import Json, get_field, validate
 from qconvert.schemes.scheme import Scheme
 from qconvert.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest version. A checkpoint gets the oldest one that can describe it, so that more releases can read it."""
 FOLDER_MANIFEST = "qconvert.json"
 MANIFEST_SUFFIX = ".manifest.json"
 KEY = "qconvert"
@@ -49,6 +51,10 @@ def _metadata_checksum(metadata: Mapping[str, str]) -> str:
     return checksum("".join(f"{k}\0{v}\0" for k, v in sorted(metadata.items()) if k != CHECKSUM_KEY).encode())
 
 
+def format_version(entries: Sequence[ManifestEntry]) -> int:
+    return max((entry.format_version for entry in entries), default=1)
+
+
 def require_known_version(document: Json, where: Path) -> None:
     version = get_field(document, "format_version", int)
     if version > FORMAT_VERSION:
@@ -75,10 +81,14 @@ class Manifest:
     adapter: str = ""
     """The file that holds the low-rank factors, if the layout cannot store them in the weights files."""
 
+    @cached_property
+    def format_version(self) -> int:
+        return format_version(self.entries)
+
     def _document(self, entries: Sequence[ManifestEntry]) -> Json:
         schemes = {entry.qspec.scheme.name: entry.qspec.scheme for entry in entries if entry.qspec}
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "layout": self.layout,
             "id": self.id,
             "shards": list(self.shards),
@@ -140,7 +150,8 @@ class _ManifestJson(Struct):
 def _check_fold(entry: ManifestEntry, folds: Mapping[str, bytes]) -> None:
     if entry.fold:
         shape = entry.source.shape
-        for name, axis in ((entry.fold.rows, shape[:1]), (entry.fold.columns, shape[-1:])):
+        inputs = shape[-2:-1] if entry.view == TRANSPOSED else shape[-1:]
+        for name, axis in ((entry.fold.rows, shape[:1]), (entry.fold.columns, inputs)):
             if name is not None and (len(folds.get(name, b"")) / 4,) != axis:
                 raise ValueError(f"the fold vector {name} does not fit {entry.name}")
 

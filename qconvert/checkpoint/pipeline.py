@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.inputs import InputFiles
-from qconvert.checkpoint.manifest import FOLDER_MANIFEST, FORMAT_VERSION, KEY, require_known_version
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, require_known_version
 from qconvert.containers.files import json_bytes, read_json, safe_relative_path, stream, whole_file
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import validate
@@ -91,7 +91,7 @@ class PipelineManifest:
     """The checksum of every other file."""
 
     def to_bytes(self) -> bytes:
-        about = {"format": KEY, "producer": f"qconvert {__version__}", "format_version": FORMAT_VERSION}
+        about = {"format": KEY, "producer": f"qconvert {__version__}", "format_version": 1}
         files = {"shards": sorted(self.shards), "side_files": dict(sorted(self.side_files.items()))}
         return json_bytes(about | {"components": sorted(self.components)} | files)
 

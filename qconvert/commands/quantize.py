@@ -47,6 +47,8 @@ def quantize(
     target_size: int | str | None = None,
     recipe: PathLike | None = None,
     layout: str | None = None,
+    runtime: str | None = None,
+    tensor_parallel: int | None = None,
     device: str | torch.device = "auto",
     ray: str | None = None,
     max_memory: int | str | None = None,
@@ -73,7 +75,16 @@ def quantize(
             check_side_output(Path(write_recipe), ".toml", overwrite)
         settings = TensorSettings(scheme, group_size, method, balance, hadamard, rank, activations=activations)
         merged = Recipe() if recipe is None else Recipe.read(local_path(recipe))
-        merged = merged.with_flags(settings, skip, set, layout=layout, target_bits=target_bits, target_size=target_size)
+        merged = merged.with_flags(
+            settings,
+            skip,
+            set,
+            layout=layout,
+            runtime=runtime,
+            tensor_parallel=tensor_parallel,
+            target_bits=target_bits,
+            target_size=target_size,
+        )
         merged = merged.with_calibration(calibration is not None, calibration_windows, calibration_length)
         if model is not None and not merged.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")

@@ -10,10 +10,12 @@ from qconvert.checkpoint.pipeline import was_pipeline
 from qconvert.checkpoint.source import PathLike, locate
 from qconvert.commands.pipelines.reading import verify_pipeline
 from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.planning.recipe import check_option
 from qconvert.reports import page
 from qconvert.reports.report import VerifyReport
 from qconvert.runtime.context import open_run
 from qconvert.runtime.scheduler import Progress
+from qconvert.targets.runtimes import RUNTIMES
 from qconvert.verification.model import verify_model
 from qconvert.verification.options import VerifyOptions
 
@@ -29,6 +31,8 @@ def verify(
     text: PathLike | None = None,
     max_kl: float | None = None,
     report: PathLike | None = None,
+    runtime: str | None = None,
+    tensor_parallel: int | None = None,
     device: str | torch.device = "auto",
     ray: str | None = None,
     progress: Progress | None = None,
@@ -40,10 +44,14 @@ def verify(
     divergence. `report` names an HTML page to write. Raises QConvertError on bad input.
     """
     _check_options(original, max_error, text, max_kl)
+    check_option("runtime", runtime, str, among=RUNTIMES)
+    check_option("tensor_parallel", tensor_parallel, int, low=1)
     with explained_os_errors(), open_run(device, ray, progress) as run:
         if report is not None:
             page.check_file(Path(report))
-        options = VerifyOptions(max_error, None if text is None else Path(text), max_kl, histograms=report is not None)
+        options = VerifyOptions(
+            max_error, None if text is None else Path(text), max_kl, report is not None, runtime, tensor_parallel
+        )
         verify_one = partial(verify_model, options=options, run=run)
         if not was_pipeline(path := locate(path)):
             result = verify_one(path, original)

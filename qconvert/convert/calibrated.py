@@ -121,7 +121,7 @@ class _Calibrator:
         device, converter = self._device, self._converter
         parts = {key: device.load(converter.staging.location(target))[0] for key, target in job.outputs.items()}
         with device.computing(job.entry.name) as kernels:
-            weight = converter.target.codec.read_with_low_rank(job.qspec, parts, kernels)
+            weight = converter.target.codec_for(job.entry).read_with_low_rank(job.qspec, parts, kernels)
             return decoded_matrix(weight, converter.fold(job), kernels)
 
     def _groups(self, pending: dict[str, TensorJob]) -> list[SmoothingGroup]:
@@ -182,7 +182,7 @@ class _Calibrator:
             if sum(s.rows.stop - s.rows.start for s in inputs) < len(source):
                 fallback = fallback or _PARTLY_SEEN
             error = output_error(source, decoded, inputs) if inputs else None
-            parts = converter.parts(weight, entry.name, kernels)
+            parts = converter.parts(weight, entry, kernels)
         result = converter.write(job, parts, checksum, found.error)
         self._advance(job.source.nbytes)
         return replace(result, output_error=error, fallback=fallback)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST
+from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST, ManifestEntry
 from qconvert.checkpoint.staging import StagedFiles
 from qconvert.containers.files import checksum, stream
 from qconvert.convert.chunked import ChunkJoiner, quantize_chunks
@@ -66,7 +66,7 @@ class TensorConverter:
     def write(
         self, job: TensorJob, parts: dict[str, Tensor], source_checksum: str, error: ErrorMetrics | None
     ) -> TensorResult:
-        constants = self.target.codec.constants(job.entry, job.entry.qspec) if job.entry.qspec else {}
+        constants = self.target.codec_for(job.entry).constants(job.entry, job.entry.qspec) if job.entry.qspec else {}
         checksums = {}
         for key, target in job.outputs.items():
             with self.staging.writing(target.file, target.offset) as sink:
@@ -96,22 +96,23 @@ class TensorConverter:
             del folded
             found = summarize_rows([row_stats(source, weight, fold, kernels)], weight.scheme, entry.rounding)
             self.require_correct(found, [source], job)
-            return self.parts(weight, entry.name, kernels), source_checksum, found.error
+            return self.parts(weight, entry, kernels), source_checksum, found.error
 
     def _chunked(self, chunks: Chunks, kernels: Kernels) -> TensorResult:
         job, entry, staging = chunks.job, chunks.job.entry, self.staging
         fold = self.fold(job)
-        constants = self.target.codec.constants(entry, job.qspec)
+        constants = self.target.codec_for(entry).constants(entry, job.qspec)
         joiners = {key: ChunkJoiner(target) for key, target in job.outputs.items() if key not in constants}
-        stats = []
+        stats, first_row = [], 0
         for weight, measured in quantize_chunks(chunks, fold, kernels, self.method_options(job)):
             stats.append(measured)
-            parts = self.parts(weight, entry.name, kernels)
-            for key, joiner in joiners.items():
+            parts = self.parts(weight, entry, kernels, first_row)
+            first_row += weight.shape[0]
+            for key in [key for key in parts if key in joiners]:
                 part, target = parts.pop(key), job.outputs[key]
                 assert (part.dtype, part.is_contiguous()) == (TORCH_DTYPES[target.dtype], True)
                 with staging.writing(target.file, target.offset) as sink:
-                    self.device.store(part, joiner.place(part, sink))
+                    self.device.store(part, joiners[key].place(part, sink))
         found = summarize_rows(stats, job.qspec.scheme, entry.rounding)
         self.require_correct(found, chunks, job)
         for key, constant in constants.items():
@@ -130,7 +131,7 @@ class TensorConverter:
             weight = repack(before, job.entry.qspec.scheme, kernels)
             error = error_between(source, weight.decode(kernels), kernels)
             self.require_correct(Measurement(error, _SCALE_ROUNDING, _SCALE_ROUNDING, None), [source], job)
-            return self.parts(weight, job.entry.name, kernels), source_checksum, error
+            return self.parts(weight, job.entry, kernels), source_checksum, error
 
     def require_correct(self, measured: Measurement, source: Iterable[Tensor], job: TensorJob) -> None:
         """Raise if the error is larger than rounding can explain, which means that a scale was out of range."""
@@ -148,8 +149,11 @@ class TensorConverter:
             f"{other}--skip '{name}'."
         )
 
-    def parts(self, weight: QuantizedWeight, name: str, kernels: Kernels) -> dict[str, Tensor]:
+    def parts(
+        self, weight: QuantizedWeight, entry: ManifestEntry, kernels: Kernels, first_row: int = 0
+    ) -> dict[str, Tensor]:
+        name = entry.name
         try:
-            return self.target.codec.write_with_low_rank(weight, kernels)
+            return self.target.codec_for(entry, first_row).write_with_low_rank(weight, kernels)
         except QConvertError as error:
             raise QConvertError(f"{name} cannot be stored: {error}. Use --layout native, or --skip '{name}'.") from None

@@ -12,7 +12,7 @@ from qconvert.calibration.dataset import TextDataset
 from qconvert.checkpoint.destination import Destination, write_side_output
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.publishing import Output
-from qconvert.checkpoint.source import CONFIG, PathLike
+from qconvert.checkpoint.source import PathLike
 from qconvert.convert.options import QuantizeOptions
 from qconvert.convert.resume import ResumeState
 from qconvert.convert.writer import write_output
@@ -28,7 +28,6 @@ from qconvert.reports.report import QuantizeReport, TensorReport
 from qconvert.runtime.context import RunContext
 from qconvert.schemes.error_bounds import error_limit
 from qconvert.targets import TARGETS
-from qconvert.targets.load_commands import qconvert_lines
 
 if TYPE_CHECKING:
     from qconvert.calibration.runner import SequentialRunner
@@ -69,7 +68,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
     return QuantizeReport(
         path=destination.path,
         layout=plan.target.name,
-        loading=_load_commands(plan, destination.path),
+        loading=plan.deployment.load_commands(str(destination.path), plan.manifest.entries),
         tensors=tensors,
         notes=[*notes, *_repacking_note(plan, results), *_too_coarse_warning(results)],
         dry_run=options.dry_run,
@@ -109,14 +108,6 @@ def _fit_budget(plan: Plan, runner: Callable[[], SequentialRunner], run: RunCont
     from qconvert.convert.budget_calibrated import output_losses
 
     return fit_budget(plan, lambda jobs: output_losses(runner(), jobs))
-
-
-def _load_commands(plan: Plan, path: Path) -> list[str]:
-    """Without a config.json, a checkpoint in another runtime's layout loads only in qconvert."""
-    config, target = (plan.source.config or {}) if CONFIG in plan.written_files else {}, plan.target
-    if target.one_file or (CONFIG in plan.written_files and (target.in_diffusers or "_class_name" not in config)):
-        return target.load_commands(str(path), plan.manifest.entries, config)
-    return qconvert_lines(str(path), config)
 
 
 def _repacking_note(plan: Plan, results: Sequence[TensorResult]) -> list[str]:

@@ -148,15 +148,7 @@ ARCHITECTURES = {
 
 # The following go by module name alone, in any architecture.
 
-FUSED_MODULES = {
-    **dict.fromkeys(["q_proj", "k_proj", "v_proj"], "qkv_proj"),
-    **dict.fromkeys(["gate_proj", "up_proj", "w1", "w3"], "gate_up_proj"),
-    **dict.fromkeys(["q_a_proj", "kv_a_proj_with_mqa"], "fused_qkv_a_proj"),
-}
-"""The module into which vLLM and SGLang fuse each of these."""
 CONV1D_MODULES = r"c_attn|q_attn|c_fc|c_proj"
-READ_DIRECTLY = re.compile(r"\.dt_proj\.weight$")
-"""Weights that the model reads without calling their layer, so that another runtime cannot quantize them."""
 RUN_IN_FLOAT32 = re.compile(
     r"(^|\.)(DenseReluDense\.wo|qformer|indexer\.weights_proj|time_embedder|time_embeddings"
     r"|(visual_|text_)?modulation)\."

@@ -57,7 +57,7 @@ def _row_step(source: TensorLocation, entry: ManifestEntry, target: Target) -> i
     height, nested = qspec.scheme.block[0], qspec.scheme.scale
     # A scale that spans all rows is computed in a prepass, so it does not prevent splitting.
     band = 1 if height == WHOLE else height * (abs(nested.block[0]) if isinstance(nested, Scheme) else 1)
-    step = math.lcm(band, 1 if target.stores_transforms else _PACKED_ROWS)
+    step = math.lcm(band, entry.layer_shape[0] if entry.split else 1 if target.stores_transforms else _PACKED_ROWS)
     return step if step < qspec.shape[0] else 0
 
 

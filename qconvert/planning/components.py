@@ -9,7 +9,7 @@ from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import QConvertError, suggest
 from qconvert.planning.recipe import Override, Recipe
 from qconvert.planning.selection import SKIPPED, NameIndex
-from qconvert.targets import TARGETS
+from qconvert.targets.runtimes import RUNTIMES
 
 _QUANTIZED_BY_DEFAULT = re.compile(r"(^|_)(unet|transformer|prior|controlnet|text_encoder)(_\d+)?$|^decoder$")
 """Denoisers and text encoders hold nearly all of the bytes. A VAE is small, and its errors are visible in images."""
@@ -54,10 +54,12 @@ def _named_components(glob: str, models: Mapping[str, Checkpoint]) -> list[str]:
 
 
 def _check_pipeline_recipe(recipe: Recipe) -> None:
-    target, remedy = TARGETS[recipe.layout], "or pass one component's folder."
-    if not target.in_diffusers:
-        known = " or ".join(name for name, other in TARGETS.items() if other.in_diffusers)
-        raise QConvertError(f"diffusers cannot load a {target.name} pipeline. Use --layout {known}, {remedy}")
+    layouts, remedy = RUNTIMES["diffusers"].layouts, "or pass one component's folder."
+    if recipe.runtime not in (None, "diffusers"):
+        raise QConvertError(f"Only diffusers loads a pipeline. Use --runtime diffusers, {remedy}")
+    if recipe.layout not in layouts:
+        known = " or ".join(sorted(layouts, reverse=True))
+        raise QConvertError(f"diffusers cannot load a {recipe.layout} pipeline. Use --layout {known}, {remedy}")
     if recipe.target_size is not None:
         raise QConvertError(f"--target-size needs one model, not a pipeline. Use --target-bits, {remedy}")
     if recipe.calibration:

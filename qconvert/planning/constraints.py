@@ -1,27 +1,17 @@
 """The constraints that a layout's runtimes put on the model as a whole."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 
 from qconvert.errors import QConvertError
-from qconvert.models.module_names import fused_into, module_of
+from qconvert.models.module_names import module_of
 from qconvert.schemes.presets import with_block
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import Target
-
-
-def fused_sets(names: Iterable[str], target: Target) -> list[list[str]]:
-    """The sets of weights that the target's runtimes fuse: q, k and v; gate and up; all experts of a layer."""
-    sets = defaultdict(list)
-    for name in names if target.fuses else ():
-        layer, experts, _ = name.partition(".experts.")
-        if fused := (layer if experts and name.endswith(".weight") else fused_into(name)):
-            sets[fused].append(name)
-    return [names for names in sets.values() if names[1:]]
+from qconvert.targets.runtimes import Deployment
 
 
 def resolve_group_size(
-    target: Target, scheme: Scheme, explicit: bool, widths: Mapping[str, int]
+    target: Target, scheme: Scheme, explicit: bool, widths: Mapping[str, int], ranks: int = 1
 ) -> tuple[Scheme, list[str]]:
     """The scheme with a group size that divides all `widths` (input dimensions), and notes for the user.
 
@@ -32,7 +22,9 @@ def resolve_group_size(
     if not target.limits_group_size(scheme) or size in valid:
         return scheme, []
     indivisible = (
-        f"{size} does not divide the {width} inputs of {name}" for name, width in widths.items() if width % size
+        f"{size} does not divide the {width} inputs of {name}{' on each rank' * (ranks > 1)}"
+        for name, width in widths.items()
+        if width % size
     )
     reason = next(indivisible) if size in target.group_sizes else f"{target.name} runtimes do not support {size}"
     if explicit:
@@ -43,25 +35,30 @@ def resolve_group_size(
     return with_block(scheme, str(nearest)), [f"The group size is {nearest}, because {reason}."]
 
 
-def check_uniform(target: Target, qspecs: Mapping[str, QuantSpec | None]) -> None:
+def check_uniform(deployment: Deployment, qspecs: Mapping[str, QuantSpec | None]) -> None:
     """Refuse differences between tensors that the layout's config or its runtimes have no way to express."""
     first: dict[str, tuple[object, str]] = {}
+    target = deployment.target
     for name, qspec in qspecs.items():
         for setting, value in target.model_wide(qspec.scheme).items() if qspec else ():
             if (seen := first.setdefault(setting, (value, name)))[0] != value:
                 raise QConvertError(
                     f"--layout {target.name} needs one {setting} for the whole model, but {seen[1]} and {name} "
-                    "differ. Use the same for all tensors, or use --layout native."
+                    f"differ. Use the same for all tensors{deployment.or_native()}."
                 )
+    for message, names in mixed_fused_sets(deployment, qspecs):
+        modules = ", ".join(map(module_of, names[:3])) + (" and the other experts" if names[3:] else "")
+        raise QConvertError(f"{message} Apply --skip or --set to all of {modules}{deployment.or_native()}.")
+
+
+def mixed_fused_sets(deployment: Deployment, qspecs: Mapping[str, QuantSpec | None]) -> Iterator[tuple[str, list[str]]]:
+    """A message and the members for each fused set whose members are not stored alike."""
 
     def storage(name: str) -> object:
         qspec = qspecs[name]
         return qspec and (qspec.scheme, qspec.activations)
 
-    for names in fused_sets(qspecs, target):
+    for names in deployment.stored_alike:
         if other := next((name for name in names if storage(name) != storage(names[0])), None):
-            modules = ", ".join(map(module_of, names[:3])) + (" and the other experts" if names[3:] else "")
-            raise QConvertError(
-                f"{names[0]} and {other} would be stored differently, and {target.name} runtimes fuse them into one "
-                f"layer. Apply --skip or --set to all of {modules}, or use --layout native."
-            )
+            fuse = f"{deployment.target.name} runtimes fuse them into one layer"
+            yield f"{names[0]} and {other} are stored differently, and {fuse}.", names

@@ -8,13 +8,12 @@ from qconvert.checkpoint.entry import ManifestEntry, Part
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.fields import Json
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.models.module_names import fused_into
 from qconvert.planning.chunking import Chunking
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import TensorChoice
 from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, json_number
 from qconvert.schemes.scheme import QuantSpec, Scheme
-from qconvert.targets import Target
+from qconvert.targets.runtimes import Deployment
 
 _SMALL_COPIES_BYTES = 2**20
 """Tensors that are only copied, such as norms and biases, are grouped up to this size."""
@@ -96,12 +95,12 @@ def group_jobs(jobs: Iterable[TensorJob], scale_sets: Mapping[str, tuple[TensorJ
     return list(groups.values())
 
 
-def shared_scale_sets(jobs: Iterable[TensorJob], target: Target) -> dict[str, tuple[TensorJob, ...]]:
+def shared_scale_sets(jobs: Iterable[TensorJob], deployment: Deployment) -> dict[str, tuple[TensorJob, ...]]:
     """A runtime that fuses q, k and v into one layer keeps only one per-tensor scale for them."""
-    fused = defaultdict(list)
+    fused, target = defaultdict(list), deployment.target
     for job in jobs:
         if job.entry.qspec and job.choice.method != REPACK and target.shares_tensor_scale(job.qspec.scheme):
-            fused[fused_into(job.entry.name) or job.entry.name].append(job)
+            fused[deployment.fused.get(job.entry.name) or job.entry.name].append(job)
     # A tensor's only scale, if no other tensor shares it, is left to the method.
     sets = (tuple(jobs) for jobs in fused.values() if jobs[1:] or isinstance(jobs[0].qspec.scheme.scale, Scheme))
     return {job.entry.name: members for members in sets for job in members}

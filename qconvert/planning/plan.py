@@ -1,6 +1,6 @@
 """The plan: every job and every output byte offset, computed from headers and the recipe alone."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from qconvert.planning.selection import TensorChoice, choose, scheme_text
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import TARGETS, Target, adapter
+from qconvert.targets.runtimes import RUNTIMES, Deployment, deployment_for
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Shard:
 class Plan:
     source: Checkpoint
     recipe: Recipe
+    deployment: Deployment
     jobs: Sequence[TensorJob]
     shards: Sequence[Shard]
     manifest: Manifest
@@ -96,13 +98,19 @@ class Plan:
 
 
 def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None) -> Plan:
-    target, model = TARGETS[recipe.layout], ModelInfo(source.tensors, source.config)
-    choices, notes = choose(model, recipe)
+    model = ModelInfo(source.tensors, source.config)
+    recipe = recipe.for_model(model)
+    target = TARGETS[recipe.layout]
+    has_config = source.is_folder and source.config is not None and not target.one_file
+    deployment = deployment_for(target, model, recipe.runtime, recipe.tensor_parallel, has_config)
+    deployment.require_loadable_source()
+    choices, notes = choose(deployment, recipe)
     smoothing = SmoothingPlan() if target.stores_transforms else plan_smoothing(model, choices, source.is_folder)
     headers, names = source.shards, source.shard_names()
     if target.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
     entries, specs = _manifest_entries(headers, choices, smoothing, target)
+    runtime_notes = deployment.checked_notes(entries)
 
     in_adapter = [spec for entry in entries for spec in target.adapter_specs(entry).values()]
     adapter_file = target.adapter_path(adapter.WEIGHTS) if in_adapter else ""
@@ -134,11 +142,16 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     written = _written_files(source, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
     require_valid_names(source.path, copied)
-    notes += [*_notes_on_files(source, target, written), *smoothing.notes]
-    if refusal := target.check_model(entries):
-        notes.append(f"WARNING: {refusal.reason}")
-    shared = shared_scale_sets(jobs, target)
-    return Plan(source, recipe, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory)
+    notes += [
+        *_notes_on_files(source, target, written),
+        *smoothing.notes,
+        *runtime_notes,
+        *_mostly_kept_warning(entries),
+    ]
+    shared = shared_scale_sets(jobs, deployment)
+    return Plan(
+        source, recipe, deployment, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory
+    )
 
 
 def _manifest_entries(
@@ -155,7 +168,9 @@ def _manifest_entries(
                 TensorSpec(name, tensor.dtype, tensor.shape),
                 c.qspec and _with_unique_name(c.qspec, schemes_by_name),
             )
-            entry = ManifestEntry(spec, index, c.role, {}, qspec, c.kept, c.view, c.rounding, smoothing.folds.get(name))
+            entry = ManifestEntry(
+                spec, index, c.role, {}, qspec, c.kept, c.view, c.rounding, smoothing.folds.get(name), split=c.split
+            )
             specs[name] = target.stored_specs(entry)
             entries.append(replace(entry, parts={key: Part(part.name) for key, part in specs[name].items()}))
             for part in specs[name].values():
@@ -198,9 +213,22 @@ def _notes_on_files(source: Checkpoint, target: Target, written: Mapping[str, by
         return
     if CONFIG not in written and not target.stores_transforms:
         yield "Runtimes need a config.json: convert the model's folder, or copy the manifest's quantization_config."
-    if "_class_name" in (source.config or {}) and not target.in_diffusers:
+    if "_class_name" in (source.config or {}) and target.name not in RUNTIMES["diffusers"].layouts:
         yield f"WARNING: diffusers does not load the {target.name} layout; only qconvert will. It loads --layout bnb."
     yield from skipped_weights_notes(source.redundant_weights)
+
+
+def _mostly_kept_warning(entries: Sequence[ManifestEntry]) -> Iterator[str]:
+    kept: Counter[str] = Counter()
+    for entry in entries:
+        if entry.kept:
+            kept[entry.kept] += entry.source.nbytes
+    if 2 * kept.total() > (total := sum(entry.source.nbytes for entry in entries)):
+        [(reason, nbytes)] = kept.most_common(1)
+        yield (
+            f"WARNING: {kept.total() / total:.0%} of the model's bytes are not quantized. "
+            f"The largest part, {nbytes / total:.0%}, is: {reason}."
+        )
 
 
 def _by_shard(entries: Sequence[ManifestEntry]) -> dict[int, list[ManifestEntry]]:

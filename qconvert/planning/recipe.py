@@ -16,10 +16,12 @@ from qconvert.containers.files import read_text
 from qconvert.errors import QConvertError, suggest
 from qconvert.fields import Json, get_field
 from qconvert.methods import METHODS
+from qconvert.models.roles import ModelInfo
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
 from qconvert.schemes.scheme import ACTIVATIONS, Scheme
 from qconvert.targets import TARGETS
+from qconvert.targets.runtimes import RUNTIMES, check_runtime_options
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -118,9 +120,18 @@ class Recipe:
     tables: Mapping[str, Json] = field(default_factory=dict)
     """User-defined lookup-table schemes, by name."""
     calibration: CalibrationConfig | None = None
+    runtime: str | None = None
+    tensor_parallel: int = 1
+    layout_given: bool = field(default=False, compare=False)
+    """Whether the user chose the layout. If not, the runtime does."""
 
     def __post_init__(self) -> None:
         check_option("layout", self.layout, str, among=TARGETS)
+        check_option("runtime", self.runtime, str, among=RUNTIMES)
+        check_option("tensor_parallel", self.tensor_parallel, int, low=1)
+        if self.runtime and not self.layout_given and self.layout not in RUNTIMES[self.runtime].layouts:
+            object.__setattr__(self, "layout", RUNTIMES[self.runtime].layouts[0])
+        check_runtime_options(self.layout, self.runtime, self.tensor_parallel)
         check_option("seed", self.seed, int, low=0)
         check_option("target_bits", self.target_bits, float, low=1)
         if self.target_bits is not None and self.target_size is not None:
@@ -128,9 +139,8 @@ class Recipe:
         if self.has_budget and (self.settings.scheme or self.settings.group_size):
             raise QConvertError("A budget picks schemes and group sizes itself. Drop yours, or pin tensors with --set.")
         if self.has_budget and not TARGETS[self.layout].stores_transforms:
-            raise QConvertError(
-                f"A budget mixes schemes, which --layout {self.layout} cannot hold. Use --layout native."
-            )
+            remedy = "Use --set to mix them" if self.runtime else "Use --layout native"
+            raise QConvertError(f"A budget mixes schemes, which --layout {self.layout} cannot hold. {remedy}.")
         custom = self.custom_schemes()
         for settings in (self.settings, *(override.settings for override in self.overrides)):
             if settings.scheme is not None:
@@ -144,6 +154,23 @@ class Recipe:
     @property
     def has_budget(self) -> bool:
         return self.target_bits is not None or self.target_size is not None
+
+    def for_model(self, model: ModelInfo | None) -> Recipe:
+        """The recipe with the layout that its runtime prefers for this model, or for a pipeline if that is None."""
+        if not self.runtime or self.layout_given or self._needs_native:
+            return self
+        runtime = RUNTIMES[self.runtime]
+        return replace(self, layout=runtime.default_layout(model) if model else runtime.layouts[0], layout_given=True)
+
+    @property
+    def _needs_native(self) -> bool:
+        """Whether the layout is native by default, and the runtime's preferred one cannot store what is requested."""
+        assert self.runtime
+        target, custom = TARGETS[RUNTIMES[self.runtime].layouts[0]], self.custom_schemes()
+        settings = [self.settings, *(override.settings for override in self.overrides)]
+        schemes = (parse_scheme(target.aliases.get(s.scheme, s.scheme), None, custom) for s in settings if s.scheme)
+        special = self.has_budget or any(s.hadamard or s.activations == "fp8" for s in settings)
+        return self.layout == "native" and (special or any(map(target.check_scheme, schemes)))
 
     def with_calibration(self, given: bool, windows: int | None, length: int | None) -> Recipe:
         """Apply the calibration flags. `given` is whether a dataset was passed. If not, the model can generate one."""
@@ -169,6 +196,10 @@ class Recipe:
             pairs = [_parse_assignment(text) for text in _strings("set", assignments)]
         overrides = tuple(Override(_strings("set", glob), TensorSettings(scheme)) for glob, scheme in pairs)
         options = {key: value for key, value in options.items() if value is not None}
+        if "layout" in options:
+            options["layout_given"] = True
+        elif options.get("runtime", self.runtime) != self.runtime and not self.layout_given:
+            options["layout"] = "native"
         if "target_size" in options:
             options["target_size"] = parse_size(options["target_size"])
         # A flag clears conflicting options: a budget excludes a scheme, and a scheme resets the group size.
@@ -187,6 +218,8 @@ class Recipe:
 
     def to_json(self) -> Json:
         optional = {
+            "runtime": self.runtime,
+            "tensor_parallel": self.tensor_parallel > 1 and self.tensor_parallel,
             "seed": self.seed,
             "target_bits": self.target_bits,
             "target_size": self.target_size,
@@ -212,7 +245,7 @@ class Recipe:
 
     @classmethod
     def _from_json(cls, document: Json) -> Recipe:
-        scalar_keys = ("layout", "seed", "target_bits")
+        scalar_keys = ("layout", "runtime", "tensor_parallel", "seed", "target_bits")
         overrides = tuple(
             Override(_strings("match", entry.get("match")), _parse_settings(entry, "match"))
             for entry in get_field(document, "override", list[Json], [])
@@ -221,6 +254,7 @@ class Recipe:
             _parse_settings(document, *scalar_keys, "target_size", "skip", "override", "tables", "calibration"),
             skip=_strings("skip", document.get("skip", ())),
             overrides=overrides,
+            layout_given="layout" in document,
             target_size=parse_size(document["target_size"]) if "target_size" in document else None,
             tables=get_field(document, "tables", Json, {}),
             calibration=_parse_calibration(get_field(document, "calibration", Json))

@@ -5,30 +5,29 @@ from dataclasses import replace
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.models.module_names import fused_into
-from qconvert.models.roles import ModelInfo, rule_for
+from qconvert.models.experts import split_prefixes
+from qconvert.models.roles import rule_for
 from qconvert.planning.recipe import Recipe
 from qconvert.schemes.grids import E2M1, IntGrid
 from qconvert.schemes.presets import GROUP, ROW, TENSOR, parse_scheme, with_preset_name
 from qconvert.schemes.scheme import QuantSpec, Scheme
-from qconvert.targets import TARGETS, Target
+from qconvert.targets import TARGETS
+from qconvert.targets.runtimes import Deployment
 
 REPACK = "repack"
 """The method of a tensor that keeps its codes."""
 
 
-def repacked_qspecs(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, QuantSpec | str], list[str]]:
+def repacked_qspecs(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, QuantSpec | str], list[str]]:
     """Each quantized tensor's new QuantSpec, or the reason why it is dequantized, and notes for the user.
 
     The mapping is empty if the source must be quantized again.
     """
-    target = TARGETS[recipe.layout]
+    model, target = deployment.model, deployment.target
     quantized = [tensor for tensor in model.tensors.values() if isinstance(tensor, QuantizedTensor)]
     qspecs: dict[str, QuantSpec | str] = {}
     for tensor in quantized:
-        if (
-            qspec := _repacked_qspec(tensor, rule_for(tensor, model).role, target, recipe.settings.activations)
-        ) is None:
+        if (qspec := _repacked_qspec(tensor, deployment, recipe.settings.activations)) is None:
             reason = f"--layout {target.name} cannot hold the {tensor.scheme_name} of {tensor.name} as it is"
             return {}, [requantized_note(reason)]
         qspecs[tensor.name] = qspec
@@ -63,24 +62,27 @@ def _matches_recipe(recipe: Recipe, scheme: Scheme) -> bool:
     return wanted.grid == scheme.grid and (wanted.block == scheme.block or (any_group and scheme.grouped))
 
 
-def _repacked_qspec(
-    tensor: QuantizedTensor, role: str, target: Target, activations: str | None
-) -> QuantSpec | str | None:
+def _repacked_qspec(tensor: QuantizedTensor, deployment: Deployment, activations: str | None) -> QuantSpec | str | None:
+    model, target = deployment.model, deployment.target
     if (qspec := tensor.qspec) is None or (qspec.rank and not target.stores_transforms):
         return None
     # vLLM and SGLang misread fused layers whose outer scales differ. They do reconcile plain per-tensor scales.
-    if target.shares_tensor_scale(qspec.scheme) and isinstance(qspec.scheme.scale, Scheme) and fused_into(tensor.name):
+    nested = isinstance(qspec.scheme.scale, Scheme)
+    if target.shares_tensor_scale(qspec.scheme) and nested and tensor.name in deployment.fused:
         return None
+    split = split_prefixes(tensor, model) if deployment.splits_experts else ()
+    refusals = []
     for scheme in _equivalent_schemes(qspec.scheme):
-        kind = activations or qspec.activations
+        kind = activations or qspec.activations or deployment.default_activations(scheme)
         if kind == "none" or (kind and not activations and target.check_activations(scheme, kind)):
             kind = None
         repack = replace(qspec, scheme=with_preset_name(scheme), activations=kind)
-        if target.accepts(ManifestEntry(tensor, 0, role, {}, repack, view=tensor.view)):
+        entry = ManifestEntry(tensor, 0, rule_for(tensor, model).role, {}, repack, view=tensor.view, split=split)
+        if not (refusal := deployment.check_tensor(entry, scheme)) and target.accepts(entry):
             return repack
-    supported = (scheme for scheme in _equivalent_schemes(qspec.scheme) if not target.check_scheme(scheme))
-    refusal = next((target.check_tensor(tensor, role, tensor.view, scheme, {}) for scheme in supported), None)
-    return refusal.reason if refusal and not refusal.fatal else None
+        if not target.check_scheme(scheme):
+            refusals.append(refusal)
+    return refusals[0].reason if refusals and refusals[0] else None
 
 
 def _equivalent_schemes(scheme: Scheme) -> Iterator[Scheme]:

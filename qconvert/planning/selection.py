@@ -6,20 +6,23 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from qconvert.checkpoint.entry import ROWS_FIRST, matrix_shape
+from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry, matrix_shape
 from qconvert.containers.safetensors import TensorLocation, TensorSpec
 from qconvert.errors import QConvertError, suggest
 from qconvert.formatting import plural
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods import DEFAULT_METHOD, METHODS
+from qconvert.models.experts import split_prefixes
+from qconvert.models.parallel import rank_slice
 from qconvert.models.roles import ModelInfo, rule_for, view_for
-from qconvert.planning.constraints import check_uniform, fused_sets, resolve_group_size
+from qconvert.planning.constraints import check_uniform, resolve_group_size
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK, repacked_qspecs, requantized_note
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
-from qconvert.targets import TARGETS, Target, adapter
+from qconvert.targets import Target, adapter
+from qconvert.targets.runtimes import Deployment
 
 SKIPPED = "skipped on request"
 HADAMARD_SIZE = 64
@@ -39,10 +42,15 @@ class TensorChoice:
     """Whether columns are balanced. The scales are stored if the layout supports that, and are folded otherwise."""
     pinned: bool = False
     """Whether an override set its scheme, so that a budget must not change it."""
+    split: tuple[str, ...] = ()
 
     @property
     def shape(self) -> Shape2:
         return matrix_shape(self.tensor.shape, self.view)
+
+    def entry(self, qspec: QuantSpec | None) -> ManifestEntry:
+        """An entry without parts, for the checks of targets and runtimes."""
+        return ManifestEntry(self.tensor, 0, self.role, {}, qspec, view=self.view, split=self.split)
 
 
 class NothingQuantizedError(QConvertError):
@@ -76,48 +84,54 @@ class NameIndex:
         return found
 
 
-def choose(model: ModelInfo, recipe: Recipe) -> tuple[dict[str, TensorChoice], list[str]]:
+def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoice], list[str]]:
     """A choice for each tensor, and notes for the user."""
-    target, custom = TARGETS[recipe.layout], recipe.custom_schemes()
-    repacking, notes = repacked_qspecs(model, recipe)
-    choices, overridden = _apply_rules_and_globs(model, recipe, repacking)
+    target, custom = deployment.target, recipe.custom_schemes()
+    repacking, notes = repacked_qspecs(deployment, recipe)
+    choices, overridden = _apply_rules_and_globs(deployment, recipe, repacking)
     repacked = {
         name: qspec for name, qspec in repacking.items() if isinstance(qspec, QuantSpec) and name not in overridden
     }
     to_quantize = [name for name, choice in choices.items() if not choice.kept and name not in repacked]
     requested = {name: recipe.settings.overridden_by(overridden.get(name, TensorSettings())) for name in to_quantize}
-    schemes = {settings: _checked_scheme(settings, target, custom) for settings in dict.fromkeys(requested.values())}
+    schemes = {
+        settings: _checked_scheme(settings, deployment, custom) for settings in dict.fromkeys(requested.values())
+    }
     for alias in sorted(target.aliases.keys() & {settings.scheme for settings in schemes}):
         notes.append(f"In the {target.name} layout, {alias} means {target.aliases[alias]}.")
 
-    _keep_unsupported(choices, {name: schemes[settings] for name, settings in requested.items()}, model, target)
+    _keep_unsupported(choices, requested, schemes, deployment)
     requested = {name: settings for name, settings in requested.items() if not choices[name].kept}
-    notes += _assign_qspecs(choices, requested, schemes, recipe)
+    notes += _assign_qspecs(choices, requested, schemes, recipe, deployment)
     for name, qspec in repacked.items():
         if not choices[name].kept:
             choices[name] = replace(choices[name], qspec=qspec, method=REPACK)
     if count := len(requested.keys() & repacking.keys()):
         notes.append(requantized_note(f"a budget or an override applies to {plural(count, 'tensor')}"))
-    _check_choices(choices, model, target)
+    _check_choices(choices, deployment)
     if recipe.calibration and not recipe.has_budget and all(c.rounding != CALIBRATED for c in choices.values()):
         raise QConvertError("No tensor would use the calibration. Drop it, or use --method search, awq or gptq.")
-    return {name: c if c.qspec else replace(c, view=ROWS_FIRST) for name, c in choices.items()}, notes
+    return {name: c if c.qspec else replace(c, view=ROWS_FIRST, split=()) for name, c in choices.items()}, notes
 
 
 def _keep_unsupported(
-    choices: dict[str, TensorChoice], schemes: Mapping[str, Scheme], model: ModelInfo, target: Target
+    choices: dict[str, TensorChoice],
+    requested: Mapping[str, TensorSettings],
+    schemes: Mapping[TensorSettings, Scheme],
+    deployment: Deployment,
 ) -> None:
-    """Mark as kept the tensors that the target's runtimes cannot load quantized, and any that are fused with them."""
-    for name, scheme in schemes.items():
-        choice = choices[name]
-        refusal = target.check_tensor(choice.tensor, choice.role, choice.view, scheme, model.config)
-        if refusal and not refusal.fatal:
-            if rule_for(choice.tensor, model).kept:  # it is kept by default, so --set must have selected it
+    """Mark as kept the tensors that the runtimes cannot load quantized, and any that are fused with them."""
+    for name, settings in requested.items():
+        choice, scheme = choices[name], schemes[settings]
+        qspec = QuantSpec(scheme, choice.shape, activations=_activations(settings, scheme, deployment))
+        if refusal := deployment.check_tensor(choice.entry(qspec), scheme):
+            if rule_for(choice.tensor, deployment.model).kept:  # it is kept by default, so --set must have selected it
                 raise QConvertError(
-                    f"--layout {target.name} cannot hold {name}: {refusal.reason}. Use --layout native."
+                    f"--layout {deployment.target.name} cannot hold {name}: {refusal.reason}. "
+                    f"Leave it out of --set{deployment.or_native()}."
                 )
             choices[name] = replace(choice, kept=refusal.reason)
-    for names in fused_sets(choices, target):
+    for names in deployment.stored_alike:
         if any(choices[name].kept not in (None, SKIPPED) for name in names):
             choices |= {n: replace(choices[n], kept=choices[n].kept or "fused with a kept layer") for n in names}
 
@@ -127,21 +141,33 @@ def _assign_qspecs(
     requested: Mapping[str, TensorSettings],
     schemes: Mapping[TensorSettings, Scheme],
     recipe: Recipe,
+    deployment: Deployment,
 ) -> list[str]:
     """Set each choice's QuantSpec, and return notes. Tensors of one scheme share a group size and scale format."""
     sharing: dict[tuple[Scheme, str, bool], list[TensorChoice]] = defaultdict(list)
     for name, settings in requested.items():
         explicit = bool(settings.group_size) or ":" in (settings.scheme or "")
         sharing[schemes[settings], schemes[settings].name, explicit].append(choices[name])
-    target = TARGETS[recipe.layout]
+    target = deployment.target
     notes, shapes = [], [choices[name].shape for name in requested]
     dtype = next((choices[name].tensor.dtype for name in requested), "")
     for (scheme, _, explicit), group in sharing.items():
-        scheme, group_notes = resolve_group_size(target, scheme, explicit, {c.tensor.name: c.shape[1] for c in group})
+        widths = {c.tensor.name: _rank_inputs(c, deployment) for c in group}
+        scheme, group_notes = resolve_group_size(target, scheme, explicit, widths, deployment.ranks)
         scheme = target.codec.storable(target.with_runtime_scales(scheme, dtype), shapes)
-        choices |= {c.tensor.name: _quantized_choice(c, requested[c.tensor.name], scheme, recipe) for c in group}
+        choices |= {
+            c.tensor.name: _quantized_choice(c, requested[c.tensor.name], scheme, recipe, deployment) for c in group
+        }
         notes += group_notes
     return notes
+
+
+def _rank_inputs(choice: TensorChoice, deployment: Deployment) -> int:
+    """The inputs that one rank holds. If no group size divides those, this is all inputs, and the runtime refuses."""
+    if deployment.ranks == 1:
+        return choice.shape[1]
+    inputs = rank_slice(choice.entry(None), deployment.model, deployment.ranks).inputs
+    return choice.shape[1] if inputs % min(deployment.target.group_sizes) else int(inputs)
 
 
 def _tied_weights(model: ModelInfo) -> Callable[[set[str]], set[str]]:
@@ -156,9 +182,10 @@ def _tied_weights(model: ModelInfo) -> Callable[[set[str]], set[str]]:
 
 
 def _apply_rules_and_globs(
-    model: ModelInfo, recipe: Recipe, repacked: Mapping[str, QuantSpec | str]
+    deployment: Deployment, recipe: Recipe, repacked: Mapping[str, QuantSpec | str]
 ) -> tuple[dict[str, TensorChoice], dict[str, TensorSettings]]:
     """Each tensor's choice without its QuantSpec, and the settings of the tensors that an override matches."""
+    model = deployment.model
     names, tied = NameIndex(model.tensors), _tied_weights(model)
     rules = {name: rule_for(tensor, model) for name, tensor in model.tensors.items()}
     kept = {name: rule.kept for name, rule in rules.items()}
@@ -187,7 +214,8 @@ def _apply_rules_and_globs(
     for name, tensor in model.tensors.items():
         view = tensor.view if isinstance(tensor, QuantizedTensor) and name in repacked else view_for(tensor, model)
         pinned = name in overridden and overridden[name].scheme is not None
-        choices[name] = TensorChoice(tensor, rules[name].role, kept[name], view=view, pinned=pinned)
+        split = split_prefixes(tensor, model) if deployment.splits_experts else ()
+        choices[name] = TensorChoice(tensor, rules[name].role, kept[name], view=view, pinned=pinned, split=split)
     return choices, overridden
 
 
@@ -197,52 +225,50 @@ def scheme_text(settings: TensorSettings, target: Target) -> str:
     return target.aliases.get(text, text)
 
 
-def _checked_scheme(settings: TensorSettings, target: Target, custom: Mapping[str, Scheme]) -> Scheme:
+def _checked_scheme(settings: TensorSettings, deployment: Deployment, custom: Mapping[str, Scheme]) -> Scheme:
+    target, or_native = deployment.target, deployment.or_native()
     text, flag = scheme_text(settings, target), f"--layout {target.name}"
     scheme = parse_scheme(text, settings.group_size, custom)
     if refusal := target.check_scheme(scheme):
-        raise QConvertError(
-            f"{flag} cannot hold {scheme.name}: {refusal.reason}. Use -s {target.default_scheme}, or --layout native."
-        )
+        remedy = f"Use -s {target.default_scheme}{deployment.or_native(', or --layout native')}"
+        raise QConvertError(f"{flag} cannot hold {scheme.name}: {refusal.reason}. {remedy}.")
     if settings.group_size and text != settings.scheme and not scheme.grouped:
         raise QConvertError(f"A group size does not apply to {text}, which {flag} uses here. Drop --group-size.")
     if settings.hadamard and not target.stores_transforms:
-        raise QConvertError(f"{flag} does not support --hadamard. Drop it, or use --layout native.")
+        raise QConvertError(f"{flag} does not support --hadamard. Drop it{or_native}.")
     if settings.rank and not target.stores_transforms and target.adapter_folder is None:
-        raise QConvertError(f"{flag} does not support --rank. Drop it, or use --layout native.")
+        raise QConvertError(f"{flag} does not support --rank. Drop it{or_native}.")
     if (kind := settings.activations) and kind != "none" and (refusal := target.check_activations(scheme, kind)):
-        raise QConvertError(f"{flag} {refusal.reason}, or use --layout native.")
+        raise QConvertError(f"{flag} {refusal.reason}{or_native}.")
     return scheme
 
 
-def _check_choices(choices: Mapping[str, TensorChoice], model: ModelInfo, target: Target) -> None:
+def _check_choices(choices: Mapping[str, TensorChoice], deployment: Deployment) -> None:
+    model, target = deployment.model, deployment.target
     if not any(choice.qspec for choice in choices.values()):
         largest = sorted(model.tensors.values(), key=lambda tensor: -tensor.nbytes)[:3]
         reasons = "; ".join(f"{t.name}: {choices[t.name].kept}" for t in largest) or "there are no tensors"
-        remedy = "--set GLOB=SCHEME picks tensors by name" + (
-            "" if target.stores_transforms else ", in --layout native"
+        where = "" if target.stores_transforms else ", in --layout native"
+        raise NothingQuantizedError(
+            f"Nothing would be quantized ({reasons}). --set GLOB=SCHEME picks tensors by name{where}."
         )
-        raise NothingQuantizedError(f"Nothing would be quantized ({reasons}). {remedy}.")
     for name, choice in choices.items():
-        if not choice.qspec:
-            continue
-        if refusal := target.check_tensor(choice.tensor, choice.role, choice.view, choice.qspec.scheme, model.config):
+        has_adapter = choice.qspec and choice.qspec.rank and not target.stores_transforms
+        if has_adapter and (reason := adapter.peft_incompatibility(name, model.config)):
             raise QConvertError(
-                f"--layout {target.name} cannot hold {name} as {choice.qspec.scheme.name}: {refusal.reason}."
+                f"--layout {target.name} puts --rank in a LoRA adapter, and {reason}. Drop it{deployment.or_native()}."
             )
-        if (
-            choice.qspec.rank
-            and not target.stores_transforms
-            and (reason := adapter.peft_incompatibility(name, model.config))
-        ):
-            raise QConvertError(
-                f"--layout {target.name} puts --rank in a LoRA adapter, and {reason}. Drop it, or use --layout native."
-            )
-    check_uniform(target, {name: choice.qspec for name, choice in choices.items()})
+    check_uniform(deployment, {name: choice.qspec for name, choice in choices.items()})
 
 
-def _quantized_choice(choice: TensorChoice, settings: TensorSettings, scheme: Scheme, recipe: Recipe) -> TensorChoice:
-    shape, method, target = choice.shape, METHODS[settings.method or DEFAULT_METHOD], TARGETS[recipe.layout]
+def _activations(settings: TensorSettings, scheme: Scheme, deployment: Deployment) -> str | None:
+    return None if settings.activations == "none" else settings.activations or deployment.default_activations(scheme)
+
+
+def _quantized_choice(
+    choice: TensorChoice, settings: TensorSettings, scheme: Scheme, recipe: Recipe, deployment: Deployment
+) -> TensorChoice:
+    shape, method, target = choice.shape, METHODS[settings.method or DEFAULT_METHOD], deployment.target
     balance, rounding = settings.balance, settings.rounding or "nearest"
     if rounding == "stochastic" and method.calibration == "required":
         raise QConvertError(f"Stochastic rounding would undo the gains of --method {method.name}. Drop one of them.")
@@ -265,6 +291,6 @@ def _quantized_choice(choice: TensorChoice, settings: TensorSettings, scheme: Sc
         rank=min(settings.rank or 0, *shape) if supports_rank else 0,
         column_scale=balance and target.stores_transforms,
         hadamard=HADAMARD_SIZE if settings.hadamard else 0,
-        activations=settings.activations if is_matmul and settings.activations != "none" else None,
+        activations=_activations(settings, scheme, deployment) if is_matmul else None,
     )
     return replace(choice, qspec=qspec, method=method.name, rounding=rounding, balance=balance)

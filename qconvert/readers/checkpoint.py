@@ -91,7 +91,7 @@ class QuantizedCheckpoint:
         if isinstance(self.layout, Importer):
             return self.encoded[entry.name].weight(parts, kernels)
         assert entry.qspec is not None
-        return self.layout.codec.read_with_low_rank(entry.qspec, parts, kernels)
+        return self.layout.codec_for(entry).read_with_low_rank(entry.qspec, parts, kernels)
 
     def side_file_problems(self) -> Iterator[Problem]:
         """Side files that were changed, removed or added after the conversion. They do not prevent loading."""

@@ -32,5 +32,5 @@ def _as_source_tensor(quantized: QuantizedCheckpoint, entry: ManifestEntry) -> T
         return parts[KEPT_PART]
     assert isinstance(quantized.layout, Target)
     source, file = entry.source, quantized.headers[entry.shard].file
-    storage_format = KnownFormat(entry.qspec, quantized.layout.codec.read_with_low_rank)
+    storage_format = KnownFormat(entry.qspec, quantized.layout.codec_for(entry).read_with_low_rank)
     return QuantizedTensor(source.name, source.dtype, source.shape, file, -1, parts, storage_format, entry.view)

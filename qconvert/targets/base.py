@@ -1,5 +1,6 @@
 """The interface of a target, with defaults that suit most runtimes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -9,18 +10,17 @@ from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST, ManifestEntry
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts.base import Codec
-from qconvert.models.architectures import READ_DIRECTLY, RUN_IN_FLOAT32, architecture_of
+from qconvert.layouts.experts import SplitExperts
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.targets import adapter
-from qconvert.targets.load_commands import qconvert_lines
 
 Entries = Sequence[ManifestEntry]
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why a target's runtimes cannot load something. Every `check_` method returns one, or None."""
+    """Why a layout cannot store something, or a runtime cannot load it. Every `check_` method returns one, or None."""
 
     reason: str
     fatal: bool = True
@@ -28,7 +28,7 @@ class Refusal:
 
 
 class Target:
-    """One value of `--layout`: a codec, and the limits of the runtimes that load its files."""
+    """One value of `--layout`: a codec, what its files can store, and their config. See `Runtime` for the rest."""
 
     name: str
     codec: Codec
@@ -45,8 +45,10 @@ class Target:
     adapter_folder: str | None = None
     """Where in the output a LoRA adapter holds the low-rank factors instead, if its runtimes can load one."""
     fuses = False
-    """Whether its runtimes fuse layers such as q, k and v, which must then be quantized alike."""
-    in_diffusers = False
+    """Whether its runtimes fuse layers such as q, k and v, which must then be quantized alike.
+
+    These runtimes also load a stack of experts as one layer for each expert.
+    """
     one_file = False
     """Whether the output is always a single file without a config."""
 
@@ -61,23 +63,17 @@ class Target:
         remedy = f"Use -s {partner}" if partner else "Drop it"
         return Refusal(f"does not support --activations {kind} with {scheme.name}. {remedy}")
 
-    def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
-        """`config` is the model's config.json."""
-        linear = len(tensor.shape) == 2 and view in self.views and tensor.name.endswith(".weight")
-        if not linear or role not in ("linear", "expert", "vision"):
+    def check_tensor(self, entry: ManifestEntry, scheme: Scheme) -> Refusal | None:
+        """Whether the layout can store the tensor. Files are checked against this, so it must never get stricter."""
+        linear = len(entry.source.shape) == 2 and entry.view in self.views and entry.name.endswith(".weight")
+        if not (linear or (entry.split and self.fuses)) or entry.role not in ("linear", "expert", "vision"):
             return keep(f"{self.name} runtimes quantize only a model's inner nn.Linear layers")
-        if READ_DIRECTLY.search(tensor.name):
-            return keep("Mamba reads this weight without calling its layer")
-        sides = tensor.shape if view == ROWS_FIRST else tensor.shape[::-1]
-        for what, side, step in zip(("outputs", "inputs"), sides, self.shape_multiples(scheme), strict=True):
-            if side % step:
-                return keep(f"{self.name} needs {what} in multiples of {step}")
-        if (fault := architecture_of(config).transformers_fault) and not self.one_file:
-            return Refusal(f"transformers {fault}. Use --layout native")
-        return None
-
-    def check_model(self, entries: Entries) -> Refusal | None:
-        """Whether one of its runtimes would load the whole output wrongly, while others load it correctly."""
+        outputs, inputs = self.shape_multiples(scheme)
+        if entry.split:  # no block of scales, and no word of zero points, may span two experts
+            outputs = math.lcm(outputs, max(1, scheme.block[0]), codes_per_word(scheme) if scheme.zero else 1)
+        for what, size, multiple in zip(("outputs", "inputs"), entry.layer_shape, (outputs, inputs), strict=True):
+            if size % multiple:
+                return keep(f"{self.name} needs {what} in multiples of {multiple}")
         return None
 
     def shape_multiples(self, scheme: Scheme) -> Shape2:
@@ -103,10 +99,6 @@ class Target:
         """The `quantization_config` entry of config.json."""
         return {"quant_method": self.name}
 
-    def load_commands(self, path: str, entries: Entries, config: Json) -> list[str]:
-        """Lines that load the output at `path`, one for each runtime that can."""
-        return qconvert_lines(path, config)
-
     # Subclasses need not override what follows.
 
     def accepts(self, entry: ManifestEntry) -> bool:
@@ -114,7 +106,6 @@ class Target:
         if (qspec := entry.qspec) is None:
             return True
         scheme, group = qspec.scheme, qspec.scheme.block[1]
-        refusal = self.check_tensor(entry.source, entry.role, entry.view, scheme, {})
         return (
             (self.stores_transforms or not (qspec.column_scale or qspec.hadamard))
             and (self.stores_transforms or self.adapter_folder is not None or not qspec.rank)
@@ -122,18 +113,20 @@ class Target:
             and not (qspec.activations and self.check_activations(scheme, qspec.activations))
             and (not self.limits_group_size(scheme) or (group in self.group_sizes and qspec.shape[1] % group == 0))
             and self.codec.storable(scheme, [qspec.shape]) == scheme
-            and (refusal is None or refusal.fatal)  # a fatal one concerns a runtime, and the file is still readable
+            and not self.check_tensor(entry, scheme)
+            and (self.fuses or not entry.split)
         )
+
+    def codec_for(self, entry: ManifestEntry, first_row: int = 0) -> Codec:
+        """`first_row` is where a chunk starts, for writing a matrix in chunks."""
+        return SplitExperts(self.codec, entry, first_row) if entry.split else self.codec
 
     def stored_specs(self, entry: ManifestEntry) -> dict[str, TensorSpec]:
         """Every tensor that is stored for an entry, by part name."""
         if (qspec := entry.qspec) is None:
             return {KEPT_PART: entry.source}
-        return {
-            **self.codec.parts(entry.name, qspec),
-            **self.codec.constants(entry, qspec),
-            **self.adapter_specs(entry),
-        }
+        codec = self.codec_for(entry)
+        return {**codec.parts(entry.name, qspec), **codec.constants(entry, qspec), **self.adapter_specs(entry)}
 
     def adapter_specs(self, entry: ManifestEntry) -> dict[str, TensorSpec]:
         """Those of `stored_specs` that are in the LoRA adapter's file, and not in the entry's shard."""
@@ -147,21 +140,6 @@ def keep(reason: str) -> Refusal:
     return Refusal(reason, fatal=False)
 
 
-def keep_if_float32(tensor: TensorSpec) -> Refusal | None:
-    return (
-        keep("a layer that transformers or diffusers runs in float32") if RUN_IN_FLOAT32.search(tensor.name) else None
-    )
-
-
-def keep_if_expert(tensor: TensorSpec, layout: str) -> Refusal | None:
-    return (
-        keep(f"experts, which transformers cannot load from {layout} tensors") if ".experts." in tensor.name else None
-    )
-
-
-def expert_warning(what: str) -> Refusal:
-    return Refusal(
-        f"transformers cannot load experts as {what}, and would run with wrong ones. Use vLLM or SGLang. "
-        "For transformers, convert all experts with -s int4-sym --layout compressed-tensors.",
-        fatal=False,
-    )
+def codes_per_word(scheme: Scheme) -> int:
+    """The fewest codes that fill whole 32-bit words."""
+    return 32 // math.gcd(32, scheme.grid.bits)

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
-from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts.bnb import TABLES, BnbCodec, dtype_name
 from qconvert.schemes.grids import INT8
 from qconvert.schemes.presets import ROW, TENSOR
 from qconvert.schemes.scheme import Scheme, Shape2
-from qconvert.targets.base import Entries, Refusal, Target, keep_if_expert, keep_if_float32
-from qconvert.targets.load_commands import max_rank, pretrained_line
+from qconvert.targets.base import Entries, Refusal, Target
 from qconvert.targets.module_lists import skip_list
 
 
@@ -23,20 +21,12 @@ class BnbTarget(Target):
     activations: ClassVar = {"int8": "int8-row"}
     group_sizes = (4096, 2048, 1024, 512, 256, 128, 64, 32)
     views = (ROWS_FIRST, TRANSPOSED)
-    in_diffusers = True
     adapter_folder = ""  # beside config.json, where from_pretrained applies it automatically
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
         if (scheme.grid in TABLES and scheme.grouped) or (scheme.grid == INT8 and scheme.block in (ROW, TENSOR)):
             return None
         return Refusal("it supports grouped nf4 and fp4, int8-row and int8-global")
-
-    def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
-        return (
-            keep_if_expert(tensor, self.name)
-            or keep_if_float32(tensor)
-            or super().check_tensor(tensor, role, view, scheme, config)
-        )
 
     def shape_multiples(self, scheme: Scheme) -> Shape2:
         return 1, min(self.group_sizes) if scheme.grouped else 1
@@ -59,6 +49,3 @@ class BnbTarget(Target):
             "llm_int8_enable_fp32_cpu_offload": False,
             "llm_int8_skip_modules": skip_list(entries),
         }
-
-    def load_commands(self, path: str, entries: Entries, config: Json) -> list[str]:
-        return [pretrained_line(path, config, "bitsandbytes and peft" if max_rank(entries) else "bitsandbytes")]

@@ -2,15 +2,12 @@
 
 from typing import ClassVar
 
-from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts.comfyui import ComfyuiCodec
 from qconvert.schemes.grids import E2M1, E4M3, E5M2, INT8
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
 from qconvert.schemes.scheme import Scheme, Shape2
-from qconvert.targets.base import Entries, Refusal, Target, keep
-
-_OTHER_MODELS = ("first_stage_model.", "vae.", "audio_vae.", "vocoder.", "cond_stage_model.", "conditioner.")
+from qconvert.targets.base import Entries, Refusal, Target
 
 
 class ComfyuiTarget(Target):
@@ -27,16 +24,8 @@ class ComfyuiTarget(Target):
             return None
         return Refusal("it supports per-tensor fp8 and fp8-e5m2, int8-row, int8-global and nvfp4")
 
-    def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
-        if tensor.name.startswith(_OTHER_MODELS):
-            return keep("a VAE or CLIP model beside the diffusion model")
-        return super().check_tensor(tensor, role, view, scheme, config)
-
     def shape_multiples(self, scheme: Scheme) -> Shape2:
         return (16, 16) if scheme.grid == E2M1 else (1, 1)
 
     def config(self, entries: Entries) -> Json:
         return {}
-
-    def load_commands(self, path: str, entries: Entries, config: Json) -> list[str]:
-        return [f"put {path} in ComfyUI's models/diffusion_models, or models/checkpoints if it holds a VAE too"]

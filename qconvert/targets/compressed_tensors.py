@@ -2,20 +2,26 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from qconvert.containers.safetensors import TensorSpec
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.fields import Json
-from qconvert.layouts.compressed_tensors import FP8_BLOCK, INTEGERS, MXFP4, NVFP4, CompressedTensorsCodec, format_of
+from qconvert.layouts.compressed_tensors import FP8_BLOCK, MXFP4, NVFP4, CompressedTensorsCodec, format_of
+from qconvert.models.experts import experts_module
 from qconvert.models.module_names import from_block, module_of
 from qconvert.schemes.grids import E2M1, E4M3, IntGrid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
-from qconvert.targets.base import Entries, Refusal, Target, expert_warning
-from qconvert.targets.load_commands import max_rank, peft_lines, pretrained_line, vllm_line
-from qconvert.targets.module_lists import float_modules, quantized_modules, renamed_float_modules
+from qconvert.targets.base import Entries, Refusal, Target
+from qconvert.targets.module_lists import (
+    expert_patterns,
+    float_expert_patterns,
+    float_modules,
+    fused_float_modules,
+    fused_names,
+    renamed_float_modules,
+)
 
 
 class CompressedTensorsTarget(Target):
@@ -36,21 +42,6 @@ class CompressedTensorsTarget(Target):
             return None
         return Refusal("it supports integers, fp8, fp8:tensor, fp8-block, nvfp4 and mxfp4")
 
-    def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
-        refusal = super().check_tensor(tensor, role, view, scheme, config)
-        if not refusal and role == "expert" and scheme.zero:
-            return Refusal(f"transformers loads experts without their zero points. Use -s int{scheme.grid.bits}-sym")
-        return refusal
-
-    def check_model(self, entries: Entries) -> Refusal | None:
-        experts = [entry.qspec for entry in entries if ".experts." in entry.name and entry.name.endswith(".weight")]
-        qspecs = [qspec for qspec in experts if qspec]
-        if len(qspecs) < len(experts) or len({qspec.scheme for qspec in qspecs}) > 1:
-            return expert_warning("floats or mixed schemes in compressed-tensors")
-        if qspecs and format_of(qspecs[0]) in (NVFP4, INTEGERS):
-            return expert_warning(format_of(qspecs[0]))
-        return None
-
     def shape_multiples(self, scheme: Scheme) -> Shape2:
         if scheme.block == FP8_BLOCK:
             return 1, FP8_BLOCK[1]
@@ -70,32 +61,24 @@ class CompressedTensorsTarget(Target):
         return isinstance(scheme.scale, Scheme) or scheme.block == TENSOR
 
     def config(self, entries: Entries) -> Json:
-        members: dict[QuantSpec, list[str]] = defaultdict(list)
+        members: dict[QuantSpec, list[ManifestEntry]] = defaultdict(list)
         for entry in entries:
             if qspec := entry.qspec:
-                members[QuantSpec(qspec.scheme, (1, 1), activations=qspec.activations)].append(module_of(entry.name))
-        # The largest group targets every Linear that is not ignored. In all runtimes, a name overrides a class.
-        largest, *others = sorted(members, key=lambda qspec: -len(members[qspec]))
-        groups = [{"targets": _targets(members[qspec], entries), **_config_group(qspec)} for qspec in others]
-        groups.append({"targets": ["Linear"], **_config_group(largest)})
+                members[QuantSpec(qspec.scheme, (1, 1), activations=qspec.activations)].append(entry)
+        # SGLang lets the class Linear override the names of fused layers, so it is used only for a single group.
+        groups = [
+            {"targets": _targets(members[qspec], entries) if len(members) > 1 else ["Linear"], **_config_group(qspec)}
+            for qspec in members
+        ]
         formats = {group["format"] for group in groups}
-        renamed = [f"re:{pattern}" for pattern in renamed_float_modules(entries)]
+        renamed = [f"re:{pattern}" for pattern in (*renamed_float_modules(entries), *float_expert_patterns(entries))]
         return {
             "quant_method": "compressed-tensors",
             "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": float_modules(entries) + renamed,
+            "ignore": float_modules(entries) + fused_float_modules(entries) + renamed,
         }
-
-    def load_commands(self, path: str, entries: Entries, config: Json) -> list[str]:
-        lines = [vllm_line(path, entries)]
-        if self.check_model(entries):
-            return lines
-        arguments = ['dtype="bfloat16"'] * any(entry.qspec.scheme.grid == E2M1 for entry in entries if entry.qspec)
-        if max_rank(entries):
-            arguments.append("quantization_config=transformers.CompressedTensorsConfig(dequantize=True)")
-        return [*lines, pretrained_line(path, config, "compressed-tensors", *arguments), *peft_lines(path, entries)]
 
 
 def _config_group(qspec: QuantSpec) -> Json:
@@ -118,8 +101,12 @@ def _config_group(qspec: QuantSpec) -> Json:
     return {"format": kind, "weights": weights, "input_activations": inputs, "output_activations": None}
 
 
-def _targets(members: Sequence[str], entries: Entries) -> list[str]:
-    """Regexes for a config group's modules, which match under any prefix. transformers needs this for experts."""
-    others = {from_block(module) for module in set(quantized_modules(entries)) - set(members)}
-    suffixes = {module if from_block(module) in others else from_block(module) for module in members}
-    return [rf"re:(.*\.)?{re.escape(suffix)}$" for suffix in sorted(suffixes)]
+def _targets(members: Entries, entries: Entries) -> list[str]:
+    """Regexes for a config group's modules, which match under any prefix, since runtimes rename those."""
+    names = {entry.name for entry in members}
+    others = {from_block(module_of(entry.name)) for entry in entries if entry.name not in names}
+    modules = [module_of(name) for name in names if not experts_module(name)] + fused_names(names, entries)
+    clashing = {module.rpartition(".")[0] for module in modules if from_block(module) in others}
+    suffixes = {module if module.rpartition(".")[0] in clashing else from_block(module) for module in modules}
+    patterns = [rf"(.*\.)?{re.escape(suffix)}$" for suffix in sorted(suffixes)]
+    return [f"re:{pattern}" for pattern in (*patterns, *expert_patterns(names, entries))]

@@ -1,20 +1,17 @@
 """The GPTQ format, for vLLM, SGLang and transformers."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 
-from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts.gptq import WIDTHS, GptqCodec
-from qconvert.models.module_names import from_block, fused_into
+from qconvert.models.module_names import from_block
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import Scheme, Shape2
-from qconvert.targets.base import Entries, Refusal, Target, expert_warning
-from qconvert.targets.load_commands import peft_lines, pretrained_line, vllm_line
+from qconvert.targets.base import Entries, Refusal, Target, codes_per_word
 from qconvert.targets.module_lists import (
     float_modules,
-    has_experts,
+    fused_float_modules,
     quantized_modules,
 )
 
@@ -37,17 +34,8 @@ class GptqTarget(Target):
             return None
         return Refusal("it supports 2-, 3-, 4- and 8-bit integers with per-group or per-channel scales")
 
-    def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
-        refusal = super().check_tensor(tensor, role, view, scheme, config)
-        if not refusal and role == "expert" and (scheme.zero or scheme.grid.bits not in (4, 8)):
-            return Refusal("its runtimes load experts only as symmetric integers of 4 or 8 bits. Use -s int4-sym")
-        return refusal
-
-    def check_model(self, entries: Entries) -> Refusal | None:
-        return expert_warning(self.name) if has_experts(entries) else None
-
     def shape_multiples(self, scheme: Scheme) -> Shape2:
-        return 32 // math.gcd(32, scheme.grid.bits), 32
+        return codes_per_word(scheme), 32
 
     def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
         return {"integer type": scheme.grid, "group size": scheme.block}
@@ -67,16 +55,11 @@ class GptqTarget(Target):
         }
         if not all(re.match(_DEFAULT_BLOCKS, module) for module in quantized):
             config["block_name_to_quantize"] = ""
-        if inner := [module for module in kept if re.search(r"\.\d+\.", module)]:  # SGLang also needs the fused names
-            names = sorted({name for module in inner for name in (module, fused_into(f"{module}.weight")) if name})
-            config["dynamic"] = {f"-:{re.escape(name)}$": {} for name in names}
+        if inner := [module for module in kept if re.search(r"\.\d+\.", module)]:
+            config["dynamic"] = {
+                f"-:{re.escape(name)}$": {} for name in sorted({*inner, *fused_float_modules(entries)})
+            }
         return config
-
-    def load_commands(self, path: str, entries: Entries, config: Json) -> list[str]:
-        grid = next(entry.qspec.scheme.grid for entry in entries if entry.qspec)
-        vllm = [vllm_line(path, entries)] * (grid.signed and grid.bits in (4, 8))
-        transformers = [pretrained_line(path, config, "gptqmodel and optimum"), *peft_lines(path, entries)]
-        return vllm if self.check_model(entries) else vllm + transformers
 
 
 def _suffixes(quantized: Sequence[str], kept: Sequence[str]) -> list[str]:

@@ -1,19 +1,58 @@
 """The lists of quantized and float modules that a `quantization_config` holds."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.models.architectures import RARE_TIED_HEADS, TIED_HEADS
+from qconvert.models.experts import experts_module
+from qconvert.models.fused import fused_sets
 from qconvert.models.module_names import from_block, module_of
 
 
 def quantized_modules(entries: Sequence[ManifestEntry]) -> list[str]:
-    return [module_of(entry.name) for entry in entries if entry.qspec]
+    return [module for entry in entries if entry.qspec for module in _modules(entry)]
 
 
-def has_experts(entries: Sequence[ManifestEntry]) -> bool:
-    return any(entry.qspec and entry.role == "expert" and ".experts." in entry.name for entry in entries)
+def _modules(entry: ManifestEntry) -> list[str]:
+    if not entry.split:
+        return [module_of(entry.name)]
+    experts = range(entry.source.shape[0])
+    return [f"{experts_module(entry.name)}.{expert}.{prefix[:-1]}" for expert in experts for prefix in entry.split]
+
+
+def fused_names(names: Set[str], entries: Sequence[ManifestEntry]) -> list[str]:
+    """The names that servers give to the layers into which they fuse these weights, apart from routed experts."""
+    layers = (entry.name for entry in entries if not experts_module(entry.name))
+    sets = (fused for fused in fused_sets(layers) if fused.members[0] in names)
+    return [name for fused in sets for name in (fused.module, *fused.aliases)]
+
+
+def fused_float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
+    """The names under which servers look up the float layers that they fuse."""
+    kept = {entry.name for entry in entries if entry.kept and entry.role != "vision"}
+    quantized = "\n".join(quantized_modules(entries))  # some loaders match by substring
+    separate = {experts_module(name) for name in kept if name.endswith(".weight")}
+    return sorted(name for name in {*fused_names(kept, entries), *separate} if name and name not in quantized)
+
+
+def expert_patterns(names: Set[str], entries: Sequence[ManifestEntry]) -> list[str]:
+    """Regexes for the routed experts among `names`, whatever a runtime calls them within their block."""
+    inside = {experts_module(name) for name in names}
+    outside = {experts_module(entry.name) for entry in entries} - inside
+
+    def pattern(module: str) -> str:
+        block = re.match(r"[^.]+\.\d+\.", from_block(module))
+        if block and not any(from_block(other).startswith(block[0]) for other in outside if other):
+            return rf"(.*\.)?{re.escape(block[0])}(.*\.)?experts(\..*)?$"
+        return rf"{re.escape(module)}(\..*)?$"
+
+    return sorted({pattern(module) for module in inside if module})
+
+
+def float_expert_patterns(entries: Sequence[ManifestEntry]) -> list[str]:
+    quantized = {experts_module(entry.name) for entry in entries if entry.qspec}
+    return expert_patterns({entry.name for entry in entries if experts_module(entry.name) not in quantized}, entries)
 
 
 def _kept_matrices(entries: Sequence[ManifestEntry]) -> list[ManifestEntry]:
@@ -32,7 +71,9 @@ def float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
     if not any(entry.role == "embedding" for entry in entries):
         heads &= {"lm_head"}
     fused_experts = {
-        entry.name.rpartition(".")[0] for entry in entries if entry.role == "expert" and len(entry.source.shape) == 3
+        entry.name.rpartition(".")[0]
+        for entry in entries
+        if entry.kept and entry.role == "expert" and len(entry.source.shape) == 3
     }
     kept = {module_of(entry.name) for entry in _kept_matrices(entries)}
     routers = {module.replace("block_sparse_moe.gate", "mlp.router") for module in kept}  # as PhiMoE renames them

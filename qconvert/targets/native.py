@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from qconvert.checkpoint.manifest import FORMAT_VERSION
-from qconvert.containers.safetensors import TensorSpec
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.checkpoint.manifest import format_version
 from qconvert.fields import Json
 from qconvert.layouts.native import NATIVE
 from qconvert.schemes.scheme import ACTIVATIONS, Scheme
@@ -15,14 +15,13 @@ class NativeTarget(Target):
     codec = NATIVE
     default_scheme = "nf4"
     stores_transforms = True
-    in_diffusers = True
     activations: ClassVar = dict.fromkeys(ACTIVATIONS, default_scheme)
 
     def check_activations(self, scheme: Scheme, kind: str) -> Refusal | None:
         return None
 
-    def check_tensor(self, tensor: TensorSpec, role: str, view: str, scheme: Scheme, config: Json) -> Refusal | None:
+    def check_tensor(self, entry: ManifestEntry, scheme: Scheme) -> Refusal | None:
         return None
 
     def config(self, entries: Entries) -> Json:
-        return {"quant_method": "qconvert", "format_version": FORMAT_VERSION}
+        return {"quant_method": "qconvert", "format_version": format_version(entries)}

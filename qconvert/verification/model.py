@@ -23,6 +23,7 @@ from qconvert.runtime.executor import Executor, TaskBatch
 from qconvert.verification.options import VerifyOptions
 from qconvert.verification.pairing import match_tensors
 from qconvert.verification.result import TensorCheck
+from qconvert.verification.runtime_limits import check_runtime_limits
 
 if TYPE_CHECKING:
     from qconvert.runtime.device import Device
@@ -48,6 +49,7 @@ def verify_model(path: Path, original: PathLike | None, options: VerifyOptions, 
     problems += [problem for name in checkpoint.entries for problem in checks[name].problems]
 
     notes = list(_notes(checkpoint, source is not None, problems))
+    runtime_problems, runtime_notes = ([], []) if checkpoint.problems else check_runtime_limits(checkpoint, options)
     divergence = None
     harmless = ("error", "kept") if checkpoint.third_party else ("error",)
     if compare_on_text and any(problem.kind not in harmless for problem in problems):
@@ -66,8 +68,8 @@ def verify_model(path: Path, original: PathLike | None, options: VerifyOptions, 
         path=checkpoint.path,
         layout=checkpoint.layout.name,
         tensors=tensors,
-        notes=notes,
-        problems=problems,
+        notes=notes + runtime_notes,
+        problems=problems + runtime_problems,
         compared=source is not None,
         divergence=divergence,
     )

@@ -11,3 +11,5 @@ class VerifyOptions:
     max_kl: float | None = None
     histograms: bool = False
     """Whether to collect the weight histograms that the HTML report shows."""
+    runtime: str | None = None
+    tensor_parallel: int | None = None

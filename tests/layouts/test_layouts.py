@@ -175,7 +175,7 @@ def test_diffusers_expects_exactly_the_layers_that_are_quantized():
 def test_experts(moe_folder):
     def plan(layout, **options):
         report = qconvert.quantize(moe_folder, layout=layout, dry_run=True, **options)
-        warned = any("transformers cannot load experts" in note for note in report.notes)
+        warned = any("transformers cannot load this: it would run with wrong experts" in note for note in report.notes)
         assert warned != any("transformers" in line for line in report.loading)
         return sum(tensor.role == "expert" for tensor in report.quantized), warned
 

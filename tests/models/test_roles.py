@@ -6,6 +6,8 @@ from qconvert.containers.safetensors import TensorSpec
 from qconvert.models.roles import ModelInfo, rule_for, view_for
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.selection import choose
+from qconvert.targets import TARGETS
+from qconvert.targets.runtimes import deployment_for
 from tests.support.checkpoints import llama_config, llama_tensors
 
 LANGUAGE_MODEL = {"model.embed_tokens.weight": (1000, 64)}
@@ -122,9 +124,8 @@ def test_gated_experts_need_no_known_names_and_no_config(step, view):
 
 def chosen(skip=(), assignments=(), extra=None, layout=None, **settings):
     shapes = {name: tensor.shape for name, tensor in llama_tensors(llama_config(layers=11)).items()} | (extra or {})
-    choices, notes = choose(
-        model_of(shapes), Recipe().with_flags(TensorSettings(**settings), skip, assignments, layout=layout)
-    )
+    recipe = Recipe().with_flags(TensorSettings(**settings), skip, assignments, layout=layout)
+    choices, notes = choose(deployment_for(TARGETS[recipe.layout], model_of(shapes)), recipe)
     return {name.removesuffix(".weight"): choice.qspec for name, choice in choices.items() if choice.qspec}, notes
 
 

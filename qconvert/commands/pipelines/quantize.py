@@ -35,7 +35,7 @@ from qconvert.version import __version__
 
 
 def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext) -> QuantizeReport:
-    recipe, executor = options.recipe, run.executor
+    recipe, executor = options.recipe.for_model(None), run.executor
     require_intact_weights(path)
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()

@@ -44,7 +44,7 @@ def side_files(converted: QuantizedCheckpoint) -> list[str]:
 def acceptable_changes(reader: TensorReader, source: Checkpoint, snapshot: Snapshot) -> dict[str, Change]:
     """Encode the trained tensors, omitting any that would fail `verify` or that the layout cannot store."""
     converted, device = reader.converted, reader.device
-    codec = TARGETS[converted.layout.name].codec
+    target = TARGETS[converted.layout.name]
     changes: dict[str, Change] = {}
     for name, trained in snapshot.items():
         entry, (original, _) = converted.entries[name], device.load(source.tensors[name])
@@ -59,7 +59,7 @@ def acceptable_changes(reader: TensorReader, source: Checkpoint, snapshot: Snaps
             found = measure(to_matrix(original, entry.view), decoded, trained, fold, CALIBRATED, kernels)
             if found.acceptable:
                 with suppress(QConvertError):
-                    changes[name] = codec.write_with_low_rank(trained, kernels), found.error
+                    changes[name] = target.codec_for(entry).write_with_low_rank(trained, kernels), found.error
     return changes
 
 

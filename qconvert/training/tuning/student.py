@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qconvert.calibration.blockwise_model import BlockwiseModel, install
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
-from qconvert.models.module_names import fused_into
+from qconvert.models.fused import fused_sets
 from qconvert.nn.matching import Binding, Source
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Report
@@ -35,6 +35,7 @@ class Student:
     def __init__(self, weights: BlockwiseModel, reader: TensorReader, measured: Report, train_weights: bool) -> None:
         self.model, self._reader, self._weights = weights.model, reader, weights
         self._trained: dict[str, TrainedWeight | Offset] = {}
+        self._fused = {name for fused in fused_sets(reader.converted.entries) for name in fused.members}
         errors = {tensor.name: tensor.error.relative for tensor in measured.quantized if tensor.error}
         overall = measured.error.relative if measured.error else 0.0
         self._bindings = []
@@ -64,7 +65,7 @@ class Student:
             source = to_matrix(device.load(self._weights.source.tensors[entry.name])[0], entry.view)
             source = fold.apply(source) if (fold := self._reader.fold(entry)) else source
         weight, layout = self._reader.weight(entry), TARGETS[self._reader.converted.layout.name]
-        shared = layout.shares_tensor_scale(weight.scheme) and bool(fused_into(entry.name))
+        shared = layout.shares_tensor_scale(weight.scheme) and entry.name in self._fused
         return TrainedWeight(weight, error, source, device.kernels, shared)
 
     def _tensor(self, binding: Binding) -> Tensor:

@@ -1,0 +1,165 @@
+"""vLLM and SGLang. tests/runtimes checks these limits against their loaders."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator
+
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.layouts.compressed_tensors import FP8_BLOCK
+from qconvert.models.experts import experts_module
+from qconvert.models.parallel import attention_heads, heads_divide, rank_slice
+from qconvert.models.roles import ModelInfo
+from qconvert.schemes.grids import E2M1, E4M3, IntGrid
+from qconvert.schemes.presets import PRESETS
+from qconvert.schemes.scheme import Scheme
+from qconvert.targets.base import Entries, Refusal, codes_per_word, keep
+from qconvert.targets.runtimes.base import Deployment, Runtime, is_diffusers, max_rank
+
+_ALWAYS_FLOAT = re.compile(r"\.(indexer\.(wk|weights_proj)|in_proj_(a|b|ba))\.weight$")
+"""Narrow layers that servers build without quantization, or that their kernels cannot tile."""
+_MARLIN_TILE = (64, 128)
+
+
+class Server(Runtime):
+    layouts = ("compressed-tensors", "awq", "gptq")
+    tensor_parallel = True
+    loads_stacked_experts = True
+
+    def needed_activations(self, scheme: Scheme, model: ModelInfo) -> str | None:
+        """There are no weight-only FP8 kernels for block scales or for experts."""
+        return "fp8" if scheme.grid == E4M3 and (scheme.block == FP8_BLOCK or model.has_experts) else None
+
+    def check_source(self, deployment: Deployment) -> Refusal | None:
+        if is_diffusers(deployment.model):
+            return Refusal("it is a diffusers model. Use --runtime diffusers or comfyui")
+        return super().check_source(deployment)
+
+    def check_tensor(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
+        if _ALWAYS_FLOAT.search(entry.name):
+            return keep("a layer that vLLM and SGLang need in floating point")
+        if entry.name.endswith(".kv_b_proj.weight") and scheme.grid != E4M3:
+            return keep("latent attention reads this weight without calling its layer")
+        if scheme.block == FP8_BLOCK and len(entry.source.shape) > 1 and not _has_whole_blocks(entry, deployment):
+            return keep(f"fused layers and experts need outputs in multiples of {FP8_BLOCK[0]} for block scales")
+        is_llama4 = str(deployment.model.setting("model_type")).startswith("llama4")
+        if is_llama4 and re.search(r"\.[qk]_proj\.weight$", entry.name) and not _can_permute_rows(scheme, deployment):
+            return keep("servers reorder the rows of Llama 4's q and k, which this format does not allow")
+        return super().check_tensor(entry, scheme, deployment)
+
+    def check_model(self, entries: Entries, deployment: Deployment) -> Refusal | None:
+        for entry in entries:
+            if entry.qspec and (refusal := self._check_scheme(entry, entry.qspec.scheme, deployment)):
+                return refusal
+        return _check_ranks(entries, deployment)
+
+    def _check_scheme(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
+        layout, is_expert = deployment.target.name, experts_module(entry.name) is not None
+        activations = entry.qspec and entry.qspec.activations
+        if layout == "gptq" and (scheme.zero or scheme.grid.bits not in (4, 8)):
+            reason = "it reads the gptq layout only as symmetric integers of 4 or 8 bits. Use -s int4-sym"
+            return Refusal(reason, fatal=is_expert)
+        if scheme.grid == E4M3 and (is_expert or scheme.block == FP8_BLOCK) and not activations:
+            what = "FP8 experts" if is_expert else "FP8 with block scales"
+            return Refusal(f"it runs {what} only with FP8 inputs. Use --activations fp8", fatal=False)
+        if entry.split and deployment.model.setting("model_type") == "gpt_oss":
+            packed = scheme == PRESETS["mxfp4"] or (isinstance(scheme.grid, IntGrid) and not scheme.zero)
+            if layout != "compressed-tensors" or activations or not packed:
+                remedy = "Use --layout compressed-tensors with -s mxfp4 or int4-sym"
+                return Refusal(f"it reads gpt-oss's experts only as MXFP4 or symmetric integers. {remedy}")
+        return None
+
+
+class VLLM(Server):
+    name, title = "vllm", "vLLM"
+
+    def notes(self, entries: Entries, deployment: Deployment) -> Iterator[str]:
+        if any(entry.qspec and entry.qspec.scheme == PRESETS["mxfp4"] for entry in entries):
+            yield (
+                "On Blackwell GPUs, vLLM also quantizes the activations of mxfp4 layers to 4 bits, which loses more "
+                "accuracy than `verify` measures. nvfp4 and int4-sym keep their activations in 16 bits."
+            )
+
+    def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
+        words = ["vllm", "serve", path]
+        if deployment.ranks > 1:
+            words += ["--tensor-parallel-size", str(deployment.ranks)]
+        if rank := max_rank(entries):
+            words += ["--enable-lora", "--max-lora-rank", str(max(8, 1 << (rank - 1).bit_length()))]
+            words += ["--lora-modules", f"corrected={path}/adapter"]
+        return [shlex.join(words)]
+
+
+class SGLang(Server):
+    name, title = "sglang", "SGLang"
+
+    def is_usual_for(self, model: ModelInfo) -> bool:
+        """Its limits keep layers in floating point that the other runtimes can load quantized."""
+        return False
+
+    def check_tensor(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
+        if len(entry.source.shape) > 1 and not (entry.qspec and entry.qspec.activations) and scheme.grid != E2M1:
+            outputs, inputs = rank_slice(entry, deployment.model, deployment.ranks)
+            rows, columns = _MARLIN_TILE
+            if any(size % rows for size in outputs) or inputs % (rows if experts_module(entry.name) else columns):
+                return keep(f"SGLang's Marlin kernels need outputs in multiples of {rows}, and inputs of {columns}")
+        return super().check_tensor(entry, scheme, deployment)
+
+    def _check_scheme(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
+        if entry.split and deployment.model.setting("model_type") == "gpt_oss":
+            return Refusal("it reads gpt-oss's experts only in their original format. Use --runtime vllm")
+        if deployment.target.name == "compressed-tensors":
+            if scheme.grid == E2M1 or scheme.grid.bits not in (4, 8):
+                return Refusal(f"it has no weight-only kernel for {scheme.name}. Use -s int4-sym, or --runtime vllm")
+            if scheme.zero and experts_module(entry.name):
+                return Refusal(f"it needs symmetric experts. Use -s int{scheme.grid.bits}-sym")
+        return super()._check_scheme(entry, scheme, deployment)
+
+    def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
+        words = ["python", "-m", "sglang.launch_server", "--model-path", path]
+        if deployment.ranks > 1:
+            words += ["--tp-size", str(deployment.ranks)]
+        if max_rank(entries):
+            words += ["--lora-paths", f"corrected={path}/adapter"]
+        return [shlex.join(words)]
+
+
+def _has_whole_blocks(entry: ManifestEntry, deployment: Deployment) -> bool:
+    """Block scales are concatenated with the rows, so only a fused layer's last projection may end in mid-block."""
+    outputs, fused = rank_slice(entry, deployment.model, 1).outputs, deployment.fused.get(entry.name)
+    is_last = not experts_module(entry.name) and (fused is None or fused.members[-1] == entry.name)
+    return not any(size % FP8_BLOCK[0] for size in (outputs[:-1] if is_last else outputs))
+
+
+def _can_permute_rows(scheme: Scheme, deployment: Deployment) -> bool:
+    return deployment.target.name == "compressed-tensors" and not scheme.zero and scheme.block != FP8_BLOCK
+
+
+def _check_ranks(entries: Entries, deployment: Deployment) -> Refusal | None:
+    if deployment.ranks == 1 or not (reason := _unsliceable(entries, deployment, deployment.ranks)):
+        return None
+    smaller = range(min(deployment.ranks - 1, 64), 1, -1)
+    working = next((ranks for ranks in smaller if not _unsliceable(entries, deployment, ranks)), 1)
+    return Refusal(f"with --tensor-parallel {deployment.ranks}, {reason}. Use --tensor-parallel {working}")
+
+
+def _unsliceable(entries: Entries, deployment: Deployment, ranks: int) -> str | None:
+    """Why the model cannot be sliced across this many ranks, or None."""
+    model = deployment.model
+    if not heads_divide(model, ranks):
+        return "the ranks cannot share its {} attention heads and {} key-value heads".format(*attention_heads(model))
+    for entry in entries:
+        if (qspec := entry.qspec) is None:
+            continue
+        scheme, (outputs, inputs), whole = qspec.scheme, rank_slice(entry, model, ranks), rank_slice(entry, model, 1)
+        word = codes_per_word(scheme) if isinstance(scheme.grid, IntGrid) and not qspec.activations else 1
+        packs_rows = scheme.zero or deployment.target.name == "gptq"
+        rows, columns = (
+            math.lcm(max(1, scheme.block[0]), word if packs_rows else 1),
+            math.lcm(max(1, scheme.block[1]), word),
+        )
+        if inputs != whole.inputs and inputs % columns:
+            return f"each rank's {float(inputs):g} inputs of {entry.name} are not a multiple of {columns}"
+        if outputs != whole.outputs and (size := next((size for size in outputs if size % rows), None)):
+            return f"each rank's {float(size):g} outputs of {entry.name} are not a multiple of {rows}"
+    return None

@@ -1,0 +1,92 @@
+"""Checks a checkpoint, from any tool, against the limits that planning applies for a runtime. Does not import torch."""
+
+from collections.abc import Iterator
+
+from qconvert.checkpoint.source import CONFIG
+from qconvert.containers.files import read_bytes, read_json
+from qconvert.errors import QConvertError
+from qconvert.fields import Json
+from qconvert.formatting import plural
+from qconvert.models.roles import ModelInfo
+from qconvert.planning.constraints import mixed_fused_sets
+from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.reports.report import Problem
+from qconvert.targets import TARGETS
+from qconvert.targets.runtimes import RUNTIMES, Deployment, check_runtime_options, deployment_for
+from qconvert.targets.runtimes.servers import Server
+from qconvert.verification.options import VerifyOptions
+
+KIND = "runtime"
+
+
+def check_runtime_limits(checkpoint: QuantizedCheckpoint, options: VerifyOptions) -> tuple[list[Problem], list[str]]:
+    """Problems and notes. The runtime is that of the options, or else the one that the checkpoint was made for.
+
+    Without one, what the layout's usual runtimes would refuse is a warning. What they would misread is a problem.
+    """
+    layout, recipe = checkpoint.layout.name, _recipe(checkpoint)
+    runtime = options.runtime or recipe.get("runtime")
+    ranks = options.tensor_parallel or (recipe.get("tensor_parallel", 1) if runtime == recipe.get("runtime") else 1)
+    if layout not in TARGETS:
+        return [], [f"No runtime's limits are known for the {layout} format."] * (runtime is not None or ranks > 1)
+    try:
+        check_runtime_options(layout, runtime, ranks)
+        model = ModelInfo({name: entry.source for name, entry in checkpoint.entries.items()}, _config(checkpoint))
+        deployment = deployment_for(TARGETS[layout], model, runtime, ranks, has_config=bool(model.config))
+        deployment.require_loadable_source()
+    except QConvertError as error:
+        return [Problem(KIND, str(error))], []
+    problems, refused = list(_unshared_scales(checkpoint, deployment)), list(_refusals(checkpoint, deployment))
+    if runtime or ranks > 1:
+        return problems + refused, []
+    return problems, [f"WARNING: {problem.message}" for problem in refused[:3]]
+
+
+def _recipe(checkpoint: QuantizedCheckpoint) -> Json:
+    """The manifest's recipe, or nothing if it names a runtime that this release does not know."""
+    match (checkpoint.manifest_json or {}).get("recipe"):
+        case dict(recipe) if (
+            recipe.get("runtime") in (None, *RUNTIMES) and type(recipe.get("tensor_parallel", 1)) is int
+        ):
+            return recipe
+    return {}
+
+
+def _config(checkpoint: QuantizedCheckpoint) -> Json | None:
+    return read_json(file) if (file := checkpoint.path / CONFIG).is_file() else None
+
+
+def _refusals(checkpoint: QuantizedCheckpoint, deployment: Deployment) -> Iterator[Problem]:
+    entries = list(checkpoint.entries.values())
+    for refusal in deployment.refusals(entries).values():
+        yield Problem(KIND, refusal.reason)
+    for message, names in mixed_fused_sets(deployment, {entry.name: entry.qspec for entry in entries}):
+        yield Problem(KIND, message, names[0])
+    for runtime in () if deployment.target.stores_transforms else deployment.runtimes:
+        refused: dict[str, list[str]] = {}
+        for entry in entries:
+            if entry.qspec and (kept := runtime.check_tensor(entry, entry.qspec.scheme, deployment)):
+                refused.setdefault(kept.reason, []).append(entry.name)
+        for reason, names in refused.items():
+            tensors = f"{names[0]} and {plural(len(names) - 1, 'other tensor')}" if names[1:] else names[0]
+            yield Problem(KIND, f"For {runtime.title}, {tensors} must not be quantized: {reason}.", names[0])
+
+
+def _unshared_scales(checkpoint: QuantizedCheckpoint, deployment: Deployment) -> Iterator[Problem]:
+    """A server keeps one NVFP4 global scale for a fused layer, and gives no error if its members' differ."""
+    if not any(isinstance(runtime, Server) for runtime in deployment.runtimes):
+        return
+    scales = {
+        name: read_bytes(part)
+        for name in deployment.fused
+        for part in checkpoint.parts[name].values()
+        if part.name.endswith(".weight_global_scale")
+    }
+    for fused in dict.fromkeys(deployment.fused[name] for name in scales):
+        first, *others = (name for name in fused.members if name in scales)
+        if other := next((name for name in others if scales[name] != scales[first]), None):
+            message = (
+                f"{first} and {other} have different global scales. vLLM and SGLang fuse the two and keep one scale, "
+                "so they would run with wrong weights. Quantize the original again."
+            )
+            yield Problem(KIND, message, other)
