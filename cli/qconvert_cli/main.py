@@ -13,7 +13,7 @@ from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.methods import DEFAULT_METHOD, METHODS
-from qconvert.planning.recipe import CalibrationConfig
+from qconvert.planning.recipe import KV_CACHE_FORMATS, CalibrationConfig
 from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.schemes.presets import PRESETS
@@ -102,6 +102,15 @@ def quantize(
         ),
     ] = None,
     tensor_parallel: TensorParallel = None,
+    kv_cache: Annotated[
+        str | None,
+        option(
+            RUNTIME,
+            "Write scales for an FP8 KV cache in vLLM or SGLang. This turns on calibration.",
+            metavar="fp8",
+            completions=KV_CACHE_FORMATS,
+        ),
+    ] = None,
     scheme: Annotated[
         str | None,
         option(

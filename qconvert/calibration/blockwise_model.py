@@ -92,6 +92,13 @@ class BlockwiseModel:
         tensor = binding.source.build(lambda entry: self._device.load(self.source.tensors[entry.name])[0])
         return tensor.to(binding.slot.dtype).contiguous()
 
+    def switch_to(self, source: Checkpoint) -> None:
+        """From now on, read another checkpoint, whose tensors have the same names and shapes."""
+        self.source = source
+        for binding in self.bindings:
+            if binding.slot.name in self._resident:
+                install(binding, self._read(binding))
+
     @contextmanager
     def materialized(self, module: nn.Module) -> Iterator["MaterializedBlock"]:
         """Load the module's tensors for the duration of the context."""

@@ -12,6 +12,7 @@ from qconvert.calibration.empty_model import build, disable_kv_cache, meta_copy
 from qconvert.calibration.forward_threads import BatchPair, run_in_lockstep
 from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.methods import METHODS
 from qconvert.planning.jobs import TensorJob
@@ -93,3 +94,21 @@ class SequentialRunner:
         if jobs and len(remaining) == len(jobs):
             raise QConvertError("The calibration input reached none of the weights that are to be quantized.")
         return list(remaining.values())
+
+    def parent_of_layer(self, weight: str) -> torch.nn.Module | None:
+        """The module above the layer that holds a tensor of the checkpoint, whatever the model calls them."""
+        for binding in self._weights.bindings:
+            if any(entry.name == weight for entry in binding.source.entries):
+                return self._weights.model.get_submodule(".".join(binding.slot.name.split(".")[:-2]))
+        return None
+
+    def run_weights_of(self, checkpoint: Checkpoint) -> None:
+        """Run every batch through the model, which from now on has the weights of another checkpoint."""
+        weights, calls, device = self._weights, self.batches.calls, self.device.torch
+        with self._running():
+            weights.switch_to(checkpoint)
+            with run_in_lockstep(weights.model, weights.blocks, calls, device, with_original=False) as paused:
+                for module, pairs in paused:
+                    with weights.materialized(module):
+                        for pair in pairs:
+                            pair.quantized.advance()

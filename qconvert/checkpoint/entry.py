@@ -18,6 +18,8 @@ from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
 ROWS_FIRST, COLUMNS_LAST, TRANSPOSED = VIEWS = ("rows-first", "columns-last", "transposed")
 ROUNDINGS = ("nearest", "stochastic")
 KEPT_PART = "data"
+KV_SCALE, INPUT_SCALE = SCALE_ROLES = ("kv-scale", "input-scale")
+"""The roles of the scales with which a runtime quantizes its KV cache or a layer's input."""
 PLACEHOLDER_CHECKSUM = "0" * 16
 """Has the length of a checksum, so that a header's size can be computed before its tensors are written."""
 
@@ -78,6 +80,11 @@ class ManifestEntry:
     def copied(self) -> bool:
         """Whether the stored bytes are the source's."""
         return self.kept is not None and self.fold is None and not self.tuned
+
+    @property
+    def is_runtime_scale(self) -> bool:
+        """Whether only a runtime uses it. Such a tensor is not part of the model, nor of its original."""
+        return self.role in SCALE_ROLES
 
     @property
     def layer_shape(self) -> Shape2:

@@ -48,7 +48,7 @@ def dequantize(
         files = list(map(Path, checkpoint.shard_names)) or [SINGLE_FILE]
 
         specs: dict[Path, list[TensorSpec]] = {file: [] for file in files}
-        for entry in checkpoint.entries.values():
+        for entry in checkpoint.model_entries.values():
             cast = DTYPE_NAMES[dtype] if dtype and entry.source.dtype in FLOAT_DTYPES else entry.source.dtype
             specs[files[entry.shard]].append(replace(entry.source, dtype=cast))
         written = _rewritten_files(checkpoint, specs, dtype) if is_folder else {}
@@ -72,7 +72,9 @@ def dequantize(
                 staging.copy_file(checkpoint.path / name, Path(name))
         notes = [problem.message for problem in checkpoint.side_file_problems()]
 
-    tensors = [TensorReport(targets[name], r.role, targets[name].nbytes) for name, r in checkpoint.entries.items()]
+    tensors = [
+        TensorReport(targets[name], r.role, targets[name].nbytes) for name, r in checkpoint.model_entries.items()
+    ]
     return Report(path=destination.path, layout=None, tensors=tensors, notes=notes)
 
 
@@ -119,4 +121,6 @@ def _write_tensors(
                 opened.store(reader.tensor(entry, TORCH_DTYPES[target.dtype]), sink)
 
     with Scheduler(sum(target.nbytes for target in targets.values()), progress) as scheduler:
-        scheduler.start(write, checkpoint.entries.values(), lambda entry: targets[entry.name].nbytes, opened.threads)()
+        scheduler.start(
+            write, checkpoint.model_entries.values(), lambda entry: targets[entry.name].nbytes, opened.threads
+        )()

@@ -35,7 +35,7 @@ def load_state_dict(
         target = start_device(device)
         from qconvert.readers.tensors import TensorReader
 
-        reader, entries = TensorReader(checkpoint, target), checkpoint.entries
+        reader, entries = TensorReader(checkpoint, target), checkpoint.model_entries
         with Scheduler(0, None) as scheduler:
             tensors = scheduler.start(
                 lambda e: reader.tensor(e, dtype), entries.values(), lambda e: e.source.nbytes, target.threads

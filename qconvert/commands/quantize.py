@@ -49,6 +49,7 @@ def quantize(
     layout: str | None = None,
     runtime: str | None = None,
     tensor_parallel: int | None = None,
+    kv_cache: str | None = None,
     device: str | torch.device = "auto",
     ray: str | None = None,
     max_memory: int | str | None = None,
@@ -82,9 +83,11 @@ def quantize(
             layout=layout,
             runtime=runtime,
             tensor_parallel=tensor_parallel,
+            kv_cache=kv_cache,
             target_bits=target_bits,
             target_size=target_size,
         )
+        merged.check_kv_cache()
         merged = merged.with_calibration(calibration is not None, calibration_windows, calibration_length)
         if model is not None and not merged.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")

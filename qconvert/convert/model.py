@@ -54,7 +54,8 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
     if not options.dry_run:
         with _output(destination, inputs, plan, options.overwrite).staged(options.resume) as staging:
             executor.require([*plan.source.files, staging.path(Path())])
-            state, calibrated = ResumeState(plan, options.recipe, staging, run), any(j.calibrated for j in plan.jobs)
+            state = ResumeState(plan, options.recipe, staging, run)
+            calibrated = plan.recipe.kv_cache or any(job.calibrated for job in plan.jobs)
             results = write_output(plan, staging, state, runner() if calibrated else None, run)
             if calibrated:
                 notes += [*runner().batches.notes, *_fallbacks(results), *executor.single_device_note("Calibration")]
@@ -65,6 +66,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
         TensorReport.of(result.entry, list(job.outputs.values()), result.error, output_error=result.output_error)
         for job, result in zip(plan.jobs, results, strict=True)
     ]
+    tensors += [TensorReport.of(job.entry, [job.output], None) for job in plan.scale_jobs]
     return QuantizeReport(
         path=destination.path,
         layout=plan.target.name,

@@ -12,6 +12,7 @@ from qconvert.checkpoint.entry import KEPT_PART
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, conversion_id
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.convert.resume import PREPASS, JournalStep, ResumeState
+from qconvert.convert.runtime_scales import write_runtime_scales
 from qconvert.fields import Json
 from qconvert.planning.jobs import JobGroup, TensorResult
 from qconvert.planning.plan import Plan
@@ -46,7 +47,7 @@ def write_output(
         else:
             state.record(prepass := JournalStep(vectors=fold_vectors(plan, stage)), PREPASS)
         vectors, scales = dict(prepass.vectors), dict[str, float]()
-        if runner:
+        if runner and any(job.calibrated for job in plan.jobs):
             from qconvert.convert.calibrated import calibrate
 
             if run.executor.remote:
@@ -60,8 +61,10 @@ def write_output(
         side_files = dict(zip(plan.copied_files, wait_for_files(), strict=True))
 
     results = [state.results[job.entry.name] for job in plan.jobs]
+    scales_written = [TensorResult(entry) for entry in write_runtime_scales(plan, runner, staging)]
     side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
-    _write_headers_and_manifest(plan, results, vectors, side_files, runner.batches.about if runner else None, staging)
+    about = runner.batches.about if runner else None
+    _write_headers_and_manifest(plan, results + scales_written, vectors, side_files, about, staging)
     return results
 
 

@@ -55,7 +55,7 @@ class DiffusersLoaderAdapter:
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and not set(name.split(".")).isdisjoint(keep_in_float32):
                 tensor.data = tensor.data.float()
-        matched = Diffusers(model).match(checkpoint.entries)
+        matched = Diffusers(model).match(checkpoint.model_entries)
         for binding in matched.bindings:
             if binding.packed:
                 install(binding, binding.packed.blanks())

@@ -43,7 +43,7 @@ def load_checkpoint_into(
             raise QConvertError(
                 f"{path or 'The model'} is offloaded. Load the model first, and dispatch it afterwards."
             )
-    matched = library.match(checkpoint.entries)
+    matched = library.match(checkpoint.model_entries)
     _require_complete(matched, library, checkpoint)
     buffers = list(rebuild_meta_buffers(model, matched))
 

@@ -37,7 +37,7 @@ class TransformersLoaderAdapter(WeightConverter):  # type: ignore[misc]
         _keep_in_float32(model)
         self._targets: dict[str, str] = {}
         self._bindings: dict[str, list[Binding]] = {}
-        for binding in self._library.match(checkpoint.entries).bindings:
+        for binding in self._library.match(checkpoint.model_entries).bindings:
             _install_empty(model, binding)
             stored = [part.name for entry in binding.source.entries for part in entry.parts.values()]
             # One stored tensor may fill several parameters, which are then loaded together.
@@ -46,6 +46,8 @@ class TransformersLoaderAdapter(WeightConverter):  # type: ignore[misc]
             self._bindings.setdefault(target, []).append(binding)
             for slot in binding.tied:  # a stored copy of a tied weight is not an unexpected key
                 self._targets |= dict.fromkeys(_stored_names(checkpoint, slot.name), target)
+        if any_target := next(iter(self._bindings), None):  # nor is a scale that only a server uses
+            self._targets |= {name: any_target for name, entry in checkpoint.entries.items() if entry.is_runtime_scale}
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self

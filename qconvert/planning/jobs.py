@@ -69,6 +69,14 @@ class TensorJob:
 
 
 @dataclass(frozen=True)
+class ScaleJob:
+    """A scale that only a runtime uses, and where it goes."""
+
+    entry: ManifestEntry
+    output: TensorLocation
+
+
+@dataclass(frozen=True)
 class JobGroup:
     """Jobs that one worker does in turn, and that the journal records together."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qconvert.checkpoint.entry import PLACEHOLDER_CHECKSUM, ManifestEntry, Part
+from qconvert.checkpoint.entry import KEPT_PART, PLACEHOLDER_CHECKSUM, ManifestEntry, Part
 from qconvert.checkpoint.folder import index_bytes, skipped_weights_notes
 from qconvert.checkpoint.manifest import Manifest
 from qconvert.checkpoint.source import CONFIG, Checkpoint
@@ -16,9 +16,10 @@ from qconvert.errors import QConvertError
 from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo
 from qconvert.planning.chunking import IO_FRACTION, chunking_for
-from qconvert.planning.jobs import TensorJob, shared_scale_sets
+from qconvert.planning.jobs import ScaleJob, TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK
+from qconvert.planning.runtime_scales import calibrated_scales, require_kv_cache
 from qconvert.planning.selection import TensorChoice, choose, scheme_text
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.schemes.scheme import QuantSpec, Scheme
@@ -52,6 +53,7 @@ class Plan:
     copied_files: Sequence[str]
     notes: Sequence[str]
     max_memory: int | None = None
+    scale_jobs: Sequence[ScaleJob] = ()
 
     @property
     def target(self) -> Target:
@@ -104,12 +106,19 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     has_config = source.is_folder and source.config is not None and not target.one_file
     deployment = deployment_for(target, model, recipe.runtime, recipe.tensor_parallel, has_config)
     deployment.require_loadable_source()
+    if recipe.kv_cache:
+        require_kv_cache(source, deployment)
     choices, notes = choose(deployment, recipe)
     smoothing = SmoothingPlan() if target.stores_transforms else plan_smoothing(model, choices, source.is_folder)
     headers, names = source.shards, source.shard_names()
     if target.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
     entries, specs = _manifest_entries(headers, choices, smoothing, target)
+    scales = list(calibrated_scales(model)) if recipe.kv_cache else []
+    shard_of = {entry.name: entry.shard for entry in entries}
+    scale_entries = [scale.entry(shard_of[scale.beside]) for scale in scales]
+    specs |= {entry.name: {KEPT_PART: entry.source} for entry in scale_entries}
+    entries += scale_entries
     runtime_notes = deployment.checked_notes(entries)
 
     in_adapter = [spec for entry in entries for spec in target.adapter_specs(entry).values()]
@@ -132,7 +141,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
         shards.append(shard(Path(names[index]) if names else SINGLE_FILE, stored, header.metadata, metadata))
     lora = shard(Path(adapter_file), in_adapter, {}, manifest.adapter_metadata()) if in_adapter else None
     jobs = []
-    for entry in entries:
+    for entry in (entry for entry in entries if not entry.is_runtime_scale):
         outputs = {key: locations[part.name] for key, part in entry.parts.items()}
         seed = int(checksum(f"{recipe.seed} {entry.name}".encode()), 16) % 2**31
         tensor = source.tensors[entry.name]
@@ -149,9 +158,11 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
         *_mostly_kept_warning(entries),
     ]
     shared = shared_scale_sets(jobs, deployment)
+    scale_jobs = [ScaleJob(entry, locations[entry.name]) for entry in scale_entries]
     return Plan(
-        source, recipe, deployment, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory
-    )
+        source, recipe, deployment, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory,
+        scale_jobs,
+    )  # fmt: skip
 
 
 def _manifest_entries(

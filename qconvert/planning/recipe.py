@@ -23,6 +23,7 @@ from qconvert.schemes.scheme import ACTIVATIONS, Scheme
 from qconvert.targets import TARGETS
 from qconvert.targets.runtimes import RUNTIMES, check_runtime_options
 
+KV_CACHE_FORMATS = ("fp8",)
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -124,6 +125,7 @@ class Recipe:
     tensor_parallel: int = 1
     layout_given: bool = field(default=False, compare=False)
     """Whether the user chose the layout. If not, the runtime does."""
+    kv_cache: str | None = None
 
     def __post_init__(self) -> None:
         check_option("layout", self.layout, str, among=TARGETS)
@@ -132,6 +134,7 @@ class Recipe:
         if self.runtime and not self.layout_given and self.layout not in RUNTIMES[self.runtime].layouts:
             object.__setattr__(self, "layout", RUNTIMES[self.runtime].layouts[0])
         check_runtime_options(self.layout, self.runtime, self.tensor_parallel)
+        check_option("kv_cache", self.kv_cache, str, among=KV_CACHE_FORMATS)
         check_option("seed", self.seed, int, low=0)
         check_option("target_bits", self.target_bits, float, low=1)
         if self.target_bits is not None and self.target_size is not None:
@@ -176,11 +179,28 @@ class Recipe:
         """Apply the calibration flags. `given` is whether a dataset was passed. If not, the model can generate one."""
         methods = {settings.method for settings in (self.settings, *(o.settings for o in self.overrides))}
         sizes: Json = {key: value for key, value in (("windows", windows), ("length", length)) if value is not None}
-        if given or self.calibration or any(METHODS[name].calibration == "required" for name in methods if name):
+        if (
+            given
+            or self.calibration
+            or self.kv_cache
+            or any(METHODS[name].calibration == "required" for name in methods if name)
+        ):
             return replace(self, calibration=replace(self.calibration or CalibrationConfig(), **sizes))
         if sizes:
             raise QConvertError(f"--calibration-{next(iter(sizes))} needs --calibration, or --method awq or gptq.")
         return self
+
+    def check_kv_cache(self) -> None:
+        """Call it once the flags are applied, since a recipe file may leave the layout to them."""
+        if not self.kv_cache:
+            return
+        servers = [name for name, runtime in RUNTIMES.items() if runtime.quantizes_kv_cache]
+        if self.runtime and self.runtime not in servers:
+            title, remedy = RUNTIMES[self.runtime].title, f"Use --runtime {' or '.join(servers)}, or drop it"
+            raise QConvertError(f"{title} does not keep its KV cache in FP8, so --kv-cache gains nothing. {remedy}.")
+        if not TARGETS[self.layout].stores_kv_scales:
+            layouts = " or ".join(name for name, target in TARGETS.items() if target.stores_kv_scales)
+            raise QConvertError(f"--layout {self.layout} cannot hold the scales of --kv-cache. Use --layout {layouts}.")
 
     def custom_schemes(self) -> dict[str, Scheme]:
         return {name: _table_scheme(name, table) for name, table in self.tables.items()}
@@ -220,6 +240,7 @@ class Recipe:
         optional = {
             "runtime": self.runtime,
             "tensor_parallel": self.tensor_parallel > 1 and self.tensor_parallel,
+            "kv_cache": self.kv_cache,
             "seed": self.seed,
             "target_bits": self.target_bits,
             "target_size": self.target_size,
@@ -245,7 +266,7 @@ class Recipe:
 
     @classmethod
     def _from_json(cls, document: Json) -> Recipe:
-        scalar_keys = ("layout", "runtime", "tensor_parallel", "seed", "target_bits")
+        scalar_keys = ("layout", "runtime", "tensor_parallel", "kv_cache", "seed", "target_bits")
         overrides = tuple(
             Override(_strings("match", entry.get("match")), _parse_settings(entry, "match"))
             for entry in get_field(document, "override", list[Json], [])

@@ -109,7 +109,11 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
     if count := len(requested.keys() & repacking.keys()):
         notes.append(requantized_note(f"a budget or an override applies to {plural(count, 'tensor')}"))
     _check_choices(choices, deployment)
-    if recipe.calibration and not recipe.has_budget and all(c.rounding != CALIBRATED for c in choices.values()):
+    if (
+        recipe.calibration
+        and not (recipe.has_budget or recipe.kv_cache)
+        and all(c.rounding != CALIBRATED for c in choices.values())
+    ):
         raise QConvertError("No tensor would use the calibration. Drop it, or use --method search, awq or gptq.")
     return {name: c if c.qspec else replace(c, view=ROWS_FIRST, split=()) for name, c in choices.items()}, notes
 

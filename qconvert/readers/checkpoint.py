@@ -69,6 +69,11 @@ class QuantizedCheckpoint:
     """Structural problems. Checksums are checked later, as the data is read."""
 
     @property
+    def model_entries(self) -> dict[str, ManifestEntry]:
+        """The entries without the scales that only a runtime uses."""
+        return {name: entry for name, entry in self.entries.items() if not entry.is_runtime_scale}
+
+    @property
     def shard_names(self) -> list[str]:
         """Paths relative to the folder. Empty for a single file."""
         if self.third_party:

@@ -19,7 +19,7 @@ def open_source(where: PathLike) -> Checkpoint:
         return found[1] if found else checkpoint
     quantized = open_quantized(checkpoint.path)
     quantized.require_intact()
-    tensors = {name: _as_source_tensor(quantized, entry) for name, entry in quantized.entries.items()}
+    tensors = {name: _as_source_tensor(quantized, entry) for name, entry in quantized.model_entries.items()}
     return with_tensors(open_checkpoint(quantized.path), tensors, quantized.own_files)
 
 

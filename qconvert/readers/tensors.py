@@ -67,7 +67,7 @@ class TensorReader:
 
 def read_state_dict(converted: QuantizedCheckpoint, device: Device, dtype: torch.dtype | None) -> dict[str, Tensor]:
     """Every tensor, dequantized."""
-    read, entries = partial(TensorReader(converted, device).tensor, dtype=dtype), converted.entries
+    read, entries = partial(TensorReader(converted, device).tensor, dtype=dtype), converted.model_entries
     with Scheduler(0, None) as scheduler:
         tensors = scheduler.start(read, entries.values(), lambda entry: entry.source.nbytes, device.threads)()
     device.wait()

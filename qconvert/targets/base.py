@@ -49,6 +49,7 @@ class Target:
 
     These runtimes also load a stack of experts as one layer for each expert.
     """
+    stores_kv_scales = False
     one_file = False
     """Whether the output is always a single file without a config."""
 

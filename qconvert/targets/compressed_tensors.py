@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import ClassVar
 
-from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
 from qconvert.fields import Json
 from qconvert.layouts.compressed_tensors import FP8_BLOCK, MXFP4, NVFP4, CompressedTensorsCodec, format_of
 from qconvert.models.experts import experts_module
@@ -32,6 +32,7 @@ class CompressedTensorsTarget(Target):
     group_sizes = (128, 64, 32)
     adapter_folder = "adapter"  # beside config.json, from_pretrained would attach it to packed layers, and fail
     fuses = True
+    stores_kv_scales = True
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
         if isinstance(scheme.grid, IntGrid):
@@ -76,9 +77,19 @@ class CompressedTensorsTarget(Target):
             "quant_method": "compressed-tensors",
             "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
             "quantization_status": "compressed",
+            **_kv_cache_config(entries),
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": float_modules(entries) + fused_float_modules(entries) + renamed,
         }
+
+
+def _kv_cache_config(entries: Entries) -> Json:
+    if not (sizes := [entry.source.size for entry in entries if entry.role == KV_SCALE]):
+        return {}
+    strategy = "tensor" if max(sizes) == 1 else "attn_head"
+    return {
+        "kv_cache_scheme": {"num_bits": 8, "type": "float", "strategy": strategy, "symmetric": True, "dynamic": False}
+    }
 
 
 def _config_group(qspec: QuantSpec) -> Json:

@@ -19,7 +19,7 @@ def match_tensors(
     """Other tools save a loaded model, so their tensor names may have a prefix and their float dtypes may differ."""
     pairs, problems = {}, []
     original_names = _original_names(checkpoint, source) if checkpoint.third_party else {}
-    for name, entry in checkpoint.entries.items():
+    for name, entry in checkpoint.model_entries.items():
         if (tensor := source.tensors.get(original_names.get(name, name))) is None:
             if not (checkpoint.third_party and _is_unused(checkpoint.third_party.tensors[name])):
                 problems.append(Problem("extra", f"{name} is in the output, but not in the original.", name))

@@ -31,7 +31,7 @@ def check_runtime_limits(checkpoint: QuantizedCheckpoint, options: VerifyOptions
         return [], [f"No runtime's limits are known for the {layout} format."] * (runtime is not None or ranks > 1)
     try:
         check_runtime_options(layout, runtime, ranks)
-        model = ModelInfo({name: entry.source for name, entry in checkpoint.entries.items()}, _config(checkpoint))
+        model = ModelInfo({name: entry.source for name, entry in checkpoint.model_entries.items()}, _config(checkpoint))
         deployment = deployment_for(TARGETS[layout], model, runtime, ranks, has_config=bool(model.config))
         deployment.require_loadable_source()
     except QConvertError as error:

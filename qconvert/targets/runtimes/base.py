@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
 from qconvert.errors import QConvertError
 from qconvert.models.experts import experts_module
 from qconvert.models.fused import FusedSet, fused_sets
@@ -25,6 +25,7 @@ class Runtime(ABC):
     layouts: tuple[str, ...]
     """The layouts that it loads, the default first."""
     tensor_parallel = False
+    quantizes_kv_cache = False
     loads_stacked_experts = False
     """Whether it loads a 3-D stack of experts that has been quantized and split into layers."""
 
@@ -142,6 +143,10 @@ class Deployment:
 def max_rank(entries: Entries) -> int:
     """The highest rank of any tensor's low-rank correction, or 0."""
     return max((entry.qspec.rank for entry in entries if entry.qspec), default=0)
+
+
+def has_kv_scales(entries: Entries) -> bool:
+    return any(entry.role == KV_SCALE for entry in entries)
 
 
 def is_diffusers(model: ModelInfo) -> bool:

@@ -14,7 +14,7 @@ from qconvert.schemes.grids import E2M1, E4M3, IntGrid
 from qconvert.schemes.presets import PRESETS
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets.base import Entries, Refusal, codes_per_word, keep
-from qconvert.targets.runtimes.base import Deployment, Runtime, is_diffusers, max_rank
+from qconvert.targets.runtimes.base import Deployment, Runtime, has_kv_scales, is_diffusers, max_rank
 
 _ALWAYS_FLOAT = re.compile(r"\.(indexer\.(wk|weights_proj)|in_proj_(a|b|ba))\.weight$")
 """Narrow layers that servers build without quantization, or that their kernels cannot tile."""
@@ -24,6 +24,7 @@ _MARLIN_TILE = (64, 128)
 class Server(Runtime):
     layouts = ("compressed-tensors", "awq", "gptq")
     tensor_parallel = True
+    quantizes_kv_cache = True
     loads_stacked_experts = True
 
     def needed_activations(self, scheme: Scheme, model: ModelInfo) -> str | None:
@@ -84,6 +85,7 @@ class VLLM(Server):
         words = ["vllm", "serve", path]
         if deployment.ranks > 1:
             words += ["--tensor-parallel-size", str(deployment.ranks)]
+        words += ["--kv-cache-dtype", "fp8"] * has_kv_scales(entries)
         if rank := max_rank(entries):
             words += ["--enable-lora", "--max-lora-rank", str(max(8, 1 << (rank - 1).bit_length()))]
             words += ["--lora-modules", f"corrected={path}/adapter"]
@@ -119,6 +121,7 @@ class SGLang(Server):
         words = ["python", "-m", "sglang.launch_server", "--model-path", path]
         if deployment.ranks > 1:
             words += ["--tp-size", str(deployment.ranks)]
+        words += ["--kv-cache-dtype", "fp8_e4m3"] * has_kv_scales(entries)
         if max_rank(entries):
             words += ["--lora-paths", f"corrected={path}/adapter"]
         return [shlex.join(words)]

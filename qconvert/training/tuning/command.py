@@ -165,7 +165,7 @@ def _load_original(
     if getattr(model, "main_input_name", None) != "input_ids":
         raise QConvertError(f"tune trains on text, which {type(model).__name__} does not take.")
     disable_kv_cache(model)
-    return BlockwiseModel(model, source, converted.entries.values(), device, 0)
+    return BlockwiseModel(model, source, converted.model_entries.values(), device, 0)
 
 
 def _kl_as_loaded(
