@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -30,12 +29,21 @@ def write_runtime_scales(plan: Plan, runner: SequentialRunner | None, staging: S
         measured = kv_cache_scales(runner, _staged_model(plan, staging), cached_attentions(plan.deployment.model))
     entries = []
     for job in plan.scale_jobs:
-        data = struct.pack("<f", measured[job.entry.name])
+        data = _encoded(measured[job.entry.name], job.output.dtype)
         with staging.writing(job.output.file, job.output.offset) as sink:
             sink(0, memoryview(data))
         parts = {KEPT_PART: Part(job.entry.name, checksum(data))}
         entries.append(replace(job.entry, parts=parts, source_checksum=checksum(data)))
     return entries
+
+
+def _encoded(scale: float, dtype: str) -> bytes:
+    import torch
+
+    from qconvert.weights.quantized import TORCH_DTYPES
+
+    kind = TORCH_DTYPES[dtype]
+    return bytes(torch.tensor([max(scale, torch.finfo(kind).tiny)], dtype=kind).view(torch.uint8).tolist())
 
 
 def _staged_model(plan: Plan, staging: StagedFiles) -> Checkpoint:

@@ -38,5 +38,7 @@ def require_kv_cache(source: Checkpoint, deployment: Deployment) -> None:
 def calibrated_scales(model: ModelInfo) -> Iterator[RuntimeScale]:
     """A layer that shares another's cache gets scales too, because vLLM dequantizes with the reading layer's."""
     for attention in cached_attentions(model):
+        # transformers fails on scales whose dtype is not the model's.
+        dtype = model.tensors[attention.weight].dtype
         for key in SCALE_NAMES:
-            yield RuntimeScale(TensorSpec(f"{attention.module}.{key}", "F32", (1,)), KV_SCALE, attention.weight)
+            yield RuntimeScale(TensorSpec(f"{attention.module}.{key}", dtype, (1,)), KV_SCALE, attention.weight)

@@ -70,8 +70,8 @@ def test_scales_fit_the_cache_of_the_stored_model(tmp_path, family, method, modu
         for layer, owner in owners.items()
         for kind, peak in zip("kv", peaks[owner], strict=True)
     }
-    assert {name: scale.item() for name, scale in scales.items()} == pytest.approx(expected, rel=1e-4)
-    assert {(scale.dtype, scale.shape) for scale in scales.values()} == {(torch.float32, (1,))}
+    assert {name: scale.item() for name, scale in scales.items()} == pytest.approx(expected, rel=2**-8)
+    assert {(scale.dtype, scale.shape) for scale in scales.values()} == {(torch.bfloat16, (1,))}
     assert not qconvert.verify(out, original).problems
 
 
@@ -93,6 +93,19 @@ def test_the_output_loads_with_and_without_its_scales(llama, tmp_path):
     assert torch.equal(logits("llama3", qconvert.load_into(load_family("llama3", llama), out)), exact)
     simulated = logits("llama3", load_family("llama3", out))  # compressed-tensors rounds keys and values to FP8
     assert 0.005 < (simulated - exact).norm() / exact.norm() < 0.1
+
+
+def test_transformers_is_offered_only_where_it_runs(tmp_path):
+    require("compressed_tensors")
+    renamed, gemma = (
+        qconvert.quantize(save_family(family, tmp_path / family), tmp_path / f"{family}-out", **OPTIONS)
+        for family in ("mistral3", "gemma4")
+    )
+    assert renamed.loading[1].startswith("transformers.")
+    assert logits("mistral3", load_family("mistral3", renamed.path, torch.bfloat16)).isfinite().all()
+    assert [line.split()[0] for line in gemma.loading] == ["vllm"]
+    with pytest.raises(Exception, match="per-layer attribute"):
+        load_family("gemma4", gemma.path)
 
 
 def test_a_resumed_run_writes_the_same_bytes(llama, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from qconvert.models.transformers_limits import load_failure
 from qconvert.schemes.grids import E2M1
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets.base import Entries, Refusal, keep
-from qconvert.targets.runtimes.base import Deployment, Runtime, is_diffusers, max_rank
+from qconvert.targets.runtimes.base import Deployment, Runtime, has_kv_scales, is_diffusers, max_rank
 
 _PACKAGES = {
     "bnb": "bitsandbytes",
@@ -59,6 +59,9 @@ class Transformers(Runtime):
         )
         if failure := load_failure(layout, model.config, packed):
             return Refusal(f"{failure}. Use --layout bnb or native", fatal=False)
+        if has_kv_scales(entries) and model.setting("per_layer_config", "global_head_dim"):
+            reason = "it fails on KV-cache scales if the layers differ in their heads. Use vLLM, or drop --kv-cache"
+            return Refusal(reason, fatal=False)
         experts = [entry for entry in entries if experts_module(entry.name) and entry.name.endswith(".weight")]
         if layout == "compressed-tensors":
             return _check_compressed_experts(experts)
