@@ -95,7 +95,7 @@ def load_failure(layout: str, config: Json, packed: bool = True) -> str | None:
         return None
     for kind in _model_types(config, towers=False):
         if kind in _INITIALIZES_NAMED_LAYERS or (kind in _INITIALIZES_EVERY_LINEAR and layout == "compressed-tensors"):
-            return f"transformers' code for {kind} initializes each layer's .weight, which packed {layout} layers lack"
+            return f"its code for {kind} initializes each layer's .weight, which packed {layout} layers lack"
     return None
 
 

@@ -15,6 +15,7 @@ from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, 
 from qconvert.errors import QConvertError
 from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo
+from qconvert.models.transformers_limits import IMPORT_HINT
 from qconvert.planning.chunking import IO_FRACTION, chunking_for
 from qconvert.planning.jobs import ScaleJob, TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, TensorSettings
@@ -204,7 +205,8 @@ def _with_unique_name(qspec: QuantSpec, schemes_by_name: dict[str, list[Scheme]]
 def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shard]) -> dict[str, bytes]:
     target, written = TARGETS[manifest.layout], {}
     if manifest.shards and source.config is not None:
-        written[CONFIG] = json_bytes(source.config | {"quantization_config": target.config(manifest.entries)})
+        hint = IMPORT_HINT if target.stores_transforms and "model_type" in source.config else {}
+        written[CONFIG] = json_bytes(source.config | hint | {"quantization_config": target.config(manifest.entries)})
     if manifest.shards and source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
     if manifest.adapter:

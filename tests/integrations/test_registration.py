@@ -25,9 +25,9 @@ import transformers
 BEFORE = """
 import sys, diffusers.quantizers, transformers
 try:
-    transformers.AutoModelForCausalLM.from_pretrained("converted")
-except RuntimeError:
-    assert "qconvert" not in sys.modules
+    transformers.AutoModelForCausalLM.from_pretrained("converted", ignore_mismatched_sizes=True)
+except OSError as error:
+    assert "import qconvert before" in str(error) and "qconvert" not in sys.modules
 else:
     sys.exit("It loaded without qconvert.")
 import qconvert

@@ -243,7 +243,7 @@ def test_awq_v2_refuses_shifts_beyond_float16():
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-e5m2", "int8", "int8-global", "nvfp4"])
 def test_comfy_kitchen_decodes_the_comfyui_layout(scheme):
-    shapes = {"blocks.0.qkv": (400, 80), "blocks.0.proj": (16, 16), "first_stage_model.mid.0.q": (32, 32)}
+    shapes = {"blocks.1.qkv": (400, 80), "blocks.1.proj": (16, 16), "first_stage_model.mid.0.q": (32, 32)}
     source = write_folder(Path("dit"), {f"{name}.weight": torch.randn(shape) for name, shape in shapes.items()}, {}, 2)
     output = qconvert.quantize(source, layout="comfyui", scheme=scheme).path
     assert output.is_file() and qconvert.verify(output, source).ok

@@ -1,11 +1,24 @@
 """ComfyUI."""
 
+from collections.abc import Iterator
+from functools import lru_cache
+
 from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.models.comfyui import Contents, identify, reason_to_keep
+from qconvert.models.module_names import module_of
+from qconvert.models.roles import ModelInfo
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets.base import Entries, Refusal, keep
 from qconvert.targets.runtimes.base import Deployment, Runtime
 
-_OTHER_MODELS = ("first_stage_model.", "vae.", "audio_vae.", "vocoder.", "cond_stage_model.", "conditioner.")
+
+@lru_cache(maxsize=1)
+def _contents(model: ModelInfo) -> Contents:
+    return identify(model.tensors)
+
+
+def _is_packed(scheme: Scheme) -> bool:
+    return scheme.grid.bits < 8
 
 
 class ComfyUI(Runtime):
@@ -13,12 +26,36 @@ class ComfyUI(Runtime):
     layouts = ("comfyui",)
 
     def check_source(self, deployment: Deployment) -> Refusal | None:
+        if what := _contents(deployment.model).unsupported:
+            return Refusal(
+                f"it is not known to apply the scales of {what}, and would take the codes for weights. "
+                "Use the original file in ComfyUI, or --layout native for qconvert's own loader"
+            )
         return None
 
     def check_tensor(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
-        if entry.name.startswith(_OTHER_MODELS):
-            return keep("a VAE or CLIP model beside the diffusion model")
-        return super().check_tensor(entry, scheme, deployment)
+        reason = reason_to_keep(entry.name, _contents(deployment.model), _is_packed(scheme))
+        return keep(reason) if reason else None
+
+    def check_model(self, entries: Entries, deployment: Deployment) -> Refusal | None:
+        return self.check_source(deployment)
+
+    def notes(self, entries: Entries, deployment: Deployment) -> Iterator[str]:
+        qspecs = {entry.name: entry.qspec for entry in entries if entry.qspec}
+        if not _contents(deployment.model).known:
+            note = "qconvert does not know this model, and could not check that ComfyUI applies its scales."
+            if any(_is_packed(qspec.scheme) for qspec in qspecs.values()):
+                note += " ComfyUI detects models from weight shapes, so only blocks after the first are packed."
+            yield note
+        stored = {part.name for entry in entries for part in entry.parts.values()}
+        fp8_inputs = (module_of(name) for name, qspec in qspecs.items() if qspec.activations == "fp8")
+        if any(f"{module}.input_scale" not in stored for module in fp8_inputs):
+            yield (
+                "No input_scale is written, so ComfyUI casts activations to FP8 with a scale of 1, which clips values "
+                "above 448. Drop --activations if images get worse."
+            )
 
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
+        if _contents(deployment.model).text_encoder:
+            return [f"put {path} in ComfyUI's models/text_encoders"]
         return [f"put {path} in ComfyUI's models/diffusion_models, or models/checkpoints if it holds a VAE too"]
