@@ -269,7 +269,7 @@ def test_a_load_that_fails_says_why_and_changes_nothing(build, error, message):
 def test_bad_arguments():
     _, _, path = loaded_pair(mlp)
     for arguments, device, message in [
-        ((path, mlp()), None, "first argument of load_into is a torch.nn.Module"),
+        ((path, mlp()), None, "first argument of load_into must be a torch.nn.Module"),
         ((mlp(), "original.safetensors"), None, "not quantized by qconvert"),
         ((mlp(), path), "cuda:99", "no device 'cuda:99'"),
         ((mlp(), path), "gpu", "no device 'gpu'"),

@@ -89,7 +89,7 @@ def test_column_scales_rotation_and_the_low_rank_branch(extras, kernels, device)
 )
 def test_fused_dequantize(scheme, extras, kernels, device):
     qspec, parts, matrix = quantized(scheme, (41, 352), device, **extras)
-    assert worst_error(kernels(qspec).expand(parts, torch.float32), matrix) < (1e-5 if extras else 1e-12)
+    assert worst_error(kernels(qspec).dequantize(parts, torch.float32), matrix) < (1e-5 if extras else 1e-12)
 
 
 @pytest.mark.parametrize("shape", [(3, 32), (9, 8224)])
