@@ -106,7 +106,7 @@ def test_manifest_fits_the_schema(manifest):
 
 # Edits that are invalid in both a manifest and a header, each with the decoder's error message.
 INVALID_HEADERS = {
-    "higher version": (lambda d: d.update(format_version=d["format_version"] + 1), "format version"),
+    "higher version": (lambda d: d.update(format_version=3), "format version"),
     "unknown layout": (lambda d: d.update(layout="other"), "unknown layout"),
     "short id": (lambda d: d.update(id="abc"), "conversion id"),
     "absolute shard": (lambda d: d.update(shards=["/model.safetensors"]), "shards"),

@@ -1,4 +1,4 @@
-"""Write the golden files of the current format version: python -m tests.support.make_golden
+"""Write the golden files of each format version: python -m tests.support.make_golden
 
 Files that exist are left as they are. Once released they never change, since they stand for what users have stored.
 """
@@ -10,12 +10,11 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from qconvert.checkpoint.manifest import FORMAT_VERSION
 from qconvert.schemes.presets import PRESETS
 from qconvert.training import tune
 from tests.support.checkpoints import llama_config, llama_tensors, write_folder
 
-GOLDEN = Path(__file__).parents[2] / "formats" / f"v{FORMAT_VERSION}"
+FORMATS = Path(__file__).parents[2] / "formats"
 
 SCHEMES = [*PRESETS, "fp6-e3m2", "fp5-e2m3", "int3:5x7", "int4:column", "mine"]
 EVERY_SCHEME = "\n".join(
@@ -45,7 +44,7 @@ scheme = "int8-row"
 """
 
 
-def cases():
+def version_1_cases():
     """For each name: the source's tensors, its config if it is a folder, and the recipe."""
     torch.manual_seed(0)
     yield (
@@ -95,9 +94,28 @@ def cases():
     yield "tuned", llama_tensors(config), config, 'scheme = "int3"\nrank = 2'
 
 
+def version_2_cases():
+    torch.manual_seed(0)
+    experts = "model.layers.0.mlp.experts"
+    for name, model_type, transposed, recipe in [
+        ("experts-compressed-tensors", "qwen3_moe", True, 'layout = "compressed-tensors"\ngroup_size = 32'),
+        ("experts-nvfp4", "qwen3_moe", False, 'layout = "compressed-tensors"\nscheme = "nvfp4"'),
+        ("experts-awq", "qwen3_moe", False, 'layout = "awq"\ngroup_size = 32'),
+        ("experts-gpt-oss", "gpt_oss", True, 'layout = "compressed-tensors"\ngroup_size = 32'),
+    ]:
+        config = llama_config(layers=1, hidden=32, inner=32, vocab=16) | {"model_type": model_type}
+        tensors = {key: tensor for key, tensor in llama_tensors(config).items() if ".mlp." not in key}
+        tensors["model.layers.0.mlp.gate.weight"] = torch.randn(2, 32).bfloat16()
+        for stack, rows in (("gate_up_proj", 64), ("down_proj", 32)):
+            weights = (torch.randn(2, rows, 32) * torch.rand(32).add(0.5)).bfloat16()
+            tensors[f"{experts}.{stack}"] = weights.mT.contiguous() if transposed else weights
+        yield name, tensors, config, f'runtime = "vllm"\n{recipe}'
+
+
 def main():
-    for name, tensors, config, recipe in cases():
-        case = GOLDEN / name
+    cases = [("v1", *case) for case in version_1_cases()] + [("v2", *case) for case in version_2_cases()]
+    for version, name, tensors, config, recipe in cases:
+        case = FORMATS / version / name
         if case.exists():
             continue
         case.mkdir(parents=True)

@@ -7,6 +7,7 @@ Whatever it refuses raises ValueError.
 import base64
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ E4M3 = {"kind": "float", "exponent": 4, "mantissa": 3, "signed": True, "reserved
 
 RECORD_KEYS = {"dtype", "shape", "role", "shard", "source_checksum", "parts", "scheme", "fold", "tuned"}
 KEPT_KEYS = RECORD_KEYS | {"kept"}
-QUANTIZED_KEYS = RECORD_KEYS | {"view", "rounding", "rank", "column_scale", "hadamard", "activations"}
+QUANTIZED_KEYS = RECORD_KEYS | {"view", "rounding", "rank", "column_scale", "hadamard", "activations", "split"}
 GRID_KEYS = {
     "int": {"kind", "bits", "signed"},
     "table": {"kind", "values"},
@@ -222,7 +223,8 @@ def compressed_tensors_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.
         return take_numbers(parts, grid, n, k) * scales[spread]
     if grid["kind"] == "float":
         return grid_values(grid)[codes_in(take(parts, "weight_packed", "U8", n, k // 2), 4, k)] * scales[spread]
-    take(parts, "weight_shape", "I64", 2)
+    if "weight_shape" in parts:
+        take(parts, "weight_shape", "I64", 2)
     b = grid["bits"]
     x = grid_values(grid)[codes_in(take(parts, "weight_packed", "I32", n, math.ceil(k * b / 32)), b, k)]
     if scheme["zero"]:
@@ -287,6 +289,13 @@ def rotate(x: np.ndarray, widest: int) -> None:
         start += w
 
 
+def split_layers(record: Json, parts: Parts) -> Iterator[Parts]:
+    """Remove the parts of each layer of split experts, in the order of the rows."""
+    for expert in range(record["shape"][0]):
+        for prefix in (f"{expert}.{prefix}" for prefix in record["split"]):
+            yield {key.removeprefix(prefix): parts.pop(key) for key in list(parts) if key.startswith(prefix)}
+
+
 def dequantize(record: Json, parts: Parts, description: Json) -> np.ndarray:
     """Do steps 1 to 5."""
     shape, view = record["shape"], record["view"]
@@ -295,7 +304,13 @@ def dequantize(record: Json, parts: Parts, description: Json) -> np.ndarray:
         shape = [*shape[:-2], shape[-1], shape[-2]]
     cut = 1 if view == "rows-first" else -1
     n, k = math.prod(shape[:cut]), math.prod(shape[cut:])
-    x = LAYOUTS[description["layout"]](parts, description["schemes"][record["scheme"]], n, k)
+    matrix, scheme = LAYOUTS[description["layout"]], description["schemes"][record["scheme"]]
+    if "split" in record:
+        layers = list(split_layers(record, parts))
+        x = np.concatenate([matrix(layer, scheme, n // len(layers), k) for layer in layers])
+        require(not any(layers), "unknown parts of an expert")
+    else:
+        x = matrix(parts, scheme, n, k)
     if rank := record.get("rank", 0):
         x += take(parts, "up", "BF16", n, rank) @ take(parts, "down", "BF16", rank, k)
     if widest := record.get("hadamard", 0):
@@ -306,14 +321,14 @@ def dequantize(record: Json, parts: Parts, description: Json) -> np.ndarray:
     return x.swapaxes(-1, -2) if view == "transposed" else x
 
 
-def unfold(x: np.ndarray, fold: Json, folds: dict[str, str]) -> np.ndarray:
+def unfold(x: np.ndarray, fold: Json, folds: dict[str, str], transposed: bool) -> np.ndarray:
     """Do step 6."""
     check_keys(fold, {"rows", "columns", "offset"})
     rows, columns = (
         np.frombuffer(base64.b64decode(folds[fold[key]]), "<f4") if key in fold else np.ones(1, np.float32)
         for key in ("rows", "columns")
     )
-    offset = np.float32(fold.get("offset", 0))
+    offset, columns = np.float32(fold.get("offset", 0)), columns[:, None] if transposed else columns
     return (x + offset) / rows.reshape(-1, *[1] * (x.ndim - 1)) * columns - offset
 
 
@@ -324,7 +339,7 @@ def decode_record(record: Json, stored: dict[str, Tensor], description: Json) ->
     x = take(parts, "data", record["dtype"], *record["shape"]) if kept else dequantize(record, parts, description)
     require(not parts, f"unknown parts {sorted(parts)}")
     if "fold" in record:
-        x = unfold(x, record["fold"], description["folds"])
+        x = unfold(x, record["fold"], description["folds"], record.get("view") == "transposed")
     elif kept:
         return x  # The source's own bytes: a mask keeps its infinities.
     return np.clip(x, np.finfo(np.float32).min, np.finfo(np.float32).max)
@@ -334,7 +349,7 @@ def read_description(file: Path, stored: dict[str, Tensor], metadata: dict[str, 
     """Return a weights file's description, after the checks that need no other shard. Adds its adapter's parts."""
     require(metadata.get("qconvert.checksum") == metadata_checksum(metadata), "wrong metadata checksum")
     description = json.loads(metadata["qconvert"])
-    require(description["format_version"] == 1, "unknown format version")
+    require(description["format_version"] in (1, 2), "unknown format version")
     require(description["layout"] in LAYOUTS, "unknown layout")
     for scheme in description["schemes"].values():
         check_scheme(scheme)
