@@ -2,11 +2,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNTIMES ?= $(VENV)-runtimes
 OUTPUT := out/$(notdir $(patsubst %/,%,$(MODEL)))
 GPTQMODEL := gptqmodel==7.7.0 defuser==0.0.28 device-smi==0.5.7 logbar==0.4.15 pypcre==0.6.4 \
 	threadpoolctl==3.8.0 tokenicer==0.0.14
 
-.PHONY: run test test-oldest lint bench
+.PHONY: run test test-runtimes test-oldest lint bench
 
 run: $(VENV)/.run
 	$(BIN)/qconvert quantize "$(MODEL)" -o "$(OUTPUT)" --overwrite
@@ -14,6 +15,10 @@ run: $(VENV)/.run
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# Loads converted models through the runtimes' own loaders, which run in an environment of their own.
+test-runtimes: $(VENV)/.dev $(RUNTIMES)/.installed
+	OMP_NUM_THREADS=1 QCONVERT_RUNTIMES_VENV=$(RUNTIMES) $(BIN)/pytest --numprocesses 2 --dist loadgroup tests/runtimes
 
 # The oldest releases that pyproject.toml admits, in an environment of their own. This torch is several GB.
 test-oldest:
@@ -47,4 +52,10 @@ $(VENV)/.dev: $(VENV)/.run
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --editable ".[dev]" llmcompressor==0.15.0 auto-round==0.16.1 termcolor
 	$(BIN)/pip install --quiet --no-deps hqq==0.2.8 scikit-image==0.26.0 gemlite==0.6.0
+	touch $@
+
+$(RUNTIMES)/.installed: tests/runtimes/requirements.txt tests/runtimes/no-deps.txt
+	$(PYTHON) -m venv --clear $(RUNTIMES)
+	$(RUNTIMES)/bin/pip install --quiet --no-compile torch==2.13.0 --requirement tests/runtimes/requirements.txt
+	$(RUNTIMES)/bin/pip install --quiet --no-compile --no-deps --requirement tests/runtimes/no-deps.txt
 	touch $@

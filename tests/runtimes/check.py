@@ -1,6 +1,6 @@
 """Loads converted folders in a runtime's own loaders, on the CPU, and prints what is wrong with each.
 
-    python -m tests.runtimes.check FOLDER... [--tensor-parallel N]
+    python -m tests.runtimes.check FOLDER... [--runtime sglang] [--tensor-parallel N]
 
 This proves names, shapes, config and fusion. It runs no kernel.
 """
@@ -74,7 +74,7 @@ def write_reference(folder, output):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--runtime", choices=["vllm"], default="vllm")
+    parser.add_argument("--runtime", choices=["vllm", "sglang"], default="vllm")
     parser.add_argument("--tensor-parallel", type=int, default=1)
     options, failed = parser.parse_args(), False
     with Runtime(options.runtime) as runtime:

@@ -4,7 +4,7 @@ import os
 import sys
 from types import SimpleNamespace
 
-import torch
+from tests.runtimes.workers import torchvision_stand_in
 
 os.environ |= {
     # Without these, vLLM probes an outside address to find its own, and reports usage.
@@ -17,12 +17,6 @@ os.environ |= {
 }
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
-# torchvision's extension does not load beside a CPU build of torch, and its Python code then misses two operators.
-if torch.version.cuda is None:
-    _TORCHVISION = torch.library.Library("torchvision", "FRAGMENT")
-    for _name in ("nms", "qnms"):
-        _TORCHVISION.define(f"{_name}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
-
 _KERNEL_CHOOSERS = tuple(
     f"vllm.model_executor.{package}"
     for package in ("kernels.linear", "layers.quantization", "layers.fused_moe.oracle", "layers.fused_moe.experts")
@@ -30,11 +24,19 @@ _KERNEL_CHOOSERS = tuple(
 
 
 def install():
+    torchvision_stand_in.install()
     from vllm.model_executor.models import registry
     from vllm.platforms.cpu import CpuPlatform
 
     # It demands triton-cpu, and sets up CPU workers.
     CpuPlatform.check_and_update_config = classmethod(lambda cls, config: None)
+    # Its CPU attention has no FP8 cache. The layers still make their scales, which is all that loading needs.
+    choose_attention = CpuPlatform.get_attn_backend_cls
+    CpuPlatform.get_attn_backend_cls = staticmethod(
+        lambda backend, attn_selector_config, **options: choose_attention(
+            backend, attn_selector_config._replace(kv_cache_dtype="auto"), **options
+        )
+    )
     # vLLM inspects each model class in a new process, to keep CUDA out of this one.
     registry._run_in_subprocess = lambda function, *args, **kwargs: function()
     registry._LazyRegisteredModel._load_modelinfo_from_cache = lambda *args: None

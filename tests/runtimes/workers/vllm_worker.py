@@ -1,8 +1,9 @@
 """Loads folders through vLLM's own config, model classes and weight loaders."""
 
 from functools import partial
+from pathlib import Path
 
-from tests.runtimes.workers import comparing, vllm_stand_ins
+from tests.runtimes.workers import comparing, fusions, vllm_stand_ins
 from tests.runtimes.workers.serving import serve
 from tests.runtimes.workers.tracking import Tracker, nan_for_empty
 
@@ -37,9 +38,25 @@ def check(folder, reference, rank, size):
     return comparing.check(partial(load, rank=rank, size=size), folder, reference)
 
 
+def fused():
+    """Every fused set, and the classes in the registry that need a GPU or a package that is not installed."""
+    import vllm
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    classes, not_imported = [], []
+    for name, entry in ModelRegistry.models.items():
+        try:
+            classes.append(entry.load_model_cls())
+        except (ImportError, NotImplementedError, AttributeError):
+            not_imported.append(name)
+    root = Path(vllm.__file__).parent
+    sets = [*fusions.in_source(root / "model_executor" / "models"), *fusions.in_source(root / "models")]
+    return {"sets": [*fusions.in_classes(classes), *sets], "classes": len(classes), "not_imported": not_imported}
+
+
 def start():
     vllm_stand_ins.install()
-    return {"check": check}
+    return {"check": check, "fused": fused}
 
 
 if __name__ == "__main__":
