@@ -58,6 +58,10 @@ class Architecture:
     """Whether its linear layers are transformers' Conv1D, whose weights are [in, out]."""
     experts_inputs_first: bool = False
     """Whether fused experts are [experts, in, out]. It is used only if their shapes do not show it."""
+    interleaved_experts: bool = False
+    """Whether its fused experts alternate gate and up rows and have biases, as gpt-oss's do."""
+    permuted_qk: bool = False
+    """Whether servers reorder the rows of its q and k projections as they load them."""
     scaled_activations: bool = False
     """Whether AWQ runtimes expect scales for its activation functions, which qconvert does not write."""
     transformers_fault: str | None = None
@@ -72,6 +76,7 @@ _LLAMA = Architecture(Smoothing())
 _LLAMA4 = Architecture(
     Smoothing(),
     experts_inputs_first=True,
+    permuted_qk=True,
     transformers_fault="looks for Llama 4's experts under other names, and runs random ones",
 )
 _GEMMA2 = Architecture(Smoothing(_two_norms(mlp_norm="pre_feedforward_layernorm", offset=1)))
@@ -134,7 +139,7 @@ ARCHITECTURES = {
     **dict.fromkeys(["gemma4", "gemma4_text"], Architecture(_GEMMA4)),
     "glm4_moe": Architecture(_GLM4_MOE),
     "deepseek_v3": Architecture(_DEEPSEEK),
-    "gpt_oss": Architecture(_GPT_OSS, experts_inputs_first=True),
+    "gpt_oss": Architecture(_GPT_OSS, experts_inputs_first=True, interleaved_experts=True),
     "nemotron_h": Architecture(_NEMOTRON_H),
     **dict.fromkeys(["aria", "aria_text", "openai_privacy_filter"], Architecture(experts_inputs_first=True)),
     **dict.fromkeys(["gpt2", "openai-gpt", "imagegpt", "decision_transformer"], Architecture(conv1d=True)),

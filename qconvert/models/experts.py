@@ -20,6 +20,6 @@ def split_prefixes(tensor: TensorSpec, model: ModelInfo) -> tuple[str, ...]:
     It is empty for any other tensor, and for a stack whose order of rows is not known.
     """
     stack = tensor.name.partition(".experts.")[2] if len(tensor.shape) == 3 else ""
-    if model.setting("model_type") == "gpt_oss":
+    if model.architecture.interleaved_experts:
         return _GPT_OSS_PROJECTIONS.get(stack, ())
     return () if f"{tensor.name}_bias" in model.tensors else _PROJECTIONS.get(stack, ())

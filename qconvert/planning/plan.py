@@ -110,7 +110,9 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     if recipe.kv_cache:
         require_kv_cache(source, deployment)
     choices, notes = choose(deployment, recipe)
-    smoothing = SmoothingPlan() if target.stores_transforms else plan_smoothing(model, choices, source.is_folder)
+    smoothing = SmoothingPlan()
+    if not target.stores_transforms:
+        smoothing = plan_smoothing(model, choices, source.is_folder, source.side_files)
     headers, names = source.shards, source.shard_names()
     if target.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()

@@ -14,8 +14,8 @@ from qconvert.checkpoint.source import open_checkpoint
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.methods.balance import group_vectors
 from qconvert.models.roles import ModelInfo
+from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Recipe
-from qconvert.planning.selection import choose
 from qconvert.planning.smoothing import plan_smoothing
 from qconvert.training import tune
 from qconvert.weights.views import FoldScales, to_matrix, to_source_shape
@@ -53,7 +53,7 @@ def planned(folder, extra_tensors=()):
     """The native layout's choices are used because it quantizes, and balances, every layer of every family."""
     source = open_checkpoint(folder)
     model = ModelInfo(source.tensors | {tensor.name: tensor for tensor in extra_tensors}, source.config)
-    choices, _ = choose(model, Recipe())
+    choices = {job.entry.name: job.choice for job in make_plan(source, Recipe()).jobs}
     return model, choices, plan_smoothing(model, choices, is_folder=True)
 
 
@@ -128,11 +128,21 @@ def test_a_wrapper_is_folded_only_if_its_text_model_is_known(saved):
 
 
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.bin", "speech/adapter_model.safetensors"])
-def test_nothing_is_folded_beside_an_adapter(saved, file):
-    model, choices, _ = planned(saved("llama3"))
-    assert plan_smoothing(model, choices, True, ["tokenizer.json"]).folds
-    plan = plan_smoothing(model, choices, True, ["tokenizer.json", file])
-    assert not plan.folds and file in plan.notes[0]
+def test_nothing_is_folded_beside_an_adapter(file):
+    path = save_family("llama3", "model") / file
+    path.parent.mkdir(exist_ok=True)
+    save_file({"lora_A.weight": torch.ones(2, 2)}, path)
+    report = qconvert.quantize("model", layout="awq", dry_run=True)
+    assert not any("+balance" in tensor.scheme for tensor in report.quantized)
+    assert any("adapter in the source folder" in note and file in note for note in report.notes)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "novel"])
+def test_only_an_unknown_architecture_gets_a_note(model_type):
+    config = save_family("llama3", "model") / "config.json"
+    config.write_text(config.read_text().replace('"llama"', f'"{model_type}"'))
+    notes = qconvert.quantize("model", runtime="vllm", dry_run=True).notes
+    assert any("could not be checked" in note for note in notes) == (model_type == "novel")
 
 
 CALIBRATION = {"calibration": "self", "calibration_windows": 16, "calibration_length": 16}
@@ -145,12 +155,11 @@ CONVERSIONS = {
 
 @pytest.mark.parametrize("conversion", CONVERSIONS)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_converts_and_verifies(saved, name, conversion, request):
-    if name == "llama4" and conversion != "native":
-        reason = "the serving layouts refuse Llama 4"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=qconvert.QConvertError))
-    folder = saved(name)
-    report = qconvert.quantize(folder, "out", device="cpu", **CONVERSIONS[conversion])
+def test_a_family_converts_and_verifies(saved, name, conversion):
+    folder, options = saved(name), CONVERSIONS[conversion]
+    if (name, conversion) == ("gpt_oss", "gptq"):  # no server runs its experts as W8A8
+        options = options | {"activations": None, "scheme": "int8-row", "balance": True}
+    report = qconvert.quantize(folder, "out", device="cpu", **options)
     assert qconvert.verify(report.path, folder, device="cpu").ok
     assert sum("+balance" in tensor.scheme for tensor in report.quantized) > len(report.quantized) / 2
     if conversion == "gptq":

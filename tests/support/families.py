@@ -40,7 +40,7 @@ _SLIDING = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_a
 _VISION = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 _DELTA_NET = _HEADS | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-_DELTA_NET |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_DELTA_NET |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "full_attention_interval": 2}
 # `in_proj_a` and `in_proj_b` have a row for each value head: enough to be quantized, but not a whole 128-wide block.
 _DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 8}
 _DELTA_NET_MOE = _DELTA_NET | _QWEN_MOE | {"shared_expert_intermediate_size": 128}
@@ -101,8 +101,8 @@ FAMILIES = {
     "qwen3_vl": Family("Qwen3VLForConditionalGeneration", _qwen_vl(_HEADS, [12, 10, 10], deepstack_visual_indexes=[0])),
     # transformers tells the orientation of these experts from their shapes, so neither stack may be square.
     "qwen3_vl_moe": Family("Qwen3VLMoeForConditionalGeneration", _qwen_vl(
-        _HEADS | _QWEN_MOE | {"moe_intermediate_size": 384, "tie_word_embeddings": False}, [12, 10, 10],
-        deepstack_visual_indexes=[0],
+        _HEADS | _QWEN_MOE | {"moe_intermediate_size": 384, "tie_word_embeddings": False, "norm_topk_prob": True},
+        [12, 10, 10], deepstack_visual_indexes=[0],
     ), "transposed"),
     "gemma3": Family("Gemma3ForConditionalGeneration", {
         "text_config": _HEADS | _SLIDING | {"query_pre_attn_scalar": 64},
@@ -125,7 +125,8 @@ FAMILIES = {
     ),
     # Servers' MLA kernels take only the real model's key-value rank and head sizes.
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _TEXT | _DENSE_THEN_MOE | {
-        "num_attention_heads": 2, "q_lora_rank": 128, "kv_lora_rank": 512,
+        "num_attention_heads": 2, "q_lora_rank": 128, "kv_lora_rank": 512, "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
     }, "separate"),
     "gpt_oss": Family("GptOssForCausalLM", _HEADS | _SLIDING | _TOP_2 | {
         "num_local_experts": 4, "intermediate_size": 256, "max_position_embeddings": 131072, "swiglu_limit": 7.0,

@@ -43,8 +43,8 @@ class Server(Runtime):
             return keep("latent attention reads this weight without calling its layer")
         if scheme.block == FP8_BLOCK and len(entry.source.shape) > 1 and not _has_whole_blocks(entry, deployment):
             return keep(f"fused layers and experts need outputs in multiples of {FP8_BLOCK[0]} for block scales")
-        is_llama4 = str(deployment.model.setting("model_type")).startswith("llama4")
-        if is_llama4 and re.search(r"\.[qk]_proj\.weight$", entry.name) and not _can_permute_rows(scheme, deployment):
+        permuted = deployment.model.architecture.permuted_qk
+        if permuted and re.search(r"\.[qk]_proj\.weight$", entry.name) and not _can_permute_rows(scheme, deployment):
             return keep("servers reorder the rows of Llama 4's q and k, which this format does not allow")
         return super().check_tensor(entry, scheme, deployment)
 
@@ -63,7 +63,7 @@ class Server(Runtime):
         if scheme.grid == E4M3 and (is_expert or scheme.block == FP8_BLOCK) and not activations:
             what = "FP8 experts" if is_expert else "FP8 with block scales"
             return Refusal(f"it runs {what} only with FP8 inputs. Use --activations fp8", fatal=False)
-        if entry.split and deployment.model.setting("model_type") == "gpt_oss":
+        if entry.split and deployment.model.architecture.interleaved_experts:
             packed = scheme == PRESETS["mxfp4"] or (isinstance(scheme.grid, IntGrid) and not scheme.zero)
             if layout != "compressed-tensors" or activations or not packed:
                 remedy = "Use --layout compressed-tensors with -s mxfp4 or int4-sym"
@@ -75,6 +75,11 @@ class VLLM(Server):
     name, title = "vllm", "vLLM"
 
     def notes(self, entries: Entries, deployment: Deployment) -> Iterator[str]:
+        if (model_type := deployment.model.setting("model_type")) and not deployment.model.known:
+            yield (
+                f"qconvert does not know the architecture {model_type}. Which layers {self.title} fuses, and which it "
+                "needs in floating point, was inferred from their names and could not be checked."
+            )
         if any(entry.qspec and entry.qspec.scheme == PRESETS["mxfp4"] for entry in entries):
             yield (
                 "On Blackwell GPUs, vLLM also quantizes the activations of mxfp4 layers to 4 bits, which loses more "
@@ -108,7 +113,7 @@ class SGLang(Server):
         return super().check_tensor(entry, scheme, deployment)
 
     def _check_scheme(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
-        if entry.split and deployment.model.setting("model_type") == "gpt_oss":
+        if entry.split and deployment.model.architecture.interleaved_experts:
             return Refusal("it reads gpt-oss's experts only in their original format. Use --runtime vllm")
         if deployment.target.name == "compressed-tensors":
             if scheme.grid == E2M1 or scheme.grid.bits not in (4, 8):
