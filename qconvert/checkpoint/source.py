@@ -1,8 +1,8 @@
 """Opening a source checkpoint from a file, a folder or a Hub id. Only headers are read."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -30,6 +30,10 @@ class Checkpoint:
     """The name of the index file in the output, if the checkpoint is sharded."""
     side_files: tuple[str, ...] = ()
     redundant_weights: tuple[str, ...] = ()
+    runtime_scales: Mapping[str, TensorLocation] = field(default_factory=dict)
+    """A quantized checkpoint's scales for activations and the KV cache. They are not among the model's `tensors`."""
+    has_fp8_kv_cache: bool = True
+    """Whether its KV-cache scales, if it has any, are those of a symmetric FP8 cache."""
 
     @cached_property
     def tensors(self) -> dict[str, TensorLocation]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -67,6 +68,14 @@ def stream(
     if isinstance(tensor, ChecksummedLocation) and tensor.checksum != digest.hexdigest():
         raise IntegrityError(f"{tensor.name} in {tensor.file} fails its checksum: the file is damaged.")
     return digest.hexdigest()
+
+
+def read_floats(tensor: TensorLocation) -> list[float]:
+    """The values of a small tensor, without torch. Empty unless it is a float of 16 bits or more."""
+    data, code = read_bytes(tensor), {"F64": "d", "F32": "f", "F16": "e", "BF16": "f"}.get(tensor.dtype)
+    if tensor.dtype == "BF16":  # the upper half of a float32
+        data = b"".join(bytes(2) + data[start : start + 2] for start in range(0, len(data), 2))
+    return list(struct.unpack(f"<{tensor.size}{code}", data)) if code else []
 
 
 def read_bytes(tensor: TensorLocation) -> bytes:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry, Part
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.checkpoint.staging import StagedFiles
-from qconvert.containers.files import checksum
+from qconvert.containers.files import checksum, read_bytes
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.layouts.quantized_tensor import KnownFormat, QuantizedTensor
 from qconvert.models.kv_cache import cached_attentions
@@ -29,7 +29,7 @@ def write_runtime_scales(plan: Plan, runner: SequentialRunner | None, staging: S
         measured = kv_cache_scales(runner, _staged_model(plan, staging), cached_attentions(plan.deployment.model))
     entries = []
     for job in plan.scale_jobs:
-        data = _encoded(measured[job.entry.name], job.output.dtype)
+        data = read_bytes(job.source) if job.source else _encoded(measured[job.entry.name], job.output.dtype)
         with staging.writing(job.output.file, job.output.offset) as sink:
             sink(0, memoryview(data))
         parts = {KEPT_PART: Part(job.entry.name, checksum(data))}

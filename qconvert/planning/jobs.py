@@ -74,6 +74,8 @@ class ScaleJob:
 
     entry: ManifestEntry
     output: TensorLocation
+    source: TensorLocation | None
+    """None if it is calibrated."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from qconvert.planning.chunking import IO_FRACTION, chunking_for
 from qconvert.planning.jobs import ScaleJob, TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK
-from qconvert.planning.runtime_scales import calibrated_scales, require_kv_cache
+from qconvert.planning.runtime_scales import plan_runtime_scales, require_kv_cache
 from qconvert.planning.selection import TensorChoice, choose, scheme_text
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.schemes.scheme import QuantSpec, Scheme
@@ -117,9 +117,9 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     if target.one_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
     entries, specs = _manifest_entries(headers, choices, smoothing, target)
-    scales = list(calibrated_scales(model)) if recipe.kv_cache else []
+    scale_plan = plan_runtime_scales(source, deployment, choices, smoothing, bool(recipe.kv_cache))
     shard_of = {entry.name: entry.shard for entry in entries}
-    scale_entries = [scale.entry(shard_of[scale.beside]) for scale in scales]
+    scale_entries = [scale.entry(shard_of[scale.beside]) for scale in scale_plan.scales]
     specs |= {entry.name: {KEPT_PART: entry.source} for entry in scale_entries}
     entries += scale_entries
     runtime_notes = deployment.checked_notes(entries)
@@ -157,11 +157,15 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     notes += [
         *_notes_on_files(source, target, written),
         *smoothing.notes,
+        *scale_plan.notes,
         *runtime_notes,
         *_mostly_kept_warning(entries),
     ]
     shared = shared_scale_sets(jobs, deployment)
-    scale_jobs = [ScaleJob(entry, locations[entry.name]) for entry in scale_entries]
+    scale_jobs = [
+        ScaleJob(entry, locations[entry.name], scale.source)
+        for entry, scale in zip(scale_entries, scale_plan.scales, strict=True)
+    ]
     return Plan(
         source, recipe, deployment, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory,
         scale_jobs,

@@ -9,7 +9,7 @@ from pathlib import Path
 from qconvert.checkpoint.entry import TRANSPOSED
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.dtypes import DTYPE_BITS, DTYPE_NAMES, FLOAT_DTYPES
-from qconvert.containers.files import read_json
+from qconvert.containers.files import read_floats, read_json
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
@@ -23,6 +23,7 @@ _CONFIG_FILES = {"quantization_config.json": None, "quantize_config.json": "gptq
 """Quantization config files other than config.json, and the `quant_method` that each implies."""
 THIRD_PARTY_CONFIG_FILES = (*_CONFIG_FILES, "quanto_qmap.json", "quantization_map.json")
 _SCALES = ("weight_scale", "weight_scale_inv", "scale", "scales", "scale_weight")
+_INPUT_SCALES = ("input_scale", "scale_input", "input_global_scale", "activation_scale")
 
 
 class UnreadableError(QConvertError):
@@ -62,7 +63,22 @@ def detect_third_party(checkpoint: Checkpoint) -> tuple[Importer, Checkpoint] | 
         replace(h, metadata={k: v for k, v in h.metadata.items() if k != importer.metadata_key})
         for h in unpacked.shards
     )
-    return importer, replace(unpacked, shards=tuple(shards))
+    scales = store.runtime_scales | _input_scales(found, importer)
+    return importer, replace(unpacked, shards=tuple(shards), runtime_scales=scales, has_fp8_kv_cache=_is_fp8(settings))
+
+
+def _input_scales(found: Collection[QuantizedTensor], importer: Importer) -> dict[str, TensorLocation]:
+    parts = (part for tensor in found for key, part in tensor.parts.items() if key in _INPUT_SCALES)
+    # quanto stores a scale of 1 in the layers whose inputs it does not quantize.
+    return {part.name: part for part in parts if "quanto" not in importer.methods or read_floats(part) != [1]}
+
+
+def _is_fp8(settings: Json) -> bool:
+    """Whether the config describes a KV cache in FP8, which is also what servers assume if it describes none."""
+    match settings.get("kv_cache_scheme"):
+        case None | {"type": "float", "num_bits": 8, "symmetric": True, "strategy": "tensor" | "attn_head"}:
+            return True
+    return False
 
 
 def _require_no_unknown_parts(found: Collection[QuantizedTensor], remaining: Collection[str]) -> None:

@@ -1,5 +1,7 @@
 """Opening any checkpoint, quantized or not, as a source of tensors."""
 
+from dataclasses import replace
+
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.checkpoint.manifest import KEY
 from qconvert.checkpoint.source import Checkpoint, PathLike, open_checkpoint
@@ -20,7 +22,10 @@ def open_source(where: PathLike) -> Checkpoint:
     quantized = open_quantized(checkpoint.path)
     quantized.require_intact()
     tensors = {name: _as_source_tensor(quantized, entry) for name, entry in quantized.model_entries.items()}
-    return with_tensors(open_checkpoint(quantized.path), tensors, quantized.own_files)
+    scales = {
+        name: _as_source_tensor(quantized, entry) for name, entry in quantized.entries.items() if name not in tensors
+    }
+    return replace(with_tensors(open_checkpoint(quantized.path), tensors, quantized.own_files), runtime_scales=scales)
 
 
 def _as_source_tensor(quantized: QuantizedCheckpoint, entry: ManifestEntry) -> TensorLocation:

@@ -50,6 +50,8 @@ class Target:
     These runtimes also load a stack of experts as one layer for each expert.
     """
     stores_kv_scales = False
+    stores_input_scales = False
+    """Whether a repacked weight keeps the static `input_scale` that the source has for it."""
     one_file = False
     """Whether the output is always a single file without a config."""
 

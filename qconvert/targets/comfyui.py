@@ -16,6 +16,7 @@ class ComfyuiTarget(Target):
     default_scheme = "fp8:tensor"
     aliases: ClassVar = {"fp8": "fp8:tensor", "fp8-e5m2": "fp8-e5m2:tensor", "int8": "int8-row"}
     activations: ClassVar = {"fp8": "fp8:tensor", "int8": "int8-row"}
+    stores_input_scales = True
     one_file = True
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:

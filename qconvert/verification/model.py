@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.checkpoint.source import Checkpoint, PathLike
-from qconvert.containers.files import read_text, stream
+from qconvert.containers.files import read_floats, read_text, stream
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.formatting import plural
@@ -127,6 +128,10 @@ def _with_folds(
     return replace(checkpoint, entries=entries, vectors=vectors)
 
 
+def _is_usable_scale(scale: TensorLocation) -> bool:
+    return bool(values := read_floats(scale)) and all(0 < value < math.inf for value in values)
+
+
 def _check_tensors(
     checkpoint: QuantizedCheckpoint, pairs: dict[str, TensorLocation], options: VerifyOptions, run: RunContext
 ) -> dict[str, TensorCheck]:
@@ -148,6 +153,8 @@ def _check_tensors(
         checksums = {key: stream(part) for key, part in checkpoint.parts[entry.name].items()}
         problems = (checkpoint.checksum_problem(entry, key, checksum) for key, checksum in checksums.items())
         check = TensorCheck([problem for problem in problems if problem])
+        if entry.is_runtime_scale and not _is_usable_scale(checkpoint.parts[entry.name][KEPT_PART]):
+            check.problems.append(Problem("damaged", f"The scale {entry.name} is not finite and positive.", entry.name))
         if source := pairs.get(entry.name):
             check.check_original(entry, source, checksum := stream(source))
             check.check_kept(entry, checksums[KEPT_PART] == checksum)

@@ -144,6 +144,11 @@ def test_conflicting_options_are_refused(llama, tmp_path, options, message):
         qconvert.quantize(llama, tmp_path / "out", **{"kv_cache": "fp8"} | options, dry_run=True)
 
 
+def test_sglang_is_refused_where_it_would_ignore_the_scales(tmp_path):
+    with pytest.raises(QConvertError, match=r"scales for qwen3\. Use --runtime vllm"):
+        qconvert.quantize(save_family("qwen3", tmp_path / "m"), tmp_path / "out", **OPTIONS, runtime="sglang")
+
+
 def test_models_without_a_usable_cache_are_refused(llama, tmp_path):
     for source, message in [
         (llama / "model.safetensors", "Convert the model's folder"),

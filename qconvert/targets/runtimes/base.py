@@ -40,6 +40,10 @@ class Runtime(ABC):
         """The value of `--activations` without which it cannot run this scheme, if any."""
         return None
 
+    def check_kv_scales(self, model: ModelInfo, per_head: bool) -> Refusal | None:
+        """For a runtime that quantizes its KV cache: why it would not read this model's scales."""
+        return None
+
     def check_source(self, deployment: Deployment) -> Refusal | None:
         """Whether it runs this kind of model at all."""
         if not deployment.has_config:

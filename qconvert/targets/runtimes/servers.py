@@ -18,6 +18,8 @@ from qconvert.targets.runtimes.base import Deployment, Runtime, has_kv_scales, i
 
 _ALWAYS_FLOAT = re.compile(r"\.(indexer\.(wk|weights_proj)|in_proj_(a|b|ba))\.weight$")
 """Narrow layers that servers build without quantization, or that their kernels cannot tile."""
+_SGLANG_READS_KV_SCALES = re.compile(r"llama|mistral|phi3|nemotron_h|(gemma[34]|qwen3_5(_moe)?)(_text)?")
+"""Its other models build their attention without scales, or do not map the checkpoint's names to them."""
 _MARLIN_TILE = (64, 128)
 
 
@@ -103,6 +105,11 @@ class SGLang(Server):
     def is_usual_for(self, model: ModelInfo) -> bool:
         """Its limits keep layers in floating point that the other runtimes can load quantized."""
         return False
+
+    def check_kv_scales(self, model: ModelInfo, per_head: bool) -> Refusal | None:
+        if not _SGLANG_READS_KV_SCALES.fullmatch(model_type := str(model.setting("model_type"))):
+            return Refusal(f"SGLang is not known to read KV-cache scales for {model_type}")
+        return Refusal("SGLang does not read a scale for each head") if per_head else None
 
     def check_tensor(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
         if len(entry.source.shape) > 1 and not (entry.qspec and entry.qspec.activations) and scheme.grid != E2M1:
