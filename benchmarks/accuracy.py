@@ -17,10 +17,10 @@ from benchmarks.accuracy_peers import BASELINE, PEERS
 from benchmarks.calibration_peers import CALIBRATING_PEERS
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import open_checkpoint
+from qconvert.execution.device import open_device
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import CalibrationConfig, Recipe
 from qconvert.reports.report import TuneReport
-from qconvert.runtime.device import open_device
 from qconvert.training import tune
 from qconvert.verification.divergence import TextEvaluator, divergence
 from qconvert.weights.views import from_matrix, to_matrix

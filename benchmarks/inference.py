@@ -13,7 +13,7 @@ from benchmarks.table import print_table, verdict
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.quantize import kernels_for
 from qconvert.layouts.native import NATIVE
-from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.nn.operators import Operators
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, Shape2

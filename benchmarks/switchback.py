@@ -64,7 +64,7 @@ def _step_workloads(weight: Tensor, bias: Tensor, x: Tensor, gradient: Tensor) -
     scale = operators.weight_scales(weight, False)
     row_scales, column_scales = operators.weight_scales(weight, True).split(weight.shape)
     codes, transposed = (operators.round_weight(weight, scale, transpose) for transpose in (False, True))
-    x_int8, grad_int8 = operators.round_tokens(x), operators.round_tokens(gradient)
+    x_int8, grad_int8 = operators.quantize_per_token(x), operators.quantize_per_token(gradient)
     return {
         "bf16 output": partial(nn.functional.linear, x, weight, bias),
         "bf16 input gradient": partial(torch.mm, gradient, weight),
@@ -72,15 +72,15 @@ def _step_workloads(weight: Tensor, bias: Tensor, x: Tensor, gradient: Tensor) -
         "bias gradient": partial(gradient.sum, dim=0),
         "int8 output": partial(operators.multiply, *x_int8, codes, scale, bias, x.dtype),
         "int8 input gradient": partial(operators.multiply, *grad_int8, transposed, scale, None, x.dtype),
-        "quantize the input": partial(operators.round_tokens, x),
-        "quantize the gradient": partial(operators.round_tokens, gradient),
+        "quantize the input": partial(operators.quantize_per_token, x),
+        "quantize the gradient": partial(operators.quantize_per_token, gradient),
         "global: compute the scale": partial(operators.weight_scales, weight, False),
         "global: quantize the weight": partial(operators.round_weight, weight, scale, False),
         "global: quantize and transpose": partial(operators.round_weight, weight, scale, True),
         "rowwise: compute the scales": partial(operators.weight_scales, weight, True),
         "rowwise: quantize the weight": partial(operators.round_weight, weight, row_scales, False),
         "rowwise: quantize and transpose": partial(operators.round_weight, weight, column_scales, True),
-        "memory-saving: dequantize the input": partial(operators.restore_tokens, *x_int8, x.dtype),
+        "memory-saving: dequantize the input": partial(operators.dequantize_per_token, *x_int8, x.dtype),
     }
 
 

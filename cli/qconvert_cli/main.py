@@ -14,7 +14,7 @@ from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.planning.recipe import KV_CACHE_FORMATS, CalibrationConfig
-from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
+from qconvert.planning.tuning import TUNING_SEQUENCES, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.schemes.presets import PRESETS
 from qconvert.targets import TARGETS
@@ -307,8 +307,8 @@ def tune(
     seed: Annotated[int, option(TRAINING, "Seed for sampling and shuffling. Default: 0.", metavar="N")] = 0,
     calibration: CalibrationText = None,
     calibration_windows: Annotated[
-        int, option(CALIBRATION, f"Number of sequences. Default: {TUNING_WINDOWS}.", metavar="N")
-    ] = TUNING_WINDOWS,
+        int, option(CALIBRATION, f"Number of sequences. Default: {TUNING_SEQUENCES}.", metavar="N")
+    ] = TUNING_SEQUENCES,
     calibration_length: Annotated[
         int, option(CALIBRATION, f"Tokens per sequence. Default: {CalibrationConfig.length}.", metavar="N")
     ] = CalibrationConfig.length,

@@ -117,12 +117,12 @@ def tuned(report: TuneReport, original: str) -> None:
     if report.ok:
         _title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
         change = f"{report.kl_before:.4f} -> {report.kl_after:.4f}, after {plural(report.steps, 'step')}"
-        _line("Held back", f"KL {change}, over {report.held_back_tokens:,} tokens")
+        _line("Held out", f"KL {change}, over {report.held_back_tokens:,} tokens")
         _sizes(report)
         _errors(report)
     else:
         _title(f"Nothing was written: training did not improve on {report.path}", "bold red")
-        _line("Held back", f"KL {report.kl_before:.4g}, over {report.held_back_tokens:,} tokens")
+        _line("Held out", f"KL {report.kl_before:.4g}, over {report.held_back_tokens:,} tokens")
         _line("Try", "more text, a lower --learning-rate, or --train-weights")
     _notes(report)
     if report.ok:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from qconvert import QConvertError
-from qconvert.runtime.scheduler import Progress
+from qconvert.execution.scheduler import Progress
 
 VERIFICATION_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

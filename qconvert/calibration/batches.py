@@ -14,10 +14,10 @@ from qconvert.calibration.forward_threads import Call
 from qconvert.calibration.sampling import last_logits_only
 from qconvert.calibration.sequences import batched, text_sequences
 from qconvert.errors import QConvertError
+from qconvert.execution.scheduler import Progress
 from qconvert.fields import Json
 from qconvert.planning.plan import Plan
 from qconvert.planning.recipe import CalibrationConfig
-from qconvert.runtime.scheduler import Progress
 
 _TOKENS_PER_BATCH = {"cuda": 8192, "cpu": 2048}
 
@@ -78,4 +78,4 @@ def text_batches(
         for subset in (sequences.given, sequences.sampled)
         for ids in batched(subset.to(device), _TOKENS_PER_BATCH[device.type])
     ]
-    return Batches(calls, sequences.about(), [f"Calibrated on {sequences.described()}.", *sequences.notes])
+    return Batches(calls, sequences.about(), [f"Calibrated on {sequences.description()}.", *sequences.notes])

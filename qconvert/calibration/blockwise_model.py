@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED, ManifestEntry
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import QConvertError
+from qconvert.execution.device import Device
 from qconvert.integrations.library import format_names
 from qconvert.integrations.load_into import library_of, rebuild_meta_buffers
 from qconvert.nn.matching import Binding, match
-from qconvert.runtime.device import Device
 from qconvert.weights.views import from_matrix
 
 _LISTS = nn.ModuleList | nn.Sequential

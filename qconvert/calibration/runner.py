@@ -14,11 +14,11 @@ from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import OutOfMemory, QConvertError
+from qconvert.execution.device import Device, total_memory
+from qconvert.execution.scheduler import Progress
 from qconvert.methods import METHODS
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan
-from qconvert.runtime.device import Device, total_memory
-from qconvert.runtime.scheduler import Progress
 
 Visit = Callable[[MaterializedBlock, list[BatchPair], dict[str, TensorJob]], None]
 """A callback for one block. It receives the block's pending jobs by name, and removes those that it completes."""
@@ -72,11 +72,11 @@ class SequentialRunner:
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
 
-    def walk(self, jobs: Mapping[str, TensorJob], visit: Visit, beside_original: bool) -> list[TensorJob]:
+    def for_each_block(self, jobs: Mapping[str, TensorJob], visit: Visit, with_original: bool) -> list[TensorJob]:
         """Call `visit` on each block that holds some of `jobs`, and return the jobs that it did not complete."""
         weights, remaining = self._weights, dict(jobs)
         calls, device = self.batches.calls, self.device.torch
-        with self._running(), run_in_lockstep(weights.model, weights.blocks, calls, device, beside_original) as paused:
+        with self._running(), run_in_lockstep(weights.model, weights.blocks, calls, device, with_original) as paused:
             for module, pairs in paused:
                 with weights.materialized(module) as block:
                     if pending := {name: job for name, job in remaining.items() if name in block.names}:

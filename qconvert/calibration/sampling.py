@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qconvert.calibration.blockwise_model import BlockwiseModel
-from qconvert.runtime.device import total_memory
-from qconvert.runtime.scheduler import Progress
+from qconvert.execution.device import total_memory
+from qconvert.execution.scheduler import Progress
 
 _USABLE_MEMORY_FRACTION = 0.8
 _MAX_BATCH_SIZE = 256

@@ -13,10 +13,10 @@ from qconvert.calibration.sampling import sample, sampling_batch_size
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.files import checksum
 from qconvert.errors import QConvertError, transformers_errors
+from qconvert.execution.scheduler import Progress
 from qconvert.fields import Json
 from qconvert.formatting import plural
 from qconvert.planning.recipe import CalibrationConfig
-from qconvert.runtime.scheduler import Progress
 
 _SAMPLED_SHARE = 0.5
 _MIN_TOKENS = 64
@@ -37,7 +37,7 @@ class TokenSequences:
         parts = ids.chunk(2, 1) if self.encoder_decoder else [ids]
         return {key: part.contiguous() for key, part in zip(("input_ids", "decoder_input_ids"), parts, strict=False)}
 
-    def described(self) -> str:
+    def description(self) -> str:
         return f"{plural(len(self.given), 'sequence')} of the given text and {len(self.sampled)} sampled"
 
     def about(self) -> Json:

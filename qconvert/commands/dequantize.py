@@ -18,11 +18,11 @@ from qconvert.containers.dtypes import DTYPE_NAMES, FLOAT_DTYPES
 from qconvert.containers.files import json_bytes
 from qconvert.containers.safetensors import TensorLocation, TensorSpec, build_header
 from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
+from qconvert.execution.scheduler import Progress, Scheduler
+from qconvert.execution.startup import start_device
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.detection import unquantized
 from qconvert.reports.report import Report, TensorReport
-from qconvert.runtime.scheduler import Progress, Scheduler
-from qconvert.runtime.startup import start_device
 
 
 def dequantize(

@@ -9,9 +9,9 @@ from qconvert.checkpoint.pipeline import is_pipeline, require_intact_weights
 from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
 from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.errors import QConvertError, explained_os_errors, require_extra
+from qconvert.execution.scheduler import Scheduler
+from qconvert.execution.startup import start_device
 from qconvert.readers.checkpoint import open_quantized
-from qconvert.runtime.scheduler import Scheduler
-from qconvert.runtime.startup import start_device
 
 if TYPE_CHECKING:
     import torch

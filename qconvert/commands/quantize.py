@@ -16,10 +16,10 @@ from qconvert.commands.pipelines.quantize import quantize_pipeline
 from qconvert.convert.model import quantize_model
 from qconvert.convert.options import QuantizeOptions
 from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.execution.context import open_run
+from qconvert.execution.scheduler import Progress
 from qconvert.planning.recipe import Recipe, TensorSettings, parse_size
 from qconvert.reports.report import QuantizeReport
-from qconvert.runtime.context import open_run
-from qconvert.runtime.scheduler import Progress
 
 if TYPE_CHECKING:
     import torch

@@ -10,11 +10,11 @@ from qconvert.checkpoint.pipeline import was_pipeline
 from qconvert.checkpoint.source import PathLike, locate
 from qconvert.commands.pipelines.reading import verify_pipeline
 from qconvert.errors import QConvertError, explained_os_errors
+from qconvert.execution.context import open_run
+from qconvert.execution.scheduler import Progress
 from qconvert.planning.recipe import check_option
 from qconvert.reports import page
 from qconvert.reports.report import VerifyReport
-from qconvert.runtime.context import open_run
-from qconvert.runtime.scheduler import Progress
 from qconvert.targets.runtimes import RUNTIMES
 from qconvert.verification.model import verify_model
 from qconvert.verification.options import VerifyOptions

@@ -208,7 +208,7 @@ def _unpack(name: str, tensor: Tensor, file: Path, unpacked: IO[bytes]) -> int:
     if tensor.is_meta:
         raise QConvertError(f"{file} has no values for {name}: it was saved from the meta device.")
     if tensor.nbytes > max(_MAX_EXPANDED_BYTES, tensor.untyped_storage().nbytes()):
-        raise QConvertError(f"{file} cannot be used: {name} repeats a few values into {tensor.nbytes:,} bytes.")
+        raise QConvertError(f"{file} cannot be used: {name} is an expanded view of {tensor.nbytes:,} bytes.")
     offset = unpacked.tell()
     rows = tensor.detach().resolve_conj().resolve_neg().contiguous()
     try:

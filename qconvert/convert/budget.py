@@ -11,6 +11,9 @@ from torch import Tensor
 
 from qconvert.convert.matrices import scan_matrix, with_row_slices
 from qconvert.errors import QConvertError
+from qconvert.execution.context import RunContext, Stage
+from qconvert.execution.device import Device
+from qconvert.execution.executor import TaskBatch
 from qconvert.formatting import format_bytes
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods import METHODS
@@ -20,9 +23,6 @@ from qconvert.methods.options import DEFAULT_OPTIONS
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.recipe import Override, Recipe, TensorSettings
-from qconvert.runtime.context import RunContext, Stage
-from qconvert.runtime.device import Device
-from qconvert.runtime.executor import TaskBatch
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, ceil_div
 from qconvert.weights.measure import error_between
@@ -140,7 +140,7 @@ def estimate_losses(job: TensorJob, device: Device, inputs: Sequence[ActivationS
             matrix = transform.apply(chunk)
             first, last = (ceil_div(row * count, height) for row in (rows.start, rows.stop))
             samples.append(matrix[torch.arange(first, last, device=matrix.device) * height // count - rows.start])
-            squared_norms.append(kernels.compare(matrix, matrix)[:, 0])
+            squared_norms.append(kernels.row_error_stats(matrix, matrix)[:, 0])
         sample, sensitivity = torch.cat(samples), _sensitivity(job, torch.cat(squared_norms))
         busiest = max(inputs, key=lambda s: s.tokens, default=None)
         stats = [replace(busiest, rows=slice(None)).transformed(transform)] if busiest else []

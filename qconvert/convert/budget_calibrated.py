@@ -17,6 +17,6 @@ def output_losses(runner: SequentialRunner, jobs: list[TensorJob]) -> list[Losse
             for name, inputs in found.items():
                 losses[name] = estimate_losses(pending.pop(name), runner.device, inputs)
 
-    unreached = runner.walk({job.entry.name: job for job in jobs}, visit, beside_original=False)
+    unreached = runner.for_each_block({job.entry.name: job for job in jobs}, visit, with_original=False)
     losses |= {job.entry.name: estimate_losses(job, runner.device) for job in unreached}
     return [losses[job.entry.name] for job in jobs]

@@ -20,10 +20,10 @@ from qconvert.convert.prepass import smoothing_vectors
 from qconvert.convert.resume import JournalStep, ResumeState
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.methods.activation_stats import ActivationStats, output_error
-from qconvert.methods.awq import Consumer, HeadSharing
+from qconvert.methods.awq import Consumer, GqaScaleSharing
 from qconvert.methods.gptq import SingularHessianError
 from qconvert.methods.options import MethodOptions
-from qconvert.methods.pipeline import calibrated_scales, quantize_matrix
+from qconvert.methods.quantize_matrix import calibrated_scales, quantize_matrix
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.plan import Plan
@@ -31,9 +31,9 @@ from qconvert.planning.repacking import REPACK
 from qconvert.weights.measure import decoded_matrix, measure
 from qconvert.weights.transform import InputTransform
 
-_UNSEEN = "no usable calibration input reached it, so it was rounded without"
-_UNUSED = "calibration moved it too far from the original, so it was not used"
-_PARTLY_SEEN = "no usable calibration input reached some of its rows, which were rounded without"
+_NO_INPUTS_NOTE = "no usable calibration input reached it, so it was rounded without calibration"
+_REJECTED_NOTE = "calibration moved it too far from the original, so it was rounded without calibration"
+_PARTIAL_INPUTS_NOTE = "no usable calibration input reached some of its rows, which were rounded without calibration"
 _BATCHES_FOR_SCALES = 4
 
 Value = TypeVar("Value")
@@ -46,7 +46,7 @@ def calibrate(
     state.journal.check_inputs({"the calibration": _fingerprint(runner.batches.calls)})
     calibrator = _Calibrator(plan, converter, state, advance)
     jobs = {job.entry.name: job for job in plan.jobs if job.calibrated}
-    for unreached in runner.walk(jobs, calibrator.visit, beside_original=bool(calibrator.drift)):
+    for unreached in runner.for_each_block(jobs, calibrator.visit, with_original=bool(calibrator.drift)):
         if unreached.entry.name not in state.results:
             state.record(JournalStep([calibrator.convert(unreached, [])]))
 
@@ -145,7 +145,7 @@ class _Calibrator:
             jobs = [pending[name] for name in group.consumers if found.get(name)]
             consumers = [Consumer(self._matrix(job)[0], job.qspec, found[job.entry.name]) for job in jobs]
             balance = torch.frombuffer(bytearray(vectors[group.columns_vector]), dtype=torch.float32).to(device.torch)
-            sharing = HeadSharing(group.repeats, group.head_size)
+            sharing = GqaScaleSharing(group.repeats, group.head_size)
             scales = calibrated_scales(jobs[0].choice.method, consumers, balance, sharing, device.kernels)
             producer_scales = scales.view(-1, group.repeats, group.head_size)[:, 0].reshape(-1).cpu()
             vectors.update(smoothing_vectors(group, producer_scales, self._plan, device))
@@ -170,7 +170,7 @@ class _Calibrator:
             matrix, data_free = fold.apply(source) if fold else source, converter.method_options(job)
             stats = [s.transformed(InputTransform(fold.columns), fold.rows) for s in inputs] if fold else inputs
             attempts = list(self._attempts(job.choice.method, replace(data_free, stats=stats))) if inputs else []
-            note = _UNUSED if inputs else _UNSEEN
+            note = _REJECTED_NOTE if inputs else _NO_INPUTS_NOTE
             attempts.append((DEFAULT_METHOD, replace(data_free, optional_low_rank=True), note))
             for method, options, fallback in attempts:  # noqa: B007
                 with suppress(SingularHessianError):
@@ -180,7 +180,7 @@ class _Calibrator:
                         break
             converter.require_correct(found, [source], job)
             if sum(s.rows.stop - s.rows.start for s in inputs) < len(source):
-                fallback = fallback or _PARTLY_SEEN
+                fallback = fallback or _PARTIAL_INPUTS_NOTE
             error = output_error(source, decoded, inputs) if inputs else None
             parts = converter.parts(weight, entry, kernels)
         result = converter.write(job, parts, checksum, found.error)

@@ -13,7 +13,7 @@ from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import shape_of, to_blocks
 from qconvert.methods import METHODS
 from qconvert.methods.options import MethodOptions
-from qconvert.methods.pipeline import data_free_transform, quantize_matrix
+from qconvert.methods.quantize_matrix import data_free_transform, quantize_matrix
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
 from qconvert.weights.measure import RowStats, row_stats
 from qconvert.weights.quantized import QuantizedWeight

@@ -14,14 +14,14 @@ from qconvert.convert.chunked import ChunkJoiner, quantize_chunks
 from qconvert.convert.matrices import Chunks, finite_matrix, retry_on_oom
 from qconvert.convert.shared_scales import shared_scale
 from qconvert.errors import QConvertError
+from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods.options import MethodOptions
-from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.methods.repack import repack
 from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.repacking import REPACK
-from qconvert.runtime.device import Device
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.targets import Target
 from qconvert.weights.measure import Measurement, error_between, row_stats, summarize_rows
@@ -140,7 +140,7 @@ class TensorConverter:
         name, scheme, error = job.entry.name, job.qspec.scheme, measured.error.relative
         fault = f"a relative error of {error:.3g}, where {scheme.name} should give at most {measured.bound:.3g}"
         if error <= measured.bound:
-            fault = f"far more error in row {measured.ruined_row} than {scheme.name} should give"
+            fault = f"far more error in row {measured.outlier_row} than {scheme.name} should give"
         storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
         peak = max(chunk.abs().max().item() for chunk in source)
         other = "" if self.target.stores_transforms else "Use --layout native, or "

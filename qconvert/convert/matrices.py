@@ -13,9 +13,9 @@ from qconvert import _os
 from qconvert.checkpoint.entry import TRANSPOSED
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import OutOfMemory, QConvertError
+from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
 from qconvert.planning.jobs import TensorJob
-from qconvert.runtime.device import Device
 from qconvert.weights.quantized import TORCH_DTYPES
 from qconvert.weights.views import to_matrix
 

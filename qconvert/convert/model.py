@@ -16,16 +16,16 @@ from qconvert.checkpoint.source import PathLike
 from qconvert.convert.options import QuantizeOptions
 from qconvert.convert.resume import ResumeState
 from qconvert.convert.writer import write_output
+from qconvert.execution.context import RunContext
 from qconvert.formatting import plural
 from qconvert.planning.jobs import TensorResult
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.recipe import Recipe
 from qconvert.planning.repacking import REPACK
-from qconvert.planning.selection import scheme_text
+from qconvert.planning.selection import scheme_name_for
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport, TensorReport
-from qconvert.runtime.context import RunContext
 from qconvert.schemes.error_bounds import error_limit
 from qconvert.targets import TARGETS
 
@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext) -> QuantizeReport:
     plan, executor = make_plan(open_source(src), options.recipe, options.max_memory), run.executor
     inputs = InputFiles.of([plan.source.path], plan.source.shards, plan.source.side_paths)
-    on_text = isinstance(options.calibration.data, TextDataset | None)
-    check_memory(plan, on_text)
+    uses_text = isinstance(options.calibration.data, TextDataset | None)
+    check_memory(plan, uses_text)
     name = default_name(plan.source.name, plan.recipe, plan.repacks)
     destination = Destination.choose(output, name, plan.is_folder)
     runner = cache(partial(_open_runner, plan, options, run))
@@ -46,7 +46,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
             _output(destination, inputs, plan, options.overwrite).check()
         with inputs.unchanged():
             plan = _fit_budget(plan, runner, run)
-        check_memory(plan, on_text)
+        check_memory(plan, uses_text)
     if options.write_recipe:
         write_side_output(options.write_recipe, plan.resolved_recipe().to_toml(), options.overwrite)
 
@@ -60,7 +60,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
             if calibrated:
                 notes += [*runner().batches.notes, *_fallbacks(results), *executor.single_device_note("Calibration")]
             notes += [*state.notes, *_out_of_memory_note(executor.out_of_memory & plan.source.tensors.keys())]
-            device = executor.described
+            device = executor.description
 
     tensors = [
         TensorReport.of(result.entry, list(job.outputs.values()), result.error, output_error=result.output_error)
@@ -81,7 +81,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
 def default_name(source: str, recipe: Recipe, repacks: bool = False) -> str:
     """The output's name if the user gives none. The scheme is named as the user typed it."""
     scheme = "mixed" if recipe.has_budget else recipe.settings.scheme
-    scheme = scheme or ("repacked" if repacks else scheme_text(recipe.settings, TARGETS[recipe.layout]))
+    scheme = scheme or ("repacked" if repacks else scheme_name_for(recipe.settings, TARGETS[recipe.layout]))
     suffix = "" if recipe.layout == "native" else f"-{recipe.layout}"
     return f"{source}.{scheme.strip().lower().replace(':', '-')}{suffix}"
 

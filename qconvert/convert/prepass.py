@@ -9,13 +9,13 @@ from torch import Tensor
 
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.convert.matrices import scan_matrix
+from qconvert.execution.context import Stage
+from qconvert.execution.device import Device
+from qconvert.execution.executor import TaskBatch
 from qconvert.methods.balance import chunked_column_scales, group_vectors, pooled
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan
-from qconvert.runtime.context import Stage
-from qconvert.runtime.device import Device
-from qconvert.runtime.executor import TaskBatch
 from qconvert.weights.views import FoldScales
 
 

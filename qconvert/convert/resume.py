@@ -10,13 +10,13 @@ from qconvert.checkpoint.journal import resume_error, stamps
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.containers.files import checksum, json_bytes, stream
 from qconvert.containers.safetensors import TensorLocation
+from qconvert.execution.context import RunContext, Stage
+from qconvert.execution.executor import TaskBatch
 from qconvert.fields import Json
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.jobs import JobGroup, TensorJob, TensorResult, group_jobs
 from qconvert.planning.plan import Plan
 from qconvert.planning.recipe import Recipe
-from qconvert.runtime.context import RunContext, Stage
-from qconvert.runtime.executor import TaskBatch
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.version import __version__
 

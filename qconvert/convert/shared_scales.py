@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor
 
 from qconvert.convert.matrices import scan_matrix, with_row_slices
+from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
 from qconvert.planning.jobs import TensorJob
-from qconvert.runtime.device import Device
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.views import FoldScales
 
@@ -21,7 +21,9 @@ def shared_scale(jobs: Sequence[TensorJob], vectors: Mapping[str, bytes], device
     largest = 2.0**-100
     for job in jobs:
         scheme = job.qspec.scheme
-        largest_code = scheme.grid.top * (scheme.scale.grid.top / _HEADROOM if isinstance(scheme.scale, Scheme) else 1)
+        largest_code = scheme.grid.max_value * (
+            scheme.scale.grid.max_value / _HEADROOM if isinstance(scheme.scale, Scheme) else 1
+        )
         largest = max(largest, _absmax(job, vectors, device) / largest_code)
     return float(2.0 ** math.ceil(math.log2(largest)))
 

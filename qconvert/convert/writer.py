@@ -13,16 +13,16 @@ from qconvert.checkpoint.manifest import FOLDER_MANIFEST, conversion_id
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.convert.resume import PREPASS, JournalStep, ResumeState
 from qconvert.convert.runtime_scales import write_runtime_scales
+from qconvert.execution.context import RunContext, Stage
+from qconvert.execution.executor import TaskBatch
 from qconvert.fields import Json
 from qconvert.planning.jobs import JobGroup, TensorResult
 from qconvert.planning.plan import Plan
-from qconvert.runtime.context import RunContext, Stage
-from qconvert.runtime.executor import TaskBatch
 from qconvert.targets import Target
 
 if TYPE_CHECKING:
     from qconvert.calibration.runner import SequentialRunner
-    from qconvert.runtime.device import Device
+    from qconvert.execution.device import Device
 
 
 def write_output(

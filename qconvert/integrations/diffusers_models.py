@@ -58,7 +58,7 @@ class DiffusersLoaderAdapter:
         matched = Diffusers(model).match(checkpoint.model_entries)
         for binding in matched.bindings:
             if binding.packed:
-                install(binding, binding.packed.blanks())
+                install(binding, binding.packed.meta_tensors())
         self._bindings, self._loader = matched.bindings, TensorLoader(checkpoint)
         self._sharded = len(checkpoint.headers) > 1
         missing = {slot.name for slot in matched.missing}

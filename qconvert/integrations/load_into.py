@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import QConvertError, first_line
+from qconvert.execution.device import open_device
+from qconvert.execution.scheduler import Scheduler
 from qconvert.integrations.library import Library, format_names
 from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.nn.matching import Binding, Match
 from qconvert.nn.modules import pack, packed_of, share, unpack, unpack_all
 from qconvert.readers.checkpoint import QuantizedCheckpoint
-from qconvert.runtime.device import open_device
-from qconvert.runtime.scheduler import Scheduler
 
 _CPU = torch.device("cpu")
 _LIBRARIES = {

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import explained_os_errors
+from qconvert.execution.device import open_device
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.layouts.native import NATIVE
 from qconvert.nn.matching import Binding
@@ -18,7 +19,6 @@ from qconvert.nn.matmul import select_parts
 from qconvert.nn.packed import StackedExperts, chunk_parts
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
-from qconvert.runtime.device import open_device
 
 
 class TensorLoader:
@@ -66,7 +66,9 @@ def _quantized(reader: TensorReader, binding: Binding) -> dict[str, Tensor]:
         tensors = packed.positions(reader.device.torch)
         for entries, projection in zip(source.projections, packed.bands, strict=True):
             for piece in (packed.pieces[index] for index in projection):
-                stacks = {name: torch.empty_like(t, device=reader.device.torch) for name, t in piece.blanks().items()}
+                stacks = {
+                    name: torch.empty_like(t, device=reader.device.torch) for name, t in piece.meta_tensors().items()
+                }
                 for position, expert in enumerate(piece.experts):
                     for name, part in zip(piece.names, _parts(reader, entries[expert]), strict=True):
                         if part is not None:

@@ -44,7 +44,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, device_map: Any = None, **kwargs: Any
     ) -> None:
-        from qconvert.integrations.transformers_adapter import TransformersLoaderAdapter
+        from qconvert.integrations.transformers_hooks import TransformersLoaderAdapter
 
         self._adapter = TransformersLoaderAdapter(model, checkpoint_being_loaded(checkpoint_files), device_map)
         # With `pre_quantized` set, transformers would prefetch every tensor, so each would be in memory twice.

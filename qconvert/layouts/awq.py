@@ -25,12 +25,14 @@ UINT4 = IntGrid(4, signed=False)
 def _to_words(packed: Tensor, columns: int, kernels: Kernels) -> Tensor:
     """Repack [out, columns] codes as int32 [columns, out / 8], in AWQ's order 0 2 4 6 1 3 5 7 from the low nibble."""
     codes = kernels.unpack(packed, columns, 4).view(-1, 4, 2, columns).permute(3, 0, 2, 1)
-    return packing.viewed(kernels.pack(codes.contiguous().view(columns, -1), 4), "I32")
+    return packing.view_as_dtype(kernels.pack(codes.contiguous().view(columns, -1), 4), "I32")
 
 
 def _from_words(words: Tensor, kernels: Kernels) -> Tensor:
     columns, count = words.shape
-    codes = kernels.unpack(packing.viewed(words, "U8"), count * 8, 4).view(columns, count, 2, 4).permute(1, 3, 2, 0)
+    codes = (
+        kernels.unpack(packing.view_as_dtype(words, "U8"), count * 8, 4).view(columns, count, 2, 4).permute(1, 3, 2, 0)
+    )
     return kernels.pack(codes.contiguous().view(-1, columns), 4)
 
 
@@ -58,4 +60,4 @@ class AwqCodec(Codec):
 
     def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         codes, zero = (_from_words(parts[key], kernels) for key in ("qweight", "qzeros"))
-        return packing.assembled(qspec, codes, parts["scales"].T, zero)
+        return packing.build_weight(qspec, codes, parts["scales"].T, zero)

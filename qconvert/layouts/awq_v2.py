@@ -41,7 +41,7 @@ class AwqV2Codec(AwqCodec):
         # Axes: 4 rows, tiles of 64 columns, their 2 halves, and each half as 4 x 8, which is stored transposed.
         codes = kernels.unpack(weight.codes, columns, 4).view(-1, 4, columns // 64, 2, 4, 8).permute(0, 2, 1, 3, 5, 4)
         return {
-            "qweight": packing.viewed(kernels.pack(codes.reshape(rows // 4, -1), 4), "I16"),
+            "qweight": packing.view_as_dtype(kernels.pack(codes.reshape(rows // 4, -1), 4), "I16"),
             "qzeros": packing.padded(shifts.T, _GROUP_PADDING, 1).contiguous(),
             "scales": packing.padded(scales.T, _GROUP_PADDING, 1).contiguous(),
         }
@@ -52,6 +52,6 @@ class AwqV2Codec(AwqCodec):
         zero = (-shifts / scales).nan_to_num_(0, 0, 0).round_().clamp_(0, 15)
         if ((zero * scales + shifts).abs() > scales.abs() / 8).any():
             raise QConvertError("its shifts are not integer multiples of its scales")
-        codes = kernels.unpack(packing.viewed(parts["qweight"], "U8"), 4 * columns, 4)
+        codes = kernels.unpack(packing.view_as_dtype(parts["qweight"], "U8"), 4 * columns, 4)
         codes = codes.view(-1, columns // 64, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4).reshape(rows, columns)
-        return packing.assembled(qspec, kernels.pack(codes, 4), scales, kernels.pack(zero.byte().contiguous(), 4))
+        return packing.build_weight(qspec, kernels.pack(codes, 4), scales, kernels.pack(zero.byte().contiguous(), 4))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from qconvert.weights.quantized import QuantizedWeight
 
 TABLES: dict[Grid, str] = {NF4: "nf4", FP4: "fp4"}
-RUN = 256
+NESTED_BLOCK_SIZE = 256
 """The block size of double quantization: this many consecutive scales, across rows, share one outer scale."""
 
 
@@ -40,7 +40,7 @@ def _table(name: str, grid: Grid) -> Constant:
 
 
 def _nested_blocks_per_band(qspec: QuantSpec, nested: Scheme) -> int:
-    return nested.block[0] * qspec.scheme.scale_shape(qspec.shape)[1] // RUN
+    return nested.block[0] * qspec.scheme.scale_shape(qspec.shape)[1] // NESTED_BLOCK_SIZE
 
 
 class BnbCodec(Codec):
@@ -48,7 +48,7 @@ class BnbCodec(Codec):
         """Quantize scales in bands of rows, each just tall enough to hold a whole number of bitsandbytes' blocks."""
         if not isinstance(nested := scheme.scale, Scheme):
             return replace(scheme, scale="F32")
-        heights = [RUN // math.gcd(RUN, scheme.scale_shape(shape)[1]) for shape in matrices]
+        heights = [NESTED_BLOCK_SIZE // math.gcd(NESTED_BLOCK_SIZE, scheme.scale_shape(shape)[1]) for shape in matrices]
         return replace(scheme, scale=Scheme(DYNAMIC, (math.lcm(nested.block[0], *heights), WHOLE), "F32"))
 
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
@@ -62,7 +62,7 @@ class BnbCodec(Codec):
             "absmax": TensorSpec(f"{name}.absmax", "U8" if nested else "F32", (blocks,)),
         }
         if nested:
-            parts["nested_absmax"] = TensorSpec(f"{name}.nested_absmax", "F32", (ceil_div(blocks, RUN),))
+            parts["nested_absmax"] = TensorSpec(f"{name}.nested_absmax", "F32", (ceil_div(blocks, NESTED_BLOCK_SIZE),))
         return parts
 
     def constants(self, entry: ManifestEntry, qspec: QuantSpec) -> dict[str, Constant]:
@@ -73,7 +73,7 @@ class BnbCodec(Codec):
         state = {"quant_type": kind, "blocksize": scheme.block[1], "dtype": dtype, "shape": qspec.shape}
         constants = {"quant_map": _table(f"{name}.quant_map", scheme.grid)}
         if isinstance(scheme.scale, Scheme):  # searched scales have both signs, so no mean is subtracted
-            state |= {"nested_blocksize": RUN, "nested_dtype": "float32", "nested_offset": 0.0}
+            state |= {"nested_blocksize": NESTED_BLOCK_SIZE, "nested_dtype": "float32", "nested_offset": 0.0}
             constants["nested_quant_map"] = _table(f"{name}.nested_quant_map", DYNAMIC)
         text = json.dumps(state).encode()
         constants["quant_state"] = Constant(f"{name}.quant_state.bitsandbytes__{kind}", "U8", (len(text),), text)
@@ -85,20 +85,20 @@ class BnbCodec(Codec):
             absmax = (scale * 127).view(-1).expand(weight.shape[0]).contiguous()
             if not absmax.isfinite().all():
                 raise QConvertError("its per-row absmax, which bnb stores, is beyond float32's range")
-            return {"weight": packing.to_numbers(weight.codes, INT8, "I8"), "SCB": absmax}
+            return {"weight": packing.codes_to_8bit(weight.codes, INT8, "I8"), "SCB": absmax}
         parts = {"weight": packing.swapped_nibbles(weight.codes).view(-1, 1), "absmax": scale.reshape(-1)}
         if outer is not None and isinstance(nested := weight.scheme.scale, Scheme):
             nested_absmax = outer.view(-1).repeat_interleave(
                 _nested_blocks_per_band(QuantSpec(weight.scheme, weight.shape), nested)
             )
-            parts["nested_absmax"] = nested_absmax[: ceil_div(scale.numel(), RUN)]
+            parts["nested_absmax"] = nested_absmax[: ceil_div(scale.numel(), NESTED_BLOCK_SIZE)]
         return parts
 
     def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         if qspec.scheme.grid == INT8:
             absmax = parts["SCB"][: qspec.scheme.scale_shape(qspec.shape)[0]]
-            return packing.assembled(qspec, packing.from_numbers(parts["weight"], INT8), absmax.double() / 127)
+            return packing.build_weight(qspec, packing.codes_from_8bit(parts["weight"], INT8), absmax.double() / 127)
         outer = None
         if isinstance(nested := qspec.scheme.scale, Scheme):
             outer = parts["nested_absmax"][:: _nested_blocks_per_band(qspec, nested)]
-        return packing.assembled(qspec, packing.swapped_nibbles(parts["weight"]), parts["absmax"], outer=outer)
+        return packing.build_weight(qspec, packing.swapped_nibbles(parts["weight"]), parts["absmax"], outer=outer)

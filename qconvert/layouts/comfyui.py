@@ -43,7 +43,12 @@ def _tiled(scales: Tensor) -> Tensor:
 
 def untiled(scales: Tensor, blocks: Shape2) -> Tensor:
     rows, columns = tiled_shape(blocks)
-    plain = packing.viewed(scales, "U8").view(-1, columns // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(rows, columns)
+    plain = (
+        packing.view_as_dtype(scales, "U8")
+        .view(-1, columns // 4, 32, 4, 4)
+        .permute(0, 3, 2, 1, 4)
+        .reshape(rows, columns)
+    )
     return plain[: blocks[0], : blocks[1]]
 
 
@@ -73,10 +78,10 @@ class ComfyuiCodec(Codec):
         if outer is not None:
             return {
                 "weight": packing.swapped_nibbles(weight.codes),
-                "weight_scale": packing.viewed(_tiled(scale), "F8_E4M3"),
+                "weight_scale": packing.view_as_dtype(_tiled(scale), "F8_E4M3"),
                 "weight_scale_2": outer.view(()),
             }
-        numbers = packing.to_numbers(weight.codes, scheme.grid, FORMATS[scheme.grid][1])
+        numbers = packing.codes_to_8bit(weight.codes, scheme.grid, FORMATS[scheme.grid][1])
         return {"weight": numbers, "weight_scale": scale if scheme.block == ROW else scale.view(())}
 
     def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
@@ -85,5 +90,5 @@ class ComfyuiCodec(Codec):
             scale = untiled(scale, scheme.scale_shape(qspec.shape))
         if scheme.grid == E2M1:
             outer = parts["weight_scale_2"].float()
-            return packing.assembled(qspec, packing.swapped_nibbles(parts["weight"]), scale, outer=outer)
-        return packing.assembled(qspec, packing.from_numbers(parts["weight"], scheme.grid), scale)
+            return packing.build_weight(qspec, packing.swapped_nibbles(parts["weight"]), scale, outer=outer)
+        return packing.build_weight(qspec, packing.codes_from_8bit(parts["weight"], scheme.grid), scale)

@@ -39,13 +39,13 @@ def read_weight(kind: str, qspec: QuantSpec, parts: Mapping[str, Tensor], kernel
     scheme, (rows, columns), scale = qspec.scheme, qspec.shape, parts["weight_scale"]
     if kind in (NVFP4, MXFP4):
         outer = parts["weight_global_scale"].float().reciprocal() if kind == NVFP4 else None
-        return packing.assembled(qspec, parts["weight_packed"], scale, outer=outer)
+        return packing.build_weight(qspec, parts["weight_packed"], scale, outer=outer)
     if kind != PACKED:
-        return packing.assembled(qspec, packing.from_numbers(parts["weight"], scheme.grid), scale)
+        return packing.build_weight(qspec, packing.codes_from_8bit(parts["weight"], scheme.grid), scale)
     zero, bits = None, scheme.grid.bits
     if scheme.zero:
         zero = packing.transposed(packing.from_words(parts["weight_zero_point"].T, rows, bits), rows, bits, kernels)
-    return packing.assembled(qspec, packing.from_words(parts["weight_packed"], columns, bits), scale, zero)
+    return packing.build_weight(qspec, packing.from_words(parts["weight_packed"], columns, bits), scale, zero)
 
 
 class CompressedTensorsCodec(Codec):
@@ -77,14 +77,16 @@ class CompressedTensorsCodec(Codec):
         parts = {"weight_scale": scale.view(-1) if scheme.block == TENSOR else scale}
         if outer is not None:
             parts = {
-                "weight_scale": packing.viewed(scale, "F8_E4M3"),
+                "weight_scale": packing.view_as_dtype(scale, "F8_E4M3"),
                 "weight_global_scale": outer.view(1).reciprocal(),
             }
         if weight.zero is not None:
             zero = packing.transposed(weight.zero, scale.shape[1], scheme.grid.bits, kernels)
             parts["weight_zero_point"] = packing.to_words(zero).T.contiguous()
         if scheme.grid in (E4M3, INT8) and not scheme.grouped:  # the caller picks this or the packed part
-            parts["weight"] = packing.to_numbers(weight.codes, scheme.grid, "I8" if scheme.grid == INT8 else "F8_E4M3")
+            parts["weight"] = packing.codes_to_8bit(
+                weight.codes, scheme.grid, "I8" if scheme.grid == INT8 else "F8_E4M3"
+            )
         if scheme.grid != E4M3:
             parts["weight_packed"] = weight.codes if scheme.grid == E2M1 else packing.to_words(weight.codes)
         return parts

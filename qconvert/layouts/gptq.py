@@ -26,7 +26,7 @@ WIDTHS = (2, 3, 4, 8)
 
 
 @lru_cache(maxsize=16)
-def plain_groups(columns: int, size: int) -> bytes:
+def default_g_idx(columns: int, size: int) -> bytes:
     """The bytes of `g_idx`, each column's group index, without activation reordering."""
     return struct.pack(f"<{columns}i", *(column // size for column in range(columns)))
 
@@ -47,7 +47,7 @@ def read_weight(
     if not qspec.scheme.zero and (zeros != 2 ** (bits - 1)).any():
         raise QConvertError("its zero points do not match `sym`; `checkpoint_format` in its config may be wrong")
     zero = kernels.pack(zeros, bits) if qspec.scheme.zero else None
-    return packing.assembled(qspec, packing.from_words(parts["qweight"].T, columns, bits), parts["scales"].T, zero)
+    return packing.build_weight(qspec, packing.from_words(parts["qweight"].T, columns, bits), parts["scales"].T, zero)
 
 
 class GptqCodec(Codec):
@@ -66,7 +66,7 @@ class GptqCodec(Codec):
     def constants(self, entry: ManifestEntry, qspec: QuantSpec) -> dict[str, Constant]:
         columns, size = qspec.shape[1], qspec.scheme.block_for(qspec.shape)[1]
         name = f"{module_of(entry.name)}.g_idx"
-        return {"g_idx": Constant(name, "I32", (columns,), plain_groups(columns, size))}
+        return {"g_idx": Constant(name, "I32", (columns,), default_g_idx(columns, size))}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
         codes, (scales, _), bits = weight.codes, packing.stored_scales(weight), weight.scheme.grid.bits

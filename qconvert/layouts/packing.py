@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from qconvert.weights.quantized import QuantizedWeight
 
 
-def viewed(tensor: Tensor, dtype: str) -> Tensor:
+def view_as_dtype(tensor: Tensor, dtype: str) -> Tensor:
     """Reinterpret the bytes as another dtype. The last dimension grows or shrinks."""
     from qconvert.weights.quantized import TORCH_DTYPES
 
@@ -32,11 +32,11 @@ def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 def to_words(packed: Tensor) -> Tensor:
     """Packed rows as int32 words."""
-    return viewed(padded(packed, 1, 4), "I32")
+    return view_as_dtype(padded(packed, 1, 4), "I32")
 
 
 def from_words(words: Tensor, columns: int, bits: int) -> Tensor:
-    return viewed(words, "U8")[:, : packed_width(columns, bits)].contiguous()
+    return view_as_dtype(words, "U8")[:, : packed_width(columns, bits)].contiguous()
 
 
 def transposed(packed: Tensor, columns: int, bits: int, kernels: Kernels) -> Tensor:
@@ -48,28 +48,28 @@ def swapped_nibbles(packed: Tensor) -> Tensor:
     return packed << 4 | packed >> 4
 
 
-def to_numbers(codes: Tensor, grid: Grid, dtype: str) -> Tensor:
+def codes_to_8bit(codes: Tensor, grid: Grid, dtype: str) -> Tensor:
     """Convert 8-bit codes to the int8 or float8 values that they represent."""
-    return viewed(codes ^ 128 if isinstance(grid, IntGrid) else codes, dtype)
+    return view_as_dtype(codes ^ 128 if isinstance(grid, IntGrid) else codes, dtype)
 
 
-def from_numbers(numbers: Tensor, grid: Grid) -> Tensor:
-    return viewed(numbers, "U8") ^ 128 if isinstance(grid, IntGrid) else viewed(numbers, "U8")
+def codes_from_8bit(numbers: Tensor, grid: Grid) -> Tensor:
+    return view_as_dtype(numbers, "U8") ^ 128 if isinstance(grid, IntGrid) else view_as_dtype(numbers, "U8")
 
 
-def numbers_of(codes: Tensor, grid: Grid) -> Tensor:
+def decode_grid(codes: Tensor, grid: Grid) -> Tensor:
     """Convert unpacked codes to their float32 grid values."""
     from qconvert.kernels.quantize.reference import value_of
 
     return value_of(codes, grid)
 
 
-def read_numbers(qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
+def read_8bit_weight(qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
     """Read a weight that is stored as int8 or float8 `weight` and its `scale`."""
-    return assembled(qspec, from_numbers(parts["weight"], qspec.scheme.grid), parts["scale"])
+    return build_weight(qspec, codes_from_8bit(parts["weight"], qspec.scheme.grid), parts["scale"])
 
 
-def assembled(
+def build_weight(
     qspec: QuantSpec, codes: Tensor, scale: Tensor, zero: Tensor | None = None, outer: Tensor | None = None
 ) -> QuantizedWeight:
     """Build a weight from packed codes and scales of any shape. With double quantization, `outer` scales the scales."""
@@ -80,9 +80,9 @@ def assembled(
     if isinstance(nested := scheme.scale, Scheme):
         assert outer is not None
         outer = outer.reshape(nested.scale_shape(blocks)).contiguous()
-        stored = QuantizedWeight(nested, blocks, viewed(scale.reshape(blocks), "U8"), outer)
+        stored = QuantizedWeight(nested, blocks, view_as_dtype(scale.reshape(blocks), "U8"), outer)
     elif nested == "E8M0":
-        stored = viewed(scale.reshape(blocks), "U8")
+        stored = view_as_dtype(scale.reshape(blocks), "U8")
     else:
         stored = scale.reshape(blocks).to(TORCH_DTYPES[nested]).contiguous()
     return QuantizedWeight(scheme, qspec.shape, codes.reshape(qspec.shape[0], -1).contiguous(), stored, zero)

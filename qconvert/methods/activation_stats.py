@@ -38,7 +38,7 @@ class ActivationStats:
             drift = drift * row_scale[self.rows, None]
         return replace(self, hessian=hessian, magnitude=magnitude, drift=drift)
 
-    def ridge(self, damping: float) -> Tensor:
+    def damping_term(self, damping: float) -> Tensor:
         """The value to add to the Hessian's diagonal. It is larger with few tokens, which leave it rank deficient."""
         return self.hessian.diagonal().mean() * (damping + 0.1 * len(self.hessian) / self.tokens)
 

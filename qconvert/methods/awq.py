@@ -33,7 +33,7 @@ class Consumer:
 
 
 @dataclass(frozen=True)
-class HeadSharing:
+class GqaScaleSharing:
     """With grouped-query attention, `repeats` consecutive heads of `head_size` columns must share their scales."""
 
     repeats: int = 1
@@ -44,7 +44,7 @@ class HeadSharing:
         return heads.mean(dim=1, keepdim=True).expand_as(heads).reshape(-1)
 
 
-def _channel_means(consumers: Sequence[Consumer], sharing: HeadSharing, squared: bool) -> Tensor:
+def _channel_means(consumers: Sequence[Consumer], sharing: GqaScaleSharing, squared: bool) -> Tensor:
     """Each channel's mean absolute or squared input, relative to the mean of all, and clamped above zero."""
     inputs = [s for consumer in consumers for s in consumer.inputs]
     magnitudes = sharing.pooled(
@@ -62,7 +62,7 @@ def _is_w8a8(consumers: Sequence[Consumer]) -> bool:
     return all(c.qspec.activations and c.qspec.scheme.grid.bits >= 8 and not c.qspec.hadamard for c in consumers)
 
 
-def smoothing_scales(consumers: Sequence[Consumer], sharing: HeadSharing) -> Tensor:
+def smoothing_scales(consumers: Sequence[Consumer], sharing: GqaScaleSharing) -> Tensor:
     """Scales that divide the outliers evenly between inputs and weights, as SmoothQuant does (arXiv 2211.10438).
 
     Rounding either of them adds output noise roughly in proportion to `‖X diag(s)‖ ‖W / s‖`. That product is least when
@@ -73,14 +73,16 @@ def smoothing_scales(consumers: Sequence[Consumer], sharing: HeadSharing) -> Ten
     return _normalized((columns / _channel_means(consumers, sharing, squared=True)) ** 0.25, _MAX_SMOOTHING_SCALE)
 
 
-def blended_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, _: Kernels) -> Tensor:
+def blended_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: GqaScaleSharing, _: Kernels) -> Tensor:
     """The geometric mean of the data-free `balance` and activation-based scales, for `search` and GPTQ."""
     if _is_w8a8(consumers):
         return smoothing_scales(consumers, sharing)
     return _normalized((balance / _channel_means(consumers, sharing, squared=True) ** 0.25).sqrt())
 
 
-def searched_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, kernels: Kernels) -> Tensor:
+def searched_scales(
+    consumers: Sequence[Consumer], balance: Tensor, sharing: GqaScaleSharing, kernels: Kernels
+) -> Tensor:
     """Grid search over powers of `balance` and of the input magnitudes, by output error (arXiv 2306.00978)."""
     if _is_w8a8(consumers):
         return smoothing_scales(consumers, sharing)

@@ -45,7 +45,7 @@ class Decomposition:
     def of(cls, inputs: ActivationStats, damping: float) -> Decomposition:
         ascending = inputs.hessian.diagonal().argsort(stable=True)
         hessian = inputs.hessian[ascending[:, None], ascending]
-        hessian.diagonal().add_(inputs.ridge(damping))
+        hessian.diagonal().add_(inputs.damping_term(damping))
         lower = cholesky(hessian)
         del hessian
         upper = lower.flip(0, 1).contiguous()

@@ -66,7 +66,7 @@ def round_with_low_rank(
         residual = weight.decode(kernels).neg_().add_(matrix)
         up, down = low_rank_factors(residual, rank)
         residual.addmm_(up.float(), down.float(), alpha=-1)
-        return kernels.compare(residual, residual)[:, 0].sum().item(), weight, up, down
+        return kernels.row_error_stats(residual, residual)[:, 0].sum().item(), weight, up, down
 
     best = attempt(matrix)
     if alternations:
@@ -87,7 +87,7 @@ def weighted_low_rank_factors(
     tokens = sum(s.tokens for s in inputs)
     hessian = torch.zeros_like(inputs[0].hessian)
     for s in inputs:
-        hessian.add_(s.hessian, alpha=s.tokens / tokens).diagonal().add_(s.ridge(damping) * s.tokens / tokens)
+        hessian.add_(s.hessian, alpha=s.tokens / tokens).diagonal().add_(s.damping_term(damping) * s.tokens / tokens)
     leading, _ = low_rank_factors(error @ cholesky(hessian.div_(hessian.diagonal().mean())), rank)
     basis = torch.nn.functional.normalize(leading.float(), dim=0, eps=1e-30)
     down = basis.T @ error

@@ -14,7 +14,7 @@ from qconvert.schemes.grids import FloatGrid, IntGrid, levels
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
 
-_EMPHASIS = 4.0
+_LARGE_WEIGHT_EMPHASIS = 4.0
 
 
 def rtn(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOptions) -> QuantizedWeight:
@@ -25,10 +25,10 @@ def search(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOp
     """With calibration, each column's error is weighted by its mean squared input, in rows that have statistics."""
     importance = torch.ones_like(matrix) if options.stats else None
     for stats in options.stats:
-        squares = stats.hessian.diagonal() + stats.ridge(options.damping)
+        squares = stats.hessian.diagonal() + stats.damping_term(options.damping)
         importance[stats.rows] = squares / squares.mean()  # type: ignore[index]
     # Large weights need no extra emphasis after a rotation, or when the inputs show which columns matter.
-    emphasis = 0.0 if options.stats or qspec.hadamard else _EMPHASIS
+    emphasis = 0.0 if options.stats or qspec.hadamard else _LARGE_WEIGHT_EMPHASIS
     return round_with_search(matrix, qspec.scheme, kernels, options.seed, options.outer, emphasis, importance)
 
 
@@ -48,7 +48,9 @@ def round_to_nearest(
     stored: Tensor | QuantizedWeight = scale
     if nested:
         stored = (
-            round_to_nearest(scale, nested, kernels) if outer is None else scales_under(outer, scale, nested, kernels)
+            round_to_nearest(scale, nested, kernels)
+            if outer is None
+            else quantize_scales(outer, scale, nested, kernels)
         )
     weight = _assemble(matrix, scheme, codes, stored, zero, kernels)
     if seed is not None or (nested and isinstance(nested.grid, FloatGrid)):
@@ -62,7 +64,7 @@ def round_with_search(
     kernels: Kernels,
     seed: int | None = None,
     outer: Tensor | None = None,
-    emphasis: float = _EMPHASIS,
+    emphasis: float = _LARGE_WEIGHT_EMPHASIS,
     importance: Tensor | None = None,
 ) -> QuantizedWeight:
     """Try several scales for each block, and round with the best one, as it will be stored.
@@ -85,7 +87,7 @@ def round_with_search(
         _, outer, _ = kernels.quantize(minmax.view(shape) * max(abs(factor) for factor, _ in pairs), nested)
     trials = ScaleCandidates(
         _on_device(pairs, matrix.device),
-        emphasis / (scheme.grid.top / (2 if scheme.zero else 1)) ** 2,
+        emphasis / (scheme.grid.max_value / (2 if scheme.zero else 1)) ** 2,
         minmax,
         low * 0.5 + high * 0.5 if scheme.zero else minmax,
         broadcast_blocks(outer, nested, shape).reshape(-1).contiguous() if nested and outer is not None else None,
@@ -96,11 +98,11 @@ def round_with_search(
 
     codes = kernels.encode(matrix, scheme, scale, zero, seed)
     if nested and outer is not None:
-        return _assemble(matrix, scheme, codes, scales_under(outer, scale, nested, kernels), zero, kernels)
+        return _assemble(matrix, scheme, codes, quantize_scales(outer, scale, nested, kernels), zero, kernels)
     return _assemble(matrix, scheme, codes, scale, zero, kernels)
 
 
-def scales_under(outer: Tensor, scale: Tensor, nested: Scheme, kernels: Kernels) -> QuantizedWeight:
+def quantize_scales(outer: Tensor, scale: Tensor, nested: Scheme, kernels: Kernels) -> QuantizedWeight:
     """Quantize `scale` in the `nested` scheme, with the fixed second-level scales `outer`."""
     return _assemble(scale, nested, kernels.encode(scale, nested, outer, None), outer, None, kernels)
 

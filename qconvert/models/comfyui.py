@@ -94,7 +94,7 @@ _SCALES_IGNORED = {
 
 
 @dataclass(frozen=True)
-class Contents:
+class DetectedModel:
     """What ComfyUI takes a file to be. With no field set, it is a model that is not listed here."""
 
     family: Family | None = None
@@ -110,20 +110,22 @@ class Contents:
         return bool(self.family or self.text_encoder or self.unsupported)
 
 
-def identify(tensors: Tensors) -> Contents:
+def identify(tensors: Tensors) -> DetectedModel:
     for prefix in (*_BUNDLE_PREFIXES, "model.", ""):
         if family := next((row for row in DIFFUSION_MODELS if prefix + row.marker in tensors), None):
-            return Contents(family, prefix)
+            return DetectedModel(family, prefix)
     if any(name.startswith(_BUNDLE_PREFIXES[0]) for name in tensors):
-        return Contents(prefix=_BUNDLE_PREFIXES[0])
+        return DetectedModel(prefix=_BUNDLE_PREFIXES[0])
     gated = tensors.get(f"{_T5_LAST_BLOCK}wi_1.weight")
     is_t5_xxl = gated.shape[:1] == (_T5_XXL_INNER_SIZE,) if gated else f"{_T5_LAST_BLOCK}wi.weight" in tensors
     if is_t5_xxl or any(marker in tensors for marker in _LANGUAGE_MODELS):
-        return Contents(text_encoder=True)
-    return Contents(unsupported=next((what for marker, what in _SCALES_IGNORED.items() if marker in tensors), None))
+        return DetectedModel(text_encoder=True)
+    return DetectedModel(
+        unsupported=next((what for marker, what in _SCALES_IGNORED.items() if marker in tensors), None)
+    )
 
 
-def reason_to_keep(name: str, contents: Contents, packed: bool) -> str | None:
+def reason_to_keep(name: str, contents: DetectedModel, packed: bool) -> str | None:
     """Why ComfyUI needs this weight in floating point, or None. `packed` says that quantizing halves its width."""
     if _OTHER_MODELS.match(name) or not name.startswith(contents.prefix):
         return "a VAE or text encoder beside the diffusion model"

@@ -147,7 +147,7 @@ class Rule:
     kept: str | None
     """Why such a tensor is kept by default, or None to quantize it."""
     test: Predicate
-    possible: bool = True
+    quantizable: bool = True
     """Whether --set can force it to be quantized."""
 
 
@@ -158,11 +158,11 @@ _CONV1D = _all(_ndim(2), _named(CONV1D_MODULES), lambda _, model: model.has_conv
 
 # The first rule that matches decides.
 RULES = (
-    Rule("data", "not a 16-, 32- or 64-bit float", lambda t, _: t.dtype not in FLOAT_DTYPES, possible=False),
-    Rule("data", "empty", lambda t, _: t.size == 0, possible=False),
-    Rule("bias", "bias or mask", _named(r"\w*(bias|mask)$"), possible=False),
-    Rule("norm", "norm", _named(r"(\w*norm\w*|ln(_\w+|\d*)|bn\d*)\.(weight|gamma|beta|scale)$"), possible=False),
-    Rule("vector", "vector or scalar", _ndim(0, 1), possible=False),
+    Rule("data", "not a 16-, 32- or 64-bit float", lambda t, _: t.dtype not in FLOAT_DTYPES, quantizable=False),
+    Rule("data", "empty", lambda t, _: t.size == 0, quantizable=False),
+    Rule("bias", "bias or mask", _named(r"\w*(bias|mask)$"), quantizable=False),
+    Rule("norm", "norm", _named(r"(\w*norm\w*|ln(_\w+|\d*)|bn\d*)\.(weight|gamma|beta|scale)$"), quantizable=False),
+    Rule("vector", "vector or scalar", _ndim(0, 1), quantizable=False),
     Rule("autoencoder", "autoencoder beside a denoiser", _all(
         _named(r"^(first_stage_model|(audio_)?vae|vocoder)"), lambda _, model: model.has_denoiser
     )),

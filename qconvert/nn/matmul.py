@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 REQUANTIZE_ABOVE = 256
 """The token count above which the faster 8-bit matmul repays requantizing the weight to 8 bits."""
-WIDEST = 2**16
+MAX_IN_FEATURES = 2**16
 """The largest input dimension for the Triton kernels, some of which hold a whole input row in registers."""
 _GEMV_WORK = 2**25
 """The work (tokens * weights) that the gemv kernel completes within the gemm kernel's fixed overhead."""
@@ -50,7 +50,7 @@ class Matmul:
 
     def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo | None) -> None:
         self._qspec, self._device = qspec, device
-        self._gpu = gpu if qspec.shape[1] <= WIDEST else None
+        self._gpu = gpu if qspec.shape[1] <= MAX_IN_FEATURES else None
         self._by_strides: dict[ExpertStrides, TritonMatmul] = {}
         self._kernels = self._kernels_of(ExpertStrides()) if self._gpu else None
         self._fused = supports_fused_matmul(qspec)
@@ -126,7 +126,7 @@ class Matmul:
                 core = reference.fake_quantize(core, activations)
             return reference.linear(transformed, core, parts, bias, activations).to(dtype).view(*x.shape[:-1], rows)
 
-    def repeat(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> CachedLaunch | None:
+    def cached_launch(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> CachedLaunch | None:
         """A cached launch that redoes the `linear` call that gave `y`. None unless that was one gemv with no copies."""
         tokens = x.numel() // self._qspec.shape[1]
         one_launch = self._uses_gemv(tokens) and x.dtype in _FLOATS and not self._qspec.rank

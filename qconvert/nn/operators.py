@@ -48,7 +48,7 @@ class Operators:
     def _linear_direct(self, key: tuple[object, ...], x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         matmul = _matmul(self._text, x.device)
         y = matmul.linear(x, parts, bias)
-        if launch := matmul.repeat(x, parts, bias, y):
+        if launch := matmul.cached_launch(x, parts, bias, y):
             if len(self._repeats) >= _MAX_CACHED_LAUNCHES:
                 self._repeats.clear()
             self._repeats[key] = launch

@@ -54,7 +54,7 @@ class Piece:
             buffers[down],
         )
 
-    def blanks(self) -> dict[str, Tensor]:
+    def meta_tensors(self) -> dict[str, Tensor]:
         """Placeholders for the tensors, on the meta device."""
         stack = (len(self.experts),) if self.experts else ()
         return {
@@ -78,8 +78,8 @@ class Packed:
         """The attribute names of the stored tensors, including unused parts, which are None."""
         return [name for piece in self.pieces for name in piece.names]
 
-    def blanks(self) -> dict[str, Tensor]:
-        return {name: blank for piece in self.pieces for name, blank in piece.blanks().items()}
+    def meta_tensors(self) -> dict[str, Tensor]:
+        return {name: blank for piece in self.pieces for name, blank in piece.meta_tensors().items()}
 
     def renamed(self, old: str, new: str) -> Packed:
         """A copy for a tied parameter with a different name."""
@@ -138,8 +138,8 @@ class StackedExperts(Packed):
     def names(self) -> list[str]:
         return super().names + [f"{piece.key}_position" for piece in self._partial()]
 
-    def blanks(self) -> dict[str, Tensor]:
-        return super().blanks() | self.positions(torch.device("meta"))
+    def meta_tensors(self) -> dict[str, Tensor]:
+        return super().meta_tensors() | self.positions(torch.device("meta"))
 
     def decode(self, module: nn.Module, dtype: torch.dtype) -> Tensor:
         whole, start = self.codes(module).new_empty(self.shape, dtype=dtype), 0

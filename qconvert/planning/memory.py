@@ -13,14 +13,14 @@ from qconvert.planning.plan import Plan
 from qconvert.schemes.scheme import ceil_div
 
 
-def check_memory(plan: Plan, on_text: bool) -> None:
-    """Raise if the limit is too low, and name one that is enough. `on_text` is whether calibration uses text."""
+def check_memory(plan: Plan, uses_text: bool) -> None:
+    """Raise if the limit is too low, and name one that is enough. `uses_text` is whether calibration uses text."""
     if plan.max_memory is None:
         return
     requirements = [_min_memory(job) for job in plan.jobs if not job.copied and not job.calibrated]
     if calibration := plan.recipe.calibration:
-        needed = _calibration_bytes(plan, calibration.windows * calibration.length * on_text)
-        remedy = ", lower --calibration-windows" * on_text + ", or turn off calibration"
+        needed = _calibration_bytes(plan, calibration.windows * calibration.length * uses_text)
+        remedy = ", lower --calibration-windows" * uses_text + ", or turn off calibration"
         requirements.append((needed, "Calibration holds a whole block of the model, with its inputs. That", remedy))
     needed, cause, remedy = max(requirements, default=(0, "", ""))
     if needed > plan.max_memory:

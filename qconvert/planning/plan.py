@@ -21,7 +21,7 @@ from qconvert.planning.jobs import ScaleJob, TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.runtime_scales import plan_runtime_scales, require_kv_cache
-from qconvert.planning.selection import TensorChoice, choose, scheme_text
+from qconvert.planning.selection import TensorChoice, choose, scheme_name_for
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import TARGETS, Target, adapter
@@ -82,7 +82,7 @@ class Plan:
         if self.repacks:
             return self.recipe
         defaults = TensorSettings(
-            scheme_text(self.recipe.settings, self.target), method=DEFAULT_METHOD, rounding="nearest"
+            scheme_name_for(self.recipe.settings, self.target), method=DEFAULT_METHOD, rounding="nearest"
         )
         return replace(self.recipe, settings=defaults.overridden_by(self.recipe.settings))
 

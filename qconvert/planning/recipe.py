@@ -102,7 +102,7 @@ class CalibrationConfig:
         for name, fraction in (("sampled", self.sampled), ("drift", self.drift)):
             check_option(name, fraction, float, low=0)
             if fraction is not None and fraction > 1:
-                raise QConvertError(f"The option '{name}' is a share from 0 to 1, not {fraction}.")
+                raise QConvertError(f"The option '{name}' must be between 0 and 1, not {fraction}.")
 
     def to_json(self) -> Json:
         return {key: value for key, value in vars(self).items() if value is not None}

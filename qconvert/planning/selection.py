@@ -114,7 +114,10 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
         and not (recipe.has_budget or recipe.kv_cache)
         and all(c.rounding != CALIBRATED for c in choices.values())
     ):
-        raise QConvertError("No tensor would use the calibration. Drop it, or use --method search, awq or gptq.")
+        *others, last = (name for name, method in METHODS.items() if method.calibration != "never")
+        raise QConvertError(
+            f"No tensor would use the calibration. Drop it, or use --method {', '.join(others)} or {last}."
+        )
     return {name: c if c.qspec else replace(c, view=ROWS_FIRST, split=()) for name, c in choices.items()}, notes
 
 
@@ -199,14 +202,14 @@ def _apply_rules_and_globs(
     overridden: dict[str, TensorSettings] = {}
     for override in recipe.overrides:
         for glob in override.match:
-            matched = {name for name in names.matching(glob, "--set") if rules[name].possible}
+            matched = {name for name in names.matching(glob, "--set") if rules[name].quantizable}
             if not matched:
                 raise QConvertError(
                     f"--set '{glob}' matches only norms, biases or other tensors that are not matrices."
                 )
             # A glob selects tensors that are kept by default, such as routers, only if it matches no others.
             for name in tied({name for name in matched if rules[name].kept is None} or matched):
-                if rules[name].possible:
+                if rules[name].quantizable:
                     overridden[name], kept[name] = (
                         overridden.get(name, TensorSettings()).overridden_by(override.settings),
                         None,
@@ -223,7 +226,7 @@ def _apply_rules_and_globs(
     return choices, overridden
 
 
-def scheme_text(settings: TensorSettings, target: Target) -> str:
+def scheme_name_for(settings: TensorSettings, target: Target) -> str:
     """The name of the requested scheme with the target's aliases resolved, or else the target's default."""
     text = settings.scheme or target.activations.get(settings.activations or "", target.default_scheme)
     return target.aliases.get(text, text)
@@ -231,7 +234,7 @@ def scheme_text(settings: TensorSettings, target: Target) -> str:
 
 def _checked_scheme(settings: TensorSettings, deployment: Deployment, custom: Mapping[str, Scheme]) -> Scheme:
     target, or_native = deployment.target, deployment.or_native()
-    text, flag = scheme_text(settings, target), f"--layout {target.name}"
+    text, flag = scheme_name_for(settings, target), f"--layout {target.name}"
     scheme = parse_scheme(text, settings.group_size, custom)
     if refusal := target.check_scheme(scheme):
         remedy = f"Use -s {target.default_scheme}{deployment.or_native(', or --layout native')}"

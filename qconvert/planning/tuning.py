@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from qconvert.planning.recipe import check_option
 
-TUNING_WINDOWS = 512
+TUNING_SEQUENCES = 512
 _WARMUP_FRACTION = 0.05
 
 
@@ -24,6 +24,6 @@ class Schedule:
         check_option("train weights", self.train_weights, bool)
         check_option("seed", self.seed, int, low=0)
 
-    def rate_at(self, step: int) -> float:
+    def lr_multiplier(self, step: int) -> float:
         """The learning rate multiplier: a linear warmup, then a linear decay to zero."""
         return min((step + 1) / max(1.0, self.steps * _WARMUP_FRACTION), 1.0) * (1 - step / self.steps)

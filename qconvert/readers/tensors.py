@@ -8,10 +8,10 @@ from torch import Tensor
 
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
 from qconvert.errors import IntegrityError, QConvertError
+from qconvert.execution.device import Device
+from qconvert.execution.scheduler import Scheduler
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
-from qconvert.runtime.device import Device
-from qconvert.runtime.scheduler import Scheduler
 from qconvert.weights.measure import decoded_matrix
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight, saturating_cast
 from qconvert.weights.views import FoldScales, from_matrix

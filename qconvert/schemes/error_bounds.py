@@ -108,7 +108,7 @@ def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
     """
     bound = min(math.hypot(fixed * scale_norm, proportional) for fixed, proportional in _error_envelopes(scheme))
     if scheme.scale == "E8M0":  # a power-of-two scale is up to 1.5 times too large, or clips the largest values
-        bound = 1.5 * bound + 1 - scheme.grid.top / 2 ** (math.floor(math.log2(scheme.grid.top)) + 1)
+        bound = 1.5 * bound + 1 - scheme.grid.max_value / 2 ** (math.floor(math.log2(scheme.grid.max_value)) + 1)
     elif isinstance(scheme.scale, Scheme):
         bound += 0.03
     elif scheme.scale != "F32":
@@ -119,7 +119,7 @@ def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
 @lru_cache(maxsize=64)
 def _error_envelopes(scheme: Scheme) -> list[tuple[float, float]]:
     """Pairs (a, b) such that rounding any v to the grid moves it by at most hypot(a, b * v)."""
-    values, top = levels(scheme.grid), scheme.grid.top
+    values, top = levels(scheme.grid), scheme.grid.max_value
     gaps = [((high - low) / 2, abs(high + low) / 2) for low, high in pairwise(values)]
     if scheme.zero:  # weights may fall anywhere on the grid
         return [(max(half for half, _ in gaps), 0.0)]

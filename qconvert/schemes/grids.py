@@ -32,7 +32,7 @@ class IntGrid:
         return -(2 ** (self.bits - 1)) if self.signed else 0
 
     @property
-    def top(self) -> float:
+    def max_value(self) -> float:
         """The value to which absmax scaling maps a block's largest weight."""
         return self.values[-1]
 
@@ -64,7 +64,7 @@ class FloatGrid:
         return self.signed + self.exponent + self.mantissa
 
     @property
-    def top(self) -> float:
+    def max_value(self) -> float:
         return self.values[(1 << self.exponent + self.mantissa) - 1 - self.reserved]
 
     @cached_property
@@ -110,7 +110,7 @@ class TableGrid:
         return (len(self.table) - 1).bit_length()
 
     @cached_property
-    def top(self) -> float:
+    def max_value(self) -> float:
         return max(map(abs, self.table))
 
     @cached_property

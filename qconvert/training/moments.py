@@ -12,14 +12,14 @@ from torch import Tensor
 
 from qconvert.errors import QConvertError
 from qconvert.kernels.optim.reference import encode
-from qconvert.kernels.optim.rules import BLOCK, SQUARE, Moments
+from qconvert.kernels.optim.rules import BLOCK, SECOND_MOMENT, Moments
 from qconvert.schemes.grids import DYNAMIC
 from qconvert.schemes.scheme import ceil_div
 
 State = dict[str, Any]
 ParamGroup = dict[str, Any]
 MomentKinds = dict[str, int]
-"""The name and kind (MEAN or SQUARE) of each moment, in the order that the update rule expects."""
+"""The name and kind (first or second) of each moment, in the order that the update rule expects."""
 
 
 def _uses_8bit_state(parameter: Tensor, group: ParamGroup) -> bool:
@@ -29,7 +29,7 @@ def _uses_8bit_state(parameter: Tensor, group: ParamGroup) -> bool:
 def _initialize(state: State, name: str, kind: int, parameter: Tensor, group: ParamGroup) -> None:
     value = group.get("initial_accumulator_value", 0.0)
     if _uses_8bit_state(parameter, group):
-        code = 255 if value else 0 if kind == SQUARE else DYNAMIC.values.index(0)
+        code = 255 if value else 0 if kind == SECOND_MOMENT else DYNAMIC.values.index(0)
         blocks = ceil_div(parameter.numel(), BLOCK)
         state[f"{name}_scale"] = parameter.new_full((blocks,), math.sqrt(value), dtype=torch.float32)
         state[name] = parameter.new_full(parameter.shape, code, dtype=torch.uint8)

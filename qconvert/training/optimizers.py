@@ -16,14 +16,18 @@ Rule = tuple[str, tuple[str, ...]]
 def _lr_and_decay(group: ParamGroup, decoupled: bool) -> Hyperparameters:
     """lr, eps and weight decay, which is decoupled (as in AdamW) or added to the gradient as an L2 penalty."""
     lr, decay, eps = float(group["lr"]), group["weight_decay"], group.get("eps", 0.0)
-    return Hyperparameters(lr, eps=eps, shrink=1 - lr * decay) if decoupled else Hyperparameters(lr, eps=eps, l2=decay)
+    return (
+        Hyperparameters(lr, eps=eps, decay_factor=1 - lr * decay)
+        if decoupled
+        else Hyperparameters(lr, eps=eps, l2=decay)
+    )
 
 
 def _adam_values(group: ParamGroup, step_count: int, decoupled: bool) -> Hyperparameters:
     beta1, beta2 = map(float, group["betas"][:2])
     return _lr_and_decay(group, decoupled)._replace(
-        keep_a=beta1, take_a=1 - beta1, weight_a=1 / (1 - beta1**step_count),
-        keep_b=beta2, take_b=1 - beta2, weight_b=(1 - beta2**step_count) ** -0.5,
+        beta_a=beta1, rate_a=1 - beta1, weight_a=1 / (1 - beta1**step_count),
+        beta_b=beta2, rate_b=1 - beta2, weight_b=(1 - beta2**step_count) ** -0.5,
     )  # fmt: skip
 
 
@@ -103,7 +107,7 @@ class SGD(FusedOptimizer):
     def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
         momentum, nesterov = group["momentum"], group["nesterov"]
         return _lr_and_decay(group, decoupled=False)._replace(
-            keep_a=momentum, take_a=1 if step_count == 1 else 1 - group["dampening"],
+            beta_a=momentum, rate_a=1 if step_count == 1 else 1 - group["dampening"],
             weight_a=momentum if nesterov else 1, weight_g=1 if nesterov else 0,
         )  # fmt: skip
 
@@ -137,7 +141,7 @@ class RMSprop(FusedOptimizer):
 
     def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
         alpha = group["alpha"]
-        return _lr_and_decay(group, decoupled=False)._replace(keep_a=alpha, take_a=1 - alpha, keep_c=group["momentum"])
+        return _lr_and_decay(group, decoupled=False)._replace(beta_a=alpha, rate_a=1 - alpha, beta_c=group["momentum"])
 
 
 class Adagrad(FusedOptimizer):
@@ -168,7 +172,7 @@ class Adagrad(FusedOptimizer):
 
     def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
         values = _lr_and_decay(group, decoupled=False)
-        return values._replace(lr=values.lr / (1 + (step_count - 1) * group["lr_decay"]), keep_a=1, take_a=1)
+        return values._replace(lr=values.lr / (1 + (step_count - 1) * group["lr_decay"]), beta_a=1, rate_a=1)
 
 
 class Lion(FusedOptimizer):
@@ -190,7 +194,7 @@ class Lion(FusedOptimizer):
     def _hyperparameters(self, group: ParamGroup, step_count: int) -> Hyperparameters:
         mix, keep = group["betas"]
         return _lr_and_decay(group, decoupled=True)._replace(
-            weight_a=mix, weight_g=1 - mix, keep_a=keep, take_a=1 - keep
+            weight_a=mix, weight_g=1 - mix, beta_a=keep, rate_a=1 - keep
         )
 
 
@@ -236,4 +240,4 @@ class AdEMAMix(FusedOptimizer):
         if step_count < (group["t_beta3"] or 0) and fast < slow:
             start, end = (-1 / math.log(beta) if beta else 0.0 for beta in (fast, slow))
             slow = math.exp(-1 / (start + (end - start) * step_count / group["t_beta3"]))
-        return _adam_values(group, step_count, decoupled=True)._replace(keep_c=slow, take_c=1 - slow, weight_c=alpha)
+        return _adam_values(group, step_count, decoupled=True)._replace(beta_c=slow, rate_c=1 - slow, weight_c=alpha)

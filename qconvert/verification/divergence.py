@@ -11,8 +11,8 @@ from torch import Tensor
 
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import QConvertError, require_extra, transformers_errors
+from qconvert.execution.device import Device, total_memory
 from qconvert.reports.report import Divergence
-from qconvert.runtime.device import Device, total_memory
 
 SEQUENCE_LENGTH, SEQUENCE_COUNT = 512, 32
 _MIN_TOKENS = 8

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
+from qconvert.execution.device import Device
 from qconvert.methods.balance import group_vectors
 from qconvert.models.roles import ModelInfo
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.selection import TensorChoice
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
 from qconvert.readers.checkpoint import QuantizedCheckpoint
-from qconvert.runtime.device import Device
 from qconvert.weights.measure import nearly_equal
 from qconvert.weights.views import to_matrix
 

@@ -14,20 +14,20 @@ from qconvert.checkpoint.source import Checkpoint, PathLike
 from qconvert.containers.files import read_floats, read_text, stream
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
+from qconvert.execution.context import RunContext, Stage
+from qconvert.execution.executor import Executor, TaskBatch
 from qconvert.formatting import plural
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports.report import Divergence, Problem, VerifyReport
-from qconvert.runtime.context import RunContext, Stage
-from qconvert.runtime.executor import Executor, TaskBatch
 from qconvert.verification.options import VerifyOptions
 from qconvert.verification.pairing import match_tensors
 from qconvert.verification.result import TensorCheck
 from qconvert.verification.runtime_limits import check_runtime_limits
 
 if TYPE_CHECKING:
-    from qconvert.runtime.device import Device
+    from qconvert.execution.device import Device
 
 
 def verify_model(path: Path, original: PathLike | None, options: VerifyOptions, run: RunContext) -> VerifyReport:
@@ -95,8 +95,8 @@ def _prepare_comparison(
 ) -> Callable[[], Divergence]:
     """Prepare the comparison on a text, so that a bad text or architecture is refused before any other work."""
     content, opened = read_text(text), executor.device
+    from qconvert.execution.device import open_device
     from qconvert.readers.tensors import read_state_dict
-    from qconvert.runtime.device import open_device
     from qconvert.verification.divergence import TextEvaluator, compare_models
 
     evaluator = TextEvaluator(source, opened.torch)

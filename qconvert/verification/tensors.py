@@ -79,7 +79,7 @@ class TensorChecker:
         found = measure(matrix, decoded, weight, fold, entry.rounding, kernels)
         check.check_error(entry, found.error, scheme, found.limit, self.options.max_error)
         if self.options.max_error is None and found.error.relative <= found.limit and not found.acceptable:
-            message = f"Row {found.ruined_row} of {entry.name} has more error than {scheme} can explain."
+            message = f"Row {found.outlier_row} of {entry.name} has more error than {scheme} can explain."
             check.problems.append(Problem("error", message, entry.name))
         return decoded
 

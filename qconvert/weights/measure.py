@@ -26,7 +26,7 @@ from qconvert.weights.views import FoldScales
 _ROW_MARGIN = 3.0
 
 RowStats = tuple[NDArray[np.float64], NDArray[np.float64]]
-"""Per row: the result of `Kernels.compare` [rows, 4], and the sum of squared min-max scales [rows]."""
+"""Per row: the result of `Kernels.row_error_stats` [rows, 4], and the sum of squared min-max scales [rows]."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class Measurement:
     """The largest relative error that correct rounding of this source can give."""
     limit: float
     """The largest relative error that `verify` accepts. It is below `bound` if the scheme is too coarse."""
-    ruined_row: int | None
+    outlier_row: int | None
     """A row whose error is far above its share of `bound`. A few such rows do not show in the overall error."""
 
     @property
     def rounded_correctly(self) -> bool:
-        return self.error.relative <= self.bound and self.ruined_row is None
+        return self.error.relative <= self.bound and self.outlier_row is None
 
     @property
     def acceptable(self) -> bool:
@@ -59,7 +59,9 @@ def measure(
     source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: FoldScales | None, rounding: str, kernels: Kernels
 ) -> Measurement:
     scale_sums = _squared_scale_sums(source, weight, fold or FoldScales(), kernels, None)
-    return summarize_rows([(kernels.compare(source, decoded).cpu().numpy(), scale_sums)], weight.scheme, rounding)
+    return summarize_rows(
+        [(kernels.row_error_stats(source, decoded).cpu().numpy(), scale_sums)], weight.scheme, rounding
+    )
 
 
 def row_stats(
@@ -74,7 +76,7 @@ def row_stats(
     Give `ranges`, the minimum and maximum of each block, if the blocks extend beyond this chunk of rows.
     """
     scale_sums = _squared_scale_sums(source, weight, fold or FoldScales(), kernels, ranges)
-    return kernels.compare(source, decoded_matrix(weight, fold, kernels)).cpu().numpy(), scale_sums
+    return kernels.row_error_stats(source, decoded_matrix(weight, fold, kernels)).cpu().numpy(), scale_sums
 
 
 def summarize_rows(chunks: Sequence[RowStats], scheme: Scheme, rounding: str) -> Measurement:
@@ -88,7 +90,7 @@ def summarize_rows(chunks: Sequence[RowStats], scheme: Scheme, rounding: str) ->
 
 
 def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> ErrorMetrics:
-    return _error(kernels.compare(source, decoded).cpu().numpy())
+    return _error(kernels.row_error_stats(source, decoded).cpu().numpy())
 
 
 def nearly_equal(stored: Tensor, expected: Tensor, within: float | None = None) -> bool:
@@ -136,5 +138,5 @@ def _squared_scale_sums(
     block_gains = (torch.nn.functional.pad(gains, (0, -columns % width)) if columns % width else gains).view(-1, width)
 
     sums = (span * span).view(-1, len(block_gains)).mul_(block_gains.sum(dim=1)).sum(dim=1).cpu().numpy()
-    scale_sums = np.repeat(sums / (scheme.grid.top * scheme.grid.top), height)[:rows]
+    scale_sums = np.repeat(sums / (scheme.grid.max_value * scheme.grid.max_value), height)[:rows]
     return scale_sums if fold.rows is None else scale_sums / fold.rows.double().cpu().numpy() ** 2

@@ -53,9 +53,9 @@ class QuantizedWeight:
         matrix = kernels.dequantize(
             self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if core_only else torch.float32
         )
-        return matrix if core_only else saturating_cast(self.around(matrix), dtype)
+        return matrix if core_only else saturating_cast(self.apply_corrections(matrix), dtype)
 
-    def around(self, matrix: Tensor) -> Tensor:
+    def apply_corrections(self, matrix: Tensor) -> Tensor:
         """Add the low-rank correction to the float32 core `matrix`, and undo the transform. May overwrite it."""
         if self.up is not None and self.down is not None:
             matrix.addmm_(self.up.float(), self.down.float())

@@ -177,7 +177,7 @@ def test_options_that_contradict_each_other(source_file):
         ({"method": "gptq"}, "has no config.json"),
         ({"model": nn.Linear(2, 2)}, "only run for calibration"),
         ({"calibration": torch.zeros(2, 2)}, "Put a single one in a list"),
-        ({"method": "awq", "recipe": recipe(sampled=2)}, "a share from 0 to 1"),
+        ({"method": "awq", "recipe": recipe(sampled=2)}, "between 0 and 1"),
     ]:
         with pytest.raises(qconvert.QConvertError, match=message):
             qconvert.quantize(source_file, **options)

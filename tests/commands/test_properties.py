@@ -11,7 +11,7 @@ import qconvert
 from qconvert.kernels.quantize import reference
 from qconvert.layouts.native import NATIVE
 from qconvert.methods.options import MethodOptions
-from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.schemes.grids import levels
 from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import QuantSpec, Scheme
@@ -37,7 +37,7 @@ def test_a_packed_row_is_one_little_endian_number(bits):
 @pytest.mark.parametrize("name", NAMES)
 def test_rounding_finds_the_nearest_number(name):
     grid = parse_scheme(name).grid
-    values = torch.randn(3000) * torch.logspace(-8, 0.3, 3000) * grid.top
+    values = torch.randn(3000) * torch.logspace(-8, 0.3, 3000) * grid.max_value
     chosen = reference.value_of(reference.nearest(values, grid), grid).double()
     min_distance = (values.double()[:, None] - torch.tensor(levels(grid), dtype=torch.float64)).abs().amin(dim=1)
     torch.testing.assert_close((values.double() - chosen).abs(), min_distance, rtol=1e-6, atol=0)
@@ -93,7 +93,7 @@ def test_any_matrix_round_trips_within_the_error_bound(seed):
     found = measure(matrix, decoded, weight, None, "nearest" if noise is None else "stochastic", reference)
     assert found.error.relative == pytest.approx(relative_error(decoded, matrix))
     assert found.error.relative <= found.bound
-    assert found.ruined_row is None
+    assert found.outlier_row is None
     assert not decoded[3].any()
     assert weight.decode(reference, matrix.dtype).isfinite().all()
 

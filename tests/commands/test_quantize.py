@@ -203,7 +203,7 @@ def test_jobs_can_be_pickled(source_folder):
 @pytest.mark.parametrize("options", [{}, {"layout": "awq", "method": "rtn"}], ids=str)
 def test_a_conversion_on_the_triton_kernels(options, source_file, triton_kernels, monkeypatch):
     expected = qconvert.quantize(source_file, "reference.safetensors", device="cpu", skip=["*.1.*", "*.mlp"], **options)
-    monkeypatch.setattr("qconvert.runtime.device.kernels_for", lambda _: triton_kernels)
+    monkeypatch.setattr("qconvert.execution.device.kernels_for", lambda _: triton_kernels)
     report = qconvert.quantize(source_file, skip=["*.1.*", "*.mlp"], **options)
     assert "triton" in report.device
     assert report.error.relative == pytest.approx(expected.error.relative, rel=2e-3)

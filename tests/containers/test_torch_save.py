@@ -167,7 +167,7 @@ def self_referential():
         (lambda: {"w": torch.eye(8).to_sparse()}, "w is a tensor of torch.sparse_coo"),
         (lambda: {"w": torch.ones(8, dtype=torch.complex128)}, "w is a tensor of torch.complex128"),
         (lambda: {"w": torch.ones(8, 64, device="meta")}, "no values for w"),
-        (lambda: {"w": torch.ones(1).expand(2**20, 2**20)}, "w repeats a few values"),
+        (lambda: {"w": torch.ones(1).expand(2**20, 2**20)}, "w is an expanded view"),
         (lambda: {"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}, "a.b is taken"),
         (self_referential, "nested more than 64 deep"),
     ],

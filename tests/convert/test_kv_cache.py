@@ -10,8 +10,8 @@ import qconvert
 from qconvert.calibration.kv_cache import HEADROOM
 from qconvert.commands.dequantize import dequantize
 from qconvert.errors import QConvertError
+from qconvert.execution.device import open_device
 from qconvert.readers.source import open_source
-from qconvert.runtime.device import open_device
 from tests.support.optional import require
 
 transformers = require("transformers")

@@ -17,10 +17,10 @@ from qconvert.checkpoint.source import open_checkpoint
 from qconvert.containers.safetensors import TensorSpec, build_header
 from qconvert.convert.matrices import Chunks
 from qconvert.errors import OutOfMemory
+from qconvert.execution.device import Device, open_device
 from qconvert.kernels.quantize import reference
 from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import Recipe
-from qconvert.runtime.device import Device, open_device
 from tests.support.checkpoints import contents, llama_config, llama_tensors, write_folder
 from tests.support.optional import require
 from tests.support.paths import child_environment
@@ -246,7 +246,7 @@ def test_running_out_of_memory_at_startup_or_in_a_copy_gives_advice(step, tall, 
 
 
 def test_chunks_on_the_triton_kernels(triton_kernels, monkeypatch, chunk_rows):
-    monkeypatch.setattr("qconvert.runtime.device.kernels_for", lambda _: triton_kernels)
+    monkeypatch.setattr("qconvert.execution.device.kernels_for", lambda _: triton_kernels)
     save_file({"w.weight": torch.randn(20, 64)}, "m.safetensors")
     for scheme in ("nf4", "int4:tensor"):
         report = qconvert.quantize("m.safetensors", scheme=scheme, max_memory="40kB")

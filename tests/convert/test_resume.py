@@ -17,7 +17,7 @@ from torch import nn
 
 import qconvert
 from qconvert.convert import calibrated, converter
-from qconvert.runtime.device import Device
+from qconvert.execution.device import Device
 from tests.support.checkpoints import contents, flip_byte, flip_in_tensor
 from tests.support.optional import require
 from tests.support.paths import child_environment

@@ -10,7 +10,7 @@ import torch
 import qconvert
 from tests.support.checkpoints import flip_in_tensor
 from tests.support.optional import require
-from tests.support.tiny_models import assert_near, convert, quantized_names, saved, twin_of
+from tests.support.tiny_models import assert_near, convert, float_reference, quantized_names, saved
 
 diffusers = require("diffusers")
 
@@ -46,7 +46,7 @@ def test_each_way_to_load_matches_the_dequantized_model(build, options):
     with torch.device("meta"):
         empty = build()
     models = [qconvert.from_pretrained(path), model_class.from_pretrained(path), qconvert.load_into(empty, path)]
-    reference = twin_of(path, models[0])
+    reference = float_reference(path, models[0])
     entries = json.loads((path / "qconvert.json").read_text())["tensors"]
     for model in models:
         assert quantized_names(model) == {name for name, entry in entries.items() if entry["scheme"]}
@@ -60,7 +60,7 @@ def test_each_way_to_load_matches_the_dequantized_model(build, options):
 def test_the_awq_layout():
     model = qconvert.from_pretrained(path := convert(saved(flux()), layout="awq"))
     assert quantized_names(model) and model.config._name_or_path == str(path)
-    assert_near(output(model), output(twin_of(path, model)))
+    assert_near(output(model), output(float_reference(path, model)))
 
 
 def test_scales_keep_their_precision_in_a_16_bit_model_and_on_disk():
@@ -75,7 +75,7 @@ def test_scales_keep_their_precision_in_a_16_bit_model_and_on_disk():
     assert models[2].single_transformer_blocks[0].proj_out.weight_codes.is_meta
     for model in models:
         torch.testing.assert_close(dict(model.named_buffers()), dict(exact.named_buffers()), rtol=0, atol=0)
-        assert_near(output(model), output(twin_of(path, model)), 0.03)
+        assert_near(output(model), output(float_reference(path, model)), 0.03)
 
 
 def test_a_pipeline_with_a_converted_component():
@@ -85,7 +85,7 @@ def test_a_pipeline_with_a_converted_component():
     pipeline = qconvert.from_pretrained("pipeline")
     assert quantized_names(pipeline.unet) == quantized_names(qconvert.from_pretrained("pipeline", subfolder="unet"))
     assert quantized_names(pipeline.unet)
-    reference = diffusers.DDIMPipeline(twin_of(Path("pipeline/unet"), pipeline.unet), pipeline.scheduler)
+    reference = diffusers.DDIMPipeline(float_reference(Path("pipeline/unet"), pipeline.unet), pipeline.scheduler)
     images = (
         p(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images for p in (pipeline, reference)
     )

@@ -18,12 +18,12 @@ from tests.support.tiny_models import (
     TOKENS,
     assert_near,
     convert,
+    float_reference,
     held_bytes,
     language_model,
     logits,
     quantized_names,
     saved,
-    twin_of,
 )
 
 transformers = require("transformers")
@@ -60,7 +60,7 @@ def file_bytes(path):
 def test_each_way_to_load_matches_the_dequantized_model_and_is_no_larger_than_the_file(model_type, options):
     path = language_model(model_type, **options)
     models = [qconvert.from_pretrained(path), Auto.from_pretrained(path), on_meta(path)]
-    reference = twin_of(path, models[0])
+    reference = float_reference(path, models[0])
     for model in models:
         assert_near(logits(model), logits(reference))
         assert held_bytes(model) < file_bytes(path)
@@ -82,14 +82,14 @@ def test_each_way_to_load_matches_the_dequantized_model_and_is_no_larger_than_th
 def test_experts_without_a_routed_matmul_are_dequantized_on_each_use(model_type, options):
     model = qconvert.from_pretrained(path := language_model(model_type, **options))
     assert any(name.endswith("experts.gate_up_proj") for name in quantized_names(model))
-    assert_near(logits(model), logits(twin_of(path, model)))
+    assert_near(logits(model), logits(float_reference(path, model)))
 
 
 def test_stacked_experts_with_a_skipped_one_are_dequantized_with_a_warning():
     path = language_model("mixtral", skip="*.0.*.experts.3.w2")
     with pytest.warns(UserWarning, match="cannot use model.layers.0.mlp.experts.down_proj as quantized"):
         model = qconvert.from_pretrained(path)
-    assert_near(logits(model), logits(twin_of(path, model)))
+    assert_near(logits(model), logits(float_reference(path, model)))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mixtral"])
@@ -98,7 +98,7 @@ def test_the_awq_layout_with_folded_balance_scales(model_type):
     assert '"fold"' in (path / "qconvert.json").read_text()
     for model in (qconvert.from_pretrained(path), on_meta(path)):
         assert "model.layers.0.self_attn.q_proj.weight" in quantized_names(model)
-        assert_near(logits(model), logits(twin_of(path, model)))
+        assert_near(logits(model), logits(float_reference(path, model)))
 
 
 @pytest.mark.parametrize("layout", [name for name, layout in TARGETS.items() if not layout.one_file])
@@ -107,7 +107,7 @@ def test_every_layout_loads_and_applies_its_low_rank_adapter_once(layout):
     path = language_model("llama", config={"hidden_size": 128, "head_dim": 64}, layout=layout, rank=rank)
     model = qconvert.from_pretrained(path)
     assert len(quantized_names(model)) == 14
-    assert_near(logits(model), logits(twin_of(path, model)))
+    assert_near(logits(model), logits(float_reference(path, model)))
 
 
 def test_a_fused_qkv_projection_is_split_into_three():
@@ -120,7 +120,7 @@ def test_a_fused_qkv_projection_is_split_into_three():
     assert (
         sum(name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")) for name in quantized_names(model)) == 3
     )
-    assert_near(logits(model), logits(twin_of(path, model)))
+    assert_near(logits(model), logits(float_reference(path, model)))
 
 
 def test_a_vision_model_whose_experts_are_stored_transposed():
@@ -134,7 +134,7 @@ def test_a_vision_model_whose_experts_are_stored_transposed():
     )
     model = qconvert.from_pretrained(path := convert(source))
     assert isinstance(model.model.language_model.layers[0].mlp.experts, Experts)
-    assert_near(logits(model), logits(twin_of(path, model)))
+    assert_near(logits(model), logits(float_reference(path, model)))
 
 
 def test_other_weight_conversions_are_applied_to_dequantized_weights():
@@ -157,7 +157,7 @@ def test_t5_reads_its_weights_dtype_and_keeps_wo_in_float32(dtype):
     config = transformers.T5Config(vocab_size=128, d_model=64, d_ff=128, d_kv=16, num_layers=1, num_heads=4)
     path = convert(saved(transformers.T5ForConditionalGeneration(config)), scheme="int8-row", set="shared=int8-row")
     model = qconvert.from_pretrained(path, dtype=dtype)
-    reference = twin_of(path, model)
+    reference = float_reference(path, model)
     for name, parameter in reference.named_parameters():
         assert model.get_parameter(name).dtype == parameter.dtype
     assert model.encoder.block[0].layer[1].DenseReluDense.wi.weight_scale.dtype == torch.float32
@@ -169,12 +169,12 @@ def test_a_single_file_with_a_config_beside_it():
     transformers.GenerationConfig(max_new_tokens=3).save_pretrained("original")
     model = qconvert.from_pretrained(convert("original/model.safetensors"))
     assert quantized_names(model) and model.generate(TOKENS).shape == (2, 8 + 3)
-    assert_near(logits(model), logits(twin_of(Path("converted"), model)))
+    assert_near(logits(model), logits(float_reference(Path("converted"), model)))
 
 
 def test_generate_after_retying_copying_and_casting():
     model = qconvert.from_pretrained(path := language_model("llama", **TIED), attn_implementation="eager")
-    reference = twin_of(path, model)
+    reference = float_reference(path, model)
     assert model.config._attn_implementation == "eager"
     model.tie_weights()
     assert model.lm_head.weight_codes is model.model.embed_tokens.weight_codes
@@ -231,7 +231,7 @@ def test_lora_trains_as_on_the_float_model_and_merges_once_dequantized(model_typ
     peft = require("peft")
     base = qconvert.from_pretrained(path := language_model(model_type))
     trained = []
-    for model in (base, twin_of(path, base)):
+    for model in (base, float_reference(path, base)):
         torch.manual_seed(1)
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets))
         optimizer, losses = torch.optim.SGD(model.parameters(), lr=1.0), []

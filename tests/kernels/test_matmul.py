@@ -279,7 +279,7 @@ def test_cached_launch_passes_the_same_arguments_as_a_regular_launch(launches, g
     qspec, parts, _ = quantized("nf4", SHAPE, device, column_scale=True)
     matmul, bias = Matmul(qspec, device, gpu), torch.zeros(SHAPE[0], device=device)
     first, x = torch.zeros(2, 3, 1, SHAPE[1], device=device)
-    cached_launch = matmul.repeat(first, parts, bias, matmul.linear(first, parts, bias))
+    cached_launch = matmul.cached_launch(first, parts, bias, matmul.linear(first, parts, bias))
     regular, cached = matmul.linear(x, parts, bias), cached_launch(x)
     assert (cached.shape, cached.dtype) == (regular.shape, regular.dtype)
     expected = [cached.data_ptr() if item == regular.data_ptr() else item for item in addresses(launches[0])]
@@ -297,7 +297,7 @@ def test_only_single_launches_without_copies_are_cached(scheme, options, tokens,
     qspec, parts, _ = quantized(scheme, SHAPE, device, **options)
     matmul, x = Matmul(qspec, device, gpu), torch.zeros(tokens, step * SHAPE[1], device=device)[:, ::step]
     matmul.linear(x[:1].contiguous(), parts, None)
-    assert matmul.repeat(x, parts, None, matmul.linear(x, parts, None)) is None
+    assert matmul.cached_launch(x, parts, None, matmul.linear(x, parts, None)) is None
 
 
 @needs_gpu

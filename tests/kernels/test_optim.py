@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from qconvert.kernels.optim import reference
-from qconvert.kernels.optim.rules import BLOCK, MEAN, RULES, SQUARE, Hyperparameters, UpdateStep
+from qconvert.kernels.optim.rules import BLOCK, FIRST_MOMENT, RULES, SECOND_MOMENT, Hyperparameters, UpdateStep
 from tests.support.optional import require
 
 HYPERPARAMETERS = Hyperparameters(0.1, 0.5, 0.02, 0.99, 1e-3, 0.9, 0.1, 0.8, 0.2, 0.7, 0.3, 0.4, 1.1, 1.2, 1.3)
-STORE_GRADIENT = Hyperparameters(0.0, eps=1.0, take_a=1.0)
+STORE_GRADIENT = Hyperparameters(0.0, eps=1.0, rate_a=1.0)
 """The first moment becomes the gradient, or its square."""
 
 
@@ -30,7 +30,7 @@ def assert_matches_reference(kernel, device, step, size, bits, dtype=torch.float
     gradient[::3] = gradient[:BLOCK] = floats[0][:BLOCK] = 0
     moments = []
     for values, kind in zip(floats, RULES[step.rule], strict=False):
-        values = values**2 if kind == SQUARE else values
+        values = values**2 if kind == SECOND_MOMENT else values
         moments.append(reference.encode(values, kind) if bits == 8 else (values, None))
     parameter, gradient, guards = parameter.to(dtype), gradient.to(dtype), []
 
@@ -78,12 +78,12 @@ def test_all_options_together_match_the_reference(kernel, device):
 
 def test_tables_match_bitsandbytes():
     functional = require("bitsandbytes.functional")
-    for kind in (MEAN, SQUARE):
-        theirs = functional.create_dynamic_map(signed=kind == MEAN)
+    for kind in (FIRST_MOMENT, SECOND_MOMENT):
+        theirs = functional.create_dynamic_map(signed=kind == FIRST_MOMENT)
         torch.testing.assert_close(reference.levels(kind, torch.device("cpu")), theirs, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(("rule", "kind"), [("momentum", MEAN), ("rms", SQUARE)])
+@pytest.mark.parametrize(("rule", "kind"), [("momentum", FIRST_MOMENT), ("rms", SECOND_MOMENT)])
 def test_rounding_is_unbiased_between_every_two_codes(rule, kind, update, device):
     """One block per pair of adjacent codes. Its first element sets the scale, and the rest lie 30% between the two."""
     table = reference.levels(kind, device)
@@ -92,12 +92,12 @@ def test_rounding_is_unbiased_between_every_two_codes(rule, kind, update, device
     codes, scales = torch.zeros_like(gradient, dtype=torch.uint8), torch.zeros(255, device=device)
     update(UpdateStep(rule, STORE_GRADIENT, 12345), torch.zeros_like(gradient), -3 * gradient, [(codes, scales)])
 
-    torch.testing.assert_close(scales, torch.full_like(scales, 3 if kind == SQUARE else -3))
+    torch.testing.assert_close(scales, torch.full_like(scales, 3 if kind == SECOND_MOMENT else -3))
     assert (codes[:, 0] == 255).all()
     rounded_up = (codes[:, 1:] - torch.arange(255, device=device)[:, None]).float()
     assert set(rounded_up.unique().tolist()) == {0, 1}
     expected = torch.full_like(scales, 0.3)
-    expected[0] = 1 if kind == SQUARE else 0.3  # a square never rounds to zero
+    expected[0] = 1 if kind == SECOND_MOMENT else 0.3  # a square never rounds to zero
     torch.testing.assert_close(rounded_up.mean(dim=1), expected, rtol=0, atol=0.015)
 
 

@@ -113,7 +113,9 @@ def test_ranges(block, triton_kernels, device):
 def test_compare(triton_kernels, device):
     source = edge_case_matrix(13, 2100, torch.bfloat16, device) * 1e25
     decoded = source.float() * 1.01 + 1e20
-    torch.testing.assert_close(triton_kernels.compare(source, decoded), reference.compare(source, decoded))
+    torch.testing.assert_close(
+        triton_kernels.row_error_stats(source, decoded), reference.row_error_stats(source, decoded)
+    )
 
 
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])

@@ -52,10 +52,12 @@ def test_weight_and_transpose_get_the_same_codes_as_in_a_checkpoint(shape, dtype
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 def test_activation_quantization_matches_the_reference(dtype, steps, device):
     x = varied_matrix(5, 300, device, dtype)
-    (codes, scales), expected = steps.round_tokens(x), reference.round_tokens(x)
+    (codes, scales), expected = steps.quantize_per_token(x), reference.quantize_per_token(x)
     assert torch.equal(scales, expected[1])
     assert (codes != expected[0]).sum() <= 2  # a fused multiply-add may round a near tie differently
-    assert torch.equal(steps.restore_tokens(codes, scales, dtype), reference.restore_tokens(codes, scales, dtype))
+    assert torch.equal(
+        steps.dequantize_per_token(codes, scales, dtype), reference.dequantize_per_token(codes, scales, dtype)
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -96,7 +98,7 @@ def test_nan_and_inf_propagate_to_the_scale(bad, steps, device):
     matrix = torch.randn(3, 40, device=device)
     matrix[1, 7] = bad
     for kernels in (steps, reference):
-        assert kernels.round_tokens(matrix)[1].isfinite().tolist() == [True, False, True]
+        assert kernels.quantize_per_token(matrix)[1].isfinite().tolist() == [True, False, True]
         assert not kernels.weight_scales(matrix, False).isfinite()
         assert (~kernels.weight_scales(matrix, True).isfinite()).nonzero().view(-1).tolist() == [1, 3 + 7]
 
@@ -115,7 +117,9 @@ def test_very_wide_inputs_fall_back_to_the_reference(monkeypatch, device):
     monkeypatch.setattr(operators, "switchback_kernels_for", None)
     x = torch.ones(2, 140_000, device=device)  # its sum of 127 * 127 would not fit 32 bits
     scales = operators.weight_scales(x, False)
-    y = operators.multiply(*operators.round_tokens(x), operators.round_weight(x, scales, False), scales, None, x.dtype)
+    y = operators.multiply(
+        *operators.quantize_per_token(x), operators.round_weight(x, scales, False), scales, None, x.dtype
+    )
     assert_near(y, torch.full((2, 2), 140_000.0), 1e-3)
 
 
@@ -131,4 +135,4 @@ def test_offsets_beyond_32_bits(steps, device):
     scales = steps.weight_scales(weight, False)
     for transposed in (False, True):
         assert steps.round_weight(weight, scales, transposed)[-1, -2:].tolist() == [128, 1]
-    assert steps.restore_tokens(*steps.round_tokens(weight), weight.dtype)[-1, -2:].tolist() == [0, -2]
+    assert steps.dequantize_per_token(*steps.quantize_per_token(weight), weight.dtype)[-1, -2:].tolist() == [0, -2]

@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 import qconvert
 from qconvert.checkpoint.manifest import manifest_beside
 from qconvert.commands.dequantize import dequantize
+from qconvert.execution.device import open_device
 from qconvert.kernels.quantize import kernels_for, reference
-from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.tensors import TensorReader
-from qconvert.runtime.device import open_device
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.targets import TARGETS

@@ -126,7 +126,9 @@ def test_it_decodes_as_its_tool_does_and_passes_verify(name, case_folder, device
         assert relative_error(ours[key].cpu(), tensor) <= max(1e-6, torch.finfo(tensor.dtype).eps / 2), key
 
     report = qconvert.verify(root / "checkpoint", root / "original", device=device)
-    assert {problem.kind for problem in report.problems} <= ({"error"} if name == "sdnq-int2" else set())
+    # Without llm-compressor, the library gives q, k and v their own global scales, which servers misread.
+    expected = {"sdnq-int2": {"error"}, "ct-NVFP4": {"runtime"}}.get(name, set())
+    assert {problem.kind for problem in report.problems} <= expected
     if name != "awq-folded":
         for tensor in report.quantized:
             assert tensor.error.relative == pytest.approx(

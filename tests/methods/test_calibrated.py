@@ -9,7 +9,7 @@ from qconvert.kernels.quantize import reference
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.gptq import Decomposition, round_with_feedback
 from qconvert.methods.options import MethodOptions
-from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
@@ -37,7 +37,7 @@ def test_error_feedback_matches_the_gptq_paper():
     codes = round_with_feedback(matrix, plain, [(slice(0, 24), decomposition)], reference)
 
     order, scale = decomposition.order, plain.scales(reference).double()
-    hessian = (inputs.hessian + inputs.ridge(0.01) * torch.eye(200)).double()[order][:, order]
+    hessian = (inputs.hessian + inputs.damping_term(0.01) * torch.eye(200)).double()[order][:, order]
     upper, running = torch.linalg.cholesky(hessian.inverse(), upper=True), matrix.double()[:, order]
     expected = torch.empty_like(running)
     for j in range(200):

@@ -6,7 +6,7 @@ from qconvert.kernels.quantize import kernels_for, reference
 from qconvert.methods.balance import column_scales
 from qconvert.methods.low_rank import low_rank_factors
 from qconvert.methods.options import MethodOptions
-from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.methods.rounding import round_with_search
 from qconvert.reports.catalogue import TYPICAL_ERRORS, WIDTH
 from qconvert.schemes.presets import PRESETS, parse_scheme

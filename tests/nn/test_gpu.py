@@ -15,11 +15,11 @@ from tests.support.tiny_models import (
     Mixed,
     assert_near,
     convert,
+    float_reference,
     language_model,
     loaded_pair,
     logits,
     mlp,
-    twin_of,
 )
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -62,7 +62,7 @@ def test_device_maps(kind, options):
     model = qconvert.from_pretrained(path, device_map="cuda")
     assert devices(model) == {GPU}
     expected = logits(model)
-    assert_near(expected, logits(twin_of(path, model)), LIMIT)
+    assert_near(expected, logits(float_reference(path, model)), LIMIT)
 
     device_map = {"model.embed_tokens": 0, "lm_head": 0, "model.rotary_emb": 0, "model.norm": 0}
     device_map |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
@@ -109,7 +109,7 @@ def test_lora_gradients_under_autocast():
     peft = require("peft")
     base = qconvert.from_pretrained(path := language_model("llama"), device_map="cuda")
     gradients, tokens = [], TOKENS.to(GPU)
-    for model in (base, twin_of(path, base).to(GPU)):
+    for model in (base, float_reference(path, base).to(GPU)):
         torch.manual_seed(1)
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
         with torch.autocast("cuda", torch.bfloat16):

@@ -61,7 +61,7 @@ for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
     round_to_nearest(weight, scheme, triton_ops).decode(triton_ops, torch.bfloat16)
     round_with_search(weight, scheme, triton_ops, seed=1)
 column_scales(weight, triton_ops)
-triton_ops.compare(weight, weight.float())
+triton_ops.row_error_stats(weight, weight.float())
 float_weight = weight.float()
 triton_ops.gptq_block(float_weight, float_weight, float_weight, float_weight, None, schemes[0].grid)
 
@@ -81,7 +81,7 @@ for scheme, dtype, batch_sizes, options in [
 steps = TritonSwitchBack(gpu)
 for rowwise in (False, True):
     steps.round_weight(weight, steps.weight_scales(weight, rowwise), transposed=rowwise)
-steps.restore_tokens(weight.to(torch.int8), torch.ones(16), weight.dtype)
+steps.dequantize_per_token(weight.to(torch.int8), torch.ones(16), weight.dtype)
 
 moment = torch.zeros_like(weight, dtype=torch.uint8), torch.zeros(64)
 optim_ops.update(UpdateStep("adam", Hyperparameters(0.1), 1), weight, weight, [moment] * 2)

@@ -50,7 +50,7 @@ def language_model(kind, *, fused=False, config=None, **options):
     return convert(saved(transformers.AutoModelForCausalLM.from_config(config), fused), **options)
 
 
-def twin_of(path, model, **options):
+def float_reference(path, model, **options):
     """The float reference for `model`: its class, loaded from the dequantized checkpoint at `path`."""
     plain = dequantize(path, "dequantized", dtype="float32", device="cpu", overwrite=True).path
     return type(model).from_pretrained(plain, **{"dtype": model.dtype} | options)

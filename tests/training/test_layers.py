@@ -271,7 +271,7 @@ def test_what_cannot_be_saved_is_refused_and_leaves_nothing():
         save_quantized(model, "out")
     tied = nn.Sequential(nn.Embedding(32, 32), SwitchBackLinear(32, 32))
     tied[1].weight = tied[0].weight
-    with pytest.raises(QConvertError, match="tied, but not rounded alike"):
+    with pytest.raises(QConvertError, match="tied, but have different quantization settings"):
         for_evaluation(tied)
     assert [path.name for path in Path().iterdir()] == ["mine.safetensors"]
 

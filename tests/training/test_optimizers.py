@@ -9,7 +9,7 @@ from torch import nn
 
 from qconvert import QConvertError, training
 from qconvert.kernels.optim import reference
-from qconvert.kernels.optim.rules import MEAN, SQUARE
+from qconvert.kernels.optim.rules import FIRST_MOMENT, SECOND_MOMENT
 from qconvert.training import AdamW, fused_optimizer
 from tests.support.optional import require
 
@@ -293,13 +293,13 @@ def test_slow_moments_track_changes_far_smaller_than_a_quantization_step(device)
     p.grad[:, 0] = 1
     for _ in range(200):
         optimizer.step()
-    slow = decoded(optimizer.state[p], "exp_avg_slow", MEAN).view(16, 256)[:, 1:]
+    slow = decoded(optimizer.state[p], "exp_avg_slow", FIRST_MOMENT).view(16, 256)[:, 1:]
     assert slow.mean().item() == pytest.approx(0.5 * 0.999**200, rel=0.01)
 
     p.grad[:, 0] = 1000**0.5 * 0.999**100
     for _ in range(200):
         optimizer.step()
-    square = decoded(optimizer.state[p], "exp_avg_sq", SQUARE).view(16, 256)[:, 1:]
+    square = decoded(optimizer.state[p], "exp_avg_sq", SECOND_MOMENT).view(16, 256)[:, 1:]
     assert square.mean().item() == pytest.approx(250 * 0.999**400, rel=0.01)
 
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import qconvert
 from qconvert.kernels.quantize import kernels_for
-from qconvert.methods.pipeline import quantize_matrix
+from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.training import tune
@@ -170,7 +170,7 @@ def test_a_result_that_is_no_better_is_not_written():
     _, folder = source()
     flags = ["--calibration", "text.txt", "--calibration-windows", "20", "--calibration-length", "16", "--steps", "4"]
     command = ["tune", str(convert(folder).path), str(folder), "-o", "new", *flags]
-    assert "Held back KL" in CliRunner().invoke(app, command).stdout
+    assert "Held out KL" in CliRunner().invoke(app, command).stdout
     earlier = contents(Path("new"))
     result = CliRunner().invoke(app, [*command, "--overwrite", "--learning-rate", "50", "--json"])
     assert (result.exit_code, json.loads(result.stdout)["ok"], contents(Path("new"))) == (1, False, earlier)

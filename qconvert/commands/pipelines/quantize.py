@@ -22,6 +22,7 @@ from qconvert.convert.model import default_name, quantize_model
 from qconvert.convert.options import QuantizeOptions
 from qconvert.convert.writer import copy_files
 from qconvert.errors import QConvertError
+from qconvert.execution.context import RunContext, Stage
 from qconvert.planning.components import component_recipes
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
@@ -30,7 +31,6 @@ from qconvert.planning.selection import NothingQuantizedError
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport, Report
-from qconvert.runtime.context import RunContext, Stage
 from qconvert.version import __version__
 
 
@@ -61,7 +61,7 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
         nbytes = planned + sum((path / name).stat().st_size for name in copied)
         publisher = Output(destination, inputs, [*shards, *copied], nbytes, options.overwrite)
         with publisher.staged(options.resume) as staging:
-            device = executor.described
+            device = executor.description
             facts = {
                 "qconvert's version": __version__,
                 "the source": stamps(path, pipeline.files),
@@ -102,7 +102,7 @@ def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[
                 kept[component] = kept_report(sources[component], choice)
             else:
                 plans[component] = make_plan(sources[component], choice, max_memory)
-                check_memory(plans[component], on_text=False)
+                check_memory(plans[component], uses_text=False)
         except NothingQuantizedError:
             kept[component] = kept_report(sources[component], "component with nothing to quantize")
         except QConvertError as error:

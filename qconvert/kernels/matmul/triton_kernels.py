@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from qconvert.kernels.matmul.triton_decode import (
+from qconvert.kernels.matmul.triton_dequantize import (
     decode_tile,
     load_chunks,
     load_weight,

@@ -163,12 +163,12 @@ class TritonMatmul:
         """Quantize the input per token, and multiply by 8-bit `codes` with per-row or per-tensor `scales`."""
         if (x_down := self._new_x_down(x, tokens)) is not None:
             self.transform(x, tokens, parts, x_down)
-        x_codes, x_scales = self.round_tokens(x, tokens, parts, kind)
+        x_codes, x_scales = self.quantize_per_token(x, tokens, parts, kind)
         y = x.new_empty((*x.shape[:-1], self._rows))
         self.scaled_mm(x_codes, x_scales, codes, scales, parts, x_down, bias, y)
         return y
 
-    def round_tokens(self, x: Tensor, tokens: int, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
+    def quantize_per_token(self, x: Tensor, tokens: int, parts: Parts, kind: str) -> tuple[Tensor, Tensor]:
         """`x @ T` as int8 or fp8, and a scale for each token."""
         x_codes, scales = torch.empty_like(x, dtype=ACTIVATION_DTYPES[kind]), x.new_empty(tokens, dtype=torch.float32)
         self._prepare((tokens, 1, 1), x, None, parts, x_codes, scales, None, 1)

@@ -12,7 +12,7 @@ from qconvert.kernels.optim.rules import (
     NOISE_BITS,
     NOISE_STRIDES,
     RULES,
-    SQUARE,
+    SECOND_MOMENT,
     Hyperparameters,
     Moments,
     UpdateStep,
@@ -29,50 +29,50 @@ def _plain(hp: Hyperparameters, g: Tensor) -> Result:
 
 
 def _momentum(hp: Hyperparameters, g: Tensor, a: Tensor) -> Result:
-    a = hp.keep_a * a + hp.take_a * g
+    a = hp.beta_a * a + hp.rate_a * g
     return hp.weight_a * a + hp.weight_g * g, a
 
 
 def _lion(hp: Hyperparameters, g: Tensor, a: Tensor) -> Result:
-    return (hp.weight_a * a + hp.weight_g * g).sign(), hp.keep_a * a + hp.take_a * g
+    return (hp.weight_a * a + hp.weight_g * g).sign(), hp.beta_a * a + hp.rate_a * g
 
 
 def _rms(hp: Hyperparameters, g: Tensor, a: Tensor) -> Result:
-    a = hp.keep_a * a + hp.take_a * g * g
+    a = hp.beta_a * a + hp.rate_a * g * g
     return g / (a.sqrt() + hp.eps), a
 
 
 def _rms_momentum(hp: Hyperparameters, g: Tensor, a: Tensor, b: Tensor) -> Result:
     direction, a = _rms(hp, g, a)
-    b = hp.keep_c * b + direction
+    b = hp.beta_c * b + direction
     return b, a, b
 
 
 def _centered(hp: Hyperparameters, g: Tensor, a: Tensor, b: Tensor) -> Result:
     """Tracks the variance directly in `a`. Computed as a difference of two quantized moments, it could go negative."""
-    a = hp.keep_a * (a + hp.take_a * (g - b) * (g - b))
-    return g / (a.sqrt() + hp.eps), a, hp.keep_a * b + hp.take_a * g
+    a = hp.beta_a * (a + hp.rate_a * (g - b) * (g - b))
+    return g / (a.sqrt() + hp.eps), a, hp.beta_a * b + hp.rate_a * g
 
 
 def _centered_momentum(hp: Hyperparameters, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
     direction, a, b = _centered(hp, g, a, b)
-    c = hp.keep_c * c + direction
+    c = hp.beta_c * c + direction
     return c, a, b, c
 
 
 def _adam(hp: Hyperparameters, g: Tensor, a: Tensor, b: Tensor) -> Result:
-    a, b = hp.keep_a * a + hp.take_a * g, hp.keep_b * b + hp.take_b * g * g
+    a, b = hp.beta_a * a + hp.rate_a * g, hp.beta_b * b + hp.rate_b * g * g
     return hp.weight_a * a / (hp.weight_b * b.sqrt() + hp.eps), a, b
 
 
 def _amsgrad(hp: Hyperparameters, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
-    a, b = hp.keep_a * a + hp.take_a * g, hp.keep_b * b + hp.take_b * g * g
+    a, b = hp.beta_a * a + hp.rate_a * g, hp.beta_b * b + hp.rate_b * g * g
     c = torch.maximum(b, c)
     return hp.weight_a * a / (hp.weight_b * c.sqrt() + hp.eps), a, b, c
 
 
 def _ademamix(hp: Hyperparameters, g: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Result:
-    a, b, c = hp.keep_a * a + hp.take_a * g, hp.keep_b * b + hp.take_b * g * g, hp.keep_c * c + hp.take_c * g
+    a, b, c = hp.beta_a * a + hp.rate_a * g, hp.beta_b * b + hp.rate_b * g * g, hp.beta_c * c + hp.rate_c * g
     return (hp.weight_a * a + hp.weight_c * c) / (hp.weight_b * b.sqrt() + hp.eps), a, b, c
 
 
@@ -82,7 +82,7 @@ _RULES: dict[str, Callable[..., Result]] = {name: globals()[f"_{name}"] for name
 @cache
 def levels(kind: int, device: torch.device) -> Tensor:
     """The value of each 8-bit code, in ascending order."""
-    values = UNSIGNED_DYNAMIC if kind == SQUARE else DYNAMIC.values
+    values = UNSIGNED_DYNAMIC if kind == SECOND_MOMENT else DYNAMIC.values
     return persistent_copy(torch.tensor(values, dtype=torch.float32, device="cpu"), device)
 
 
@@ -93,12 +93,12 @@ def _blocks(flat: Tensor) -> Tensor:
 def decode(codes: Tensor, scales: Tensor, kind: int) -> Tensor:
     """Dequantize a flat 8-bit moment to float32."""
     values = _blocks(levels(kind, codes.device).index_select(0, codes.int())) * scales[:, None]
-    return (values * values if kind == SQUARE else values).view(-1)[: len(codes)]
+    return (values * values if kind == SECOND_MOMENT else values).view(-1)[: len(codes)]
 
 
 def encode(moment: Tensor, kind: int, noise: Tensor | int = 1 << NOISE_BITS - 1) -> tuple[Tensor, Tensor]:
     """Quantize a flat moment to codes and per-block scales. The default `noise` rounds to nearest."""
-    blocks = _blocks(moment.sqrt() if kind == SQUARE else moment)
+    blocks = _blocks(moment.sqrt() if kind == SECOND_MOMENT else moment)
     low, high = blocks.amin(dim=1), blocks.amax(dim=1)
     scales = torch.where(-low >= high, low, high)
     inverse = torch.where(scales.abs() >= 2.0**-126, 1 / scales, 0.0)
@@ -106,7 +106,7 @@ def encode(moment: Tensor, kind: int, noise: Tensor | int = 1 << NOISE_BITS - 1)
     lower = torch.bucketize(x, table[1:-1], right=True, out_int32=True)
     fraction = (x - table.index_select(0, lower)) / table.diff().index_select(0, lower)
     codes = lower + ((fraction.clamp(0, 1) * 2**NOISE_BITS).round() + noise >= 2**NOISE_BITS)
-    return (torch.maximum(codes, moment > 0) if kind == SQUARE else codes).to(torch.uint8), scales
+    return (torch.maximum(codes, moment > 0) if kind == SECOND_MOMENT else codes).to(torch.uint8), scales
 
 
 def unorm_clip_factor(sq_norms: Tensor, max_unorm: float) -> Tensor:
@@ -151,7 +151,7 @@ def update(step: UpdateStep, parameter: Tensor, gradient: Tensor, moments: Momen
     for chunk, blocks in _chunks(parameter):
         p = parameter[chunk].float()
         direction, *new_moments = _apply_rule(step, p, gradient, moments, chunk, blocks)
-        updated = step.numbers.shrink * p - rate * direction
+        updated = step.numbers.decay_factor * p - rate * direction
         parameter[chunk] = torch.where(gradient[chunk] == 0, p, updated) if step.skip_zeros else updated
         for (values, scales), new, kind, stride in zip(
             moments, new_moments, RULES[step.rule], NOISE_STRIDES, strict=False

@@ -1,7 +1,7 @@
 """The update rules, hyperparameters and moment formats shared by the torch and Triton optimizer steps.
 
 With `g = gain * gradient + l2 * parameter`, a rule updates up to three moments (a, b and c) and returns an update
-direction. The parameter becomes `shrink * parameter - lr * direction`.
+direction. The parameter becomes `decay_factor * parameter - lr * direction`.
 
 An 8-bit moment has one code per element and one scale per block: the signed element of largest magnitude. A second
 moment is stored as its square root, which has the same dynamic range as the first moment, and never rounds to zero.
@@ -18,36 +18,36 @@ NOISE_BITS = 15
 NOISE_STRIDES = (0x61C88647, 0x3EC1A571, 0x6A09E667)
 """Irrational fractions of 2^32, one per moment. The noise is the top bits of the uint32 `(index + seed) * stride`."""
 
-MEAN, SQUARE = 1, 2
+FIRST_MOMENT, SECOND_MOMENT = 1, 2
 RULES: dict[str, tuple[int, ...]] = {
     "plain": (),
-    "momentum": (MEAN,),
-    "lion": (MEAN,),
-    "rms": (SQUARE,),
-    "rms_momentum": (SQUARE, MEAN),
-    "centered": (SQUARE, MEAN),
-    "centered_momentum": (SQUARE, MEAN, MEAN),
-    "adam": (MEAN, SQUARE),
-    "amsgrad": (MEAN, SQUARE, SQUARE),
-    "ademamix": (MEAN, SQUARE, MEAN),
+    "momentum": (FIRST_MOMENT,),
+    "lion": (FIRST_MOMENT,),
+    "rms": (SECOND_MOMENT,),
+    "rms_momentum": (SECOND_MOMENT, FIRST_MOMENT),
+    "centered": (SECOND_MOMENT, FIRST_MOMENT),
+    "centered_momentum": (SECOND_MOMENT, FIRST_MOMENT, FIRST_MOMENT),
+    "adam": (FIRST_MOMENT, SECOND_MOMENT),
+    "amsgrad": (FIRST_MOMENT, SECOND_MOMENT, SECOND_MOMENT),
+    "ademamix": (FIRST_MOMENT, SECOND_MOMENT, FIRST_MOMENT),
 }
-"""The kind of each moment that a rule keeps: MEAN is signed, and SQUARE is a non-negative second moment."""
+"""The kind of each moment that a rule keeps. A first moment is signed, and a second moment is not."""
 
 
 class Hyperparameters(NamedTuple):
-    """All floats, so that Triton specializes on none. A moment becomes `keep * moment + take * new_value`."""
+    """All floats, so that Triton specializes on none. A moment becomes `beta * moment + rate * new_value`."""
 
     lr: float
     gain: float = 1.0
     l2: float = 0.0
-    shrink: float = 1.0
+    decay_factor: float = 1.0
     eps: float = 0.0
-    keep_a: float = 0.0
-    take_a: float = 0.0
-    keep_b: float = 0.0
-    take_b: float = 0.0
-    keep_c: float = 0.0
-    take_c: float = 0.0
+    beta_a: float = 0.0
+    rate_a: float = 0.0
+    beta_b: float = 0.0
+    rate_b: float = 0.0
+    beta_c: float = 0.0
+    rate_c: float = 0.0
     # Coefficients in the update direction, including bias corrections.
     weight_g: float = 0.0
     weight_a: float = 0.0

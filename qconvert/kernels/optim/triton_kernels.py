@@ -14,7 +14,7 @@ from qconvert.kernels.triton_common import INTERPRETED, ROUND_MAGIC, SMALLEST_SC
 from qconvert.schemes.grids import DYNAMIC
 
 BLOCK = tl.constexpr(rules.BLOCK)
-SQUARE = tl.constexpr(rules.SQUARE)
+SECOND_MOMENT = tl.constexpr(rules.SECOND_MOMENT)
 NOISE_BITS = tl.constexpr(rules.NOISE_BITS)
 STRIDE_A, STRIDE_B, STRIDE_C = map(tl.constexpr, rules.NOISE_STRIDES)
 ZERO_CODE = tl.constexpr(DYNAMIC.values.index(0))
@@ -60,58 +60,58 @@ def _plain(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor)
 
 @triton.jit
 def _momentum(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
-    a = hp.keep_a * a + hp.take_a * g
+    a = hp.beta_a * a + hp.rate_a * g
     return hp.weight_a * a + hp.weight_g * g, a, b, c
 
 
 @triton.jit
 def _lion(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
     mixed = hp.weight_a * a + hp.weight_g * g
-    return (mixed > 0).to(tl.float32) - (mixed < 0).to(tl.float32), hp.keep_a * a + hp.take_a * g, b, c
+    return (mixed > 0).to(tl.float32) - (mixed < 0).to(tl.float32), hp.beta_a * a + hp.rate_a * g, b, c
 
 
 @triton.jit
 def _rms(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
-    a = hp.keep_a * a + hp.take_a * g * g
+    a = hp.beta_a * a + hp.rate_a * g * g
     return g * _reciprocal(tl.sqrt(a) + hp.eps), a, b, c
 
 
 @triton.jit
 def _rms_momentum(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
     direction, a, b, c = _rms(hp, g, a, b, c)
-    b = hp.keep_c * b + direction
+    b = hp.beta_c * b + direction
     return b, a, b, c
 
 
 @triton.jit
 def _centered(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
-    a = hp.keep_a * (a + hp.take_a * (g - b) * (g - b))
-    return g * _reciprocal(tl.sqrt(a) + hp.eps), a, hp.keep_a * b + hp.take_a * g, c
+    a = hp.beta_a * (a + hp.rate_a * (g - b) * (g - b))
+    return g * _reciprocal(tl.sqrt(a) + hp.eps), a, hp.beta_a * b + hp.rate_a * g, c
 
 
 @triton.jit
 def _centered_momentum(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
     direction, a, b, c = _centered(hp, g, a, b, c)
-    c = hp.keep_c * c + direction
+    c = hp.beta_c * c + direction
     return c, a, b, c
 
 
 @triton.jit
 def _adam(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
-    a, b = hp.keep_a * a + hp.take_a * g, hp.keep_b * b + hp.take_b * g * g
+    a, b = hp.beta_a * a + hp.rate_a * g, hp.beta_b * b + hp.rate_b * g * g
     return hp.weight_a * a * _reciprocal(hp.weight_b * tl.sqrt(b) + hp.eps), a, b, c
 
 
 @triton.jit
 def _amsgrad(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
-    a, b = hp.keep_a * a + hp.take_a * g, hp.keep_b * b + hp.take_b * g * g
+    a, b = hp.beta_a * a + hp.rate_a * g, hp.beta_b * b + hp.rate_b * g * g
     c = tl.maximum(b, c)
     return hp.weight_a * a * _reciprocal(hp.weight_b * tl.sqrt(c) + hp.eps), a, b, c
 
 
 @triton.jit
 def _ademamix(hp: tl.tuple, g: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
-    a, b, c = hp.keep_a * a + hp.take_a * g, hp.keep_b * b + hp.take_b * g * g, hp.keep_c * c + hp.take_c * g
+    a, b, c = hp.beta_a * a + hp.rate_a * g, hp.beta_b * b + hp.rate_b * g * g, hp.beta_c * c + hp.rate_c * g
     return (hp.weight_a * a + hp.weight_c * c) * _reciprocal(hp.weight_b * tl.sqrt(b) + hp.eps), a, b, c
 
 
@@ -144,9 +144,9 @@ def _load(moment: tl.tuple, indices: tl.tuple, KIND: tl.constexpr) -> tl.tensor:
     elif scales is None:
         value = tl.load(stored + start + offset, mask, other=0.0)
     else:
-        code = tl.load(stored + start + offset, mask, other=0 if KIND == SQUARE else ZERO_CODE)
+        code = tl.load(stored + start + offset, mask, other=0 if KIND == SECOND_MOMENT else ZERO_CODE)
         value = look_up(levels, code.to(tl.uint32)) * tl.load(scales + block, block_mask, other=0.0)[:, None, None]
-        if KIND == SQUARE:
+        if KIND == SECOND_MOMENT:
             value = value * value
     return value
 
@@ -156,7 +156,7 @@ def _store(moment: tl.tuple, indices: tl.tuple, value: tl.tensor, noise: tl.tens
     stored, scales, _ = moment
     start, offset, mask, block, block_mask = indices
     if scales is not None:
-        if KIND == SQUARE:
+        if KIND == SECOND_MOMENT:
             value = tl.sqrt(value)
             scale = tl.max(tl.max(value.to(tl.int32, bitcast=True), 1), 1).to(tl.float32, bitcast=True)
             position = _code_position(value * _inverse(scale)[:, None, None], 128)
@@ -216,9 +216,9 @@ def update(
         tl.store(sq_norms + 2 * pid + 1, tl.sum(p * p))
     else:
         if clip is None:
-            updated = hp.shrink * p - hp.lr * direction
+            updated = hp.decay_factor * p - hp.lr * direction
         else:
-            updated = hp.shrink * p - (tl.load(clip) * hp.lr) * direction
+            updated = hp.decay_factor * p - (tl.load(clip) * hp.lr) * direction
         if SKIP_ZEROS:
             updated = tl.where(grad == 0, p, updated)
         tl.store(parameter + start + offset, updated.to(parameter.dtype.element_ty), mask)

@@ -56,7 +56,7 @@ class Kernels(Protocol):
         the unpacked codes and the errors.
         """
 
-    def compare(self, source: Tensor, decoded: Tensor) -> Tensor:
+    def row_error_stats(self, source: Tensor, decoded: Tensor) -> Tensor:
         """Float64 [rows, 4]: the squared norms of source, decoded and their difference, and the max absolute error."""
 
     def column_energies(self, weight: Tensor, factors: Tensor, cap: float) -> Tensor:

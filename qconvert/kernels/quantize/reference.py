@@ -65,7 +65,7 @@ def unpack(packed: Tensor, columns: int, bits: int) -> Tensor:
 def nearest(values: Tensor, grid: Grid) -> Tensor:
     """The code of the nearest grid value. Integer and float grids round ties to even."""
     if isinstance(grid, IntGrid):
-        return values.clamp(grid.lowest, grid.top).round_().sub_(grid.lowest).to(torch.uint8)
+        return values.clamp(grid.lowest, grid.max_value).round_().sub_(grid.lowest).to(torch.uint8)
     table = tables(grid, values.device)
     return _take(table.order, torch.bucketize(values.contiguous(), table.thresholds, out_int32=True))
 
@@ -103,7 +103,7 @@ def round_scale(scale: Tensor, storage: str | Scheme) -> Tensor:
 
 def minmax_scale(low: Tensor, high: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:
     """The min-max scales and zero points, which map each block's range onto the grid."""
-    top = scheme.grid.top
+    top = scheme.grid.max_value
     extent = high * 0.5 - low * 0.5 if scheme.zero else torch.maximum(high, -low).abs()
     if scheme.scale == "E8M0" and not scheme.zero:  # as in the OCP MX spec: align the exponents, and clip
         scale = ((extent * 2.0 ** -math.floor(math.log2(top))).view(torch.int32) & 0x7F800000).view(torch.float32)
@@ -171,7 +171,7 @@ def dequantize(
 def _approx_nearest(values: Tensor, grid: Grid) -> Tensor:
     """The nearest grid value, or possibly its neighbour close to a rounding threshold. Overwrites `values`."""
     if isinstance(grid, IntGrid):
-        return values.clamp_(grid.lowest, grid.top).round_()
+        return values.clamp_(grid.lowest, grid.max_value).round_()
     table = tables(grid, values.device)
     bucket = values.view(torch.int32).bitwise_right_shift_(table.approx_shift).bitwise_and_(len(table.approx) - 1)
     return _take(table.approx, bucket)
@@ -189,7 +189,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
         # Work in units of the min-max scale, so that squares neither overflow nor underflow.
         x = blocks[chunk].float() * inv_scale[chunk, None]
         if scheme.zero:
-            zeros = nearest(grid.top / 2 - trials.middle[chunk] * inv_scale[chunk] / factors + zero_shifts, grid)
+            zeros = nearest(grid.max_value / 2 - trials.middle[chunk] * inv_scale[chunk] / factors + zero_shifts, grid)
             offsets = value_of(zeros, grid)[..., None]
         importance = (x * x).mul_(trials.emphasis).add_(1)
         if trials.importance is not None:
@@ -228,7 +228,7 @@ def gptq_block(
     return codes, errors
 
 
-def compare(source: Tensor, decoded: Tensor) -> Tensor:
+def row_error_stats(source: Tensor, decoded: Tensor) -> Tensor:
     sums = source.new_empty(len(source), 4, dtype=torch.float64)
     for chunk in _row_chunks(*shape_of(source), source.device):
         a, b = source[chunk].double(), decoded[chunk].double()

@@ -382,7 +382,9 @@ def gptq_block(
 
 
 @triton.jit
-def compare(source: tl.tensor, decoded: tl.tensor, sums: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr) -> None:
+def row_error_stats(
+    source: tl.tensor, decoded: tl.tensor, sums: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     source_sq = tl.zeros((COLUMNS,), tl.float64)
     decoded_sq = tl.zeros((COLUMNS,), tl.float64)

@@ -112,7 +112,7 @@ def _round(
     packed = weight.new_empty(rows, packed_width(columns, grid.bits), dtype=torch.uint8)
     neighbours = None if seed is None else tables(grid, device).neighbours
     count, tile = _tiling(shape, scheme, fused_span)
-    top = 2.0 ** math.floor(math.log2(grid.top)) if scheme.scale == "E8M0" and not scheme.zero else grid.top
+    top = 2.0 ** math.floor(math.log2(grid.max_value)) if scheme.scale == "E8M0" and not scheme.zero else grid.max_value
     launch(
         triton_kernels.quantize, count, weight, packed, scale, zero, *_lookups(grid, device), neighbours,
         rows, columns, packed.shape[1], seed or 0,
@@ -167,7 +167,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
     sums = trials.plain.new_empty(num_candidates, 2, len(blocks), splits)
     launch(
         triton_kernels.score_scales, count, blocks, trials.plain, middle, trials.candidates, sums, buckets, values,
-        approx, *blocks.shape, len(blocks) * splits, TOP=grid.top, APPROX_SHIFT=tables(grid, device).approx_shift,
+        approx, *blocks.shape, len(blocks) * splits, TOP=grid.max_value, APPROX_SHIFT=tables(grid, device).approx_shift,
         EMPHASIS=trials.emphasis, CANDIDATES=num_candidates, enable_fp_fusion=True, **constants, **tile,
     )  # fmt: skip
 
@@ -178,7 +178,7 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
     launch(
         triton_kernels.choose_scales, ceil_div(len(blocks), 256), sums.sum(dim=3) if splits > 1 else sums,
         trials.plain, middle, trials.outer, trials.candidates, scale, zero, buckets, *_lookups(outer_grid, device),
-        len(blocks), BITS=grid.bits, SHIFT=constants["SHIFT"], TOP=grid.top, MANTISSA=_mantissa(scheme),
+        len(blocks), BITS=grid.bits, SHIFT=constants["SHIFT"], TOP=grid.max_value, MANTISSA=_mantissa(scheme),
         CANDIDATES=num_candidates, BLOCKS=256, **outer,
     )  # fmt: skip
     return scale, zero
@@ -197,9 +197,9 @@ def gptq_block(
     return codes, errors
 
 
-def compare(source: Tensor, decoded: Tensor) -> Tensor:
+def row_error_stats(source: Tensor, decoded: Tensor) -> Tensor:
     sums = source.new_empty(len(source), 4, dtype=torch.float64)
-    launch(triton_kernels.compare, len(source), source, decoded, sums, source.shape[1], COLUMNS=1024)
+    launch(triton_kernels.row_error_stats, len(source), source, decoded, sums, source.shape[1], COLUMNS=1024)
     return sums
 
 

@@ -17,11 +17,11 @@ class SwitchBackKernels(Protocol):
     def round_weight(self, weight: Tensor, scales: Tensor, transposed: bool) -> Tensor:
         """Quantize the weight or its transpose. `scales` has one entry per row of the result, or a single entry."""
 
-    def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def quantize_per_token(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Quantize [tokens, features] activations per token. Returns the codes and the scales."""
 
-    def restore_tokens(self, x_codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        """Dequantize the result of `round_tokens`."""
+    def dequantize_per_token(self, x_codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """Dequantize the result of `quantize_per_token`."""
 
     def multiply(
         self, x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype

@@ -59,7 +59,7 @@ def round_weight(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def restore_tokens(
+def dequantize_per_token(
     x_codes: tl.tensor, scales: tl.tensor, x: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip

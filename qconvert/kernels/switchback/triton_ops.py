@@ -49,13 +49,13 @@ class TritonSwitchBack:
         _launch(triton_kernels.round_weight, tile, weight, scales, codes, ROWWISE=rowwise, TRANSPOSED=transposed)
         return codes
 
-    def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def quantize_per_token(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # This kernel reads only the optional tensors of `Parts`, so `x` is a placeholder for the required ones.
-        return _matmul((1, x.shape[1]), x.device, self._gpu).round_tokens(x, len(x), Parts(x, x), "int8")
+        return _matmul((1, x.shape[1]), x.device, self._gpu).quantize_per_token(x, len(x), Parts(x, x), "int8")
 
-    def restore_tokens(self, x_codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    def dequantize_per_token(self, x_codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         x = torch.empty_like(x_codes, dtype=dtype)
-        _launch(triton_kernels.restore_tokens, _WIDE, x_codes, scales, x)
+        _launch(triton_kernels.dequantize_per_token, _WIDE, x_codes, scales, x)
         return x
 
     def multiply(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.models.comfyui import Contents, identify, reason_to_keep
+from qconvert.models.comfyui import DetectedModel, identify, reason_to_keep
 from qconvert.models.module_names import module_of
 from qconvert.models.roles import ModelInfo
 from qconvert.schemes.scheme import Scheme
@@ -13,7 +13,7 @@ from qconvert.targets.runtimes.base import Deployment, Runtime
 
 
 @lru_cache(maxsize=1)
-def _contents(model: ModelInfo) -> Contents:
+def _contents(model: ModelInfo) -> DetectedModel:
     return identify(model.tensors)
 
 

@@ -48,7 +48,7 @@ def _quantized_layers(model: nn.Module) -> QuantizedLayers:
         }
         if len(variants) > 1:
             raise QConvertError(
-                f"{format_names(names)} are tied, but not rounded alike. Untie them, or use the same settings."
+                f"{format_names(names)} are tied, but have different quantization settings. Untie them."
             )
         if isinstance(layer := modules[0], Layer) and (settings := layer.quantize_settings()) and layer.weight.numel():
             if layer.weight.is_meta:

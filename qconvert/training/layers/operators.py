@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.switchback import SwitchBackKernels, reference
-from qconvert.nn.matmul import WIDEST, gpu_info
+from qconvert.nn.matmul import MAX_IN_FEATURES, gpu_info
 from qconvert.nn.operators import on_device
 from qconvert.training.layers.rounding import fake_quantize
 
@@ -25,7 +25,9 @@ def switchback_kernels_for(device: torch.device) -> SwitchBackKernels:
 
 def _dispatch(name: str, matrix: Tensor, *others: Any) -> Any:
     """Triton kernels handle neither float64 nor rows too wide for registers and an int32 accumulator."""
-    use_reference = matrix.shape[1] > WIDEST or matrix.dtype == torch.float64 or others[-1:] == (torch.float64,)
+    use_reference = (
+        matrix.shape[1] > MAX_IN_FEATURES or matrix.dtype == torch.float64 or others[-1:] == (torch.float64,)
+    )
     contiguous = (other.contiguous() if isinstance(other, Tensor) else other for other in others)
     with on_device(matrix.device):
         return getattr(reference if use_reference else switchback_kernels_for(matrix.device), name)(
@@ -51,13 +53,13 @@ round_weight = _define(
     "(Tensor weight, Tensor scales, bool transposed) -> Tensor",
     lambda weight, _, transposed: weight.new_empty((weight.T if transposed else weight).shape, dtype=torch.uint8),
 )
-round_tokens = _define(
-    "round_tokens",
+quantize_per_token = _define(
+    "quantize_per_token",
     "(Tensor x) -> (Tensor, Tensor)",
     lambda x: (x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], dtype=torch.float32)),
 )
-restore_tokens = _define(
-    "restore_tokens",
+dequantize_per_token = _define(
+    "dequantize_per_token",
     "(Tensor line, Tensor scales, ScalarType dtype) -> Tensor",
     lambda codes, _, dtype: codes.new_empty(codes.shape, dtype=dtype),
 )

@@ -60,7 +60,11 @@ def _scales_without_clipping(matrix: Tensor, scheme: Scheme, kernels: Kernels) -
 def _usable_range(grid: Grid) -> float:
     """The largest magnitude that a signed grid has on both sides, or the span left after rounding a zero point."""
     grid_levels = levels(grid)
-    return min(grid.top, -grid_levels[0]) if grid.signed else grid.top - max(b - a for a, b in pairwise(grid_levels))
+    return (
+        min(grid.max_value, -grid_levels[0])
+        if grid.signed
+        else grid.max_value - max(b - a for a, b in pairwise(grid_levels))
+    )
 
 
 @cache

@@ -28,7 +28,7 @@ from qconvert.training.layers.switchback import SwitchBack, SwitchBackLinear, va
 from qconvert.training.layers.wrappers import without_wrappers
 
 _LINEAR_CLASSES: dict[type[Layer], type[Layer]] = {SwitchBack: SwitchBackLinear, BlockQuantized: BlockQuantizedLinear}
-_ROLES = sorted({rule.role for rule in RULES if rule.possible})
+_ROLES = sorted({rule.role for rule in RULES if rule.quantizable})
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def _select_layers(
     for name, rule in rules.items():
         if name in linear or not rule.kept:
             reason = _reason_unsupported(parent_module(model, name), info.tensors[name], info)
-            reason = reason or (rule.kept if name not in wanted or not rule.possible else None)
+            reason = reason or (rule.kept if name not in wanted or not rule.quantizable else None)
             if reason := reason or (SKIPPED if wanted[name] is None else None):
                 kept[name] = reason
             else:

@@ -29,7 +29,7 @@ class _LinearFunction(torch.autograd.Function):
         row_scales = column_scales = operators.weight_scales(weight, rowwise)
         if rowwise:
             row_scales, column_scales = row_scales[: weight.shape[0]], row_scales[weight.shape[0] :]
-        x_codes, x_scales = operators.round_tokens(x)
+        x_codes, x_scales = operators.quantize_per_token(x)
         codes = operators.round_weight(weight, row_scales, False)
         y: Tensor = operators.multiply(x_codes, x_scales, codes, row_scales, bias, x.dtype)
 
@@ -51,11 +51,11 @@ class _LinearFunction(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             codes = weight if ctx.save_memory else operators.round_weight(weight, column_scales, True)
             grad_input = operators.multiply(
-                *operators.round_tokens(grad_output), codes, column_scales, None, grad_output.dtype
+                *operators.quantize_per_token(grad_output), codes, column_scales, None, grad_output.dtype
             )
         if ctx.needs_input_grad[1]:
             grad_weight = grad_output.T @ (
-                operators.restore_tokens(x, x_scales, grad_output.dtype) if ctx.save_memory else x
+                operators.dequantize_per_token(x, x_scales, grad_output.dtype) if ctx.save_memory else x
             )
         if ctx.needs_input_grad[2]:
             grad_bias = grad_output.sum(dim=0)

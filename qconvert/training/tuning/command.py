@@ -23,15 +23,15 @@ from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate
 from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.commands.verify import verify
 from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors, transformers_errors
+from qconvert.execution.device import Device, open_device
+from qconvert.execution.scheduler import Progress
 from qconvert.integrations.library import format_names
 from qconvert.planning.recipe import CalibrationConfig
-from qconvert.planning.tuning import TUNING_WINDOWS, Schedule
+from qconvert.planning.tuning import TUNING_SEQUENCES, Schedule
 from qconvert.readers.checkpoint import NotQuantizedError, QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import TuneReport, VerifyReport
-from qconvert.runtime.device import Device, open_device
-from qconvert.runtime.scheduler import Progress
 from qconvert.training.tuning.loop import train
 from qconvert.training.tuning.rewriting import acceptable_changes, rewrite, side_files
 from qconvert.training.tuning.student import Student
@@ -51,7 +51,7 @@ def tune(
     output: PathLike,
     *,
     calibration: PathLike | None = None,
-    calibration_windows: int = TUNING_WINDOWS,
+    calibration_windows: int = TUNING_SEQUENCES,
     calibration_length: int = CalibrationConfig.length,
     sampled: float | None = None,
     steps: int = Schedule.steps,
@@ -117,7 +117,7 @@ def tune(
         kl_after=after,
         held_back_tokens=count_positions(held_out),
         steps=best_step,
-        device=opened.described,
+        device=opened.description,
         seconds=time.perf_counter() - started,
     )
 
@@ -194,7 +194,7 @@ def _counter(progress: Progress | None, total: int) -> Callable[[int], None]:
 
 
 def _notes(sequences: TokenSequences, held_out: int, unchanged: Collection[str]) -> Iterator[str]:
-    yield f"Used {sequences.described()}, of which {held_out} were held out."
+    yield f"Used {sequences.description()}, of which {held_out} were held out."
     yield from sequences.notes
     if unchanged:
         yield f"Training moved {format_names(unchanged)} too far from the original to verify, so they were left as is."

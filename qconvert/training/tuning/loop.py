@@ -33,7 +33,7 @@ def train(
 
     offsets = [offset.parameter for offset in student.offsets]
     optimizers = _optimizers(student, schedule.learning_rate)
-    schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.rate_at) for optimizer in optimizers]
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.lr_multiplier) for optimizer in optimizers]
     eval_steps = {math.ceil(schedule.steps * (n + 1) / _EVALUATIONS) for n in range(_EVALUATIONS)}
     with _fast_and_deterministic(device):
         best_kl, best = evaluate(), (0, Snapshot())

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from qconvert.calibration.blockwise_model import BlockwiseModel, install
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
+from qconvert.execution.device import total_memory
 from qconvert.models.fused import fused_sets
 from qconvert.nn.matching import Binding, Source
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Report
-from qconvert.runtime.device import total_memory
 from qconvert.targets import TARGETS
 from qconvert.training.tuning.teacher import wrap_forward
 from qconvert.training.tuning.trainable import Offset, TrainedWeight
@@ -105,8 +105,8 @@ class Student:
             groups.setdefault(blocks.pop() if len(blocks) == 1 else None, []).append(binding)
         with ExitStack() as stack:
             for block, bindings in groups.items():
-                around = partial(self._run_block, bindings)
-                stack.enter_context(self._decoded(bindings) if block is None else wrap_forward(block, around))
+                wrapper = partial(self._run_block, bindings)
+                stack.enter_context(self._decoded(bindings) if block is None else wrap_forward(block, wrapper))
             yield self.model
 
     def snapshot(self) -> Snapshot:

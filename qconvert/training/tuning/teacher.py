@@ -13,7 +13,7 @@ from qconvert.calibration.blockwise_model import BlockwiseModel
 from qconvert.calibration.forward_threads import Call
 from qconvert.calibration.sequences import TokenSequences, batched
 from qconvert.errors import QConvertError
-from qconvert.runtime.device import total_memory
+from qconvert.execution.device import total_memory
 from qconvert.schemes.scheme import ceil_div
 
 _TRAINING_TOKENS, _EVAL_TOKENS = 256, 2048
@@ -151,10 +151,10 @@ def _within(context: Callable[[], AbstractContextManager[object]], forward: Call
 
 
 @contextmanager
-def wrap_forward(module: nn.Module, around: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    """Route each call of the module through `around`, which receives the call as a function of no arguments."""
+def wrap_forward(module: nn.Module, wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Route each call of the module through `wrapper`, which receives the call as a function of no arguments."""
     forward = module.forward
-    vars(module)["forward"] = lambda *arguments, **keywords: around(partial(forward, *arguments, **keywords))
+    vars(module)["forward"] = lambda *arguments, **keywords: wrapper(partial(forward, *arguments, **keywords))
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels, reference
 from qconvert.kernels.quantize.blocks import broadcast_blocks
-from qconvert.methods.rounding import scales_under
+from qconvert.methods.rounding import quantize_scales
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
 
@@ -103,7 +103,7 @@ class TrainedWeight:
         if not isinstance(storage, Scheme):
             return stored_scale(reference.round_scale(scales, storage), storage)
         assert isinstance(old, QuantizedWeight)
-        return scales_under(old.scales(self._kernels), scales, storage, self._kernels)
+        return quantize_scales(old.scales(self._kernels), scales, storage, self._kernels)
 
     def value(self) -> Tensor:
         """The dequantized value of `stored()`, with straight-through gradients for each rounding."""
@@ -115,7 +115,7 @@ class TrainedWeight:
             values = self._grid_values(self._weight.codes)
         else:
             values = _StraightThrough.apply(self.latent, self._grid_values(self._codes(self.latent)))  # type: ignore[no-untyped-call]
-        return self._with_extras(Offset.value).around(self._scaled(values, scales))
+        return self._with_extras(Offset.value).apply_corrections(self._scaled(values, scales))
 
     def _with_extras(self, read: Callable[[Offset], Tensor]) -> QuantizedWeight:
         """The weight with its trained transform and low-rank factors."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from qconvert.runtime.device import Device
+    from qconvert.execution.device import Device
 
 
 def _init_cuda(index: int) -> None:
@@ -31,7 +31,7 @@ def start_devices(names: Sequence[str | torch.device]) -> list[Device]:
     for name in names if "torch" not in sys.modules else ():
         if gpu := re.fullmatch(r"auto|cuda(?::(\d{1,3}))?", str(name)):
             threading.Thread(target=_init_cuda, args=(int(gpu[1] or 0),)).start()
-    from qconvert.runtime.device import open_device
+    from qconvert.execution.device import open_device
 
     return [open_device(name) for name in names]
 

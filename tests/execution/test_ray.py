@@ -17,9 +17,9 @@ import torch
 
 import qconvert
 from qconvert.convert import writer
+from qconvert.execution.device import Device
+from qconvert.execution.executor import TaskBatch
 from qconvert.readers.source import open_source
-from qconvert.runtime.device import Device
-from qconvert.runtime.executor import TaskBatch
 from tests.support import make_third_party
 from tests.support.checkpoints import contents, flip_in_tensor, llama_config, llama_tensors, resave, write_folder
 from tests.support.optional import require
@@ -28,7 +28,7 @@ from tests.support.paths import child_environment
 ray = require("ray")
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from qconvert.runtime.cluster import connection, driver, task  # noqa: E402
+from qconvert.execution.cluster import connection, driver, task  # noqa: E402
 
 pytestmark = pytest.mark.xdist_group("ray")
 ON_RAY = {"ray": "auto", "device": "cpu"}
@@ -39,7 +39,7 @@ WEIGHT = "model.layers.0.self_attn.q_proj.weight"
 def cluster():
     """Connected once for all tests, so that the workers import torch once."""
     on_terminate = signal.getsignal(signal.SIGTERM)
-    with connection.private(), pytest.MonkeyPatch.context() as patch:
+    with connection.loopback_only(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
         patch.delenv("TRITON_INTERPRET", raising=False)
         started = Cluster(enable_token_auth=False)

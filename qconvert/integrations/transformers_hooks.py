@@ -90,7 +90,7 @@ def _install_empty(model: Any, binding: Binding) -> None:
         ties.pop(slot.name, None)
         if binding.packed:
             packed = binding.packed.renamed(first.attribute, slot.attribute)
-            pack(slot.module, slot.attribute, packed, packed.blanks())
+            pack(slot.module, slot.attribute, packed, packed.meta_tensors())
     for attribute in [piece.names[0] for piece in binding.packed.pieces] if binding.packed else [first.attribute]:
         suffix = attribute.removeprefix(first.attribute)
         ties |= {slot.name + suffix: first.name + suffix for slot in binding.tied if not slot.is_buffer}

@@ -10,9 +10,9 @@ from typing import Any
 
 from qconvert import _os
 from qconvert.errors import QConvertError
+from qconvert.execution.executor import LocalExecutor, TaskBatch
+from qconvert.execution.scheduler import Scheduler
 from qconvert.fields import Json
-from qconvert.runtime.executor import LocalExecutor, TaskBatch
-from qconvert.runtime.scheduler import Scheduler
 from qconvert.version import __version__
 
 Stamp = tuple[int, ...] | None

@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 
 from qconvert.errors import QConvertError, first_line
+from qconvert.execution.cluster import task
+from qconvert.execution.cluster.connection import connected
+from qconvert.execution.executor import Executor, TaskBatch
+from qconvert.execution.scheduler import Item, Result, Scheduler
+from qconvert.execution.startup import start_device
 from qconvert.fields import Json
 from qconvert.formatting import plural
-from qconvert.runtime.cluster import task
-from qconvert.runtime.cluster.connection import connected
-from qconvert.runtime.executor import Executor, TaskBatch
-from qconvert.runtime.scheduler import Item, Result, Scheduler
-from qconvert.runtime.startup import start_device
 
 if TYPE_CHECKING:
-    from qconvert.runtime.device import Device
+    from qconvert.execution.device import Device
 
 _RETRIES = 3
 _BATCH_BYTES = {"CPU": 2**30, "GPU": 2**35}
@@ -172,7 +172,7 @@ class RayExecutor(Executor):
         return facts
 
     @property
-    def described(self) -> str:
+    def description(self) -> str:
         resource = self._compute_resource
         return f"Ray, {plural(int(self._resources[resource]), resource)}: {self.facts['the device']}"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods import METHODS
-from qconvert.methods.awq import Consumer, HeadSharing
+from qconvert.methods.awq import Consumer, GqaScaleSharing
 from qconvert.methods.balance import chunked_column_scales, column_scales
 from qconvert.methods.low_rank import round_with_low_rank, weighted_low_rank_factors
 from qconvert.methods.options import DEFAULT_OPTIONS, MethodOptions
@@ -28,7 +28,7 @@ def quantize_matrix(
     """Quantize a finite matrix [out, in]. Give `transform` if the matrix is one chunk of rows of a larger one."""
     if transform is None and options.stats and qspec.column_scale:
         consumers, balance = [Consumer(matrix, qspec, options.stats)], column_scales(matrix, kernels)
-        scales = calibrated_scales(method, consumers, balance, HeadSharing(), kernels)
+        scales = calibrated_scales(method, consumers, balance, GqaScaleSharing(), kernels)
         transform = InputTransform(scales.bfloat16(), qspec.hadamard)
     elif transform is None:
         transform = data_free_transform([matrix], qspec, kernels)
@@ -58,7 +58,7 @@ def data_free_transform(chunks: Iterable[Tensor], qspec: QuantSpec, kernels: Ker
 
 
 def calibrated_scales(
-    method: str, consumers: Sequence[Consumer], balance: Tensor, sharing: HeadSharing, kernels: Kernels
+    method: str, consumers: Sequence[Consumer], balance: Tensor, sharing: GqaScaleSharing, kernels: Kernels
 ) -> Tensor:
     """The column scales [in] that a method chooses for some layers. `balance` holds their data-free scales."""
     scales: Tensor = resolve_name(METHODS[method].column_scales)(consumers, balance, sharing, kernels)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qconvert.errors import QConvertError, require_extra
-from qconvert.runtime.device_names import device_names
-from qconvert.runtime.executor import Executor, LocalExecutor, TaskBatch
-from qconvert.runtime.scheduler import Item, Progress, Result, Scheduler
+from qconvert.execution.device_names import device_names
+from qconvert.execution.executor import Executor, LocalExecutor, TaskBatch
+from qconvert.execution.scheduler import Item, Progress, Result, Scheduler
 
 if TYPE_CHECKING:
-    from qconvert.runtime.device import Device
+    from qconvert.execution.device import Device
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ def open_run(device: object, ray: str | None, progress: Progress | None) -> Iter
     require_extra("ray", "--ray")
     if str(device) not in ("auto", "cpu", "cuda"):
         raise QConvertError(f"Ray assigns the GPUs, so with --ray, --device is auto, cpu or cuda, not '{device}'.")
-    from qconvert.runtime.cluster.connection import validate_address
-    from qconvert.runtime.cluster.driver import RayExecutor
+    from qconvert.execution.cluster.connection import validate_address
+    from qconvert.execution.cluster.driver import RayExecutor
 
     with ExitStack() as cleanup:
         yield RunContext(RayExecutor(validate_address(ray), str(device), cleanup), progress)

@@ -60,9 +60,9 @@ class Scheduler:
 
         Give `threads` for jobs that hold their tensor in memory. Other jobs do not count against the memory budget.
         """
-        return self.spread([work], items, size, threads)
+        return self.start_on_devices([work], items, size, threads)
 
-    def spread(
+    def start_on_devices(
         self,
         workers: Sequence[Callable[[Item], Result]],
         items: Iterable[Item],

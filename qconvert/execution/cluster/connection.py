@@ -31,7 +31,7 @@ def validate_address(address: object) -> str:
 
 
 @contextmanager
-def private() -> Iterator[None]:
+def loopback_only() -> Iterator[None]:
     """A Ray instance started in this context listens only on the loopback address, and contacts no other host.
 
     Ray has no option for the latter: even with the dashboard and usage statistics off, its API server starts and
@@ -71,7 +71,7 @@ def _connect(address: str) -> None:
     log_options = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address == LOCAL:
-            with _deferred_signals(), private():
+            with _deferred_signals(), loopback_only():
                 ray.init(LOCAL, include_dashboard=False, _node_ip_address="127.0.0.1", **log_options)
             return
         if match := _HOST_AND_PORT.fullmatch(address):

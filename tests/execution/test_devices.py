@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import qconvert
-from qconvert.runtime import executor, scheduler
-from qconvert.runtime.device import Device
+from qconvert.execution import executor, scheduler
+from qconvert.execution.device import Device
 from tests.support.checkpoints import contents, flip_in_tensor
 from tests.support.optional import require
 
@@ -110,7 +110,7 @@ def test_each_device_has_its_own_memory_budget():
         return work
 
     with scheduler.Scheduler(0, None, in_flight=10) as threads:
-        assert threads.spread([on(0), on(1)], range(4), lambda _: 6, threads=2)() == [0, 1, 2, 3]
+        assert threads.start_on_devices([on(0), on(1)], range(4), lambda _: 6, threads=2)() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from qconvert import _os
 from qconvert.containers.files import CHUNK_BYTES, Sink, new_checksum, stream
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import OutOfMemory, QConvertError
+from qconvert.execution.device_names import validate_device_name
 from qconvert.kernels.quantize import Kernels, kernels_for
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.runtime.device_names import validate_device_name
 from qconvert.weights.quantized import TORCH_DTYPES
 from qconvert.weights.views import to_source_shape
 
@@ -47,7 +47,7 @@ class Device:
         return str(self.torch)
 
     @property
-    def described(self) -> str:
+    def description(self) -> str:
         return f"{self}, {self.kernels.NAME} kernels"
 
     @property

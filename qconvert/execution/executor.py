@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
 from qconvert.errors import QConvertError
+from qconvert.execution.scheduler import Item, Result, Scheduler
+from qconvert.execution.startup import start_devices
 from qconvert.fields import Json
-from qconvert.runtime.scheduler import Item, Result, Scheduler
-from qconvert.runtime.startup import start_devices
 
 if TYPE_CHECKING:
-    from qconvert.runtime.device import Device
+    from qconvert.execution.device import Device
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Executor(ABC):
 
     @property
     @abstractmethod
-    def described(self) -> str: ...
+    def description(self) -> str: ...
 
     @property
     @abstractmethod
@@ -95,7 +95,7 @@ class LocalExecutor(Executor):
         for other in others:
             if other.kind != first.kind:
                 raise QConvertError(
-                    f"The devices differ: {first.described}, and {other.described}. The output would depend on "
+                    f"The devices differ: {first.description}, and {other.description}. The output would depend on "
                     "which device processed each tensor. Use GPUs of the same model."
                 )
         return devices
@@ -109,7 +109,7 @@ class LocalExecutor(Executor):
         self, scheduler: Scheduler, work: Callable[[Device, Item], Result], tasks: TaskBatch[Item, Result]
     ) -> Callable[[], list[Result]]:
         workers = [partial(_run_item, partial(work, device), tasks) for device in self._devices]
-        return scheduler.spread(workers, tasks.items, tasks.size, self.device.threads)
+        return scheduler.start_on_devices(workers, tasks.items, tasks.size, self.device.threads)
 
     def open(self) -> None:
         _ = self._devices
@@ -129,9 +129,9 @@ class LocalExecutor(Executor):
         return {"the device": self.device.kind, "torch's version": self.device.torch_version}
 
     @property
-    def described(self) -> str:
+    def description(self) -> str:
         if not self._devices[1:]:
-            return self.device.described
+            return self.device.description
         return f"{','.join(str(device.torch) for device in self._devices)}: {self.device.kind}"
 
     @property
