@@ -87,7 +87,7 @@ def quantize(
             target_bits=target_bits,
             target_size=target_size,
         )
-        merged.check_kv_cache()
+        merged.check_runtime()
         merged = merged.with_calibration(calibration is not None, calibration_windows, calibration_length)
         if model is not None and not merged.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")

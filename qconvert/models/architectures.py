@@ -58,6 +58,8 @@ class Architecture:
     """Whether its linear layers are transformers' Conv1D, whose weights are [in, out]."""
     experts_inputs_first: bool = False
     """Whether fused experts are [experts, in, out]. It is used only if their shapes do not show it."""
+    only_stacked_experts: bool = False
+    """Whether transformers loads its experts only as 3-D stacks, and leaves them random if they are separate."""
     interleaved_experts: bool = False
     """Whether its fused experts alternate gate and up rows and have biases, as gpt-oss's do."""
     permuted_qk: bool = False
@@ -76,6 +78,7 @@ _LLAMA = Architecture(Smoothing())
 _LLAMA4 = Architecture(
     Smoothing(),
     experts_inputs_first=True,
+    only_stacked_experts=True,
     permuted_qk=True,
     transformers_fault="looks for Llama 4's experts under other names, and runs random ones",
 )
@@ -129,14 +132,17 @@ ARCHITECTURES = {
     **dict.fromkeys(["llama4", "llama4_text"], _LLAMA4),
     "mistral3": Architecture(any_text_model=True),
     **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_text"], _LLAMA),
-    **dict.fromkeys(["qwen3_vl_moe", "qwen3_vl_moe_text"], Architecture(Smoothing(), experts_inputs_first=True)),
+    **dict.fromkeys(
+        ["qwen3_vl_moe", "qwen3_vl_moe_text"],
+        Architecture(Smoothing(), experts_inputs_first=True, only_stacked_experts=True),
+    ),
     **dict.fromkeys(
         ["qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], Architecture(_GATED_DELTA_NET)
     ),
     "phi": Architecture(Smoothing((Norm("input_layernorm", r"self_attn\.(q|k|v)_proj|mlp\.fc1"),))),
     "gemma": Architecture(Smoothing(_two_norms(offset=1))),
     **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], _GEMMA2),
-    **dict.fromkeys(["gemma4", "gemma4_text"], Architecture(_GEMMA4)),
+    **dict.fromkeys(["gemma4", "gemma4_text"], Architecture(_GEMMA4, only_stacked_experts=True)),
     "glm4_moe": Architecture(_GLM4_MOE),
     "deepseek_v3": Architecture(_DEEPSEEK),
     "gpt_oss": Architecture(_GPT_OSS, experts_inputs_first=True, interleaved_experts=True),

@@ -23,3 +23,9 @@ def split_prefixes(tensor: TensorSpec, model: ModelInfo) -> tuple[str, ...]:
     if model.architecture.interleaved_experts:
         return _GPT_OSS_PROJECTIONS.get(stack, ())
     return () if f"{tensor.name}_bias" in model.tensors else _PROJECTIONS.get(stack, ())
+
+
+def has_unloadable_experts(model: ModelInfo) -> bool:
+    """Whether another tool split the experts of a model that transformers can build only from 3-D stacks."""
+    separate = (experts_module(name) and name.endswith(".weight") for name in model.tensors)
+    return model.architecture.only_stacked_experts and any(separate)

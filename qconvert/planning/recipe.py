@@ -133,7 +133,6 @@ class Recipe:
         check_option("tensor_parallel", self.tensor_parallel, int, low=1)
         if self.runtime and not self.layout_given and self.layout not in RUNTIMES[self.runtime].layouts:
             object.__setattr__(self, "layout", RUNTIMES[self.runtime].layouts[0])
-        check_runtime_options(self.layout, self.runtime, self.tensor_parallel)
         check_option("kv_cache", self.kv_cache, str, among=KV_CACHE_FORMATS)
         check_option("seed", self.seed, int, low=0)
         check_option("target_bits", self.target_bits, float, low=1)
@@ -160,8 +159,10 @@ class Recipe:
 
     def for_model(self, model: ModelInfo | None) -> Recipe:
         """The recipe with the layout that its runtime prefers for this model, or for a pipeline if that is None."""
-        if not self.runtime or self.layout_given or self._needs_native:
+        if not self.runtime or self.layout_given:
             return self
+        if self._needs_native:
+            return replace(self, layout_given=True)
         runtime = RUNTIMES[self.runtime]
         return replace(self, layout=runtime.default_layout(model) if model else runtime.layouts[0], layout_given=True)
 
@@ -190,8 +191,9 @@ class Recipe:
             raise QConvertError(f"--calibration-{next(iter(sizes))} needs --calibration, or --method awq or gptq.")
         return self
 
-    def check_kv_cache(self) -> None:
-        """Call it once the flags are applied, since a recipe file may leave the layout to them."""
+    def check_runtime(self) -> None:
+        """Call it once the flags are applied, since a recipe file may leave the runtime and the layout to them."""
+        check_runtime_options(self.layout, self.runtime, self.tensor_parallel)
         if not self.kv_cache:
             return
         servers = [name for name, runtime in RUNTIMES.items() if runtime.quantizes_kv_cache]

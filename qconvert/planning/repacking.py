@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.containers.files import read_bytes
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.experts import split_prefixes
 from qconvert.models.roles import rule_for
@@ -68,7 +69,7 @@ def _repacked_qspec(tensor: QuantizedTensor, deployment: Deployment, activations
         return None
     # vLLM and SGLang misread fused layers whose outer scales differ. They do reconcile plain per-tensor scales.
     nested = isinstance(qspec.scheme.scale, Scheme)
-    if target.shares_tensor_scale(qspec.scheme) and nested and tensor.name in deployment.fused:
+    if target.shares_tensor_scale(qspec.scheme) and nested and not _outer_scales_agree(tensor, deployment):
         return None
     split = split_prefixes(tensor, model) if deployment.splits_experts else ()
     refusals = []
@@ -83,6 +84,18 @@ def _repacked_qspec(tensor: QuantizedTensor, deployment: Deployment, activations
         if not target.check_scheme(scheme):
             refusals.append(refusal)
     return refusals[0].reason if refusals and refusals[0] else None
+
+
+def _outer_scales_agree(tensor: QuantizedTensor, deployment: Deployment) -> bool:
+    """Whether the tensors that are fused with this one have its per-tensor scale, which is a part with one value."""
+    fused = deployment.fused.get(tensor.name)
+    members = [deployment.model.tensors[name] for name in (fused.members if fused else ())]
+    scales = {
+        tuple(read_bytes(part) for _, part in sorted(member.parts.items()) if part.size == 1)
+        for member in members
+        if isinstance(member, QuantizedTensor)
+    }
+    return len(scales) <= 1 and () not in scales
 
 
 def _equivalent_schemes(scheme: Scheme) -> Iterator[Scheme]:

@@ -101,6 +101,9 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
         notes.append(f"In the {target.name} layout, {alias} means {target.aliases[alias]}.")
 
     _keep_unsupported(choices, requested, schemes, deployment)
+    if ignored := [name for name in requested if name in overridden and choices[name].kept]:
+        tensors, reason = plural(len(ignored), "tensor"), choices[ignored[0]].kept
+        notes.append(f"--set was not applied to {tensors}, such as {ignored[0]}: {reason}.")
     requested = {name: settings for name, settings in requested.items() if not choices[name].kept}
     notes += _assign_qspecs(choices, requested, schemes, recipe, deployment)
     for name, qspec in repacked.items():

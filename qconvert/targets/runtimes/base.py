@@ -9,7 +9,7 @@ from functools import cached_property
 
 from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
 from qconvert.errors import QConvertError
-from qconvert.models.experts import experts_module
+from qconvert.models.experts import experts_module, has_unloadable_experts
 from qconvert.models.fused import FusedSet, fused_sets
 from qconvert.models.roles import ModelInfo
 from qconvert.models.transformers_limits import reads_weight_directly
@@ -108,7 +108,16 @@ class Deployment:
         if self.target.stores_transforms:  # qconvert's own layers run it, in every runtime
             return None
         refusals = (runtime.check_tensor(entry, scheme, self) for runtime in self.runtimes)
-        return next(filter(None, refusals), None) or self.target.check_tensor(entry, scheme)
+        return next(filter(None, refusals), None) or self.target.check_tensor(entry, scheme) or self._check_stack(entry)
+
+    def _check_stack(self, entry: ManifestEntry) -> Refusal | None:
+        """Without `--runtime`, a stack of experts that no server could load is kept, and the run is not refused."""
+        servers = [runtime for runtime in self.runtimes if runtime.loads_stacked_experts]
+        if entry.split and not self.explicit and self.ranks == 1:
+            refusal = servers[0].check_model([entry], self)
+            if refusal and refusal.fatal:
+                return keep(f"experts that {servers[0].title} cannot load in this format")
+        return None
 
     def require_loadable_source(self) -> None:
         if self.explicit and (refusal := self.runtimes[0].check_source(self)):
@@ -138,7 +147,9 @@ class Deployment:
 
     def qconvert_commands(self, path: str) -> list[str]:
         named = self.has_config and self.model.config.keys() & {"model_type", "_class_name"}
-        return [f"qconvert.from_pretrained({path!r})"] * bool(named) + [f"qconvert.load_into(model, {path!r})"]
+        return [f"qconvert.from_pretrained({path!r})"] * (bool(named) and not has_unloadable_experts(self.model)) + [
+            f"qconvert.load_into(model, {path!r})"
+        ]
 
     def _loading(self, entries: Entries) -> list[Runtime]:
         return [r for r in self.runtimes if not r.check_source(self) and not r.check_model(entries, self)]

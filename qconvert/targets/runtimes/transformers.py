@@ -3,7 +3,7 @@
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.layouts.compressed_tensors import INTEGERS, NVFP4, format_of
 from qconvert.models.architectures import RUN_IN_FLOAT32
-from qconvert.models.experts import experts_module
+from qconvert.models.experts import experts_module, has_unloadable_experts
 from qconvert.models.roles import ModelInfo
 from qconvert.models.transformers_limits import load_failure
 from qconvert.schemes.grids import E2M1
@@ -45,10 +45,14 @@ class Transformers(Runtime):
 
     def check_model(self, entries: Entries, deployment: Deployment) -> Refusal | None:
         layout, model = deployment.target.name, deployment.model
+        if has_unloadable_experts(model):
+            reason = "it needs this model's experts as 3-D stacks, and the source has them as separate layers"
+            return Refusal(f"{reason}. Use --runtime vllm, or start from the original model", fatal=False)
         if layout == "native":
             return None
         if any(entry.split for entry in entries):
-            return _wrong_experts(f"{layout} layers, where the source has 3-D stacks")
+            remedy = "Use --runtime transformers, which keeps them as stacks"
+            return Refusal(f"it would run with wrong experts, since they are stored one by one. {remedy}", fatal=False)
         if fault := model.architecture.transformers_fault:
             return Refusal(f"it {fault}. {_OTHER_CHOICES}")
         if layout in ("awq", "awq-v2") and model.architecture.scaled_activations:
