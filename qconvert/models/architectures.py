@@ -62,6 +62,8 @@ class Architecture:
     """Whether transformers loads its experts only as 3-D stacks, and leaves them random if they are separate."""
     interleaved_experts: bool = False
     """Whether its fused experts alternate gate and up rows and have biases, as gpt-oss's do."""
+    router_scales_inputs: bool = False
+    """Whether the router's weight multiplies the input of an expert, and not its output."""
     permuted_qk: bool = False
     """Whether servers reorder the rows of its q and k projections as they load them."""
     scaled_activations: bool = False
@@ -77,6 +79,7 @@ def _two_norms(attention: str = _QKV, mlp_norm: str = "post_attention_layernorm"
 _LLAMA = Architecture(Smoothing())
 _LLAMA4 = Architecture(
     Smoothing(),
+    router_scales_inputs=True,
     experts_inputs_first=True,
     only_stacked_experts=True,
     permuted_qk=True,

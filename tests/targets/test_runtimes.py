@@ -204,6 +204,20 @@ def test_notes_on_mxfp4_and_on_a_model_that_stays_mostly_unquantized():
     assert "69% of the model's bytes are not quantized" in warning and "skipped on request" in warning
 
 
+@pytest.mark.parametrize(
+    ("name", "scheme", "expected"),
+    [
+        ("llama4", "nvfp4", ["router weights twice"]),
+        ("llama4", "int4-sym", []),
+        ("qwen3_moe", "nvfp4", []),
+        ("gpt_oss", "int4-sym", ["vLLM 0.25"]),
+    ],
+)
+def test_faults_of_vllms_expert_code_are_noted(family, name, scheme, expected):
+    notes = " ".join(plan(family(name), runtime="vllm", scheme=scheme).notes)
+    assert re.findall(r"router weights twice|vLLM 0\.25", notes) == expected
+
+
 def test_a_fused_set_shares_one_global_scale_and_verify_requires_it(family):
     source = family("qwen3_5")
     tensors, prefix = load_file(source / "model.safetensors"), "model.language_model.layers.0.linear_attn.in_proj_"

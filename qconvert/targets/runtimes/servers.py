@@ -87,6 +87,15 @@ class VLLM(Server):
                 "On Blackwell GPUs, vLLM also quantizes the activations of mxfp4 layers to 4 bits, which loses more "
                 "accuracy than `verify` measures. nvfp4 and int4-sym keep their activations in 16 bits."
             )
+        architecture = deployment.model.architecture
+        expert_grids = {entry.qspec.scheme.grid for entry in entries if entry.qspec and experts_module(entry.name)}
+        if architecture.router_scales_inputs and E2M1 in expert_grids:
+            yield (
+                "WARNING: vLLM's Marlin kernels for FP4 experts apply this model's router weights twice, which gives "
+                "wrong outputs and no error. Use -s int4-sym or -s fp8."
+            )
+        if architecture.interleaved_experts and expert_grids:
+            yield "These experts load in vLLM 0.36. vLLM 0.25 raises an IndexError on them."
 
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
         words = ["vllm", "serve", path]
