@@ -126,7 +126,7 @@ FAMILIES = {
     # Servers' MLA kernels take only the real model's key-value rank and head sizes.
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _TEXT | _DENSE_THEN_MOE | {
         "num_attention_heads": 2, "q_lora_rank": 128, "kv_lora_rank": 512, "topk_method": "noaux_tc",
-        "moe_layer_freq": 1,
+        "moe_layer_freq": 1, "scoring_func": "sigmoid",
     }, "separate"),
     "gpt_oss": Family("GptOssForCausalLM", _HEADS | _SLIDING | _TOP_2 | {
         "num_local_experts": 4, "intermediate_size": 256, "max_position_embeddings": 131072, "swiglu_limit": 7.0,
