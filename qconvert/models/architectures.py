@@ -66,6 +66,8 @@ class Architecture:
     """Whether the router's weight multiplies the input of an expert, and not its output."""
     permuted_qk: bool = False
     """Whether servers reorder the rows of its q and k projections as they load them."""
+    sglang_reads_shared_expert: bool = False
+    """Whether SGLang reads its shared expert's `weight`, which a packed layer lacks, in any layout but awq."""
     scaled_activations: bool = False
     """Whether AWQ runtimes expect scales for its activation functions, which qconvert does not write."""
     transformers_fault: str | None = None
@@ -146,7 +148,7 @@ ARCHITECTURES = {
     "gemma": Architecture(Smoothing(_two_norms(offset=1))),
     **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], _GEMMA2),
     **dict.fromkeys(["gemma4", "gemma4_text"], Architecture(_GEMMA4, only_stacked_experts=True)),
-    "glm4_moe": Architecture(_GLM4_MOE),
+    "glm4_moe": Architecture(_GLM4_MOE, sglang_reads_shared_expert=True),
     "deepseek_v3": Architecture(_DEEPSEEK),
     "gpt_oss": Architecture(_GPT_OSS, experts_inputs_first=True, interleaved_experts=True),
     "nemotron_h": Architecture(_NEMOTRON_H),

@@ -14,6 +14,12 @@ def experts_module(name: str) -> str | None:
     return f"{layer}.experts" if experts and (rest.endswith(".weight") or rest in _PROJECTIONS) else None
 
 
+def is_ungated_up(name: str, model: ModelInfo) -> bool:
+    """Whether this is the up projection of routed experts that have no gate projection, as in Nemotron-H."""
+    parent, up, suffix = name.rpartition(".up_proj")
+    return bool(up and experts_module(name)) and f"{parent}.gate_proj{suffix}" not in model.tensors
+
+
 def split_prefixes(tensor: TensorSpec, model: ModelInfo) -> tuple[str, ...]:
     """For a 3-D stack of experts, the name prefixes of the layers into which each expert's rows are split.
 

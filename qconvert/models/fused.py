@@ -111,6 +111,15 @@ def fused_sets(tensor_names: Iterable[str]) -> list[FusedSet]:
     return sets
 
 
+def absent_members(fused: FusedSet) -> list[str]:
+    """The members that servers look up but this set lacks, such as `v_proj` if keys serve as values."""
+    parent, dot, leaf = fused.module.rpartition(".")
+    present = {name.removesuffix(".weight").rpartition(".")[2] for name in fused.members}
+    rows = (fusion.members.split() for fusion in _FUSIONS if fusion.modules.split()[0] == leaf)
+    members = next((row for row in rows if present <= set(row)), [])
+    return [parent + dot + member for member in members if member not in present]
+
+
 def _applicable(leaves: Set[str]) -> Iterator[tuple[list[str], list[str]]]:
     """The names and the present members of each row that applies to these siblings."""
     for fusion in _FUSIONS:

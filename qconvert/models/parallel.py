@@ -44,6 +44,11 @@ def rank_slice(entry: ManifestEntry, model: ModelInfo, ranks: int) -> RankSlice:
     return RankSlice((Fraction(rows, count * row_ranks),) * count, inputs)
 
 
+def is_row_parallel(name: str) -> bool:
+    """Whether the ranks share this weight's inputs, as they do those of a down projection."""
+    return bool(_ROW_PARALLEL.search(f".{module_of(name)}"))
+
+
 def attention_heads(model: ModelInfo) -> tuple[int, int]:
     """The numbers of query heads and of key-value heads, or 0 if the config does not give them."""
     heads, kv_heads = model.setting("num_attention_heads", "n_head"), model.setting("num_key_value_heads")

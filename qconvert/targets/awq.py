@@ -7,7 +7,7 @@ from qconvert.layouts.awq import UINT4, AwqCodec
 from qconvert.layouts.awq_v2 import AwqV2Codec
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.targets.base import Entries, Refusal, Target
-from qconvert.targets.module_lists import fused_float_modules, skip_list
+from qconvert.targets.module_lists import float_towers, fused_float_modules, prefixless_float_modules, skip_list
 
 
 class AwqTarget(Target):
@@ -29,13 +29,16 @@ class AwqTarget(Target):
         return {"group size": scheme.block}
 
     def config(self, entries: Entries) -> Json:
+        skipped = skip_list(entries)
+        if self.fuses:  # servers match these as substrings
+            skipped += [*fused_float_modules(entries), *prefixless_float_modules(entries), *float_towers(entries)]
         return {
             "quant_method": "awq",
             "bits": 4,
             "group_size": next(entry.qspec.scheme.block[1] for entry in entries if entry.qspec),
             "zero_point": True,
             "version": self.version,
-            "modules_to_not_convert": skip_list(entries) + (fused_float_modules(entries) if self.fuses else []),
+            "modules_to_not_convert": list(dict.fromkeys(skipped)),
         }
 
 

@@ -10,8 +10,12 @@ from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.targets.base import Entries, Refusal, Target, codes_per_word
 from qconvert.targets.module_lists import (
+    absent_quantized_modules,
+    float_expert_patterns,
     float_modules,
+    float_towers,
     fused_float_modules,
+    prefixless_float_modules,
     quantized_modules,
 )
 
@@ -51,15 +55,25 @@ class GptqTarget(Target):
             "sym": not scheme.zero,
             "desc_act": False,
             "lm_head": False,
-            "modules_in_block_to_quantize": [_suffixes(quantized, kept)],
+            "modules_in_block_to_quantize": [_suffixes([*quantized, *absent_quantized_modules(entries)], kept)],
         }
         if not all(re.match(_DEFAULT_BLOCKS, module) for module in quantized):
             config["block_name_to_quantize"] = ""
-        if inner := [module for module in kept if re.search(r"\.\d+\.", module)]:
-            config["dynamic"] = {
-                f"-:{re.escape(name)}$": {} for name in sorted({*inner, *fused_float_modules(entries)})
-            }
+        if patterns := _float_patterns(entries, kept):
+            config["dynamic"] = {f"-:{pattern}": {} for pattern in patterns}
         return config
+
+
+def _float_patterns(entries: Entries, kept: Sequence[str]) -> list[str]:
+    """Regexes for the float modules. Where that is unambiguous, they match under any prefix, as servers rename it."""
+    suffixes = set(prefixless_float_modules(entries))
+    inner = {*(module for module in kept if re.search(r"\.\d+\.", module)), *fused_float_modules(entries)}
+    return [
+        *(f"{re.escape(module)}$" for module in sorted(inner) if from_block(module) not in suffixes),
+        *(rf"(.*\.)?{re.escape(suffix)}$" for suffix in sorted(suffixes)),
+        *(rf"(.*\.)?{re.escape(tower)}\." for tower in float_towers(entries)),
+        *float_expert_patterns(entries),
+    ]
 
 
 def _suffixes(quantized: Sequence[str], kept: Sequence[str]) -> list[str]:

@@ -1,12 +1,13 @@
 """The lists of quantized and float modules that a `quantization_config` holds."""
 
+import functools
 import re
 from collections.abc import Sequence, Set
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.models.architectures import RARE_TIED_HEADS, TIED_HEADS
 from qconvert.models.experts import experts_module
-from qconvert.models.fused import fused_sets
+from qconvert.models.fused import FusedSet, absent_members, fused_sets
 from qconvert.models.module_names import from_block, module_of
 
 
@@ -21,11 +22,21 @@ def _modules(entry: ManifestEntry) -> list[str]:
     return [f"{experts_module(entry.name)}.{expert}.{prefix[:-1]}" for expert in experts for prefix in entry.split]
 
 
-def fused_names(names: Set[str], entries: Sequence[ManifestEntry]) -> list[str]:
-    """The names that servers give to the layers into which they fuse these weights, apart from routed experts."""
+def _fused_sets(names: Set[str], entries: Sequence[ManifestEntry]) -> list[FusedSet]:
     layers = (entry.name for entry in entries if not experts_module(entry.name))
-    sets = (fused for fused in fused_sets(layers) if fused.members[0] in names)
-    return [name for fused in sets for name in (fused.module, *fused.aliases)]
+    return [fused for fused in fused_sets(layers) if fused.members[0] in names]
+
+
+def fused_names(names: Set[str], entries: Sequence[ManifestEntry]) -> list[str]:
+    """The other names under which servers look up the layers into which they fuse these weights, apart from experts."""
+    sets = _fused_sets(names, entries)
+    return [name for fused in sets for name in (fused.module, *fused.aliases, *absent_members(fused))]
+
+
+def absent_quantized_modules(entries: Sequence[ManifestEntry]) -> list[str]:
+    """Modules that do not exist, but that servers must find listed to treat their fused layer as quantized."""
+    sets = _fused_sets({entry.name for entry in entries if entry.qspec}, entries)
+    return [name for fused in sets for name in absent_members(fused)]
 
 
 def fused_float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
@@ -78,6 +89,32 @@ def float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
     kept = {module_of(entry.name) for entry in _kept_matrices(entries)}
     routers = {module.replace("block_sparse_moe.gate", "mlp.router") for module in kept}  # as PhiMoE renames them
     return sorted(kept | routers | fused_experts | heads)
+
+
+def prefixless_float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
+    """The float modules without the prefix that servers rename. None is a substring of a quantized module's name.
+
+    Routed experts are named by their parent. Servers also rename the layers within a tower, so see `float_towers`.
+    """
+    kept = [entry.name for entry in entries if entry.kept and entry.role != "vision" and experts_module(entry.name)]
+    kept += [entry.name for entry in _kept_matrices(entries) if entry.role != "vision"]
+    modules = {experts_module(name) or module_of(name) for name in kept} | {*fused_float_modules(entries)}
+    suffixes = {from_block(module) for module in modules if from_block(module) != module}
+    quantized = "\n".join(quantized_modules(entries))
+    return sorted(suffix for suffix in suffixes if suffix not in quantized)
+
+
+def float_towers(entries: Sequence[ManifestEntry]) -> list[str]:
+    """The outermost float modules of vision and audio towers, by names that occur in no quantized module's name."""
+    quantized = "\n".join(quantized_modules(entries))
+    is_float = functools.cache(lambda module: module not in quantized)
+    towers = set()
+    for entry in _kept_matrices(entries):
+        if entry.role == "vision":
+            words = module_of(entry.name).removeprefix("model.").split(".")
+            parents = (".".join(words[:count]) for count in range(1, len(words)) if not words[count - 1].isdigit())
+            towers.add(next(filter(is_float, parents), ""))
+    return sorted(towers - {""})
 
 
 def renamed_float_modules(entries: Sequence[ManifestEntry]) -> list[str]:

@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, TOKENS
 
 _CT = {"layout": "compressed-tensors"}
 SCHEMES = {
@@ -18,6 +19,7 @@ SCHEMES = {
     "gptq": {"layout": "gptq"},
 }
 """The serving schemes, as keywords of `qconvert.quantize`."""
+TRANSFORMERS_SCHEMES = {"native": {"layout": "native"}, "bnb": {"layout": "bnb"}, "int4-sym": SCHEMES["int4-sym"]}
 
 
 @dataclass(frozen=True)
@@ -34,25 +36,30 @@ class Case:
         return "-".join(filter(None, [self.runtime, self.family, self.scheme, self.variant]))
 
     @property
-    def refused(self):
-        """Words of the error with which qconvert refuses it. If None, it converts and loads."""
-        return _lookup(_REFUSED, self)
+    def keywords(self):
+        """For `qconvert.quantize`."""
+        scheme = (SCHEMES | TRANSFORMERS_SCHEMES)[self.scheme]
+        return {"runtime": self.runtime, "method": "rtn", "device": "cpu"} | scheme | self.options
 
     @property
-    def fault(self):
-        """Why it does not yet do what it should."""
-        return _lookup(_FAULTS, self)
+    def refused(self):
+        """How qconvert refuses it. If None, it converts and loads."""
+        return next((refusal for pattern, refusal in _REFUSED.items() if re.fullmatch(pattern, self.id)), None)
 
     @property
     def unchecked(self):
-        """Why its outcome is not known."""
-        return _lookup(_UNCHECKED, self)
+        """Why it is not known to work."""
+        return next((reason for pattern, reason in _UNCHECKED.items() if re.fullmatch(pattern, self.id)), None)
 
 
-def _lookup(table, case):
-    return next((value for pattern, value in table.items() if re.fullmatch(pattern, case.id)), None)
+class Refusal(NamedTuple):
+    message: str
+    """A regular expression for the error, with the choice that it offers."""
+    instead: dict
+    """The fields of the case that follows this advice, and that must load."""
 
 
+_CALIBRATED = {"calibration": [TOKENS[:1], TOKENS[1:]]}
 _EXPERTS = {"skip": "*.experts.*"}
 _VARIANTS = [
     ("llama3", "int4-sym", "int8-attention", {"set": "*self_attn*=int8-row"}),
@@ -78,41 +85,61 @@ _VARIANTS = [
     ("llama3", "fp8-block", "weight-only", {"activations": None}),
     ("llama3", "fp8", "per-tensor", {"scheme": "fp8:tensor"}),
     ("llama3", "int4-sym", "zero-points", {"scheme": "int4"}),
+    *(("llama3", "int4-sym", scheme, {"scheme": scheme}) for scheme in ("int8", "int8-sym")),
+    *(("llama3", "gptq", scheme, {"scheme": scheme}) for scheme in ("int8-sym", "int8-row")),
     *(
         (family, scheme, "2-ranks", {"tensor_parallel": 2})
         for family in ("llama3", "qwen3_moe", "qwen3_5")
         for scheme in ("int4-sym", "nvfp4", "awq", "gptq")
     ),
     ("llama3", "int4-sym", "4-ranks", {"tensor_parallel": 4}),
+    ("qwen3_5", "nvfp4", "skip-qkvz", {"skip": ["*in_proj_z*", "*in_proj_qkv*"]}),
+    *(("gemma4_moe", scheme, "skip-attention", {"skip": "*self_attn*"}) for scheme in ("int4-sym", "awq", "gptq")),
+    ("gemma4_moe", "int4-sym", "int8-attention", {"set": "*language_model*self_attn*_proj*=int8-row"}),
+    *(
+        (family, "fp8", "kv", _CALIBRATED | {"kv_cache": "fp8"})
+        for family in ("llama3", "phi3", "qwen3_moe", "qwen3_vl_moe", "qwen3_5", "gemma3", "gemma4", "nemotron_h")
+    ),
+    ("llama3", "int4-sym", "kv", _CALIBRATED | {"kv_cache": "fp8"}),
+    *((family, "w8a8", "calibrated", _CALIBRATED | {"method": "gptq"}) for family in ("llama3", "qwen3_moe", "gemma3")),
 ]
 
+_MOE = "|".join(name for name, family in FAMILIES.items() if family.experts)
 _REFUSED = {
-    r".*-skip-z": "fuse them into one layer",
-    r"vllm-gpt_oss-(w8a8|fp8|fp8-block|nvfp4|awq|gptq)": "only as MXFP4 or symmetric integers",
-    r"sglang-gpt_oss-.*": "only in their original format",
+    r".*-skip-z": Refusal("fuse them into one layer", {"variant": "skip-qkvz"}),
+    r"vllm-gpt_oss-(w8a8|fp8|fp8-block|nvfp4|awq|gptq)": Refusal(
+        "only as MXFP4 or symmetric integers. Use --layout compressed-tensors with -s mxfp4", {"scheme": "mxfp4"}
+    ),
+    r"sglang-gpt_oss-.*": Refusal(
+        "only in their original format. Use --runtime vllm .* -s mxfp4", {"runtime": "vllm", "scheme": "mxfp4"}
+    ),
+    rf"sglang-({_MOE})-w8a8(-calibrated)?": Refusal(
+        "experts with int8 inputs. Use -s fp8 with --activations fp8", {"scheme": "fp8", "variant": ""}
+    ),
+    rf"sglang-({_MOE})-mxfp4": Refusal("skips MXFP4 experts.* Use -s nvfp4", {"scheme": "nvfp4"}),
+    r"sglang-nemotron_h-(int4-sym|int8-row|awq|gptq)": Refusal(
+        "need a gate projection.* Use --layout compressed-tensors with -s nvfp4", {"scheme": "nvfp4"}
+    ),
+    r"sglang-\w+-gptq-skip-experts": Refusal(
+        "needs all experts quantized.* Use --layout compressed-tensors", {"scheme": "int4-sym"}
+    ),
+    r"transformers-llama4-(int4-sym|bnb)": Refusal("--layout native", {"scheme": "native"}),
 }
 """By a regular expression for the ids of the cases."""
-_FAULTS = {
-    r"vllm-gemma4_moe-gptq": "the list of quantized modules lacks v_proj where a layer has none",
-    r"vllm-(qwen3_vl_moe|nemotron_h)-gptq-skip-experts": "vLLM builds the skipped experts quantized",
-    r"sglang-(?!gpt_oss)\w+-(nvfp4|mxfp4)(-2-ranks|-fp8-down)?": "refused, though only MXFP4 experts need to be",
-    r"sglang-(llama4|mixtral|\w+_moe|qwen3_next|deepseek_v3|nemotron_h)-w8a8": "SGLang has no W8A8 int8 experts",
-    r"sglang-(mistral3|gemma3|gemma4)-(awq|gptq)|sglang-gemma4_moe-gptq": "SGLang builds the vision tower quantized",
-    r"sglang-glm4_moe-(int4-sym|int8-row|gptq)": "SGLang reads the shared expert's weight directly",
-    r"sglang-nemotron_h-(int4-sym|int8-row|gptq)": "SGLang's integer experts need a gate",
-    r"sglang-nemotron_h-awq(-skip-experts)?": "the skip list misses layers that SGLang renames",
-    r"sglang-\w+-gptq-skip-experts": "SGLang quantizes all experts in the gptq layout",
-    r"sglang-mixtral-awq-skip-experts": "SGLang builds the skipped experts quantized",
-}
 _UNCHECKED = {
-    r"sglang-llama4-(int4-sym|int8-row|fp8|fp8-block|awq|gptq)": "not yet loaded with its vision tower",
-    r"sglang-deepseek_v3-(?!w8a8|nvfp4|mxfp4).*": "not yet loaded with a complete config",
-    r"sglang-\w+-(int4-sym|awq|gptq)-\d-ranks|sglang-gemma4_moe-awq": "not yet loaded with complete process groups",
-    r"vllm-gpt_oss-(int4-sym|int8-row)": "loaded, but its decoded weights are not yet confirmed",
+    r"sglang-llama4-.*": "not yet loaded with its vision tower",
+    r"sglang-deepseek_v3-nvfp4": "SGLang fails on the two global scales of q_a_proj and kv_a_proj_with_mqa",
+    r"sglang-deepseek_v3-.*": "the tracker does not follow tensors into SGLang's loading threads",
+    r"sglang-gemma4-nvfp4": "SGLang needs global scales for the keys and values of layers that have none",
+    r"sglang-gemma4_moe-awq.*": "the check cannot decode SGLang's fallback for these experts",
+    r"sglang-.*-kv": "the tracker does not see the KV-cache scales reach SGLang's parameters",
+    r"transformers-(mixtral|nemotron_h)-(bnb|int4-sym)": "the forward pass in float32 fails on mixed dtypes",
+    r"transformers-(qwen3_5_moe|qwen3_vl_moe|gemma4_moe|gpt_oss)-int4-sym": "not yet run",
 }
 
 RUNTIMES = ("vllm", "sglang")
 CASES = [
     *(Case(runtime, family, scheme) for runtime in RUNTIMES for family in FAMILIES for scheme in SCHEMES),
     *(Case(runtime, *variant) for runtime in RUNTIMES for variant in _VARIANTS),
+    *(Case("transformers", family, scheme) for family in FAMILIES for scheme in TRANSFORMERS_SCHEMES),
 ]

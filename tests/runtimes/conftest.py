@@ -1,18 +1,12 @@
 import functools
+import json
 from contextlib import ExitStack
 
 import pytest
+from safetensors.torch import load_file
 
 from tests.runtimes.check import Runtime
 from tests.support.families import save_family
-
-# The published configs have these, and the runtimes need them.
-_OVERRIDES = {
-    "deepseek_v3": {"topk_method": "noaux_tc", "moe_layer_freq": 1, "scoring_func": "sigmoid"},
-    "qwen3_vl_moe": {"norm_topk_prob": True},
-}
-_OVERRIDES |= {"nemotron_h": {"n_groups": 8}}
-_OVERRIDES |= {name: {"full_attention_interval": 2} for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe")}
 
 
 @pytest.fixture(scope="session")
@@ -25,4 +19,12 @@ def runtime():
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
     """Returns the folder of a family's tiny model."""
-    return functools.cache(lambda name: save_family(name, tmp_path_factory.mktemp(name), **_OVERRIDES.get(name, {})))
+    return functools.cache(lambda name: save_source(name, tmp_path_factory.mktemp(name)))
+
+
+def save_source(name, folder):
+    folder = save_family(name, folder)
+    if name == "llama4":  # SGLang builds the vision tower only if an index lists it, as the published one does
+        weight_map = dict.fromkeys(load_file(folder / "model.safetensors"), "model.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return folder

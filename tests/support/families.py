@@ -133,7 +133,7 @@ FAMILIES = {
     }, "transposed"),
     "nemotron_h": Family("NemotronHForCausalLM", _HEADS | _DEEPSEEK_MOE | {
         "num_hidden_layers": 4, "hybrid_override_pattern": "M*-E", "moe_shared_expert_intermediate_size": 256,
-        "mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 64, "chunk_size": 32,
+        "mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 64, "chunk_size": 32,
     }, "separate", {r"^model\.": "backbone."}),
 }  # fmt: skip
 

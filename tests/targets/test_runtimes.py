@@ -97,6 +97,60 @@ def test_a_conflicting_option_is_refused_with_one_that_works(family, name, confl
     assert plan(family(name), runtime="vllm", **conflict | remedy).loading[0].startswith("vllm serve")
 
 
+@pytest.mark.parametrize(
+    ("name", "conflict", "message", "remedy"),
+    [
+        ("qwen3_moe", {"activations": "int8"}, "int8 inputs", {"activations": "fp8"}),
+        ("qwen3_moe", {"scheme": "mxfp4"}, "MXFP4 experts", {"scheme": "nvfp4"}),
+        ("qwen3_moe", {"layout": "gptq", "skip": "*.experts"}, "all experts quantized", {"layout": CT}),
+        ("nemotron_h", {}, "gate projection", {"scheme": "nvfp4"}),
+    ],
+)
+def test_sglang_refuses_experts_that_vllm_loads(family, name, conflict, message, remedy):
+    with pytest.raises(qconvert.QConvertError, match=message):
+        plan(family(name), runtime="sglang", **conflict)
+    assert plan(family(name), runtime="sglang", **conflict | remedy).loading
+    assert plan(family(name), runtime="vllm", **conflict).loading
+
+
+@pytest.mark.parametrize(("options", "kept"), [({}, True), ({"layout": "awq"}, False), ({"scheme": "fp8"}, False)])
+def test_a_float_shared_expert_is_not_fused_with_quantized_experts(family, options, kept):
+    report = plan(family("glm4_moe"), runtime="sglang", **options)
+    assert any("shared_experts" in tensor.name for tensor in report.quantized) != kept
+    assert report.loading[0].endswith("--disable-shared-experts-fusion") == kept
+
+
+@pytest.mark.parametrize(("layout", "scheme"), [("awq", "int4"), ("gptq", "int4-sym"), (CT, "int4")])
+def test_each_rank_holds_whole_words_of_packed_rows(layout, scheme):
+    options = {"runtime": "vllm", "tensor_parallel": 2, "skip": "*down_proj"}
+    source = llama(inner=520)
+    with pytest.raises(qconvert.QConvertError, match=r"each rank's 260 outputs .* multiple of 8"):
+        plan(source, layout=layout, scheme=scheme, **options)
+    assert "up_proj" in leaves(plan(source, layout=CT, scheme="int4-sym", **options).quantized)
+
+
+def test_module_lists_hold_under_the_names_that_servers_use(family):
+    def config(name, layout, **options):
+        return config_of(qconvert.quantize(family(name), name + layout, runtime="vllm", layout=layout, **options))
+
+    gptq = config("gemma4_moe", "gptq", skip="*.experts")
+    [listed], excluded = gptq["modules_in_block_to_quantize"], [rule[2:] for rule in gptq["dynamic"]]
+    assert any(name in "language_model.model.layers.1.self_attn.v_proj" for name in listed)  # which does not exist
+    for module, is_float in [
+        ("vision_tower.encoder.layers.0.renamed", True),
+        ("language_model.model.layers.1.moe.experts", True),
+        ("language_model.model.layers.1.mlp.down_proj", False),
+    ]:
+        assert any(re.match(pattern, module) for pattern in excluded) == is_float
+    skipped = config("mistral3", "awq", skip="*.mlp")["modules_to_not_convert"]
+    for module, is_float in [
+        ("vision_tower.transformer.layers.0.attention.proj", True),
+        ("layers.0.mlp.gate_up_proj", True),
+        ("layers.0.self_attn.qkv_proj", False),
+    ]:
+        assert any(name in module for name in skipped) == is_float
+
+
 def test_bad_values_and_sources_are_refused(source_file):
     for options, message in [
         ({"runtime": "vlm"}, "Choose from: vllm"),
