@@ -67,7 +67,7 @@ _PAIRS = {
     "qwen3_5_moe": "int4-sym fp8-block nvfp4",
     "gemma4": "int4-sym nvfp4",
     "gemma4_moe": "int4-sym fp8",
-    "llama4": "int4-sym fp8 nvfp4",
+    "llama4": "int4-sym fp8",
     "deepseek_v3": "int4-sym fp8-block nvfp4 awq",
     "gpt_oss": "int4-sym mxfp4",
     **dict.fromkeys(("mixtral", "qwen2_5", "qwen3", "qwen3_next", "qwen3_vl"), "int4-sym"),
@@ -85,7 +85,6 @@ FAMILY_CASES = [
     *(Case(family, scheme) for family, schemes in _PAIRS.items() for scheme in schemes.split()),
 ]
 KNOWN_FAULTS = {
-    "llama4-nvfp4": "vLLM's Marlin experts apply Llama 4's router weight twice",
     **dict.fromkeys(("gpt_oss-int4-sym", "gpt_oss-mxfp4"), "vLLM 0.25 cannot load gpt-oss with separate experts"),
 }
 """These cases still run, but their failure does not fail the script."""

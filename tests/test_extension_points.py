@@ -96,7 +96,7 @@ class ToyCodec(Codec):
     def read(self, qspec, parts, kernels):
         return QuantizedWeight(qspec.scheme, qspec.shape, parts["codes"].T.contiguous(), parts["scale"])
 
-    def storable(self, scheme, matrices):
+    def with_storable_scales(self, scheme, matrices):
         return replace(scheme, scale="F32")
 
 

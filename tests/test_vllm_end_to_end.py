@@ -30,7 +30,7 @@ def result(distance):
         (CONTROL, 0.3, 0.01, 0, []),
         (CONTROL, 0.02, 0.01, 1, []),
         (CONTROL, None, 0.01, 1, []),
-        (Case("llama4", "nvfp4"), 0.1, 0.01, 0, []),
+        (Case("gpt_oss", "mxfp4"), 0.1, 0.01, 0, []),
     ],
 )
 def test_exit_status_and_record(case, distance, noise, status, recorded, tmp_path):

@@ -37,7 +37,7 @@ def _from_words(words: Tensor, kernels: Kernels) -> Tensor:
 
 
 class AwqCodec(Codec):
-    def storable(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
+    def with_storable_scales(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         return replace(scheme, scale="F16")
 
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:

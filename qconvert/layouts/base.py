@@ -44,7 +44,7 @@ class Codec(ABC):
         """The tensors that the format needs in addition to `parts`."""
         return {}
 
-    def storable(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
+    def with_storable_scales(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         """The scheme with scales in a type that the format can store for matrices of these shapes."""
         return scheme
 

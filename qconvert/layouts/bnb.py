@@ -44,7 +44,7 @@ def _nested_blocks_per_band(qspec: QuantSpec, nested: Scheme) -> int:
 
 
 class BnbCodec(Codec):
-    def storable(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
+    def with_storable_scales(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         """Quantize scales in bands of rows, each just tall enough to hold a whole number of bitsandbytes' blocks."""
         if not isinstance(nested := scheme.scale, Scheme):
             return replace(scheme, scale="F32")

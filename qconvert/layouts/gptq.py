@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from qconvert.kernels.quantize import Kernels
     from qconvert.weights.quantized import QuantizedWeight
 
-WIDTHS = (2, 3, 4, 8)
+BIT_WIDTHS = (2, 3, 4, 8)
 
 
 @lru_cache(maxsize=16)
@@ -51,7 +51,7 @@ def read_weight(
 
 
 class GptqCodec(Codec):
-    def storable(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
+    def with_storable_scales(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         return replace(scheme, scale="F16")
 
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:

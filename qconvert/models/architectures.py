@@ -40,9 +40,9 @@ class Smoothing:
     norms: tuple[Norm, ...] = (Norm("input_layernorm", _QKV), Norm("post_attention_layernorm", _MLP_INPUTS))
     values: str | None = r"self_attn\.(v|qkv)_proj"
     """The projections whose rows of values reach the output projection beside them through linear operations only."""
-    gated_ups: str | None = rf"{_MLP}\.(up_proj|gate_up_proj|w3)"
+    gated_up_projs: str | None = rf"{_MLP}\.(up_proj|gate_up_proj|w3)"
     """The up projections whose outputs are only multiplied by a gate before the down projection."""
-    ungated_ups: str | None = None
+    ungated_up_projs: str | None = None
     """The up projections that an activation function follows. They are folded if that is the squared ReLU."""
     others: str | None = None
     """Further tensors that neither read one of `norms` nor lie between a producer and its consumer."""
@@ -52,7 +52,7 @@ class Smoothing:
 class Architecture:
     smoothing: Smoothing | None = None
     """If given, column scales can be folded into the preceding layer."""
-    any_text_model: bool = False
+    wraps_text_model: bool = False
     """Whether it wraps whichever model `text_config` names, whose `smoothing` then applies."""
     conv1d: bool = False
     """Whether its linear layers are transformers' Conv1D, whose weights are [in, out]."""
@@ -68,9 +68,9 @@ class Architecture:
     """Whether servers reorder the rows of its q and k projections as they load them."""
     sglang_reads_shared_expert: bool = False
     """Whether SGLang reads its shared expert's `weight`, which a packed layer lacks, in any layout but awq."""
-    scaled_activations: bool = False
+    awq_needs_act_scales: bool = False
     """Whether AWQ runtimes expect scales for its activation functions, which qconvert does not write."""
-    transformers_fault: str | None = None
+    transformers_load_issue: str | None = None
     """Why transformers loads it wrongly from any layout but the native one."""
 
 
@@ -85,7 +85,7 @@ _LLAMA4 = Architecture(
     experts_inputs_first=True,
     only_stacked_experts=True,
     permuted_qk=True,
-    transformers_fault="looks for Llama 4's experts under other names, and runs random ones",
+    transformers_load_issue="looks for Llama 4's experts under other names, and runs random ones",
 )
 _GEMMA2 = Architecture(Smoothing(_two_norms(mlp_norm="pre_feedforward_layernorm", offset=1)))
 # Gemma 4 normalizes its values. Its router and its per-layer gate read the residual stream, and not a norm's output.
@@ -95,7 +95,7 @@ _GEMMA4 = Smoothing(
         Norm("pre_feedforward_layernorm_2", r"experts(\.\d+)?\.(gate|up|gate_up)_proj"),
     ),
     values=None,
-    gated_ups=r"(mlp|experts\.\d+)\.up_proj",
+    gated_up_projs=r"(mlp|experts\.\d+)\.up_proj",
     others=r"experts(\.\d+)?\.down_proj|router\.(proj|scale|per_expert_scale)|post_feedforward_layernorm_[12]"
     r"|per_layer_(input_gate|projection)|layer_scalar",
 )
@@ -117,7 +117,7 @@ _DEEPSEEK = replace(
     values=r"self_attn\.kv_b_proj",
 )
 # gpt-oss clamps the output of its up projections, and adds 1 to it.
-_GPT_OSS = Smoothing(gated_ups=None, others=r"self_attn\.sinks|mlp\.experts\.(gate_up|down)_proj_bias")
+_GPT_OSS = Smoothing(gated_up_projs=None, others=r"self_attn\.sinks|mlp\.experts\.(gate_up|down)_proj_bias")
 _NEMOTRON_MLP = r"mixer(\.experts(\.\d+)?|\.shared_experts)?"
 _NEMOTRON_H = Smoothing(
     norms=(
@@ -126,8 +126,8 @@ _NEMOTRON_H = Smoothing(
         Norm("mixer.norm", r"mixer\.out_proj"),
     ),
     values=r"mixer\.v_proj",
-    gated_ups=None,
-    ungated_ups=rf"{_NEMOTRON_MLP}\.up_proj",
+    gated_up_projs=None,
+    ungated_up_projs=rf"{_NEMOTRON_MLP}\.up_proj",
     others=rf"{_NEMOTRON_MLP}\.down_proj|mixer\.(o_proj|fc2_latent_proj|conv1d|A_log|D|dt_bias)"
     r"|mixer\.gate\.e_score_correction_bias",
 )
@@ -135,7 +135,7 @@ _NEMOTRON_H = Smoothing(
 ARCHITECTURES = {
     **dict.fromkeys(["llama", "mistral", "ministral3", "mixtral", "phi3", "phimoe"], _LLAMA),
     **dict.fromkeys(["llama4", "llama4_text"], _LLAMA4),
-    "mistral3": Architecture(any_text_model=True),
+    "mistral3": Architecture(wraps_text_model=True),
     **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_text"], _LLAMA),
     **dict.fromkeys(
         ["qwen3_vl_moe", "qwen3_vl_moe_text"],
@@ -155,10 +155,10 @@ ARCHITECTURES = {
     **dict.fromkeys(["aria", "aria_text", "openai_privacy_filter"], Architecture(experts_inputs_first=True)),
     **dict.fromkeys(["gpt2", "openai-gpt", "imagegpt", "decision_transformer"], Architecture(conv1d=True)),
     **dict.fromkeys(
-        ["bloom", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2"], Architecture(scaled_activations=True)
+        ["bloom", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2"], Architecture(awq_needs_act_scales=True)
     ),
-    "falcon": Architecture(transformers_fault="does not treat Falcon's own Linear class as quantized"),
-    "nomic_bert": Architecture(transformers_fault="renames and splits this model's layers as it loads them"),
+    "falcon": Architecture(transformers_load_issue="does not treat Falcon's own Linear class as quantized"),
+    "nomic_bert": Architecture(transformers_load_issue="renames and splits this model's layers as it loads them"),
 }
 """By `model_type` in config.json."""
 
@@ -189,6 +189,6 @@ def architecture_of(config: Json) -> Architecture:
 
 def smoothing_of(config: Json) -> Smoothing | None:
     architecture, text_config = architecture_of(config), config.get("text_config")
-    if architecture.any_text_model and isinstance(text_config, dict):
+    if architecture.wraps_text_model and isinstance(text_config, dict):
         return architecture_of(text_config).smoothing
     return architecture.smoothing

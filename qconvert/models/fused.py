@@ -112,7 +112,7 @@ def fused_sets(tensor_names: Iterable[str]) -> list[FusedSet]:
 
 
 def absent_members(fused: FusedSet) -> list[str]:
-    """The members that servers look up but this set lacks, such as `v_proj` if keys serve as values."""
+    """The members that servers look up, but that this set lacks, such as `v_proj` if keys serve as values."""
     parent, dot, leaf = fused.module.rpartition(".")
     present = {name.removesuffix(".weight").rpartition(".")[2] for name in fused.members}
     rows = (fusion.members.split() for fusion in _FUSIONS if fusion.modules.split()[0] == leaf)

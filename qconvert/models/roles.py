@@ -29,7 +29,7 @@ class ModelInfo:
     def known(self) -> bool:
         """Whether the architecture table has a row for this model, and for the text model in a generic wrapper."""
         text_config = self.config.get("text_config")
-        if self.architecture.any_text_model and isinstance(text_config, dict):
+        if self.architecture.wraps_text_model and isinstance(text_config, dict):
             return str(text_config.get("model_type")) in ARCHITECTURES
         return str(self.setting("model_type")) in ARCHITECTURES
 

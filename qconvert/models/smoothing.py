@@ -73,8 +73,8 @@ def smoothing_groups(block: Block, family: Smoothing, model: ModelInfo) -> Itera
         if family.values and re.fullmatch(family.values, key):
             for consumer in _siblings(block, key, _OUTPUT_PROJECTIONS):
                 yield from _value_group(key, producer, consumer, model)
-        gated = family.gated_ups and re.fullmatch(family.gated_ups, key)
-        squared = family.ungated_ups and re.fullmatch(family.ungated_ups, key)
+        gated = family.gated_up_projs and re.fullmatch(family.gated_up_projs, key)
+        squared = family.ungated_up_projs and re.fullmatch(family.ungated_up_projs, key)
         if gated or (squared and model.setting("mlp_hidden_act") == "relu2"):
             for consumer in _siblings(block, key, _DOWN_PROJECTIONS):
                 length = consumer.shape[1]

@@ -1,9 +1,8 @@
 """The constraints that a layout's runtimes put on the model as a whole."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from qconvert.errors import QConvertError
-from qconvert.models.module_names import module_of
 from qconvert.schemes.presets import with_block
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import Target
@@ -40,25 +39,9 @@ def check_uniform(deployment: Deployment, qspecs: Mapping[str, QuantSpec | None]
     first: dict[str, tuple[object, str]] = {}
     target = deployment.target
     for name, qspec in qspecs.items():
-        for setting, value in target.model_wide(qspec.scheme).items() if qspec else ():
+        for setting, value in target.uniform_properties(qspec.scheme).items() if qspec else ():
             if (seen := first.setdefault(setting, (value, name)))[0] != value:
                 raise QConvertError(
                     f"--layout {target.name} needs one {setting} for the whole model, but {seen[1]} and {name} "
-                    f"differ. Use the same for all tensors{deployment.or_native()}."
+                    f"differ. Use the same for all tensors{deployment.native_layout_hint()}."
                 )
-    for message, names in mixed_fused_sets(deployment, qspecs):
-        modules = ", ".join(map(module_of, names[:3])) + (" and the other experts" if names[3:] else "")
-        raise QConvertError(f"{message} Apply --skip or --set to all of {modules}{deployment.or_native()}.")
-
-
-def mixed_fused_sets(deployment: Deployment, qspecs: Mapping[str, QuantSpec | None]) -> Iterator[tuple[str, list[str]]]:
-    """A message and the members for each fused set whose members are not stored alike."""
-
-    def storage(name: str) -> object:
-        qspec = qspecs[name]
-        return qspec and (qspec.scheme, qspec.activations)
-
-    for names in deployment.stored_alike:
-        if other := next((name for name in names if storage(name) != storage(names[0])), None):
-            fuse = f"{deployment.target.name} runtimes fuse them into one layer"
-            yield f"{names[0]} and {other} are stored differently, and {fuse}.", names

@@ -104,7 +104,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     model = ModelInfo(source.tensors, source.config)
     recipe = recipe.for_model(model)
     target = TARGETS[recipe.layout]
-    has_config = source.is_folder and source.config is not None and not target.one_file
+    has_config = source.is_folder and source.config is not None and not target.single_file
     deployment = deployment_for(target, model, recipe.runtime, recipe.tensor_parallel, has_config)
     deployment.require_loadable_source()
     if recipe.kv_cache:
@@ -114,7 +114,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     if not target.stores_transforms:
         smoothing = plan_smoothing(model, choices, source.is_folder, source.side_files)
     headers, names = source.shards, source.shard_names()
-    if target.one_file:
+    if target.single_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
     entries, specs = _manifest_entries(headers, choices, smoothing, target)
     scale_plan = plan_runtime_scales(source, deployment, choices, smoothing, bool(recipe.kv_cache))
@@ -226,7 +226,7 @@ def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shar
 
 
 def _notes_on_files(source: Checkpoint, target: Target, written: Mapping[str, bytes]) -> Iterator[str]:
-    if target.one_file:
+    if target.single_file:
         if "_diffusers_version" in (source.config or {}):
             yield "The tensors keep diffusers' names. ComfyUI loads a quantized model only with its own names."
         return

@@ -138,10 +138,10 @@ def _keep_unsupported(
             if rule_for(choice.tensor, deployment.model).kept:  # it is kept by default, so --set must have selected it
                 raise QConvertError(
                     f"--layout {deployment.target.name} cannot hold {name}: {refusal.reason}. "
-                    f"Leave it out of --set{deployment.or_native()}."
+                    f"Leave it out of --set{deployment.native_layout_hint()}."
                 )
             choices[name] = replace(choice, kept=refusal.reason)
-    for names in deployment.stored_alike:
+    for names in deployment.same_scheme_groups:
         if any(choices[name].kept not in (None, SKIPPED) for name in names):
             choices |= {n: replace(choices[n], kept=choices[n].kept or "fused with a kept layer") for n in names}
 
@@ -163,8 +163,8 @@ def _assign_qspecs(
     dtype = next((choices[name].tensor.dtype for name in requested), "")
     for (scheme, _, explicit), group in sharing.items():
         widths = {c.tensor.name: _rank_inputs(c, deployment) for c in group}
-        scheme, group_notes = resolve_group_size(target, scheme, explicit, widths, deployment.ranks)
-        scheme = target.codec.storable(target.with_runtime_scales(scheme, dtype), shapes)
+        scheme, group_notes = resolve_group_size(target, scheme, explicit, widths, deployment.tp_size)
+        scheme = target.codec.with_storable_scales(target.with_load_dtype_scales(scheme, dtype), shapes)
         choices |= {
             c.tensor.name: _quantized_choice(c, requested[c.tensor.name], scheme, recipe, deployment) for c in group
         }
@@ -174,9 +174,9 @@ def _assign_qspecs(
 
 def _rank_inputs(choice: TensorChoice, deployment: Deployment) -> int:
     """The inputs that one rank holds. If no group size divides those, this is all inputs, and the runtime refuses."""
-    if deployment.ranks == 1:
+    if deployment.tp_size == 1:
         return choice.shape[1]
-    inputs = rank_slice(choice.entry(None), deployment.model, deployment.ranks).inputs
+    inputs = rank_slice(choice.entry(None), deployment.model, deployment.tp_size).inputs
     return choice.shape[1] if inputs % min(deployment.target.group_sizes) else int(inputs)
 
 
@@ -236,20 +236,20 @@ def scheme_name_for(settings: TensorSettings, target: Target) -> str:
 
 
 def _checked_scheme(settings: TensorSettings, deployment: Deployment, custom: Mapping[str, Scheme]) -> Scheme:
-    target, or_native = deployment.target, deployment.or_native()
+    target, native_layout_hint = deployment.target, deployment.native_layout_hint()
     text, flag = scheme_name_for(settings, target), f"--layout {target.name}"
     scheme = parse_scheme(text, settings.group_size, custom)
     if refusal := target.check_scheme(scheme):
-        remedy = f"Use -s {target.default_scheme}{deployment.or_native(', or --layout native')}"
+        remedy = f"Use -s {target.default_scheme}{deployment.native_layout_hint(', or --layout native')}"
         raise QConvertError(f"{flag} cannot hold {scheme.name}: {refusal.reason}. {remedy}.")
     if settings.group_size and text != settings.scheme and not scheme.grouped:
         raise QConvertError(f"A group size does not apply to {text}, which {flag} uses here. Drop --group-size.")
     if settings.hadamard and not target.stores_transforms:
-        raise QConvertError(f"{flag} does not support --hadamard. Drop it{or_native}.")
+        raise QConvertError(f"{flag} does not support --hadamard. Drop it{native_layout_hint}.")
     if settings.rank and not target.stores_transforms and target.adapter_folder is None:
-        raise QConvertError(f"{flag} does not support --rank. Drop it{or_native}.")
+        raise QConvertError(f"{flag} does not support --rank. Drop it{native_layout_hint}.")
     if (kind := settings.activations) and kind != "none" and (refusal := target.check_activations(scheme, kind)):
-        raise QConvertError(f"{flag} {refusal.reason}{or_native}.")
+        raise QConvertError(f"{flag} {refusal.reason}{native_layout_hint}.")
     return scheme
 
 
@@ -266,7 +266,8 @@ def _check_choices(choices: Mapping[str, TensorChoice], deployment: Deployment) 
         has_adapter = choice.qspec and choice.qspec.rank and not target.stores_transforms
         if has_adapter and (reason := adapter.peft_incompatibility(name, model.config)):
             raise QConvertError(
-                f"--layout {target.name} puts --rank in a LoRA adapter, and {reason}. Drop it{deployment.or_native()}."
+                f"--layout {target.name} puts --rank in a LoRA adapter, and {reason}. "
+                f"Drop it{deployment.native_layout_hint()}."
             )
     check_uniform(deployment, {name: choice.qspec for name, choice in choices.items()})
 

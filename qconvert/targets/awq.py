@@ -25,7 +25,7 @@ class AwqTarget(Target):
     def shape_multiples(self, scheme: Scheme) -> Shape2:
         return 8, min(self.group_sizes)
 
-    def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
+    def uniform_properties(self, scheme: Scheme) -> Mapping[str, object]:
         return {"group size": scheme.block}
 
     def config(self, entries: Entries) -> Json:

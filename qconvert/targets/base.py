@@ -52,7 +52,7 @@ class Target:
     stores_kv_scales = False
     stores_input_scales = False
     """Whether a repacked weight keeps the static `input_scale` that the source has for it."""
-    one_file = False
+    single_file = False
     """Whether the output is always a single file without a config."""
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
@@ -86,11 +86,11 @@ class Target:
     def limits_group_size(self, scheme: Scheme) -> bool:
         return bool(self.group_sizes) and scheme.grouped
 
-    def with_runtime_scales(self, scheme: Scheme, dtype: str) -> Scheme:
+    def with_load_dtype_scales(self, scheme: Scheme, dtype: str) -> Scheme:
         """The scheme with scales that its runtimes will not round as they load a model of this dtype."""
         return scheme
 
-    def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
+    def uniform_properties(self, scheme: Scheme) -> Mapping[str, object]:
         """The properties that its config states once, and that all tensors must therefore share."""
         return {}
 
@@ -115,7 +115,7 @@ class Target:
             and not self.check_scheme(scheme)
             and not (qspec.activations and self.check_activations(scheme, qspec.activations))
             and (not self.limits_group_size(scheme) or (group in self.group_sizes and qspec.shape[1] % group == 0))
-            and self.codec.storable(scheme, [qspec.shape]) == scheme
+            and self.codec.with_storable_scales(scheme, [qspec.shape]) == scheme
             and not self.check_tensor(entry, scheme)
             and (self.fuses or not entry.split)
         )

@@ -31,7 +31,7 @@ class BnbTarget(Target):
     def shape_multiples(self, scheme: Scheme) -> Shape2:
         return 1, min(self.group_sizes) if scheme.grouped else 1
 
-    def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
+    def uniform_properties(self, scheme: Scheme) -> Mapping[str, object]:
         return {"number of bits": scheme.grid.bits}
 
     def config(self, entries: Entries) -> Json:

@@ -17,7 +17,7 @@ class ComfyuiTarget(Target):
     aliases: ClassVar = {"fp8": "fp8:tensor", "fp8-e5m2": "fp8-e5m2:tensor", "int8": "int8-row"}
     activations: ClassVar = {"fp8": "fp8:tensor", "int8": "int8-row"}
     stores_input_scales = True
-    one_file = True
+    single_file = True
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
         blocks = {E4M3: (TENSOR,), E5M2: (TENSOR,), INT8: (TENSOR, ROW)}.get(scheme.grid, ())

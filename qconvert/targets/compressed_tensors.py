@@ -9,7 +9,7 @@ from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
 from qconvert.fields import Json
 from qconvert.layouts.compressed_tensors import FP8_BLOCK, MXFP4, NVFP4, CompressedTensorsCodec, format_of
 from qconvert.models.experts import experts_module
-from qconvert.models.module_names import from_block, module_of
+from qconvert.models.module_names import module_of, strip_model_prefix
 from qconvert.schemes.grids import E2M1, E4M3, IntGrid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
@@ -51,7 +51,7 @@ class CompressedTensorsTarget(Target):
     def limits_group_size(self, scheme: Scheme) -> bool:
         return scheme.grouped and isinstance(scheme.grid, IntGrid)
 
-    def with_runtime_scales(self, scheme: Scheme, dtype: str) -> Scheme:
+    def with_load_dtype_scales(self, scheme: Scheme, dtype: str) -> Scheme:
         """Scales are loaded in the model's dtype."""
         if scheme.grid == E2M1 or dtype not in ("F16", "BF16"):
             return scheme
@@ -115,9 +115,9 @@ def _config_group(qspec: QuantSpec) -> Json:
 def _targets(members: Entries, entries: Entries) -> list[str]:
     """Regexes for a config group's modules, which match under any prefix, since runtimes rename those."""
     names = {entry.name for entry in members}
-    others = {from_block(module_of(entry.name)) for entry in entries if entry.name not in names}
+    others = {strip_model_prefix(module_of(entry.name)) for entry in entries if entry.name not in names}
     modules = [module_of(name) for name in names if not experts_module(name)] + fused_names(names, entries)
-    clashing = {module.rpartition(".")[0] for module in modules if from_block(module) in others}
-    suffixes = {module if module.rpartition(".")[0] in clashing else from_block(module) for module in modules}
+    clashing = {module.rpartition(".")[0] for module in modules if strip_model_prefix(module) in others}
+    suffixes = {module if module.rpartition(".")[0] in clashing else strip_model_prefix(module) for module in modules}
     patterns = [rf"(.*\.)?{re.escape(suffix)}$" for suffix in sorted(suffixes)]
     return [f"re:{pattern}" for pattern in (*patterns, *expert_patterns(names, entries))]

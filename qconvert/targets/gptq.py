@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from qconvert.fields import Json
-from qconvert.layouts.gptq import WIDTHS, GptqCodec
-from qconvert.models.module_names import from_block
+from qconvert.layouts.gptq import BIT_WIDTHS, GptqCodec
+from qconvert.models.module_names import strip_model_prefix
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.targets.base import Entries, Refusal, Target, codes_per_word
@@ -34,14 +34,14 @@ class GptqTarget(Target):
     fuses = True
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
-        if isinstance(scheme.grid, IntGrid) and scheme.grid.bits in WIDTHS and scheme.block[0] == 1:
+        if isinstance(scheme.grid, IntGrid) and scheme.grid.bits in BIT_WIDTHS and scheme.block[0] == 1:
             return None
         return Refusal("it supports 2-, 3-, 4- and 8-bit integers with per-group or per-channel scales")
 
     def shape_multiples(self, scheme: Scheme) -> Shape2:
         return codes_per_word(scheme), 32
 
-    def model_wide(self, scheme: Scheme) -> Mapping[str, object]:
+    def uniform_properties(self, scheme: Scheme) -> Mapping[str, object]:
         return {"integer type": scheme.grid, "group size": scheme.block}
 
     def config(self, entries: Entries) -> Json:
@@ -69,7 +69,7 @@ def _float_patterns(entries: Entries, kept: Sequence[str]) -> list[str]:
     suffixes = set(prefixless_float_modules(entries))
     inner = {*(module for module in kept if re.search(r"\.\d+\.", module)), *fused_float_modules(entries)}
     return [
-        *(f"{re.escape(module)}$" for module in sorted(inner) if from_block(module) not in suffixes),
+        *(f"{re.escape(module)}$" for module in sorted(inner) if strip_model_prefix(module) not in suffixes),
         *(rf"(.*\.)?{re.escape(suffix)}$" for suffix in sorted(suffixes)),
         *(rf"(.*\.)?{re.escape(tower)}\." for tower in float_towers(entries)),
         *float_expert_patterns(entries),
@@ -80,7 +80,7 @@ def _suffixes(quantized: Sequence[str], kept: Sequence[str]) -> list[str]:
     """For each quantized module, a short suffix of its name that occurs in no kept module's name."""
     floats, suffixes = "\n".join(kept), set()
     for module in quantized:
-        in_block = from_block(module)
+        in_block = strip_model_prefix(module)
         # In a vision-language model, every runtime puts the language model's blocks after "model.".
         candidates = (re.sub(r"^[^.]+\.\d+\.", "", in_block), in_block, f"model.{in_block}")
         suffixes.add(

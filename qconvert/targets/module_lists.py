@@ -8,7 +8,7 @@ from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.models.architectures import RARE_TIED_HEADS, TIED_HEADS
 from qconvert.models.experts import experts_module
 from qconvert.models.fused import FusedSet, absent_members, fused_sets
-from qconvert.models.module_names import from_block, module_of
+from qconvert.models.module_names import module_of, strip_model_prefix
 
 
 def quantized_modules(entries: Sequence[ManifestEntry]) -> list[str]:
@@ -30,7 +30,11 @@ def _fused_sets(names: Set[str], entries: Sequence[ManifestEntry]) -> list[Fused
 def fused_names(names: Set[str], entries: Sequence[ManifestEntry]) -> list[str]:
     """The other names under which servers look up the layers into which they fuse these weights, apart from experts."""
     sets = _fused_sets(names, entries)
-    return [name for fused in sets for name in (fused.module, *fused.aliases, *absent_members(fused))]
+    found = [name for fused in sets for name in (fused.module, *fused.aliases, *absent_members(fused))]
+    # Servers also build a fused layer around a q that has no k, in a layer that reuses another's keys.
+    queries = {name.removesuffix("q_proj.weight") for name in names if name.endswith(".q_proj.weight")}
+    lone = queries - {entry.name.removesuffix("k_proj.weight") for entry in entries}
+    return found + [parent + module for parent in sorted(lone) for module in ("qkv_proj", "k_proj", "v_proj")]
 
 
 def absent_quantized_modules(entries: Sequence[ManifestEntry]) -> list[str]:
@@ -53,8 +57,8 @@ def expert_patterns(names: Set[str], entries: Sequence[ManifestEntry]) -> list[s
     outside = {experts_module(entry.name) for entry in entries} - inside
 
     def pattern(module: str) -> str:
-        block = re.match(r"[^.]+\.\d+\.", from_block(module))
-        if block and not any(from_block(other).startswith(block[0]) for other in outside if other):
+        block = re.match(r"[^.]+\.\d+\.", strip_model_prefix(module))
+        if block and not any(strip_model_prefix(other).startswith(block[0]) for other in outside if other):
             return rf"(.*\.)?{re.escape(block[0])}(.*\.)?experts(\..*)?$"
         return rf"{re.escape(module)}(\..*)?$"
 
@@ -99,7 +103,7 @@ def prefixless_float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
     kept = [entry.name for entry in entries if entry.kept and entry.role != "vision" and experts_module(entry.name)]
     kept += [entry.name for entry in _kept_matrices(entries) if entry.role != "vision"]
     modules = {experts_module(name) or module_of(name) for name in kept} | {*fused_float_modules(entries)}
-    suffixes = {from_block(module) for module in modules if from_block(module) != module}
+    suffixes = {strip_model_prefix(module) for module in modules if strip_model_prefix(module) != module}
     quantized = "\n".join(quantized_modules(entries))
     return sorted(suffix for suffix in suffixes if suffix not in quantized)
 
@@ -126,7 +130,7 @@ def renamed_float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
         module = module_of(entry.name)
         if has_tower or not module.startswith("model."):
             tower = re.escape(module.removeprefix("model.").partition(".")[0]) + r"(\.|$)"
-            suffixes = [tower] * (entry.role == "vision") + [re.escape(from_block(module)) + "$"]
+            suffixes = [tower] * (entry.role == "vision") + [re.escape(strip_model_prefix(module)) + "$"]
             safe = (suffix for suffix in suffixes if not re.search(rf"(^|\.){suffix}", quantized, re.MULTILINE))
             if suffix := next(safe, None):
                 patterns.add(rf"(.*\.)?{suffix}")

@@ -8,7 +8,6 @@ from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.formatting import plural
 from qconvert.models.roles import ModelInfo
-from qconvert.planning.constraints import mixed_fused_sets
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.targets import TARGETS
@@ -60,8 +59,6 @@ def _refusals(checkpoint: QuantizedCheckpoint, deployment: Deployment) -> Iterat
     entries = list(checkpoint.entries.values())
     for refusal in deployment.refusals(entries).values():
         yield Problem(KIND, refusal.reason)
-    for message, names in mixed_fused_sets(deployment, {entry.name: entry.qspec for entry in entries}):
-        yield Problem(KIND, message, names[0])
     for runtime in () if deployment.target.stores_transforms else deployment.runtimes:
         refused: dict[str, list[str]] = {}
         for entry in entries:

@@ -82,7 +82,7 @@ def test_a_codec_round_trips_without_loss(layout, scheme, device):
     matrix = torch.randn(160, 384, device=device)
     matrix[:4] = matrix[:4].abs()  # zero points of 0, which GPTQ cannot store
     matrix[4] = 0
-    qspec = QuantSpec(layout.codec.storable(parse_scheme(scheme), [matrix.shape]), (160, 384))
+    qspec = QuantSpec(layout.codec.with_storable_scales(parse_scheme(scheme), [matrix.shape]), (160, 384))
     weight = quantize_matrix(matrix, qspec, "search", kernels)
     parts = layout.codec.write(weight, kernels)
     for key, spec in layout.codec.parts("a.weight", qspec).items():

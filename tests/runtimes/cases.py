@@ -46,11 +46,6 @@ class Case:
         """How qconvert refuses it. If None, it converts and loads."""
         return next((refusal for pattern, refusal in _REFUSED.items() if re.fullmatch(pattern, self.id)), None)
 
-    @property
-    def unchecked(self):
-        """Why it is not known to work."""
-        return next((reason for pattern, reason in _UNCHECKED.items() if re.fullmatch(pattern, self.id)), None)
-
 
 class Refusal(NamedTuple):
     message: str
@@ -123,19 +118,11 @@ _REFUSED = {
     r"sglang-\w+-gptq-skip-experts": Refusal(
         "needs all experts quantized.* Use --layout compressed-tensors", {"scheme": "int4-sym"}
     ),
+    r"vllm-llama4-(nvfp4|mxfp4)": Refusal("router weights twice.* Use -s int4-sym", {"scheme": "int4-sym"}),
+    r"sglang-qwen3_(vl_)?moe-fp8-kv": Refusal("KV-cache scales.* Use --runtime vllm", {"runtime": "vllm"}),
     r"transformers-llama4-(int4-sym|bnb)": Refusal("--layout native", {"scheme": "native"}),
 }
 """By a regular expression for the ids of the cases."""
-_UNCHECKED = {
-    r"sglang-llama4-.*": "not yet loaded with its vision tower",
-    r"sglang-deepseek_v3-nvfp4": "SGLang fails on the two global scales of q_a_proj and kv_a_proj_with_mqa",
-    r"sglang-deepseek_v3-.*": "the tracker does not follow tensors into SGLang's loading threads",
-    r"sglang-gemma4-nvfp4": "SGLang needs global scales for the keys and values of layers that have none",
-    r"sglang-gemma4_moe-awq.*": "the check cannot decode SGLang's fallback for these experts",
-    r"sglang-.*-kv": "the tracker does not see the KV-cache scales reach SGLang's parameters",
-    r"transformers-(mixtral|nemotron_h)-(bnb|int4-sym)": "the forward pass in float32 fails on mixed dtypes",
-    r"transformers-(qwen3_5_moe|qwen3_vl_moe|gemma4_moe|gpt_oss)-int4-sym": "not yet run",
-}
 
 RUNTIMES = ("vllm", "sglang")
 CASES = [

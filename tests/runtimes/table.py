@@ -26,7 +26,6 @@ tensor name. They were only read from the runtimes' source for that family.
 | **Run** | The runtime computed logits, and they matched those of the dequantized weights. {run} |
 | Loaded | The runtime's own loaders read the checkpoint on the CPU, and every parameter decoded to the right values. No kernel was run, so the limits of kernels were only read from source |
 | Refused | `qconvert quantize --runtime` stops before it converts anything, and names a choice that works |
-| Not confirmed | qconvert converts it, but the check does not pass or has not been run. `tests/runtimes/cases.py` gives the reason |
 
 `make test-runtimes` checks the loaded and refused entries, and those of transformers. It uses vLLM {vllm} and SGLang {sglang}.
 
@@ -46,13 +45,12 @@ named were tested by family. [Layouts](layouts.md#compatibility) has the other f
 
 
 def cell(runtime, family, run_on_gpu):
-    groups = {"**Run**": [], "Loaded": [], "Refused": [], "Not confirmed": []}
+    groups = {"**Run**": [], "Loaded": [], "Refused": []}
     for case in CASES:
         if (case.runtime, case.family, case.variant) == (runtime, family, ""):
             names = {f"{family}-{case.scheme}", f"{family}-{case.scheme}-calibrated"}
             was_run = runtime == "transformers" or (runtime == "vllm" and not names.isdisjoint(run_on_gpu))
-            entry = "Not confirmed" if case.unchecked else "**Run**" if was_run else "Loaded"
-            groups["Refused" if case.refused else entry].append(f"`{case.scheme}`")
+            groups["Refused" if case.refused else "**Run**" if was_run else "Loaded"].append(f"`{case.scheme}`")
     texts = {entry: ", ".join(names) for entry, names in groups.items() if names}
     if len(texts) == 1 and runtime != "transformers":
         texts = dict.fromkeys(texts, "all")

@@ -15,12 +15,7 @@ from tests.support.families import load_family, logits
 
 def cases(runtimes, refused=False):
     chosen = (case for case in CASES if case.runtime in runtimes and bool(case.refused) == refused)
-    return [pytest.param(case, id=case.id, marks=marks(case)) for case in chosen]
-
-
-def marks(case):
-    skips = [pytest.mark.skip(reason=case.unchecked)] if case.unchecked and not case.refused else []
-    return [pytest.mark.xdist_group(case.runtime), *skips]
+    return [pytest.param(case, id=case.id, marks=pytest.mark.xdist_group(case.runtime)) for case in chosen]
 
 
 @pytest.mark.parametrize("case", cases(RUNTIMES))
@@ -43,7 +38,7 @@ def test_runs_in_transformers(case, source):
     if case.scheme == "native":
         model = qconvert.from_pretrained(path, dtype=torch.float32)
     else:
-        model = load_family(case.family, path, device_map="cpu")
+        model = load_family(case.family, path, torch.bfloat16, device_map="cpu")
     found, expected = logits(case.family, model), logits(case.family, dequantize(path, "floats", device="cpu").path)
     assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.04
 

@@ -45,3 +45,9 @@ def test_no_transformers_line_for_experts_that_another_tool_split(tmp_path):
     assert not any("from_pretrained" in line for line in plan(source).loading)
     with pytest.raises(qconvert.QConvertError, match="needs this model's experts as 3-D stacks"):
         plan(source, runtime="transformers")
+
+
+def test_splitting_a_fused_set_is_only_a_warning_in_an_unknown_architecture():
+    report = plan(llama(model_type="other"), layout=CT, skip="*.v_proj")
+    assert [line.split(".")[0] for line in report.loading] == ["transformers"]
+    assert any("fuse them into one layer" in note for note in report.notes)

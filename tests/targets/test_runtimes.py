@@ -88,6 +88,7 @@ def test_transformers_gets_the_native_layout_if_bnb_cannot_do_what_is_asked(fami
         ("llama3", {"tensor_parallel": 4, "scheme": "fp8-block"}, "Use --tensor-parallel 1", {"tensor_parallel": 1}),
         ("qwen3_moe", {"scheme": "fp8", "activations": "none"}, "FP8 experts", {"activations": "fp8"}),
         ("qwen3_5", {"skip": "*in_proj_z"}, "in_proj_qkv, .*in_proj_z", {"skip": ["*in_proj_z", "*in_proj_qkv"]}),
+        ("llama4", {"scheme": "nvfp4"}, "router weights twice.*Use -s int4-sym", {"scheme": "int4-sym"}),
         ("gpt_oss", {"scheme": "nvfp4"}, "-s mxfp4", {"scheme": "mxfp4"}),
     ],
 )
@@ -261,7 +262,6 @@ def test_notes_on_mxfp4_and_on_a_model_that_stays_mostly_unquantized():
 @pytest.mark.parametrize(
     ("name", "scheme", "expected"),
     [
-        ("llama4", "nvfp4", ["router weights twice"]),
         ("llama4", "int4-sym", []),
         ("qwen3_moe", "nvfp4", []),
         ("gpt_oss", "int4-sym", ["vLLM 0.25"]),
@@ -269,7 +269,7 @@ def test_notes_on_mxfp4_and_on_a_model_that_stays_mostly_unquantized():
 )
 def test_faults_of_vllms_expert_code_are_noted(family, name, scheme, expected):
     notes = " ".join(plan(family(name), runtime="vllm", scheme=scheme).notes)
-    assert re.findall(r"router weights twice|vLLM 0\.25", notes) == expected
+    assert re.findall(r"vLLM 0\.25", notes) == expected
 
 
 def test_a_fused_set_shares_one_global_scale_and_verify_requires_it(family):

@@ -5,8 +5,9 @@ from qconvert.models.roles import ModelInfo
 from qconvert.targets import Target
 from qconvert.targets.runtimes.base import Deployment, Runtime
 from qconvert.targets.runtimes.comfyui import ComfyUI
-from qconvert.targets.runtimes.servers import VLLM, SGLang
+from qconvert.targets.runtimes.sglang import SGLang
 from qconvert.targets.runtimes.transformers import Diffusers, Transformers
+from qconvert.targets.runtimes.vllm import VLLM
 
 RUNTIMES: dict[str, Runtime] = {
     runtime.name: runtime for runtime in (VLLM(), SGLang(), Transformers(), Diffusers(), ComfyUI())
@@ -28,7 +29,7 @@ def deployment_for(
     target: Target, model: ModelInfo, runtime: str | None = None, tensor_parallel: int = 1, has_config: bool = True
 ) -> Deployment:
     """Without a `runtime`, the output is meant for the usual runtimes of its layout."""
-    usual = (other for other in RUNTIMES.values() if target.name in other.layouts and other.is_usual_for(model))
+    usual = (other for other in RUNTIMES.values() if target.name in other.layouts and other.applies_by_default(model))
     runtimes = (RUNTIMES[runtime],) if runtime else tuple(usual)
     return Deployment(target, model, runtimes, runtime is not None, tensor_parallel, has_config)
 

@@ -29,7 +29,7 @@ class Runtime(ABC):
     loads_stacked_experts = False
     """Whether it loads a 3-D stack of experts that has been quantized and split into layers."""
 
-    def is_usual_for(self, model: ModelInfo) -> bool:
+    def applies_by_default(self, model: ModelInfo) -> bool:
         """Whether its limits apply to one of its layouts when no `--runtime` is given."""
         return True
 
@@ -73,7 +73,7 @@ class Deployment:
     runtimes: tuple[Runtime, ...]
     explicit: bool = False
     """Whether the user named the runtime."""
-    ranks: int = 1
+    tp_size: int = 1
     """The size of tensor parallelism."""
     has_config: bool = True
     """Whether the output has a config.json."""
@@ -89,7 +89,7 @@ class Deployment:
         return {name: fused for fused in sets for name in fused.members}
 
     @cached_property
-    def stored_alike(self) -> list[list[str]]:
+    def same_scheme_groups(self) -> list[list[str]]:
         """The sets of weights that must be stored in the same way: each fused set, and all experts of a layer."""
         sets: dict[str, list[str]] = {}
         for name in self.model.tensors if self.target.fuses else ():
@@ -97,7 +97,7 @@ class Deployment:
                 sets.setdefault(module, []).append(name)
         return [names for names in sets.values() if names[1:]]
 
-    def or_native(self, text: str = ", or use --layout native") -> str:
+    def native_layout_hint(self, text: str = ", or use --layout native") -> str:
         """The end of an error message that offers the native layout, unless the chosen runtime cannot load it."""
         return text if not self.explicit or "native" in self.runtimes[0].layouts else ""
 
@@ -113,7 +113,7 @@ class Deployment:
     def _check_stack(self, entry: ManifestEntry) -> Refusal | None:
         """Without `--runtime`, a stack of experts that no server could load is kept, and the run is not refused."""
         servers = [runtime for runtime in self.runtimes if runtime.loads_stacked_experts]
-        if entry.split and not self.explicit and self.ranks == 1:
+        if entry.split and not self.explicit and self.tp_size == 1:
             refusal = servers[0].check_model([entry], self)
             if refusal and refusal.fatal:
                 return keep(f"experts that {servers[0].title} cannot load in this format")

@@ -1,27 +1,22 @@
-"""vLLM and SGLang. tests/runtimes checks these limits against their loaders."""
+"""The limits that vLLM and SGLang share."""
 
 import math
 import re
-import shlex
-from collections.abc import Iterator
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.layouts.compressed_tensors import FP8_BLOCK
-from qconvert.models.experts import experts_module, is_ungated_up
-from qconvert.models.parallel import attention_heads, heads_divide, is_row_parallel, rank_slice
+from qconvert.models.experts import experts_module
+from qconvert.models.module_names import module_of
+from qconvert.models.parallel import attention_heads, heads_divide, rank_slice
 from qconvert.models.roles import ModelInfo
-from qconvert.schemes.grids import E2M1, E4M3, IntGrid
+from qconvert.schemes.grids import E4M3, IntGrid
 from qconvert.schemes.presets import PRESETS
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets.base import Entries, Refusal, codes_per_word, keep
-from qconvert.targets.runtimes.base import Deployment, Runtime, has_kv_scales, is_diffusers, max_rank
+from qconvert.targets.runtimes.base import Deployment, Runtime, is_diffusers
 
 _ALWAYS_FLOAT = re.compile(r"\.(indexer\.(wk|weights_proj)|in_proj_(a|b|ba))\.weight$")
 """Narrow layers that servers build without quantization, or that their kernels cannot tile."""
-_SGLANG_READS_KV_SCALES = re.compile(r"llama|mistral|phi3|nemotron_h|(gemma[34]|qwen3_5(_moe)?)(_text)?")
-"""Its other models build their attention without scales, or do not map the checkpoint's names to them."""
-_SHARED_EXPERT = re.compile(r"\.shared_experts?\.")
-_MARLIN_TILE = (64, 128)
 
 
 class Server(Runtime):
@@ -48,15 +43,23 @@ class Server(Runtime):
         if rows > 1 and len(entry.source.shape) > 1 and not _has_whole_blocks(entry, rows, deployment):
             return keep(f"fused layers and experts need outputs in multiples of {rows} in this format")
         permuted = deployment.model.architecture.permuted_qk
-        if permuted and re.search(r"\.[qk]_proj\.weight$", entry.name) and not _can_permute_rows(scheme, deployment):
+        if (
+            permuted
+            and re.search(r"\.[qk]_proj\.weight$", entry.name)
+            and not self._can_permute_rows(scheme, deployment)
+        ):
             return keep("servers reorder the rows of Llama 4's q and k, which this format does not allow")
         return super().check_tensor(entry, scheme, deployment)
+
+    def _can_permute_rows(self, scheme: Scheme, deployment: Deployment) -> bool:
+        """Whether its loader reorders every part of a quantized q or k projection that has rows."""
+        return False
 
     def check_model(self, entries: Entries, deployment: Deployment) -> Refusal | None:
         for entry in entries:
             if entry.qspec and (refusal := self._check_scheme(entry, entry.qspec.scheme, deployment)):
                 return refusal
-        return _check_ranks(entries, deployment)
+        return _check_fused_sets(entries, deployment) or _check_ranks(entries, deployment)
 
     def _check_scheme(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
         layout, is_expert = deployment.target.name, experts_module(entry.name) is not None
@@ -64,115 +67,15 @@ class Server(Runtime):
         if layout == "gptq" and (scheme.zero or scheme.grid.bits not in (4, 8)):
             reason = "it reads the gptq layout only as symmetric integers of 4 or 8 bits. Use -s int4-sym"
             return Refusal(reason, fatal=is_expert)
-        if scheme.grid == E4M3 and (is_expert or scheme.block == FP8_BLOCK) and not activations:
-            what = "FP8 experts" if is_expert else "FP8 with block scales"
-            return Refusal(f"it runs {what} only with FP8 inputs. Use --activations fp8", fatal=False)
         if entry.split and deployment.model.architecture.interleaved_experts:
             packed = scheme == PRESETS["mxfp4"] or (isinstance(scheme.grid, IntGrid) and not scheme.zero)
             if layout != "compressed-tensors" or activations or not packed:
                 remedy = "Use --layout compressed-tensors with -s mxfp4 or int4-sym"
                 return Refusal(f"it reads gpt-oss's experts only as MXFP4 or symmetric integers. {remedy}")
+        if scheme.grid == E4M3 and (is_expert or scheme.block == FP8_BLOCK) and not activations:
+            what = "FP8 experts" if is_expert else "FP8 with block scales"
+            return Refusal(f"it runs {what} only with FP8 inputs. Use --activations fp8", fatal=False)
         return None
-
-
-class VLLM(Server):
-    name, title = "vllm", "vLLM"
-
-    def notes(self, entries: Entries, deployment: Deployment) -> Iterator[str]:
-        if (model_type := deployment.model.setting("model_type")) and not deployment.model.known:
-            yield (
-                f"qconvert does not know the architecture {model_type}. Which layers {self.title} fuses, and which it "
-                "needs in floating point, was inferred from their names and could not be checked."
-            )
-        if any(entry.qspec and entry.qspec.scheme == PRESETS["mxfp4"] for entry in entries):
-            yield (
-                "On Blackwell GPUs, vLLM also quantizes the activations of mxfp4 layers to 4 bits, which loses more "
-                "accuracy than `verify` measures. nvfp4 and int4-sym keep their activations in 16 bits."
-            )
-        architecture = deployment.model.architecture
-        expert_grids = {entry.qspec.scheme.grid for entry in entries if entry.qspec and experts_module(entry.name)}
-        if architecture.router_scales_inputs and E2M1 in expert_grids:
-            yield (
-                "WARNING: vLLM's Marlin kernels for FP4 experts apply this model's router weights twice, which gives "
-                "wrong outputs and no error. Use -s int4-sym or -s fp8."
-            )
-        if architecture.interleaved_experts and expert_grids:
-            yield "These experts load in vLLM 0.36. vLLM 0.25 raises an IndexError on them."
-
-    def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
-        words = ["vllm", "serve", path]
-        if deployment.ranks > 1:
-            words += ["--tensor-parallel-size", str(deployment.ranks)]
-        words += ["--kv-cache-dtype", "fp8"] * has_kv_scales(entries)
-        if rank := max_rank(entries):
-            words += ["--enable-lora", "--max-lora-rank", str(max(8, 1 << (rank - 1).bit_length()))]
-            words += ["--lora-modules", f"corrected={path}/adapter"]
-        return [shlex.join(words)]
-
-
-class SGLang(Server):
-    name, title = "sglang", "SGLang"
-
-    def is_usual_for(self, model: ModelInfo) -> bool:
-        """Its limits keep layers in floating point that the other runtimes can load quantized."""
-        return False
-
-    def check_kv_scales(self, model: ModelInfo, per_head: bool) -> Refusal | None:
-        if not _SGLANG_READS_KV_SCALES.fullmatch(model_type := str(model.setting("model_type"))):
-            return Refusal(f"SGLang is not known to read KV-cache scales for {model_type}")
-        return Refusal("SGLang does not read a scale for each head") if per_head else None
-
-    def check_tensor(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
-        weight_only = not (entry.qspec and entry.qspec.activations)
-        if len(entry.source.shape) > 1 and weight_only and not _fits_marlin(entry, scheme, deployment):
-            return keep(
-                "SGLang's Marlin kernels need outputs in multiples of {}, and inputs of {}".format(*_MARLIN_TILE)
-            )
-        is_read = deployment.model.architecture.sglang_reads_shared_expert and _SHARED_EXPERT.search(entry.name)
-        if is_read and weight_only and scheme.grid != E4M3 and deployment.target.name != "awq":
-            return keep("SGLang reads this model's shared expert without calling its layers")
-        return super().check_tensor(entry, scheme, deployment)
-
-    def check_model(self, entries: Entries, deployment: Deployment) -> Refusal | None:
-        if refusal := super().check_model(entries, deployment):
-            return refusal
-        kept = (entry.name for entry in entries if entry.role == "expert" and not entry.qspec)
-        if deployment.target.name == "gptq" and (module := next(filter(None, map(experts_module, kept)), None)):
-            reason = f"in the gptq layout it needs all experts quantized, and {module} is not"
-            return Refusal(f"{reason}. Use --layout compressed-tensors")
-        return None
-
-    def _check_scheme(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
-        if deployment.target.name == "compressed-tensors" and scheme.grid.bits not in (4, 8):
-            return Refusal(f"it has no weight-only kernel for {scheme.name}. Use -s int4-sym, or --runtime vllm")
-        refusal = self._check_experts(entry, scheme, deployment) if experts_module(entry.name) else None
-        return refusal or super()._check_scheme(entry, scheme, deployment)
-
-    def _check_experts(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
-        is_integer, model = isinstance(scheme.grid, IntGrid), deployment.model
-        if model.architecture.interleaved_experts:
-            remedy = "Use --runtime vllm and --layout compressed-tensors with -s mxfp4"
-            return Refusal(f"it reads gpt-oss's experts only in their original format. {remedy}")
-        if is_integer and entry.qspec and entry.qspec.activations:
-            return Refusal("it has no kernel for experts with int8 inputs. Use -s fp8 with --activations fp8")
-        if is_integer and is_ungated_up(entry.name, model):
-            remedy = "Use --layout compressed-tensors with -s nvfp4"
-            return Refusal(f"its kernels for integer experts need a gate projection, which these lack. {remedy}")
-        if scheme == PRESETS["mxfp4"]:
-            return Refusal("it skips MXFP4 experts in this layout, and runs random ones. Use -s nvfp4")
-        if scheme.zero and deployment.target.name == "compressed-tensors":
-            return Refusal(f"it needs symmetric experts. Use -s int{scheme.grid.bits}-sym")
-        return None
-
-    def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
-        words = ["python", "-m", "sglang.launch_server", "--model-path", path]
-        if deployment.ranks > 1:
-            words += ["--tp-size", str(deployment.ranks)]
-        words += ["--kv-cache-dtype", "fp8_e4m3"] * has_kv_scales(entries)
-        words += ["--disable-shared-experts-fusion"] * _shared_experts_differ(entries)
-        if max_rank(entries):
-            words += ["--lora-paths", f"corrected={path}/adapter"]
-        return [shlex.join(words)]
 
 
 def _row_multiple(scheme: Scheme, deployment: Deployment) -> int:
@@ -189,32 +92,27 @@ def _has_whole_blocks(entry: ManifestEntry, rows: int, deployment: Deployment) -
     return not any(size % rows for size in (outputs[:-1] if is_last else outputs))
 
 
-def _fits_marlin(entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> bool:
-    outputs, inputs = rank_slice(entry, deployment.model, deployment.ranks)
-    rows, columns = _MARLIN_TILE
-    if experts_module(entry.name) and (scheme.grid != E2M1 or is_row_parallel(entry.name)):
-        columns = rows
-    return not (inputs % columns or any(size % rows for size in outputs))
-
-
-def _shared_experts_differ(entries: Entries) -> bool:
-    """SGLang may load a shared expert as one more routed expert, which works only if they are stored alike."""
-    weights = [entry for entry in entries if len(entry.source.shape) > 1 and entry.role in ("linear", "expert")]
-    shared = {entry.qspec and entry.qspec.scheme for entry in weights if _SHARED_EXPERT.search(entry.name)}
-    routed = {entry.qspec and entry.qspec.scheme for entry in weights if experts_module(entry.name)}
-    return bool(shared and routed) and shared != routed
-
-
-def _can_permute_rows(scheme: Scheme, deployment: Deployment) -> bool:
-    return deployment.target.name == "compressed-tensors" and not scheme.zero and scheme.block != FP8_BLOCK
+def _check_fused_sets(entries: Entries, deployment: Deployment) -> Refusal | None:
+    """In an unknown architecture, names only suggest that layers are fused, so that is not fatal."""
+    storage = {entry.name: entry.qspec and (entry.qspec.scheme, entry.qspec.activations) for entry in entries}
+    for group in deployment.same_scheme_groups:
+        names = [name for name in group if name in storage]
+        if other := next((name for name in names if storage[name] != storage[names[0]]), None):
+            modules = ", ".join(map(module_of, names[:3])) + (" and the other experts" if names[3:] else "")
+            return Refusal(
+                f"{names[0]} and {other} are stored differently, and servers fuse them into one layer. "
+                f"Apply --skip or --set to all of {modules}{deployment.native_layout_hint()}",
+                fatal=deployment.model.known,
+            )
+    return None
 
 
 def _check_ranks(entries: Entries, deployment: Deployment) -> Refusal | None:
-    if deployment.ranks == 1 or not (reason := _unsliceable(entries, deployment, deployment.ranks)):
+    if deployment.tp_size == 1 or not (reason := _unsliceable(entries, deployment, deployment.tp_size)):
         return None
-    smaller = range(min(deployment.ranks - 1, 64), 1, -1)
+    smaller = range(min(deployment.tp_size - 1, 64), 1, -1)
     working = next((ranks for ranks in smaller if not _unsliceable(entries, deployment, ranks)), 1)
-    return Refusal(f"with --tensor-parallel {deployment.ranks}, {reason}. Use --tensor-parallel {working}")
+    return Refusal(f"with --tensor-parallel {deployment.tp_size}, {reason}. Use --tensor-parallel {working}")
 
 
 def _unsliceable(entries: Entries, deployment: Deployment, ranks: int) -> str | None:

@@ -28,7 +28,7 @@ class Transformers(Runtime):
 
     def default_layout(self, model: ModelInfo) -> str:
         """Only the native layout makes every kind of expert smaller in memory."""
-        return "native" if model.has_experts or model.architecture.transformers_fault else "bnb"
+        return "native" if model.has_experts or model.architecture.transformers_load_issue else "bnb"
 
     def check_source(self, deployment: Deployment) -> Refusal | None:
         if is_diffusers(deployment.model):
@@ -53,9 +53,9 @@ class Transformers(Runtime):
         if any(entry.split for entry in entries):
             remedy = "Use --runtime transformers, which keeps them as stacks"
             return Refusal(f"it would run with wrong experts, since they are stored one by one. {remedy}", fatal=False)
-        if fault := model.architecture.transformers_fault:
+        if fault := model.architecture.transformers_load_issue:
             return Refusal(f"it {fault}. {_OTHER_CHOICES}")
-        if layout in ("awq", "awq-v2") and model.architecture.scaled_activations:
+        if layout in ("awq", "awq-v2") and model.architecture.awq_needs_act_scales:
             reason = f"it looks for scaled activation functions in {model.setting('model_type')}"
             return Refusal(f"{reason}. Use --layout compressed-tensors")
         packed = any(
@@ -98,7 +98,7 @@ class Diffusers(Transformers):
     name = title = "diffusers"
     layouts = ("bnb", "native")
 
-    def is_usual_for(self, model: ModelInfo) -> bool:
+    def applies_by_default(self, model: ModelInfo) -> bool:
         return is_diffusers(model)
 
     def check_source(self, deployment: Deployment) -> Refusal | None:

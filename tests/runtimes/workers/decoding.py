@@ -16,6 +16,8 @@ def decode(parts, shape, widths, stacked):
     `widths` are the rows of each fused layer, and `stacked` says whether these are experts.
     """
     if "qweight" in parts:
+        if parts["qweight"].dtype == torch.uint8:
+            return _repacked_experts(parts)
         return _awq(parts) if parts["qweight"].shape[-2] == shape[-1] else _gptq(parts, shape)
     codes, scale = parts.get("weight_packed", parts.get("weight")), parts["weight_scale"]
     if codes.dtype == torch.int32:
@@ -67,6 +69,14 @@ def _awq(parts):
         _unpack(parts[name], 4).unflatten(-1, (-1, 8))[..., _AWQ_ORDER].flatten(-2).mT for name in ("qweight", "qzeros")
     )
     return (codes - _spread(zero, codes)) * _spread(parts["scales"].float().mT, codes)
+
+
+def _repacked_experts(parts):
+    """Where Marlin does not fit, awq experts are repacked into bytes: codes along the inputs, zeros along outputs."""
+    codes, zero = (
+        torch.stack([x & 15, x >> 4], -1).flatten(-2).float() for x in (parts["qweight"], parts["qzeros"].mT)
+    )
+    return (codes - _spread(zero.mT, codes)) * _spread(parts["scales"].float(), codes)
 
 
 def _gptq(parts, shape):

@@ -1,13 +1,22 @@
 """Loads folders through SGLang's own config, model classes and weight loaders."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from tests.runtimes.workers import comparing, fusions, sglang_stand_ins
 from tests.runtimes.workers.serving import serve
 from tests.runtimes.workers.tracking import Tracker, nan_for_empty
+
+
+def _run_now(executor, function, *args, **kwargs):
+    """Some loaders use a thread pool, and the tracker sees only its own thread."""
+    future = Future()
+    future.set_result(function(*args, **kwargs))
+    return future
 
 
 def load(folder, rank, size):
@@ -22,7 +31,7 @@ def load(folder, rank, size):
     with set_default_torch_dtype(config.dtype):
         with nan_for_empty():
             model = loader._initialize_model(config, load_config, loader._get_quantization_config(config, load_config))
-        with Tracker() as tracker:
+        with Tracker() as tracker, patch.object(ThreadPoolExecutor, "submit", _run_now):
             tensors = loader.DefaultModelLoader(load_config)._get_all_weights(config, model)
             loader.DefaultModelLoader.load_weights_only(model, tracker.follow(tensors), torch.device("cpu"))
     return model, tracker

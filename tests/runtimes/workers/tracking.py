@@ -19,6 +19,7 @@ class Tracker(TorchDispatchMode):
         self._sources = {}
         self._alive = []  # so that no address is used twice
         self._read_as_numbers = set()
+        self._last_number = None, set()
 
     def follow(self, tensors):
         for name, tensor in tensors:
@@ -46,6 +47,9 @@ class Tracker(TorchDispatchMode):
         names = set().union(*(self.sources(leaf) for leaf in tree_leaves(args) if torch.is_tensor(leaf)))
         if function is torch.ops.aten._local_scalar_dense.default:
             self._read_as_numbers |= names
+            self._last_number = result, names
+        elif function is torch.ops.aten.fill_.Scalar and args[1] == self._last_number[0]:  # fill_(tensor.item())
+            names |= self._last_number[1]
         for leaf in tree_leaves(result) if names else ():
             if torch.is_tensor(leaf):
                 self._label(leaf, names)
