@@ -137,7 +137,8 @@ def test_every_tensor_is_written_and_each_kept_one_has_a_reason(layout):
         n: (t.shape, t.dtype) for n, t in tensors.items()
     }
     reasons = {tensor.name: tensor.kept for tensor in report.tensors}
-    assert reasons["mtp.0.fc.weight"] is None and reasons["model.layers.0.mlp.gate_proj.weight"] is None
+    assert reasons["model.layers.0.mlp.gate_proj.weight"] is None
+    assert reasons["mtp.0.fc.weight"] == ("outside the text encoder's blocks" if layout == "comfyui" else None)
     for name, reason in kept.items():
         assert reason in reasons[name] and torch.equal(loaded[name], tensors[name])
 

@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -138,16 +139,20 @@ def extreme_matrix(rng, regular):
     return matrix.clamp(-info.max, info.max).to(dtype)
 
 
+WEIGHT = "blocks.1.fc.weight"  # for ComfyUI, only the blocks after the first are packed
+
+
 def check_conversion(layout, name, seed, regular):
     rng = random.Random(f"{layout} {name} {seed}")
     torch.manual_seed(rng.getrandbits(32))
     matrix = extreme_matrix(rng, regular)
-    save_file({"0.weight": matrix}, "m.safetensors")
+    save_file({WEIGHT: matrix}, "m.safetensors")
     options = {"method": rng.choice(["rtn", "search", "search", "awq", "gptq"])}
     if layout == "native":
         options |= {"hadamard": rng.random() < 0.3, "rank": rng.choice([0, 0, 0, 2])}
     if options["method"] in ("awq", "gptq"):
-        model = torch.nn.Sequential(torch.nn.Linear(*matrix.shape[::-1], bias=False))
+        block = torch.nn.Sequential(OrderedDict(fc=torch.nn.Linear(*matrix.shape[::-1], bias=False)))
+        model = torch.nn.Sequential(OrderedDict(blocks=torch.nn.Sequential(torch.nn.Identity(), block)))
         options |= {"model": model, "calibration": [torch.randn(64, matrix.shape[1])]}
     elif not options.get("rank"):
         options["max_memory"] = rng.choice([None, "4MB" if regular else "1MB"])
@@ -156,11 +161,11 @@ def check_conversion(layout, name, seed, regular):
     except qconvert.QConvertError as error:
         assert not regular and re.search(EXPECTED_REFUSALS, str(error))
         return
-    decoded = qconvert.load_state_dict(report.path)["0.weight"]
+    decoded = qconvert.load_state_dict(report.path)[WEIGHT]
     assert (decoded.shape, decoded.dtype) == (matrix.shape, matrix.dtype)
     assert decoded.isfinite().all() and not decoded[len(matrix) // 2].any()
     if matrix.any():
-        exact = qconvert.load_state_dict(report.path, dtype=torch.float32)["0.weight"]
+        exact = qconvert.load_state_dict(report.path, dtype=torch.float32)[WEIGHT]
         assert report.error.relative == pytest.approx(relative_error(exact, matrix), rel=1e-3, abs=1e-6)
     warned = any("too coarse" in note for note in report.notes)
     assert qconvert.verify(report.path, "m.safetensors").ok != warned

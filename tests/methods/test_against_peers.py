@@ -111,5 +111,5 @@ def test_transformers_refuses_native_output(scheme, source_folder, monkeypatch):
     transformers = require("transformers")
     monkeypatch.delitem(require("transformers.quantizers.auto").AUTO_QUANTIZATION_CONFIG_MAPPING, "qconvert")
     output = qconvert.quantize(source_folder, scheme=scheme).path
-    with pytest.raises(RuntimeError, match="mismatch"):
+    with pytest.raises(OSError, match="import qconvert before you load"):
         transformers.AutoModelForCausalLM.from_pretrained(output)

@@ -80,8 +80,8 @@ def test_folding_alone_leaves_the_logits_unchanged(family, saving):
     folded = folded_only(report.path, weights)
     assert relative_error(logits(kind, config, folded), logits(kind, config, weights)) < 1e-5
 
-    unbalanced = {tensor.name.split(".")[-2] for tensor in report.quantized if "balance" not in tensor.scheme}
-    assert unbalanced == ({"fc2"} if family == "phi" else set())
+    unbalanced = {t.name.removesuffix(".weight").split(".")[-1] for t in report.quantized if "balance" not in t.scheme}
+    assert unbalanced == ({"fc2"} if family == "phi" else {"down_proj"} if saving else set())
     assert all(relative_error(folded[t.name], weights[t.name]) > 0.1 for t in report.quantized if "balance" in t.scheme)
     assert qconvert.verify(report.path, "source").ok
 
@@ -144,5 +144,6 @@ def test_a_skipped_tensor_is_not_rescaled(source_folder):
 
 def test_kept_fused_experts_are_in_the_config():
     saved_model("qwen3_moe", save_original_format=False)
-    config = open_checkpoint(qconvert.quantize("source", layout="awq").path).config["quantization_config"]
+    output = qconvert.quantize("source", layout="awq", runtime="transformers").path
+    config = open_checkpoint(output).config["quantization_config"]
     assert {"model.layers.0.mlp.experts", "model.layers.0.mlp.gate"} <= set(config["modules_to_not_convert"])

@@ -34,7 +34,9 @@ tensor name. They were only read from the runtimes' source for that family.
 {rows}
 
 "All" means the {count} serving schemes below, which are all but `native` and `bnb`. For transformers, only the three that are
-named were tested by family. [Layouts](layouts.md#compatibility) has the other formats that it loads.
+named were tested by family. [Layouts](layouts.md#compatibility) has the other formats that it loads. In transformers,
+`bnb` leaves all experts unquantized, and `int4-sym` those that are stored as 3-D stacks. vLLM ran Gemma 4 only in a
+[simplified form](../benchmarks.md#agreement-with-vllm).
 
 | Name | Flags |
 |---|---|
