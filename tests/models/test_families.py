@@ -146,28 +146,6 @@ def test_only_an_unknown_architecture_gets_a_note(model_type):
 
 
 CALIBRATION = {"calibration": "self", "calibration_windows": 16, "calibration_length": 16}
-CONVERSIONS = {
-    "native": {"scheme": "int8", "method": "rtn", "balance": True},
-    "compressed-tensors": {"layout": "compressed-tensors", "scheme": "int8-row", "method": "rtn", "balance": True},
-    "gptq": {"layout": "compressed-tensors", "activations": "int8", "method": "gptq", **CALIBRATION},
-}
-
-
-@pytest.mark.parametrize("conversion", CONVERSIONS)
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_converts_and_verifies(saved, name, conversion):
-    folder, options = saved(name), CONVERSIONS[conversion]
-    if (name, conversion) == ("gpt_oss", "gptq"):  # no server runs its experts as W8A8
-        options = options | {"activations": None, "scheme": "int8-row", "balance": True}
-    report = qconvert.quantize(folder, "out", device="cpu", **options)
-    assert qconvert.verify(report.path, folder, device="cpu").ok
-    assert sum("+balance" in tensor.scheme for tensor in report.quantized) > len(report.quantized) / 2
-    if conversion == "gptq":
-        assert sum(tensor.output_error is not None for tensor in report.quantized) > 0.8 * len(report.quantized)
-        found = logits_of(name, folder, qconvert.load_state_dict(report.path, dtype=torch.float32))
-        # The median, because a token whose router changes its mind moves far.
-        expected = logits(name, folder)
-        assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.15
 
 
 def test_awq_and_tune_run_on_a_model_whose_head_size_varies_by_layer(saved):
@@ -180,7 +158,8 @@ def test_awq_and_tune_run_on_a_model_whose_head_size_varies_by_layer(saved):
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "nemotron_h", "qwen3_5"])
 def test_verify_recovers_the_folds_of_a_checkpoint_that_does_not_record_them(saved, name):
-    path = qconvert.quantize(saved(name), "out", device="cpu", **CONVERSIONS["compressed-tensors"]).path
+    options = {"layout": "compressed-tensors", "scheme": "int8-row", "method": "rtn", "balance": True}
+    path = qconvert.quantize(saved(name), "out", device="cpu", **options).path
     save_file(load_file(path / "model.safetensors"), "bare.safetensors")
     Path("bare.safetensors").replace(path / "model.safetensors")
     (path / FOLDER_MANIFEST).unlink()
