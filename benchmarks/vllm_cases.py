@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tests.runtimes.cases import SCHEMES as SERVING_SCHEMES
 from tests.support.families import FAMILIES
 
 FLOAT = "float"
@@ -9,19 +10,7 @@ FLOAT = "float"
 OWN_MODEL = "model"
 """Takes the place of a family for the folder given as --model."""
 
-_CT = {"layout": "compressed-tensors"}
-SCHEMES: dict[str, dict[str, Any]] = {
-    "default": {},
-    "int4-sym": _CT | {"scheme": "int4-sym"},
-    "int8-row": _CT | {"scheme": "int8-row"},
-    "w8a8": _CT | {"scheme": "int8-row", "activations": "int8"},
-    "fp8": _CT | {"scheme": "fp8", "activations": "fp8"},
-    "fp8-block": _CT | {"scheme": "fp8-block", "activations": "fp8"},
-    "nvfp4": _CT | {"scheme": "nvfp4"},
-    "mxfp4": _CT | {"scheme": "mxfp4"},
-    "awq": {"layout": "awq"},
-    "gptq": {"layout": "gptq"},
-}
+SCHEMES: dict[str, dict[str, Any]] = {"default": {}, **SERVING_SCHEMES}
 """Keywords of `qconvert.quantize`, besides `runtime="vllm"`."""
 
 FLOAT_LIMIT = 0.06

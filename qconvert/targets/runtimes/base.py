@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -137,22 +137,22 @@ class Deployment:
         refusals = self.refusals(entries)
         if fatal := next((refusal for refusal in refusals.values() if refusal.fatal), None):
             raise QConvertError(fatal.reason)
-        notes = (note for runtime in self._loading(entries) for note in runtime.notes(entries, self))
+        notes = (note for runtime in self._loading(refusals) for note in runtime.notes(entries, self))
         return [*(f"WARNING: {refusal.reason}" for refusal in refusals.values()), *notes]
 
     def load_commands(self, path: str, entries: Entries) -> list[str]:
         """The lines that load the output at `path`, for each runtime that can, or else for qconvert's loader."""
-        lines = [line for runtime in self._loading(entries) for line in runtime.load_commands(path, entries, self)]
+        loading = self._loading(self.refusals(entries))
+        lines = [line for runtime in loading for line in runtime.load_commands(path, entries, self)]
         return lines or self.qconvert_commands(path)
 
     def qconvert_commands(self, path: str) -> list[str]:
         named = self.has_config and self.model.config.keys() & {"model_type", "_class_name"}
-        return [f"qconvert.from_pretrained({path!r})"] * (bool(named) and not has_unloadable_experts(self.model)) + [
-            f"qconvert.load_into(model, {path!r})"
-        ]
+        builds_model = bool(named) and not has_unloadable_experts(self.model)
+        return [f"qconvert.from_pretrained({path!r})"] * builds_model + [f"qconvert.load_into(model, {path!r})"]
 
-    def _loading(self, entries: Entries) -> list[Runtime]:
-        return [r for r in self.runtimes if not r.check_source(self) and not r.check_model(entries, self)]
+    def _loading(self, refused: Container[Runtime]) -> list[Runtime]:
+        return [runtime for runtime in self.runtimes if runtime not in refused and not runtime.check_source(self)]
 
 
 def max_rank(entries: Entries) -> int:
