@@ -11,6 +11,9 @@ from msgspec import Struct
 
 from qconvert.fields import Json
 
+_IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""The table of llama.cpp's IQ4 types, which is the only one without a zero."""
+
 
 def _float32(value: float) -> float:
     return float(struct.unpack("f", struct.pack("f", value))[0])
@@ -99,7 +102,7 @@ class TableGrid:
         if not all(type(v) in (int, float) and (v == 0 or 1e-9 <= abs(v) <= 1e6) for v in self.table):
             raise ValueError("a table's values are numbers: zero, or between 1e-9 and 1e6 in magnitude")
         object.__setattr__(self, "table", tuple(map(_float32, self.table)))
-        if 0 not in self.table or not min(self.table) < 0 < max(self.table):
+        if self.table != _IQ4_VALUES and (0 not in self.table or not min(self.table) < 0 < max(self.table)):
             raise ValueError("a table needs zero, a negative value and a positive value")
         # The rounding kernel distinguishes adjacent values by a float's leading bits.
         if any(b - a < 0.002 * max(abs(a), abs(b)) for a, b in pairwise(sorted(set(self.table)))):
@@ -182,6 +185,7 @@ NF4 = TableGrid((
 FP4 = TableGrid(tuple(sign * v / 12 for sign in (1.0, -1.0) for v in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 DYNAMIC = TableGrid(_dynamic_values())
 UNSIGNED_DYNAMIC = _dynamic_values(signed=False)  # only for optimizer states
+IQ4 = TableGrid(_IQ4_VALUES)
 INT8 = IntGrid(8, signed=True)
 E2M1 = FloatGrid(2, 1)
 E4M3 = FloatGrid(4, 3, reserved=1)

@@ -36,6 +36,7 @@ class Scheme:
     """A quantization format: `weight = (grid[codes] - grid[zero]) * scale`, with one scale and zero point per block.
 
     `scale` is a key of SCALE_BITS, or the Scheme with which the scales are themselves quantized (double quantization).
+    With `offset`, which is stored in one of the same ways, it is `weight = grid[codes] * scale + offset` instead.
     """
 
     grid: Grid
@@ -43,22 +44,29 @@ class Scheme:
     scale: str | Scheme
     zero: bool = False
     name: str = dataclasses.field(default="", compare=False)
+    offset: str | Scheme | None = None
 
     def __post_init__(self) -> None:
         if len(self.block) != 2 or not all(side == WHOLE or 0 < side < 2**31 for side in self.block):
             raise ValueError("a block has two dimensions, each a positive number or -1")
-        if self.zero == self.grid.signed:
-            raise ValueError("an unsigned grid needs a zero point, and a signed grid cannot have one")
-        if isinstance(self.scale, Scheme):
-            if self.scale.zero or isinstance(self.scale.scale, Scheme):
-                raise ValueError("the scheme of the scales cannot have a zero point or quantized scales")
-        elif self.scale not in SCALE_BITS:
-            raise ValueError(f"scales are stored as one of {', '.join(SCALE_BITS)}")
+        if self.grid.signed + self.zero + bool(self.offset) > 1:
+            raise ValueError("only an unsigned grid can have a zero point or an offset, and it cannot have both")
+        for storage in (self.scale, self.offset or self.scale):
+            if isinstance(storage, Scheme):
+                if storage.zero or storage.offset or isinstance(storage.scale, Scheme):
+                    raise ValueError("the scheme of the scales cannot have a zero point or quantized scales")
+            elif storage not in SCALE_BITS:
+                raise ValueError(f"scales are stored as one of {', '.join(SCALE_BITS)}")
 
     @property
     def grouped(self) -> bool:
         """Whether this is group-wise quantization: a block is a fixed number of consecutive weights in a row."""
         return self.block[0] == 1 and self.block[1] != WHOLE
+
+    @property
+    def super_block(self) -> int:
+        """The number of weights in a row that share the scale of their groups' scales, or 0 if there is none."""
+        return self.block[1] * self.scale.block[1] if isinstance(self.scale, Scheme) and self.scale.grouped else 0
 
     def block_for(self, shape: Shape2) -> Shape2:
         """The block's actual size in a matrix of this shape."""
@@ -72,16 +80,18 @@ class Scheme:
 
     def stored_bytes(self, shape: Shape2) -> int:
         rows, columns = blocks = self.scale_shape(shape)
-        if isinstance(self.scale, Scheme):
-            scales = self.scale.stored_bytes(blocks)
-        else:
-            scales = rows * columns * SCALE_BITS[self.scale] // 8
+        scales = sum(
+            storage.stored_bytes(blocks) if isinstance(storage, Scheme) else rows * columns * SCALE_BITS[storage] // 8
+            for storage in (self.scale, self.offset)
+            if storage
+        )
         zeros = rows * packed_width(columns, self.grid.bits) if self.zero else 0
         return shape[0] * packed_width(shape[1], self.grid.bits) + scales + zeros
 
     def to_json(self) -> Json:
-        scale = self.scale.to_json() if isinstance(self.scale, Scheme) else self.scale
-        return {"grid": self.grid.to_json(), "block": list(self.block), "scale": scale, "zero": self.zero}
+        scale, offset = (each.to_json() if isinstance(each, Scheme) else each for each in (self.scale, self.offset))
+        document = {"grid": self.grid.to_json(), "block": list(self.block), "scale": scale, "zero": self.zero}
+        return document | ({"offset": offset} if offset else {})
 
     @classmethod
     def from_json(cls, document: Json, name: str = "") -> Scheme:
@@ -93,10 +103,12 @@ class _SchemeJson(Struct, forbid_unknown_fields=True):
     block: Shape2
     scale: str | _SchemeJson
     zero: bool
+    offset: str | _SchemeJson | None = None
 
     def build(self, name: str = "") -> Scheme:
         scale = self.scale if isinstance(self.scale, str) else self.scale.build()
-        return Scheme(self.grid.build(), self.block, scale, self.zero, name)
+        offset = self.offset.build() if isinstance(self.offset, _SchemeJson) else self.offset
+        return Scheme(self.grid.build(), self.block, scale, self.zero, name, offset)
 
 
 @dataclass(frozen=True)

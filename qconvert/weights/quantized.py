@@ -24,7 +24,8 @@ class QuantizedWeight:
         core = (grid[codes] - grid[zero]) * scale
         y    = (x @ T) @ (core + up @ down).T
 
-    T is `transform`. `up` [out, rank] and `down` [rank, in] are the optional low-rank correction.
+    T is `transform`. `up` [out, rank] and `down` [rank, in] are the optional low-rank correction. If the scheme has an
+    offset, the core is `grid[codes] * scale + offset`.
     """
 
     scheme: Scheme
@@ -35,6 +36,7 @@ class QuantizedWeight:
     transform: InputTransform = _IDENTITY
     up: Tensor | None = None
     down: Tensor | None = None
+    offset: Tensor | QuantizedWeight | None = None
 
     def scales(self, kernels: Kernels) -> Tensor:
         """Each block's scale, in float32."""
@@ -44,15 +46,23 @@ class QuantizedWeight:
             return self.scale.view(torch.float8_e8m0fnu).float()
         return self.scale.float()
 
+    def offsets(self, kernels: Kernels) -> Tensor | None:
+        """Each block's offset, in float32."""
+        if isinstance(self.offset, QuantizedWeight):
+            return self.offset.decode(kernels)
+        return None if self.offset is None else self.offset.float()
+
     def decode(self, kernels: Kernels, dtype: torch.dtype = torch.float32) -> Tensor:
         """The dequantized matrix [out, in]. It is computed in float32 and clamped to the range of `dtype`."""
         zero = self.zero
         if zero is not None:
             zero = kernels.unpack(zero, self.scheme.scale_shape(self.shape)[1], self.scheme.grid.bits)
-        core_only = self.up is None and not self.transform
+        core_only = self.up is None and self.offset is None and not self.transform
         matrix = kernels.dequantize(
             self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if core_only else torch.float32
         )
+        if (offsets := self.offsets(kernels)) is not None:
+            matrix.view(*offsets.shape, -1).add_(offsets[..., None])
         return matrix if core_only else saturating_cast(self.apply_corrections(matrix), dtype)
 
     def apply_corrections(self, matrix: Tensor) -> Tensor:
