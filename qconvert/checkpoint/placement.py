@@ -1,4 +1,4 @@
-"""Where a source tensor's values go in a layout that renames, reorders, splits or stacks tensors, as GGUF and MLX do."""
+"""Where a source tensor is stored in a layout that renames, reorders, splits or stacks tensors, as GGUF and MLX do."""
 
 import math
 from dataclasses import dataclass
