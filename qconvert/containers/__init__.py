@@ -1,1 +1,1 @@
-"""Tensor file formats: safetensors and `torch.save`. Only `torch_save` imports torch."""
+"""Tensor file formats: safetensors, GGUF and `torch.save`. Only `torch_save` imports torch."""

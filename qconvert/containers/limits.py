@@ -9,6 +9,10 @@ MAX_TEXT_BYTES = 1_000_000_000
 MAX_TENSORS = 1_000_000
 MAX_AXES = 32
 MAX_NESTING = 64
+MAX_GGUF_ENTRIES = 100_000
+"""For a GGUF file's tensors, and for its keys. GGUF stacks experts, so the largest models have a few thousand."""
+MAX_GGUF_VALUES = 5_000_000
+"""For all the arrays in a GGUF header. A vocabulary of 260,000 tokens with its merges has about 1,300,000."""
 
 TOO_MANY_TENSORS = f"it has more than {MAX_TENSORS:,} tensors, which is the limit"
 TOO_DEEP = f"it is nested more than {MAX_NESTING} deep, which is the limit"
