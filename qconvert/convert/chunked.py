@@ -35,7 +35,7 @@ def quantize_chunks(
     if spans_rows or (options.outer is None and isinstance(scheme.scale, Scheme) and scheme.scale.block[0] == WHOLE):
         matrices = ((rows, transform.apply(folded(rows, chunk))) for rows, chunk in with_row_slices(chunks))
         sample, extremes = _sample(matrices, chunks, kernels)
-        fitted = METHODS[method].quantize(sample, qspec, kernels, options)
+        fitted = METHODS[method].quantize(sample, qspec, kernels, replace(options, stats=()))
         del sample
         if spans_rows:
             shared, ranges = replace(fitted, transform=transform), extremes

@@ -24,7 +24,7 @@ from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.repacking import REPACK
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.targets import Target
-from qconvert.weights.measure import Measurement, error_between, row_stats, summarize_rows
+from qconvert.weights.measure import Measurement, RowStats, error_between, row_stats, summarize_rows
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
 from qconvert.weights.views import FoldScales
 
@@ -99,12 +99,21 @@ class TensorConverter:
             return self.parts(weight, entry, kernels), source_checksum, found.error
 
     def _chunked(self, chunks: Chunks, kernels: Kernels) -> TensorResult:
-        job, entry, staging = chunks.job, chunks.job.entry, self.staging
-        fold = self.fold(job)
+        job = chunks.job
+        weights = quantize_chunks(chunks, self.fold(job), kernels, self.method_options(job))
+        result, found = self.write_chunks(job, weights, kernels)
+        self.require_correct(found, chunks, job)
+        return result
+
+    def write_chunks(
+        self, job: TensorJob, weights: Iterable[tuple[QuantizedWeight, RowStats]], kernels: Kernels
+    ) -> tuple[TensorResult, Measurement]:
+        """Write a matrix from its quantized chunks of rows. The caller must check the measurement."""
+        entry, staging = job.entry, self.staging
         constants = self.target.codec_for(entry).constants(entry, job.qspec)
         joiners = {key: ChunkJoiner(target) for key, target in job.outputs.items() if key not in constants}
         stats, first_row = [], 0
-        for weight, measured in quantize_chunks(chunks, fold, kernels, self.method_options(job)):
+        for weight, measured in weights:
             stats.append(measured)
             parts = self.parts(weight, entry, kernels, first_row)
             first_row += weight.shape[0]
@@ -114,13 +123,12 @@ class TensorConverter:
                 with staging.writing(target.file, target.offset) as sink:
                     self.device.store(part, joiners[key].place(part, sink))
         found = summarize_rows(stats, job.qspec.scheme, entry.rounding)
-        self.require_correct(found, chunks, job)
         for key, constant in constants.items():
             with staging.writing(job.outputs[key].file, job.outputs[key].offset) as sink:
                 sink(0, memoryview(constant.data))
         # Chunks are not read or written in byte order, so the checksums need a second read.
         checksums = {key: stream(staging.location(target)) for key, target in job.outputs.items()}
-        return job.finished(stream(job.source), checksums, found.error)
+        return job.finished(stream(job.source), checksums, found.error), found
 
     def _repacked(self, job: TensorJob) -> tuple[dict[str, Tensor], str, ErrorMetrics]:
         assert isinstance(job.source, QuantizedTensor) and job.entry.qspec is not None
