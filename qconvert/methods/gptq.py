@@ -15,6 +15,7 @@ from qconvert.kernels.quantize import Kernels, reference
 from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS
 from qconvert.methods.activation_stats import ActivationStats
 from qconvert.methods.options import MethodOptions
+from qconvert.methods.quantizers.affine import without_offsets
 from qconvert.methods.rounding import search
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.quantized import QuantizedWeight
@@ -42,10 +43,10 @@ class Decomposition:
     roots: Tensor
 
     @classmethod
-    def of(cls, inputs: ActivationStats, damping: float) -> Decomposition:
+    def of(cls, inputs: ActivationStats, damping_term: Tensor) -> Decomposition:
         ascending = inputs.hessian.diagonal().argsort(stable=True)
         hessian = inputs.hessian[ascending[:, None], ascending]
-        hessian.diagonal().add_(inputs.damping_term(damping))
+        hessian.diagonal().add_(damping_term)
         lower = cholesky(hessian)
         del hessian
         upper = lower.flip(0, 1).contiguous()
@@ -63,7 +64,7 @@ class Decomposition:
 
 def gptq(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOptions) -> QuantizedWeight:
     """Correct `matrix` for drift in place, search for scales, and choose the codes with error feedback."""
-    parts = [(stats.rows, Decomposition.of(stats, options.damping)) for stats in options.stats]
+    parts = [(stats.rows, Decomposition.of(stats, options.damping_term(stats))) for stats in options.stats]
     for stats, (rows, decomposition) in zip(options.stats, parts, strict=True):
         if options.drift and stats.drift is not None:
             nonzero = matrix[rows].any(dim=1, keepdim=True)
@@ -84,6 +85,7 @@ def round_with_feedback(
     scales, offsets = weight.scales(kernels), None
     if weight.zero is not None:
         offsets = reference.value_of(kernels.unpack(weight.zero, scales.shape[1], grid.bits), grid)
+    target = without_offsets(target, weight.offsets(kernels), scheme)
     packed = weight.codes.clone()
     for subset, decomposition in parts:
         order, upper = decomposition.order, decomposition.upper

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from qconvert.methods.activation_stats import ActivationStats
@@ -22,6 +23,23 @@ class MethodOptions:
     """Added to the Hessian's diagonal, as a fraction of its mean."""
     optional_low_rank: bool = False
     """Whether the weight must be accurate without its low-rank factors, since a runtime may not load the adapter."""
+    importance: Tensor | None = None
+    """The mean squared input of each column of the matrix that the method gets, from an importance matrix.
+
+    It is [in], or [experts, in] if the rows are split evenly among experts. Rows that have `stats` ignore it.
+    """
+    embedding: bool = False
+    """Whether the matrix is an output head or a tied embedding. Its damping is the median of the Hessian's diagonal."""
+
+    def damping_term(self, stats: ActivationStats) -> Tensor:
+        """The value to add to the diagonal of `stats.hessian`."""
+        if not self.embedding:
+            return stats.damping_term(self.damping)
+        # A few huge hidden channels dominate the mean, so it only counts once calibration has raised the damping.
+        diagonal = stats.hessian.diagonal()
+        median = diagonal.sort().values[len(diagonal) // 2]
+        raised = diagonal.mean() * max(self.damping - MethodOptions.damping, 0)
+        return torch.where(median > 0, median + raised, stats.damping_term(self.damping))
 
 
 DEFAULT_OPTIONS = MethodOptions()

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from qconvert.fields import Json
-from qconvert.schemes.grids import levels
+from qconvert.schemes.grids import IntGrid, levels
 from qconvert.schemes.scheme import Scheme
 
 CALIBRATED = "calibrated"
@@ -100,6 +100,14 @@ def error_limit_for_bits(bits: int) -> float:
     return max(0.25, 1.5 / bits)
 
 
+def has_integer_scales(scheme: Scheme) -> bool:
+    """Whether the scales, and any offsets, are small integers times a unit for each super-block, as in K-quants."""
+    nested = scheme.scale
+    if not (isinstance(nested, Scheme) and isinstance(nested.grid, IntGrid) and scheme.grouped and nested.grouped):
+        return False
+    return nested.scale == "F16" and (nested.grid.signed if scheme.grid.signed else scheme.offset == nested)
+
+
 def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
     """An upper bound on the relative error of correct rounding.
 
@@ -109,9 +117,9 @@ def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
     bound = min(math.hypot(fixed * scale_norm, proportional) for fixed, proportional in _error_envelopes(scheme))
     if scheme.scale == "E8M0":  # a power-of-two scale is up to 1.5 times too large, or clips the largest values
         bound = 1.5 * bound + 1 - scheme.grid.max_value / 2 ** (math.floor(math.log2(scheme.grid.max_value)) + 1)
-    elif isinstance(scheme.scale, Scheme):
+    elif isinstance(scheme.scale, Scheme) and not has_integer_scales(scheme):
         bound += 0.03
-    elif scheme.scale != "F32":
+    elif {scheme.scale, scheme.offset} - {"F32", None}:
         bound += 2**-8
     return bound * (1 if rounding == "nearest" else 2) + 1e-6
 
@@ -121,7 +129,7 @@ def _error_envelopes(scheme: Scheme) -> list[tuple[float, float]]:
     """Pairs (a, b) such that rounding any v to the grid moves it by at most hypot(a, b * v)."""
     values, top = levels(scheme.grid), scheme.grid.max_value
     gaps = [((high - low) / 2, abs(high + low) / 2) for low, high in pairwise(values)]
-    if scheme.zero:  # weights may fall anywhere on the grid
+    if scheme.zero or scheme.offset:  # weights may fall anywhere on the grid
         return [(max(half for half, _ in gaps), 0.0)]
     gaps += [(top - values[-1], top), (top + values[0], top)]
     return [

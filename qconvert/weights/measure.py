@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
-from qconvert.kernels.quantize.blocks import to_blocks
+from qconvert.kernels.quantize.blocks import broadcast_blocks, shape_of, to_blocks
 from qconvert.schemes.error_bounds import (
     HISTOGRAM_BINS,
     HISTOGRAM_REACH,
     ErrorMetrics,
     Histogram,
     error_limit,
+    has_integer_scales,
     rounding_bound,
 )
 from qconvert.schemes.scheme import Scheme
@@ -131,7 +132,9 @@ def _squared_scale_sums(
     scheme, (rows, columns) = weight.scheme, weight.shape
     matrix = source if fold.rows is None and fold.columns is None else fold.apply(source)
     low, high = ranges or kernels.ranges(to_blocks(weight.transform.apply(matrix), scheme))
-    span = high.double() - low if scheme.zero else torch.maximum(high, -low).double()
+    span = high.double() - low if scheme.zero or scheme.offset else torch.maximum(high, -low).double()
+    if has_integer_scales(scheme):
+        span = _spans_in_super_blocks(span.view(-1, scheme.scale_shape(weight.shape)[1]), scheme)
 
     gains = weight.transform.error_gains(span.new_ones(columns) if fold.columns is None else fold.columns.double())
     height, width = scheme.block_for(weight.shape)
@@ -140,3 +143,15 @@ def _squared_scale_sums(
     sums = (span * span).view(-1, len(block_gains)).mul_(block_gains.sum(dim=1)).sum(dim=1).cpu().numpy()
     scale_sums = np.repeat(sums / (scheme.grid.max_value * scheme.grid.max_value), height)[:rows]
     return scale_sums if fold.rows is None else scale_sums / fold.rows.double().cpu().numpy() ** 2
+
+
+def _spans_in_super_blocks(span: Tensor, scheme: Scheme) -> Tensor:
+    """Widen each group's span [rows, groups] to cover the rounding of its scale and offset.
+
+    Both are multiples of a unit that the widest group of the super-block sets. Half a unit in the scale moves the end
+    of the grid by `max_value / 2` units, and rounding the offset can move it as far again.
+    """
+    assert isinstance(scheme.scale, Scheme)
+    widest = to_blocks(span, scheme.scale).amax(dim=1).view(len(span), -1)
+    unit = broadcast_blocks(widest, scheme.scale, shape_of(span)) / scheme.scale.grid.max_value
+    return torch.maximum(span + unit / 2, unit * scheme.grid.max_value * (2 if scheme.offset else 1))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qconvert.containers.dtypes import TORCH_NAMES
 from qconvert.kernels.quantize import Kernels
+from qconvert.kernels.quantize.blocks import add_blocks
 from qconvert.kernels.quantize.reference import largest_finite
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.weights.transform import InputTransform
@@ -62,7 +63,7 @@ class QuantizedWeight:
             self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if core_only else torch.float32
         )
         if (offsets := self.offsets(kernels)) is not None:
-            matrix.view(*offsets.shape, -1).add_(offsets[..., None])
+            add_blocks(matrix, offsets, self.scheme)
         return matrix if core_only else saturating_cast(self.apply_corrections(matrix), dtype)
 
     def apply_corrections(self, matrix: Tensor) -> Tensor:

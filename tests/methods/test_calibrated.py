@@ -33,7 +33,7 @@ def error_on(weight, matrix, x):
 def test_error_feedback_matches_the_gptq_paper():
     matrix, inputs = torch.randn(24, 200), inputs_of(activations(4000, 200), 24)
     plain = round_to_nearest(matrix, parse_scheme("int4-sym:row"), reference)
-    decomposition = Decomposition.of(inputs, 0.01)
+    decomposition = Decomposition.of(inputs, inputs.damping_term(0.01))
     codes = round_with_feedback(matrix, plain, [(slice(0, 24), decomposition)], reference)
 
     order, scale = decomposition.order, plain.scales(reference).double()
@@ -54,7 +54,8 @@ def test_error_feedback_matches_the_gptq_paper():
 def test_the_triton_gptq_kernel_matches_the_reference(scheme, triton_kernels, device):
     matrix, x = torch.randn(11, 150, device=device), activations(600, 150).to(device)
     plain = round_to_nearest(matrix, parse_scheme(scheme), reference)
-    parts = [(slice(2, 11), Decomposition.of(inputs_of(x, 9), 0.01))]
+    inputs = inputs_of(x, 9)
+    parts = [(slice(2, 11), Decomposition.of(inputs, inputs.damping_term(0.01)))]
     ours, expected = (round_with_feedback(matrix, plain, parts, kernels) for kernels in (triton_kernels, reference))
     assert torch.equal(ours[:2], plain.codes[:2])
     assert (expected != plain.codes).float().mean() > 0.1

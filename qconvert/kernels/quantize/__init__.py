@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.quantize import reference
-from qconvert.kernels.quantize.blocks import ScaleCandidates
+from qconvert.kernels.quantize.blocks import ErrorWeights, Multiples, ScaleCandidates
 from qconvert.schemes.grids import Grid
 from qconvert.schemes.scheme import Scheme
 
@@ -45,6 +45,26 @@ class Kernels(Protocol):
 
     def search(self, blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
         """For each row of `blocks`, the lowest-error candidate's scale, rounded for storage, and its zero point."""
+
+    def fit_affine(
+        self, blocks: Tensor, top: float, starts: Tensor, refits: int, nonpositive: bool, weights: ErrorWeights
+    ) -> tuple[Tensor, Tensor]:
+        """For each row of `blocks`, a float32 scale and offset for the integer codes from 0 to `top`.
+
+        `starts` [starts, 2] holds scales and offsets, in units of the min-max scale and from the block's minimum. Each
+        one gives codes, to which a scale and an offset are fitted by least squares. The best fit so far is then the
+        start, `refits` more times. With `nonpositive`, the minimum and the offset are at most zero.
+        """
+
+    def choose_multiples(
+        self, blocks: Tensor, grid: Grid, scale: Multiples, offset: Multiples | None, moves: Tensor,
+        weights: ErrorWeights,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        """For each row of `blocks`, the unpacked codes of the integer scale and offset that round it best.
+
+        Each of `moves` [moves, 2] is added to the nearest integers. The offset's nearest integer is the one that keeps
+        the middle of the grid in place, given the moved scale. Of equally good moves, the first wins.
+        """
 
     def gptq_block(
         self, original: Tensor, current: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import Scheme, Shape2
 
 GPTQ_BLOCK_COLUMNS = 128
@@ -36,6 +37,16 @@ def broadcast_blocks(per_block: Tensor, scheme: Scheme, shape: Shape2, rows: sli
     return per_block[picked, :, None].expand(-1, -1, width).reshape(stop - start, -1)[:, : shape[1]]
 
 
+def add_blocks(matrix: Tensor, per_block: Tensor, scheme: Scheme) -> Tensor:
+    """Add each block's value to its elements, in place."""
+    shape = shape_of(matrix)
+    height, width = scheme.block_for(shape)
+    if height > 1 or shape[1] % width:
+        return matrix.add_(broadcast_blocks(per_block, scheme, shape))
+    matrix.view(shape[0], -1, width).add_(per_block[..., None])
+    return matrix
+
+
 @dataclass(frozen=True)
 class ScaleCandidates:
     """The inputs of a scale search. Except for `candidates` and `importance`, tensors have one value per block."""
@@ -52,3 +63,21 @@ class ScaleCandidates:
     """With double quantization, the second-level scale that applies to the block's scale."""
     importance: Tensor | None = None
     """[blocks, block size]: a multiplier for each weight's squared error."""
+
+
+@dataclass(frozen=True)
+class ErrorWeights:
+    """How much the squared error of each weight x counts: `importance * (1 + emphasis * (x / block absmax) ** 2)`."""
+
+    emphasis: float = 0.0
+    importance: Tensor | None = None
+    """Positive float32 [blocks, block size], or None for ones."""
+
+
+@dataclass(frozen=True)
+class Multiples:
+    """A float32 value for each block, which must be stored as an integer of `grid` times the block's `unit`."""
+
+    ideal: Tensor
+    unit: Tensor
+    grid: IntGrid

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qconvert.kernels.quantize.blocks import ScaleCandidates, broadcast_blocks, shape_of, to_blocks
+from qconvert.kernels.quantize.blocks import (
+    ErrorWeights,
+    Multiples,
+    ScaleCandidates,
+    broadcast_blocks,
+    shape_of,
+    to_blocks,
+)
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
 from qconvert.schemes.scheme import Scheme, packed_width
@@ -17,6 +24,8 @@ SMALLEST_SCALE = 2.0**-126
 """Below this a scale has no finite inverse, and its block is stored as zeros."""
 MIN_ABSMAX, MIN_MEAN_SQ = 1e-30, 1e-12
 """Lower bounds that keep all-zero rows finite: on a row's absmax, and on its mean square after dividing by that."""
+MIN_DETERMINANT = 1e-5
+"""Below this fraction of its first term, the determinant of a least-squares fit is mostly rounding error."""
 MANTISSA_BITS = {"F32": 23, "F16": 10, "BF16": 7, "E8M0": 0}
 
 
@@ -213,6 +222,80 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
         if scheme.zero:
             zero[chunk] = zeros.gather(0, best)[0]
     return scale, zero if scheme.zero else None
+
+
+def _error_weights(x: Tensor, weights: ErrorWeights, chunk: slice) -> tuple[Tensor, Tensor]:
+    """The weight of each element's squared error, and the inverse of each block's absmax."""
+    inv_absmax = safe_reciprocal(x.abs().amax(dim=1))
+    result = (x * inv_absmax[:, None]).square_().mul_(weights.emphasis).add_(1)
+    return result if weights.importance is None else result.mul_(weights.importance[chunk]), inv_absmax
+
+
+def fit_affine(
+    blocks: Tensor, top: float, starts: Tensor, refits: int, nonpositive: bool, weights: ErrorWeights
+) -> tuple[Tensor, Tensor]:
+    scales, offsets = blocks.new_empty(2, len(blocks), dtype=torch.float32)
+    for chunk in _row_chunks(*shape_of(blocks), blocks.device):
+        x = blocks[chunk].float()
+        w, _ = _error_weights(x, weights, chunk)
+        low = x.amin(dim=1).clamp_(max=0 if nonpositive else math.inf)
+        step = _divide(x.amax(dim=1) - low, top)
+        # Work in units of the min-max scale, from the block's minimum, so that x runs from 0 to `top`.
+        x, sum_w = (x - low[:, None]).mul_(safe_reciprocal(step)[:, None]), w.sum(1)
+        ceiling = -low * safe_reciprocal(step) if nonpositive else torch.full_like(low, math.inf)
+
+        best_loss, scale, offset = torch.full_like(low, math.inf), torch.ones_like(low), torch.zeros_like(low)
+        for i in range(len(starts) + refits):
+            trial_scale, trial_offset = starts[i] if i < len(starts) else (scale, offset)
+            q = (x - trial_offset[..., None]).mul_(safe_reciprocal(trial_scale)[..., None]).clamp_(0, top).round_()
+            # Fit `a + b * q` to the residual. Sums of x itself would lose the error to cancellation at 8 bits.
+            r = x - q
+            wq, wr = w * q, w * r
+            sum_q, sum_r = wq.sum(1), wr.sum(1)
+            sum_qq, sum_rq, sum_rr = wq.mul_(q).sum(1), q.mul_(wr).sum(1), r.mul_(wr).sum(1)
+            determinant = sum_w * sum_qq - sum_q * sum_q
+            solvable = determinant > MIN_DETERMINANT * sum_w * sum_qq
+            a = torch.where(solvable, (sum_qq * sum_r - sum_q * sum_rq) / determinant, 0.0).minimum(ceiling)
+            rest = sum_rq - a * sum_q
+            b = rest / sum_qq.clamp(min=SMALLEST_SCALE)
+            loss = sum_rr + a * (a * sum_w - 2 * sum_r) - b * rest
+            better = loss < best_loss
+            best_loss, scale, offset = (
+                loss.where(better, best_loss),
+                (1 + b).where(better, scale),
+                a.where(better, offset),
+            )
+        scales[chunk], offsets[chunk] = scale * step, offset * step + low
+    return scales, offsets
+
+
+def choose_multiples(
+    blocks: Tensor, grid: Grid, scale: Multiples, offset: Multiples | None, moves: Tensor, weights: ErrorWeights
+) -> tuple[Tensor, Tensor | None]:
+    def moved(of: Multiples, ideal: Tensor, chunk: slice, by: Tensor) -> Tensor:
+        lowest, top = of.grid.lowest, of.grid.max_value
+        return ((ideal * safe_reciprocal(of.unit[chunk])).clamp_(lowest, top).round_() + by).clamp_(lowest, top)
+
+    scale_codes, offset_codes = blocks.new_empty(2, len(blocks), dtype=torch.uint8)
+    for chunk in _row_chunks(*shape_of(blocks), blocks.device):
+        x = blocks[chunk].float()
+        w, inv_absmax = _error_weights(x, weights, chunk)
+        integers = moved(scale, scale.ideal[chunk], chunk, moves[:, :1])  # [moves, blocks]
+        scales = integers * scale.unit[chunk]
+        if offset is not None:
+            centered = offset.ideal[chunk] + (scale.ideal[chunk] - scales) * (grid.max_value / 2)
+            offset_integers = moved(offset, centered, chunk, moves[:, 1:])
+            offsets = offset_integers * offset.unit[chunk]
+        losses, inverses = torch.empty_like(scales), safe_reciprocal(scales)
+        for i in range(len(moves)):
+            shifted = x if offset is None else x - offsets[i, :, None]
+            error = _approx_nearest(shifted * inverses[i, :, None], grid).mul_(scales[i, :, None]).sub_(shifted)
+            losses[i] = error.mul_(inv_absmax[:, None]).square_().mul_(w).sum(1)
+        best = losses.min(dim=0, keepdim=True).indices
+        scale_codes[chunk] = integers.gather(0, best)[0] - scale.grid.lowest
+        if offset is not None:
+            offset_codes[chunk] = offset_integers.gather(0, best)[0] - offset.grid.lowest
+    return scale_codes, None if offset is None else offset_codes
 
 
 def gptq_block(

@@ -184,6 +184,9 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
     return scale, zero
 
 
+fit_affine, choose_multiples = reference.fit_affine, reference.choose_multiples
+
+
 def gptq_block(
     original: Tensor, current: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:

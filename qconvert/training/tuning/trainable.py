@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels, reference
 from qconvert.kernels.quantize.blocks import broadcast_blocks
-from qconvert.methods.rounding import quantize_scales
+from qconvert.methods.quantizers.scaled import quantize_scales
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight, stored_scale
 
