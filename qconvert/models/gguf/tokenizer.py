@@ -1,6 +1,7 @@
 """A model's tokenizer as GGUF metadata. What llama.cpp does with each key was checked against build 9222."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,17 @@ _STOPS_BY_NAME = (
     *("<|end|>", "<|return|>", "<|call|>", "<end_of_turn>"),
 )
 """llama.cpp stops at these tokens even if no key names them."""
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+_PHI3_NAME = re.compile("(phi)-?3", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class GgufTokenizer:
     metadata: dict[str, Any]
-    """Every `tokenizer.*` key. An int is stored as u32, a list of ints as i32, and a list of floats as f32."""
+    """Every `tokenizer.*` key, and for Phi-3 `general.name` (see `model_name`).
+
+    An int is stored as u32, a list of ints as i32, and a list of floats as f32.
+    """
     notes: tuple[str, ...]
     """Where llama.cpp will differ from the original tokenizer."""
 
@@ -72,7 +78,23 @@ def _read_tokenizer(folder: Path, config: Json, architecture: str, vocab_size: i
     if architecture == "bert":
         keys["token_type_count"] = get_field(config, "type_vocab_size", int, 2)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    stripping = [token.content for token in saved.spec.added_tokens if token.lstrip or token.rstrip]
+    if architecture == "phi3" and "<|end|>" in stripping and added.keys() >= _PHI3_TOKENS:
+        metadata["general.name"] = "Phi-3"
+    elif stripping:
+        notes.append(f"The tokenizer drops whitespace next to {examples(stripping)}. GGUF has no key for that.")
     return GgufTokenizer(metadata | _template_keys(templates), tuple(notes))
+
+
+def model_name(name: str, metadata: Mapping[str, Any]) -> str:
+    """`name`, made fit to be `general.name` beside a tokenizer's `metadata`.
+
+    If the name has "phi-3" or "phi3" in it, llama.cpp drops whitespace after special tokens, as Phi-3's tokenizer does.
+    It then fails to load a vocabulary without Phi-3's tokens.
+    """
+    if "general.name" not in metadata:
+        return _PHI3_NAME.sub(r"\1 3", name)
+    return name if _PHI3_NAME.search(name) else f"{name} (Phi-3)"
 
 
 def _ids_in(config: Json, role: str, vocab_size: int) -> list[int]:

@@ -62,8 +62,6 @@ def _token_list(saved: SavedTokenizer, vocab_size: int, notes: list[str]) -> tup
         types[token.id] = CONTROL if token.special or _LOOKS_SPECIAL.fullmatch(token.content) else USER_DEFINED
     if dropped := [token.content for token in added if token.id >= vocab_size]:
         notes.append(f"The embedding has no row for {examples(dropped)}, so the GGUF reads that as ordinary text.")
-    if stripping := [token.content for token in kept if token.lstrip or token.rstrip]:
-        notes.append(f"The tokenizer drops whitespace next to {examples(stripping)}. GGUF has no key for that.")
     if whole := [token.content for token in kept if token.single_word]:
         notes.append(f"The tokenizer matches {examples(whole)} only as a whole word. GGUF has no key for that.")
     return tokens, types
