@@ -1,10 +1,14 @@
-"""llama-quantize's named mixes: which type each tensor of a GGUF file gets. The rules are those of build 9222."""
+"""llama-quantize's named mixes: which type each tensor of a GGUF file gets.
+
+Language models follow the rules of build 9222. Diffusion models follow those of ComfyUI-GGUF's patch to llama-quantize.
+"""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from qconvert.containers.gguf import Metadata
+from qconvert.models.gguf.diffusion import DIFFUSION_ARCHITECTURES, is_block_matrix, is_layer_weight
 from qconvert.models.gguf.model import Shape
 from qconvert.schemes.gguf import FLOAT_TYPES, GGUF_TYPES, block_weights
 
@@ -16,9 +20,9 @@ class _Context:
     index: int
     """The tensor is this one of `count` tensors with its role."""
     count: int
-    gqa: int
+    gqa: int = 1
     """The number of query heads for each key and value head."""
-    calibrated: bool
+    calibrated: bool = False
 
 
 _CONDITIONS: dict[str, Callable[[_Context], bool]] = {
@@ -100,6 +104,24 @@ _NEVER_QUANTIZED = re.compile(r"_norm\.weight|ffn_gate_inp\.weight|ssm_conv1d|^(
 _EIGHT_EXPERT_OUTPUT_MIXES = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
 """The mixes that give `attn_output` Q5_K in a model with eight experts."""
 
+_DIFFUSION_ROLES = {
+    "value": re.compile(r"(attn_v|\.to_v|\.v|\.w[12]v|attn\.v_proj)\.weight"),
+    "qkv": re.compile(r"(attn[._]|attention\.)qkv\.weight"),
+    "down": re.compile(
+        r"(experts\..*w2|\.(ffn\.2|ff\.net\.2|mlp\.layer2|adaln_modulation_mlp\.2|feed_forward\.w2))\.weight"
+    ),
+}
+_DIFFUSION_RULES: dict[str, dict[str, dict[str, str]]] = {
+    "Q2_K": {"value": {"all": "Q3_K"}},
+    "Q3_K_M": {"value": {"first 2": "Q5_K", "all": "Q4_K"}, "qkv": {"all": "Q4_K"}, "down": {"all": "Q4_K"}},
+    "Q3_K_L": {"value": {"all": "Q5_K"}, "qkv": {"all": "Q4_K"}, "down": {"all": "Q5_K"}},
+    "Q4_K_S": {"value": {"first 4": "Q5_K"}, "down": {"all": "Q5_K"}},
+    "Q4_K_M": {"value": {"all": "Q6_K"}, "qkv": {"all": "Q5_K"}, "down": {"all": "Q6_K"}},
+    "Q5_K_M": {role: {"all": "Q6_K"} for role in _DIFFUSION_ROLES},
+    "Q4_0": {"down": {"all": "Q4_1"}},
+    "Q5_0": {"down": {"all": "Q5_1"}},
+}
+
 
 def fallback(type: str, width: int) -> str:
     """`type` if it can store rows of `width` weights. Otherwise its substitute with blocks of 32, or else F16."""
@@ -117,10 +139,31 @@ def is_quantizable(name: str, shape: Shape) -> bool:
 def tensor_types(mix: Mix | str, shapes: Mapping[str, Shape], metadata: Metadata, calibrated: bool) -> dict[str, str]:
     """The type of each tensor. `shapes` has all of the file's tensors, and `calibrated` stands for an imatrix."""
     mix = MIXES[mix] if isinstance(mix, str) else mix
-    types = {name: mix.base for name, shape in shapes.items() if is_quantizable(name, shape)}
-    if mix.base not in FLOAT_TYPES:
-        types |= _language_model_types(mix, {name: shapes[name] for name in types}, metadata, calibrated)
+    if metadata.get("general.architecture") in DIFFUSION_ARCHITECTURES:
+        types = _diffusion_types(mix, shapes)
+    else:
+        types = {name: mix.base for name, shape in shapes.items() if is_quantizable(name, shape)}
+        if mix.base not in FLOAT_TYPES:
+            types |= _language_model_types(mix, {name: shapes[name] for name in types}, metadata, calibrated)
     return {name: fallback(types[name], shape[-1]) if name in types else "F32" for name, shape in shapes.items()}
+
+
+def _apply(rules: Mapping[str, str], context: _Context, default: str) -> str:
+    return next((type for condition, type in rules.items() if _CONDITIONS[condition](context)), default)
+
+
+def _diffusion_types(mix: Mix, shapes: Mapping[str, Shape]) -> dict[str, str]:
+    """The types of the layers' weights, before fallbacks."""
+    types, base = {}, "Q8_0" if mix.name == "MXFP4_MOE" else mix.base  # these models have no stacked experts
+    for name, shape in shapes.items():
+        if is_layer_weight(name, shape):
+            # ComfyUI-GGUF treats BF16 as a quantized type, which a 3D convolution cannot have.
+            takes_base = is_block_matrix(name, shape) or base == "F32" or (base == "BF16" and len(shape) == 2)
+            types[name] = base if takes_base else "F16"
+    for role, rules in _DIFFUSION_RULES.get(mix.name, {}).items():
+        names = [name for name in filter(_DIFFUSION_ROLES[role].search, shapes) if is_block_matrix(name, shapes[name])]
+        types |= {name: _apply(rules, _Context(index, len(names)), base) for index, name in enumerate(names)}
+    return types
 
 
 def _layer(name: str) -> int:
@@ -155,8 +198,7 @@ def _language_model_types(
                 index = _layer(name)
             count = layers if role == "ffn_down" else len(names)
             context = _Context(index, count, heads // kv_heads if kv_heads else 0, calibrated)
-            rules = mix.rules.get(role, {})
-            type = next((type for condition, type in rules.items() if _CONDITIONS[condition](context)), mix.base)
+            type = _apply(mix.rules.get(role, {}), context, mix.base)
             if experts == 8 and role in ("attn_v", "attn_k"):
                 type = "Q8_0"
             elif experts == 8 and role == "attn_output":
