@@ -23,7 +23,8 @@ def modelfile(gguf_name: str, metadata: Mapping[str, Any]) -> tuple[str, tuple[s
         raise QConvertError(
             f"A Modelfile cannot refer to {gguf_name!r}. Choose a name of printable characters with -o."
         )
-    lines, notes = [f"FROM ./{gguf_name}"], []  # after "./", quotes have no meaning
+    notes: list[str] = []
+    lines = [f"FROM ./{gguf_name}"]  # after "./", quotes have no meaning
     architecture = str(metadata.get("general.architecture"))
     source = metadata.get("tokenizer.chat_template")
     if isinstance(source, str) and source:

@@ -50,7 +50,7 @@ class Translation:
 
         self.gaps: dict[tuple[bool, bool], Gaps] = {}
         """By whether there is a system prompt, and whether thinking is turned off."""
-        cases = list(product((False, True), repeat=2))
+        cases = list(product((False, True), (False, True)))
         self._takes_system = self._accepts_system()
         for system, unthinking in cases:
             self.gaps[system, unthinking] = self._find_gaps(system, unthinking)
