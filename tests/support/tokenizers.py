@@ -68,7 +68,7 @@ def save_sentencepiece_model(folder, vocab_size=VOCAB_SIZE, **options):
         "remove_extra_whitespaces": False,
         "allow_whitespace_only_pieces": True,
         "split_digits": True,
-        "character_coverage": 0.95,
+        "character_coverage": 0.98,
         "hard_vocab_limit": False,
     }
     sentencepiece.SentencePieceTrainer.train(

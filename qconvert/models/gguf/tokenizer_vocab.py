@@ -133,7 +133,7 @@ def _sentencepiece(saved: SavedTokenizer, tokens: list[str], types: list[int], n
         types[index] = UNKNOWN
 
     if saved.scores is not None:
-        scores = (saved.scores + [-1000.0] * len(tokens))[: len(tokens)]
+        scores = (saved.scores + [-10000.0] * len(tokens))[: len(tokens)]
     else:
         # llama.cpp joins whichever neighbours make the token with the highest score. Ranks give the merges' order.
         if saved.spec.model.ignore_merges:
@@ -193,6 +193,7 @@ def _wordpiece(saved: SavedTokenizer, tokens: list[str], types: list[int], notes
                 raise unsupported(saved.file, "it keeps control characters, or does not split Chinese characters")
         case _:
             raise unsupported(saved.file, "its normalizer and pre-tokenizer are not BERT's")
+    notes.append("llama.cpp build 9222 keeps combining marks and shortens Korean syllables, so these get other ids.")
     if added := [text for text, kind in zip(tokens, types, strict=True) if kind == USER_DEFINED]:
         notes.append(f"llama.cpp matches the added tokens {examples(added)} only at the start of a word.")
     for index, text in enumerate(tokens):
