@@ -13,7 +13,7 @@ from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.methods import DEFAULT_METHOD, METHODS
-from qconvert.planning.recipe import KV_CACHE_FORMATS, CalibrationConfig
+from qconvert.planning.recipe import KEEP, KV_CACHE_FORMATS, CalibrationConfig
 from qconvert.planning.tuning import TUNING_SEQUENCES, Schedule
 from qconvert.reports.catalogue import catalogue
 from qconvert.schemes.presets import PRESETS
@@ -130,6 +130,15 @@ def quantize(
             "Also quantize activations at inference time (W8A8).",
             metavar="int8|fp8",
             completions=("int8", "fp8"),
+        ),
+    ] = None,
+    embeddings: Annotated[
+        str | None,
+        option(
+            FORMAT,
+            "Scheme for the token embedding and the output head. Default: keep, but GGUF and MLX quantize them.",
+            metavar="SCHEME|keep",
+            completions=(KEEP, *PRESETS),
         ),
     ] = None,
     method: Annotated[

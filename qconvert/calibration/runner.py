@@ -38,7 +38,7 @@ class SequentialRunner:
     def __init__(self, plan: Plan, device: Device, request: CalibrationInputs, progress: Progress | None) -> None:
         self.device, (data, model, trust_remote_code) = device, request
         with self._running():
-            entries = [job.entry for job in plan.jobs]
+            entries = plan.model_entries
             dtype = compute_dtype(entries, device.torch)
             empty = build(plan.source, dtype, trust_remote_code) if model is None else meta_copy(model)
             disable_kv_cache(empty)

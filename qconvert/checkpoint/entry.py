@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from qconvert.checkpoint.placement import Placement
 from qconvert.containers.dtypes import DTYPE_BITS, FLOAT_DTYPES
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json, validate
@@ -31,6 +32,13 @@ def matrix_shape(shape: tuple[int, ...], view: str) -> Shape2:
     if view == COLUMNS_LAST:
         return math.prod(shape[:-1]), shape[-1]
     return math.prod(shape[:-2]) * shape[-1], shape[-2]
+
+
+def placed_view(placement: Placement, shape: tuple[int, ...]) -> str | None:
+    """The view whose rows a placement refers to, or None if a tensor with that placement cannot be quantized."""
+    if not placement.can_quantize(shape):
+        return None
+    return TRANSPOSED if placement.transposed else ROWS_FIRST if len(shape) == 2 else COLUMNS_LAST
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,8 @@ class ManifestEntry:
     """Whether `qconvert tune` has changed its values."""
     split: tuple[str, ...] = ()
     """If it is a stack of experts that is stored expert by expert, the name prefix of each of an expert's layers."""
+    placement: Placement | None = None
+    """How it is renamed and rearranged, in the layouts that do so."""
 
     @property
     def name(self) -> str:
@@ -79,7 +89,13 @@ class ManifestEntry:
     @property
     def copied(self) -> bool:
         """Whether the stored bytes are the source's."""
-        return self.kept is not None and self.fold is None and not self.tuned
+        moved = self.placement and not (self.placement.keeps_order and self.kept_dtype == self.source.dtype)
+        return self.kept is not None and self.fold is None and not self.tuned and not moved
+
+    @property
+    def kept_dtype(self) -> str:
+        """The dtype in which it is stored if it is not quantized."""
+        return (self.placement and self.placement.dtype) or self.source.dtype
 
     @property
     def is_runtime_scale(self) -> bool:
@@ -95,6 +111,8 @@ class ManifestEntry:
     @property
     def format_version(self) -> int:
         """The oldest version of the format that can describe it."""
+        if self.placement or (self.qspec and self.qspec.scheme.offset):
+            return 3
         return 2 if self.split or (self.fold and self.fold.columns and self.view == TRANSPOSED) else 1
 
     def to_json(self) -> Json:
@@ -115,6 +133,8 @@ class ManifestEntry:
             document["tuned"] = True
         if self.split:
             document["split"] = list(self.split)
+        if self.placement:
+            document["placement"] = self.placement.to_json()
         parts = {key: {"name": part.name, "checksum": part.checksum} for key, part in self.parts.items()}
         return document | {"shard": self.shard, "source_checksum": self.source_checksum, "parts": parts}
 
@@ -131,7 +151,12 @@ class ManifestEntry:
             if len(raw.shape) < 2 or raw.dtype not in FLOAT_DTYPES:
                 raise ValueError(f"{name} is quantized, but is not a float matrix")
             extras = raw.rank, raw.column_scale, raw.hadamard, raw.activations or None
-            qspec = QuantSpec(schemes[raw.scheme], matrix_shape(raw.shape, view), *extras)
+            order = raw.placement.column_order if raw.placement else ()
+            qspec = QuantSpec(schemes[raw.scheme], matrix_shape(raw.shape, view), *extras, order)
+        if raw.placement and not (
+            raw.placement.fits(raw.shape) and (not qspec or view == placed_view(raw.placement, raw.shape))
+        ):
+            raise ValueError(f"the placement of {name} does not fit its shape")
         if raw.split and not (
             qspec and len(raw.shape) == 3 and _divides(raw.shape[0] * len(raw.split), qspec.shape[0])
         ):
@@ -140,8 +165,9 @@ class ManifestEntry:
         parts = {key: Part(part.name, part.checksum) for key, part in raw.parts.items()}
         source, checksum = TensorSpec(name, raw.dtype, raw.shape), raw.source_checksum
         return cls(
-            source, raw.shard, raw.role, parts, qspec, kept, view, rounding, fold, checksum, raw.tuned, raw.split
-        )
+            source, raw.shard, raw.role, parts, qspec, kept, view, rounding, fold, checksum, raw.tuned, raw.split,
+            raw.placement,
+        )  # fmt: skip
 
 
 def _divides(count: int, rows: int) -> bool:
@@ -172,6 +198,7 @@ class _EntryJson(Struct, kw_only=True, forbid_unknown_fields=True):
     fold: _FoldJson = _FoldJson()
     tuned: bool = False
     split: tuple[str, ...] = ()
+    placement: Placement | None = None
     kept: Any = None
     view: Any = None
     rounding: Any = None

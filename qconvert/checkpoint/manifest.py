@@ -20,10 +20,11 @@ from qconvert.fields import Json, get_field, validate
 from qconvert.schemes.scheme import Scheme
 from qconvert.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest version. A checkpoint gets the oldest one that can describe it, so that more releases can read it."""
 FOLDER_MANIFEST = "qconvert.json"
 MANIFEST_SUFFIX = ".manifest.json"
+GGUF_SUFFIX = ".gguf"
 KEY = "qconvert"
 """The header metadata key that holds a shard's manifest. All of qconvert's keys start with it."""
 CHECKSUM_KEY = "qconvert.checksum"
@@ -32,7 +33,8 @@ ADAPTER_KEY = "qconvert.adapter"
 
 
 def manifest_beside(weights: Path) -> Path:
-    return weights.with_suffix(MANIFEST_SUFFIX)
+    """A GGUF file keeps its suffix, since a safetensors file of the same name may be beside it."""
+    return weights.with_suffix(weights.suffix * (weights.suffix.lower() == GGUF_SUFFIX) + MANIFEST_SUFFIX)
 
 
 def written_by_qconvert(file: Path) -> bool | None:
@@ -80,10 +82,12 @@ class Manifest:
     """The scale vectors that the entries' folds refer to, as float32 bytes."""
     adapter: str = ""
     """The file that holds the low-rank factors, if the layout cannot store them in the weights files."""
+    dropped: tuple[str, ...] = ()
+    """The source tensors that the layout leaves out, such as a vision tower."""
 
     @cached_property
     def format_version(self) -> int:
-        return format_version(self.entries)
+        return 3 if self.dropped or self.layout in ("gguf", "mlx") else format_version(self.entries)
 
     def _document(self, entries: Sequence[ManifestEntry]) -> Json:
         schemes = {entry.qspec.scheme.name: entry.qspec.scheme for entry in entries if entry.qspec}
@@ -93,6 +97,7 @@ class Manifest:
             "id": self.id,
             "shards": list(self.shards),
             **({"adapter": self.adapter} if self.adapter else {}),
+            **({"dropped": list(self.dropped)} if self.dropped else {}),
             "schemes": {name: scheme.to_json() for name, scheme in sorted(schemes.items())},
             "tensors": {entry.name: entry.to_json() for entry in entries},
         }
@@ -107,11 +112,15 @@ class Manifest:
         return json_bytes(document | facts | {"side_files": dict(sorted(side_files.items())), "tensors": tensors})
 
     def metadata(self, entries: Sequence[ManifestEntry], carried: Mapping[str, str]) -> dict[str, str]:
-        """The header metadata of the shard that holds `entries`."""
+        """The header metadata of the shard that holds `entries`. `carried` is that of the source's shard."""
+        return self.added_to(copied_metadata(carried), entries)
+
+    def added_to(self, others: Mapping[str, str], entries: Sequence[ManifestEntry]) -> dict[str, str]:
+        """Other header metadata, with the manifest of `entries` and a checksum of it all."""
         document = self._document(entries)
         if used := sorted({name for entry in entries if entry.fold for name in entry.fold.vectors}):
             document["folds"] = {name: base64.b64encode(self.folds[name]).decode() for name in used}
-        metadata = copied_metadata(carried) | {KEY: json.dumps(document, separators=(",", ":"))}
+        metadata = {**others, KEY: json.dumps(document, separators=(",", ":"))}
         return metadata | {CHECKSUM_KEY: _metadata_checksum(metadata)}
 
     def adapter_metadata(self) -> dict[str, str]:
@@ -132,7 +141,7 @@ class Manifest:
                 _check_fold(entry, folds)
             shards = tuple(safe_relative_path(name, header.file) for name in raw.shards)
             adapter = "" if raw.adapter is UNSET else safe_relative_path(raw.adapter, header.file)
-            return cls(raw.layout, shards, raw.id, entries, folds, adapter)
+            return cls(raw.layout, shards, raw.id, entries, folds, adapter, raw.dropped)
         except (ValueError, RecursionError) as error:
             raise IntegrityError(f"{header.file} has an invalid manifest in its header: {error}.") from None
 
@@ -145,6 +154,7 @@ class _ManifestJson(Struct):
     tensors: dict[str, Json]
     folds: dict[str, str] = {}
     adapter: str | UnsetType = UNSET
+    dropped: tuple[str, ...] = ()
 
 
 def _check_fold(entry: ManifestEntry, folds: Mapping[str, bytes]) -> None:

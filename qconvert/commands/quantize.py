@@ -32,6 +32,7 @@ def quantize(
     scheme: str | None = None,
     group_size: int | None = None,
     activations: str | None = None,
+    embeddings: str | None = None,
     method: str | None = None,
     balance: bool | None = None,
     hadamard: bool | None = None,
@@ -84,6 +85,7 @@ def quantize(
             runtime=runtime,
             tensor_parallel=tensor_parallel,
             kv_cache=kv_cache,
+            embeddings=embeddings,
             target_bits=target_bits,
             target_size=target_size,
         )

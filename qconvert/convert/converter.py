@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST, ManifestEntry
+from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry
 from qconvert.checkpoint.staging import StagedFiles
 from qconvert.containers.files import checksum, stream
 from qconvert.convert.chunked import ChunkJoiner, quantize_chunks
@@ -16,6 +16,7 @@ from qconvert.convert.shared_scales import shared_scale
 from qconvert.errors import QConvertError
 from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
+from qconvert.layouts.placement import kept_parts
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.quantize_matrix import quantize_matrix
@@ -30,6 +31,18 @@ from qconvert.weights.views import FoldScales
 
 _SCALE_ROUNDING = 2.0**-8
 """The largest relative error of repacking, which arises when a layout stores scales in a narrower float."""
+
+
+def _count_finite(tensor: Tensor) -> int:
+    return int(tensor.isfinite().count_nonzero())
+
+
+def _overflow(entry: ManifestEntry) -> QConvertError:
+    if entry.fold:
+        return QConvertError(f"Folding column scales into {entry.name} overflows it. Use --no-balance.")
+    if entry.placement and entry.kept_dtype == "F16":
+        return QConvertError(f"{entry.name} has values beyond the range of F16. Use BF16, with -s or --set.")
+    return QConvertError(f"Decoding {entry.name} overflows it.")
 
 
 @dataclass(frozen=True)
@@ -84,11 +97,10 @@ class TensorConverter:
         with self.device.computing(entry.name) as kernels:
             fold = self.fold(job)
             if entry.qspec is None:
-                stored = (fold.apply(tensor) if fold else tensor).to(TORCH_DTYPES[entry.source.dtype])
-                if not torch.equal(stored.isfinite(), tensor.isfinite()):
-                    cause = "Folding column scales into" if fold else "Decoding"
-                    raise QConvertError(f"{cause} {entry.name} overflows it." + " Use --no-balance." * bool(fold))
-                return {KEPT_PART: stored}, source_checksum, None
+                parts = kept_parts(entry, fold.apply(tensor) if fold else tensor)
+                if sum(map(_count_finite, parts.values())) < _count_finite(tensor):
+                    raise _overflow(entry)
+                return parts, source_checksum, None
 
             source = finite_matrix(tensor, job.source, entry.view)
             folded = fold.apply(source) if fold else source

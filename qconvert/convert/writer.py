@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -99,6 +100,8 @@ def _write_headers_and_manifest(
     manifest = replace(plan.manifest, id=conversion_id(entries), entries=entries, folds=vectors)
     for file, header in plan.headers(manifest).items():
         staging.write(file, header)
+    for shard in plan.shards:
+        os.truncate(staging.path(shard.file), shard.size)  # GGUF pads its last tensor
     facts = {
         "recipe": plan.resolved_recipe().to_json(),
         **({"calibration": calibration} if calibration else {}),

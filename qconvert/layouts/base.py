@@ -48,6 +48,10 @@ class Codec(ABC):
         """The scheme with scales in a type that the format can store for matrices of these shapes."""
         return scheme
 
+    def stacked_part(self, part: TensorSpec, shape: tuple[int, ...], scheme: Scheme) -> TensorSpec:
+        """The stored tensor that holds a part [rows, n] of a placed weight, whose whole shape is `shape`."""
+        return TensorSpec(part.name, part.dtype, (*shape[:-1], part.shape[-1]))
+
     def write_with_low_rank(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
         """`write`, plus the low-rank factors, which go to a LoRA adapter if the format has no place for them."""
         factors = {key: factor for key, factor in (("up", weight.up), ("down", weight.down)) if factor is not None}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qconvert.kernels.hadamard import rotate
-from qconvert.weights.transform import InputTransform
+from qconvert.weights.transform import InputTransform, reorder_columns
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ class ActivationStats:
         if transform.column_scale is not None:
             scale = transform.column_scale.float()
             hessian, magnitude = (hessian * scale).mul_(scale[:, None]), magnitude * scale
+        if order := transform.column_order:
+            hessian = reorder_columns(reorder_columns(hessian, order).T, order)
+            magnitude = reorder_columns(magnitude, order)
         if transform.hadamard:
             hessian = rotate(hessian, transform.hadamard).T.contiguous()
             hessian = rotate(hessian, transform.hadamard)

@@ -54,7 +54,7 @@ def quantize_matrix(
 def data_free_transform(chunks: Iterable[Tensor], qspec: QuantSpec, kernels: Kernels) -> InputTransform:
     """The transform that `qspec` asks for, fitted to a matrix in chunks of rows, which are iterated several times."""
     scales = chunked_column_scales(chunks, kernels).bfloat16() if qspec.column_scale else None
-    return InputTransform(scales, qspec.hadamard)
+    return InputTransform(scales, qspec.hadamard, qspec.column_order)
 
 
 def calibrated_scales(

@@ -151,6 +151,7 @@ class Rule:
     """Whether --set can force it to be quantized."""
 
 
+_VOCABULARY = _named(r"(embed_tokens|embed_in|embed_out|tok_embeddings|word_embeddings|wte|lm_head)\.weight$")
 _EXPERTS = _named(r"\w*experts?")
 _FUSED_EXPERTS = _all(_ndim(3), _named(r"\w*experts?|\w*moe|(in|out)put_linear"))
 _DOWN_PROJECTION = _named(r"(down\w*|out(put)?_(linear|proj)|c_proj|(linear_)?fc2|\w*w2|wo|w_out)([._]weight)?$")
@@ -205,6 +206,22 @@ RULES = (
 
 def rule_for(tensor: TensorSpec, model: ModelInfo) -> Rule:
     return next(rule for rule in RULES if rule.test(tensor, model))
+
+
+def is_vocabulary_matrix(tensor: TensorSpec, model: ModelInfo) -> bool:
+    """Whether this is the token embedding or the output head, which have a row for each token."""
+    if len(tensor.shape) != 2 or rule_for(tensor, model).role not in ("embedding", "head"):
+        return False
+    return bool(_VOCABULARY(tensor, model)) or _is_vocab_sized(tensor, model)
+
+
+def is_tied_embedding(tensor: TensorSpec, model: ModelInfo) -> bool:
+    """Whether this is a token embedding that the model also uses as its output head."""
+    if not is_vocabulary_matrix(tensor, model) or rule_for(tensor, model).role != "embedding":
+        return False
+    if (tied := model.setting("tie_word_embeddings")) is not None:
+        return bool(tied) and (model.generates_text or "shared.weight" in model.tensors)
+    return model.generates_text and not any(name.endswith("lm_head.weight") for name in model.tensors)
 
 
 def view_for(tensor: TensorSpec, model: ModelInfo) -> str:

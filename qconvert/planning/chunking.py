@@ -58,6 +58,10 @@ def _row_step(source: TensorLocation, entry: ManifestEntry, target: Target) -> i
     # A scale that spans all rows is computed in a prepass, so it does not prevent splitting.
     band = 1 if height == WHOLE else height * (abs(nested.block[0]) if isinstance(nested, Scheme) else 1)
     step = math.lcm(band, entry.layer_shape[0] if entry.split else 1 if target.stores_transforms else _PACKED_ROWS)
+    if entry.placement:  # an importance matrix has a row for each expert of a stack, so chunks hold whole experts
+        step = math.lcm(
+            step, entry.placement.row_step, qspec.shape[0] // math.prod(source.shape[:-2]) if source.shape[2:] else 1
+        )
     return step if step < qspec.shape[0] else 0
 
 

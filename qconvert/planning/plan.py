@@ -8,15 +8,17 @@ from pathlib import Path
 from qconvert.checkpoint.entry import KEPT_PART, PLACEHOLDER_CHECKSUM, ManifestEntry, Part
 from qconvert.checkpoint.folder import index_bytes, skipped_weights_notes
 from qconvert.checkpoint.manifest import Manifest
+from qconvert.checkpoint.placement import TensorSlice, locate_part, stored_tensors
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.containers.files import checksum, json_bytes, require_valid_names
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, build_header
 from qconvert.errors import QConvertError
 from qconvert.methods import DEFAULT_METHOD
-from qconvert.models.roles import ModelInfo
+from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.models.transformers_limits import IMPORT_HINT
 from qconvert.planning.chunking import IO_FRACTION, chunking_for
+from qconvert.planning.embeddings import kept_embeddings_note
 from qconvert.planning.jobs import ScaleJob, TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK
@@ -57,6 +59,15 @@ class Plan:
     scale_jobs: Sequence[ScaleJob] = ()
 
     @property
+    def model_entries(self) -> list[ManifestEntry]:
+        """An entry for each tensor that the source model needs to run, including any that the output leaves out."""
+        model, entries = ModelInfo(self.source.tensors, self.source.config), [job.entry for job in self.jobs]
+        for name, reason in self.deployment.arrangement.dropped.items():
+            if (role := rule_for(tensor := model.tensors[name], model).role) != "head":  # a head is a tied copy
+                entries.append(ManifestEntry(tensor, 0, role, {}, kept=reason))
+        return entries
+
+    @property
     def target(self) -> Target:
         return TARGETS[self.recipe.layout]
 
@@ -88,12 +99,10 @@ class Plan:
 
     def headers(self, manifest: Manifest) -> dict[Path, bytes]:
         """Each shard's serialized header. Checksums have a fixed width, so the planned offsets stay valid."""
-        entries = _by_shard(manifest.entries)
+        entries, container = _by_shard(manifest.entries), self.deployment.arrangement.container
         headers = {
-            shard.file: build_header(shard.file, shard.specs, manifest.metadata(entries[index], shard.source_metadata))[
-                0
-            ]
-            for index, shard in enumerate(self.shards)
+            shard.file: container.lay_out(shard.file, shard.specs, manifest, entries[i], shard.source_metadata).header
+            for i, shard in enumerate(self.shards)
         }
         if shard := self.adapter:
             headers[shard.file] = build_header(shard.file, shard.specs, manifest.adapter_metadata())[0]
@@ -105,7 +114,11 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     recipe = recipe.for_model(model)
     target = TARGETS[recipe.layout]
     has_config = source.is_folder and source.config is not None and not target.single_file
+    arrangement = target.arrange(model, source)
+    if arrangement.dropped:
+        model = ModelInfo({n: t for n, t in source.tensors.items() if n not in arrangement.dropped}, source.config)
     deployment = deployment_for(target, model, recipe.runtime, recipe.tensor_parallel, has_config)
+    deployment = replace(deployment, arrangement=arrangement)
     deployment.require_loadable_source()
     if recipe.kv_cache:
         require_kv_cache(source, deployment)
@@ -127,25 +140,24 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     in_adapter = [spec for entry in entries for spec in target.adapter_specs(entry).values()]
     adapter_file = target.adapter_path(adapter.WEIGHTS) if in_adapter else ""
     placeholder_folds = {name: bytes(4 * length) for name, length in smoothing.lengths.items()}
-    manifest = Manifest(target.name, names, PLACEHOLDER_CHECKSUM, entries, placeholder_folds, adapter_file)
+    manifest = Manifest(
+        target.name, names, PLACEHOLDER_CHECKSUM, entries, placeholder_folds, adapter_file, tuple(arrangement.dropped)
+    )
     locations: dict[str, TensorLocation] = {}
-
-    def shard(
-        file: Path, stored: Sequence[TensorSpec], source_metadata: Mapping[str, str], metadata: Mapping[str, str]
-    ) -> Shard:
-        header_bytes, in_file = build_header(file, stored, metadata)
-        locations.update(in_file)
-        return Shard(file, stored, source_metadata, len(header_bytes) + sum(spec.nbytes for spec in stored))
-
-    shards, by_shard, adapter_specs = [], _by_shard(entries), set(in_adapter)
+    shards, by_shard, adapter_specs, lora = [], _by_shard(entries), set(in_adapter), None
     for index, header in enumerate(headers):
-        stored = [spec for entry in by_shard[index] for spec in specs[entry.name].values() if spec not in adapter_specs]
-        metadata = manifest.metadata(by_shard[index], header.metadata)
-        shards.append(shard(Path(names[index]) if names else SINGLE_FILE, stored, header.metadata, metadata))
-    lora = shard(Path(adapter_file), in_adapter, {}, manifest.adapter_metadata()) if in_adapter else None
+        parts = (spec for entry in by_shard[index] for spec in specs[entry.name].values() if spec not in adapter_specs)
+        file, stored = Path(names[index]) if names else SINGLE_FILE, stored_tensors(parts)
+        laid_out = arrangement.container.lay_out(file, stored, manifest, by_shard[index], header.metadata)
+        locations |= laid_out.locations
+        shards.append(Shard(file, stored, header.metadata, laid_out.size))
+    if in_adapter:
+        header_bytes, in_file = build_header(Path(adapter_file), in_adapter, manifest.adapter_metadata())
+        locations |= in_file
+        lora = Shard(Path(adapter_file), in_adapter, {}, len(header_bytes) + sum(spec.nbytes for spec in in_adapter))
     jobs = []
     for entry in (entry for entry in entries if not entry.is_runtime_scale):
-        outputs = {key: locations[part.name] for key, part in entry.parts.items()}
+        outputs = {key: locate_part(part, locations) for key, part in specs[entry.name].items()}
         seed = int(checksum(f"{recipe.seed} {entry.name}".encode()), 16) % 2**31
         tensor = source.tensors[entry.name]
         chunking = chunking_for(tensor, entry, target, max_memory)
@@ -155,11 +167,13 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     copied = [name for name in source.side_files if names and name not in written]
     require_valid_names(source.path, copied)
     notes += [
+        *arrangement.notes,
         *_notes_on_files(source, target, written),
         *smoothing.notes,
         *scale_plan.notes,
         *runtime_notes,
         *_mostly_kept_warning(entries),
+        *kept_embeddings_note(deployment, recipe, entries, sum(shard.size for shard in shards)),
     ]
     shared = shared_scale_sets(jobs, deployment)
     scale_jobs = [
@@ -177,25 +191,36 @@ def _manifest_entries(
 ) -> tuple[list[ManifestEntry], dict[str, dict[str, TensorSpec]]]:
     entries: list[ManifestEntry] = []
     specs: dict[str, dict[str, TensorSpec]] = {}
-    owners: dict[str, str] = {}
+    owners: dict[str, tuple[ManifestEntry, TensorSpec]] = {}
     schemes_by_name: dict[str, list[Scheme]] = defaultdict(list)
     for index, header in enumerate(headers):
         for name, tensor in header.tensors.items():
-            c = choices[name]
-            spec, qspec = (
-                TensorSpec(name, tensor.dtype, tensor.shape),
-                c.qspec and _with_unique_name(c.qspec, schemes_by_name),
-            )
+            if (c := choices.get(name)) is None:
+                continue
             entry = ManifestEntry(
-                spec, index, c.role, {}, qspec, c.kept, c.view, c.rounding, smoothing.folds.get(name), split=c.split
-            )
+                TensorSpec(name, tensor.dtype, tensor.shape), index, c.role, {},
+                c.qspec and _with_unique_name(c.qspec, schemes_by_name), c.kept, c.view, c.rounding,
+                smoothing.folds.get(name), split=c.split, placement=c.placement,
+            )  # fmt: skip
             specs[name] = target.stored_specs(entry)
-            entries.append(replace(entry, parts={key: Part(part.name) for key, part in specs[name].items()}))
             for part in specs[name].values():
-                if (owner := owners.setdefault(part.name, name)) != name:
-                    to_skip = name if c.qspec else owner
-                    raise QConvertError(f"{owner} and {name} would both be stored as {part.name}. --skip {to_skip}.")
+                if (first := owners.setdefault(part.name, (entry, part)))[0].name != name:
+                    _require_same_stack(*first, entry, part)
+                    entry = replace(entry, shard=first[0].shard)
+            entries.append(replace(entry, parts={key: Part(part.name) for key, part in specs[name].items()}))
     return entries, specs
+
+
+def _require_same_stack(owner: ManifestEntry, owned: TensorSpec, entry: ManifestEntry, part: TensorSpec) -> None:
+    """Two entries may use one stored tensor only if they are slices of it in the same format, as experts are."""
+    if not (isinstance(owned, TensorSlice) and isinstance(part, TensorSlice)) or owned.start == part.start:
+        to_skip = entry.name if entry.qspec else owner.name
+        raise QConvertError(f"{owner.name} and {entry.name} would both be stored as {part.name}. --skip {to_skip}.")
+    if owned.whole != part.whole or (owner.qspec and owner.qspec.scheme) != (entry.qspec and entry.qspec.scheme):
+        raise QConvertError(
+            f"{owner.name} and {entry.name} are stored together, as {part.name}, so they need the same scheme. "
+            "Make --set and --skip match both."
+        )
 
 
 def _with_unique_name(qspec: QuantSpec, schemes_by_name: dict[str, list[Scheme]]) -> QuantSpec:
@@ -212,7 +237,7 @@ def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shar
     target, written = TARGETS[manifest.layout], {}
     if manifest.shards and source.config is not None:
         hint = IMPORT_HINT if target.stores_transforms and "model_type" in source.config else {}
-        written[CONFIG] = json_bytes(source.config | hint | {"quantization_config": target.config(manifest.entries)})
+        written[CONFIG] = json_bytes(source.config | hint | target.config_entries(manifest.entries))
     if manifest.shards and source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
     if manifest.adapter:

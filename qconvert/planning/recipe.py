@@ -24,6 +24,8 @@ from qconvert.targets import TARGETS
 from qconvert.targets.runtimes import RUNTIMES, check_runtime_options
 
 KV_CACHE_FORMATS = ("fp8",)
+KEEP = "keep"
+"""The value of `--embeddings` that leaves them unquantized."""
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -126,6 +128,8 @@ class Recipe:
     layout_given: bool = field(default=False, compare=False)
     """Whether the user chose the layout. If not, the runtime does."""
     kv_cache: str | None = None
+    embeddings: str | None = None
+    """The scheme of the token embedding and the output head, or KEEP. None is the layout's default."""
 
     def __post_init__(self) -> None:
         check_option("layout", self.layout, str, among=TARGETS)
@@ -134,6 +138,7 @@ class Recipe:
         if self.runtime and not self.layout_given and self.layout not in RUNTIMES[self.runtime].layouts:
             object.__setattr__(self, "layout", RUNTIMES[self.runtime].layouts[0])
         check_option("kv_cache", self.kv_cache, str, among=KV_CACHE_FORMATS)
+        check_option("embeddings", self.embeddings, str)
         check_option("seed", self.seed, int, low=0)
         check_option("target_bits", self.target_bits, float, low=1)
         if self.target_bits is not None and self.target_size is not None:
@@ -144,7 +149,7 @@ class Recipe:
             remedy = "Use --set to mix them" if self.runtime else "Use --layout native"
             raise QConvertError(f"A budget mixes schemes, which --layout {self.layout} cannot hold. {remedy}.")
         custom = self.custom_schemes()
-        for settings in (self.settings, *(override.settings for override in self.overrides)):
+        for settings in self._all_settings:
             if settings.scheme is not None:
                 scheme = parse_scheme(settings.scheme, None, custom)
                 if settings.group_size and (":" in settings.scheme or not scheme.grouped):
@@ -152,6 +157,11 @@ class Recipe:
                         f"A group size does not apply to {settings.scheme}, which already sets its block. "
                         "Choose a grouped scheme, such as nf4, int4 or int8."
                     )
+
+    @property
+    def _all_settings(self) -> list[TensorSettings]:
+        embeddings = [TensorSettings(self.embeddings)] if self.embeddings not in (None, KEEP) else []
+        return [self.settings, *embeddings, *(override.settings for override in self.overrides)]
 
     @property
     def has_budget(self) -> bool:
@@ -171,14 +181,14 @@ class Recipe:
         """Whether the layout is native by default, and the runtime's preferred one cannot store what is requested."""
         assert self.runtime
         target, custom = TARGETS[RUNTIMES[self.runtime].layouts[0]], self.custom_schemes()
-        settings = [self.settings, *(override.settings for override in self.overrides)]
+        settings = self._all_settings
         schemes = (parse_scheme(target.aliases.get(s.scheme, s.scheme), None, custom) for s in settings if s.scheme)
         special = self.has_budget or any(s.hadamard or s.activations == "fp8" for s in settings)
         return self.layout == "native" and (special or any(map(target.check_scheme, schemes)))
 
     def with_calibration(self, given: bool, windows: int | None, length: int | None) -> Recipe:
         """Apply the calibration flags. `given` is whether a dataset was passed. If not, the model can generate one."""
-        methods = {settings.method for settings in (self.settings, *(o.settings for o in self.overrides))}
+        methods = {settings.method for settings in self._all_settings}
         sizes: Json = {key: value for key, value in (("windows", windows), ("length", length)) if value is not None}
         if (
             given
@@ -243,6 +253,7 @@ class Recipe:
             "runtime": self.runtime,
             "tensor_parallel": self.tensor_parallel > 1 and self.tensor_parallel,
             "kv_cache": self.kv_cache,
+            "embeddings": self.embeddings,
             "seed": self.seed,
             "target_bits": self.target_bits,
             "target_size": self.target_size,
@@ -268,7 +279,7 @@ class Recipe:
 
     @classmethod
     def _from_json(cls, document: Json) -> Recipe:
-        scalar_keys = ("layout", "runtime", "tensor_parallel", "kv_cache", "seed", "target_bits")
+        scalar_keys = ("layout", "runtime", "tensor_parallel", "kv_cache", "embeddings", "seed", "target_bits")
         overrides = tuple(
             Override(_strings("match", entry.get("match")), _parse_settings(entry, "match"))
             for entry in get_field(document, "override", list[Json], [])

@@ -3,10 +3,11 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 
-from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry, matrix_shape
+from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry, matrix_shape, placed_view
+from qconvert.checkpoint.placement import Placement
 from qconvert.containers.safetensors import TensorLocation, TensorSpec
 from qconvert.errors import QConvertError, suggest
 from qconvert.formatting import plural
@@ -14,8 +15,9 @@ from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.models.experts import split_prefixes
 from qconvert.models.parallel import rank_slice
-from qconvert.models.roles import ModelInfo, rule_for, view_for
+from qconvert.models.roles import ModelInfo, is_tied_embedding, rule_for, view_for
 from qconvert.planning.constraints import check_uniform, resolve_group_size
+from qconvert.planning.embeddings import selected_embeddings
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK, repacked_qspecs, requantized_note
 from qconvert.schemes.error_bounds import CALIBRATED
@@ -43,6 +45,7 @@ class TensorChoice:
     pinned: bool = False
     """Whether an override set its scheme, so that a budget must not change it."""
     split: tuple[str, ...] = ()
+    placement: Placement | None = None
 
     @property
     def shape(self) -> Shape2:
@@ -50,7 +53,9 @@ class TensorChoice:
 
     def entry(self, qspec: QuantSpec | None) -> ManifestEntry:
         """An entry without parts, for the checks of targets and runtimes."""
-        return ManifestEntry(self.tensor, 0, self.role, {}, qspec, view=self.view, split=self.split)
+        return ManifestEntry(
+            self.tensor, 0, self.role, {}, qspec, view=self.view, split=self.split, placement=self.placement
+        )
 
 
 class NothingQuantizedError(QConvertError):
@@ -100,8 +105,16 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
     for alias in sorted(target.aliases.keys() & {settings.scheme for settings in schemes}):
         notes.append(f"In the {target.name} layout, {alias} means {target.aliases[alias]}.")
 
-    _keep_unsupported(choices, requested, schemes, deployment)
-    if ignored := [name for name in requested if name in overridden and choices[name].kept]:
+    embeddings = [name for name in selected_embeddings(deployment, recipe) if name in requested]
+    _keep_unsupported(choices, requested, schemes, deployment, embeddings)
+    refused = [name for name in embeddings if choices[name].kept]
+    if recipe.embeddings and refused and refused == embeddings:
+        raise QConvertError(
+            f"--layout {target.name} cannot hold {refused[0]} quantized: {choices[refused[0]].kept}. "
+            f"Drop --embeddings{deployment.native_layout_hint()}."
+        )
+    notes += [f"--embeddings was not applied to {n}: {choices[n].kept}." for n in refused if recipe.embeddings]
+    if ignored := [name for name in requested if name in overridden and name not in refused and choices[name].kept]:
         tensors, reason = plural(len(ignored), "tensor"), choices[ignored[0]].kept
         notes.append(f"--set was not applied to {tensors}, such as {ignored[0]}: {reason}.")
     requested = {name: settings for name, settings in requested.items() if not choices[name].kept}
@@ -129,13 +142,14 @@ def _keep_unsupported(
     requested: Mapping[str, TensorSettings],
     schemes: Mapping[TensorSettings, Scheme],
     deployment: Deployment,
+    embeddings: Container[str],
 ) -> None:
     """Mark as kept the tensors that the runtimes cannot load quantized, and any that are fused with them."""
     for name, settings in requested.items():
         choice, scheme = choices[name], schemes[settings]
         qspec = QuantSpec(scheme, choice.shape, activations=_activations(settings, scheme, deployment))
         if refusal := deployment.check_tensor(choice.entry(qspec), scheme):
-            if rule_for(choice.tensor, deployment.model).kept:  # it is kept by default, so --set must have selected it
+            if name not in embeddings and rule_for(choice.tensor, deployment.model).kept:  # so --set selected it
                 raise QConvertError(
                     f"--layout {deployment.target.name} cannot hold {name}: {refusal.reason}. "
                     f"Leave it out of --set{deployment.native_layout_hint()}."
@@ -203,6 +217,11 @@ def _apply_rules_and_globs(
         kept = {name: reason or "not quantized in the source" for name, reason in kept.items()}
         kept |= {name: outcome if isinstance(outcome, str) else None for name, outcome in repacked.items()}
     overridden: dict[str, TensorSettings] = {}
+    for name in tied(set(selected_embeddings(deployment, recipe))):
+        if recipe.embeddings:
+            overridden[name], kept[name] = TensorSettings(recipe.embeddings), None
+        elif not repacked:
+            kept[name] = None
     for override in recipe.overrides:
         for glob in override.match:
             matched = {name for name in names.matching(glob, "--set") if rules[name].quantizable}
@@ -225,7 +244,13 @@ def _apply_rules_and_globs(
         view = tensor.view if isinstance(tensor, QuantizedTensor) and name in repacked else view_for(tensor, model)
         pinned = name in overridden and overridden[name].scheme is not None
         split = split_prefixes(tensor, model) if deployment.splits_experts else ()
-        choices[name] = TensorChoice(tensor, rules[name].role, kept[name], view=view, pinned=pinned, split=split)
+        if placement := deployment.arrangement.placements.get(name):
+            view, split = placed_view(placement, tensor.shape) or ROWS_FIRST, ()
+            if not placement.can_quantize(tensor.shape):
+                kept[name] = kept[name] or "the layout does not store it row by row"
+        choices[name] = TensorChoice(
+            tensor, rules[name].role, kept[name], view=view, pinned=pinned, split=split, placement=placement
+        )
     return choices, overridden
 
 
@@ -283,7 +308,8 @@ def _quantized_choice(
     balance, rounding = settings.balance, settings.rounding or "nearest"
     if rounding == "stochastic" and method.calibration == "required":
         raise QConvertError(f"Stochastic rounding would undo the gains of --method {method.name}. Drop one of them.")
-    if recipe.calibration and method.calibration != "never" and rounding == "nearest" and choice.role != "embedding":
+    has_inputs = choice.role != "embedding" or is_tied_embedding(choice.tensor, deployment.model)
+    if recipe.calibration and method.calibration != "never" and rounding == "nearest" and has_inputs:
         rounding = CALIBRATED
     if balance is None:
         balance = method.balance
@@ -303,5 +329,6 @@ def _quantized_choice(
         column_scale=balance and target.stores_transforms,
         hadamard=HADAMARD_SIZE if settings.hadamard else 0,
         activations=_activations(settings, scheme, deployment) if is_matmul else None,
+        column_order=choice.placement.column_order if choice.placement else (),
     )
     return replace(choice, qspec=qspec, method=method.name, rounding=rounding, balance=balance)

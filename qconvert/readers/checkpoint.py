@@ -22,6 +22,7 @@ from qconvert.checkpoint.manifest import (
     require_known_version,
 )
 from qconvert.checkpoint.pipeline import is_pipeline, open_pipeline
+from qconvert.checkpoint.placement import locate_part, stored_tensor
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate, open_checkpoint
 from qconvert.containers.files import read_json, safe_relative_path, stream, whole_file
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, is_pickle, read_header
@@ -64,6 +65,8 @@ class QuantizedCheckpoint:
     entries: dict[str, ManifestEntry] = field(default_factory=dict)
     """The entries that have no missing parts."""
     parts: dict[str, dict[str, TensorLocation]] = field(default_factory=dict)
+    dropped: tuple[str, ...] = ()
+    """The tensors of the original that the layout leaves out."""
     vectors: dict[str, bytes] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     """Structural problems. Checksums are checked later, as the data is read."""
@@ -189,6 +192,7 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
                 continue
             checkpoint.headers.append(header)
             checkpoint.vectors.update(manifest.folds)
+            checkpoint.dropped = manifest.dropped
             if manifest.adapter and not checkpoint.headers[1:]:
                 _open_adapter(file.parent / manifest.adapter, manifest, checkpoint)
             checkpoint.problems += _add_entries(header, manifest, checkpoint)
@@ -301,11 +305,11 @@ def _add_entries(header: Header, manifest: Manifest, checkpoint: QuantizedCheckp
             unclaimed.pop(spec.name, None)
             if (part := holder.tensors.get(spec.name)) is None:
                 yield Problem("missing", f"{spec.name} is missing from {holder.file}.", entry.name)
-            elif (part.dtype, part.shape) != (spec.dtype, spec.shape):
-                have, want = (f"{s.dtype} {list(s.shape)}" for s in (part, spec))
+            elif (part.dtype, part.shape) != ((whole := stored_tensor(spec)).dtype, whole.shape):
+                have, want = (f"{s.dtype} {list(s.shape)}" for s in (part, whole))
                 yield Problem("damaged", f"{spec.name} in {holder.file} is {have}, and should be {want}.", entry.name)
             else:
-                found[key] = part
+                found[key] = locate_part(spec, holder.tensors)
         if len(found) == len(specs):
             checkpoint.entries[entry.name], checkpoint.parts[entry.name] = entry, found
     for name in unclaimed:

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.manifest import KEY
 from qconvert.checkpoint.source import Checkpoint, PathLike, open_checkpoint
 from qconvert.containers.files import ChecksummedLocation
 from qconvert.containers.safetensors import TensorLocation
+from qconvert.layouts.placement import kept_source_tensor
 from qconvert.layouts.quantized_tensor import KnownFormat, QuantizedTensor
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.detection import detect_third_party, with_tensors
@@ -33,9 +34,9 @@ def _as_source_tensor(quantized: QuantizedCheckpoint, entry: ManifestEntry) -> T
         key: ChecksummedLocation(**vars(part), checksum=entry.parts[key].checksum)
         for key, part in quantized.parts[entry.name].items()
     }
-    if entry.qspec is None:
-        return parts[KEPT_PART]
-    assert isinstance(quantized.layout, Target)
     source, file = entry.source, quantized.headers[entry.shard].file
+    if entry.qspec is None:
+        return kept_source_tensor(entry, parts)
+    assert isinstance(quantized.layout, Target)
     storage_format = KnownFormat(entry.qspec, quantized.layout.codec_for(entry).read_with_low_rank)
     return QuantizedTensor(source.name, source.dtype, source.shape, file, -1, parts, storage_format, entry.view)

@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.execution.device import Device
 from qconvert.execution.scheduler import Scheduler
+from qconvert.layouts.placement import kept_tensor
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.weights.measure import decoded_matrix
@@ -53,7 +54,8 @@ class TensorReader:
         with self.device.computing(entry.name) as kernels:
             fold = self.fold(entry)
             if entry.kept is not None:
-                tensor = fold.undo(parts[KEPT_PART]) if fold else parts[KEPT_PART]
+                tensor = kept_tensor(entry, parts)
+                tensor = fold.undo(tensor) if fold else tensor
                 return _to_float16(tensor, entry) if dtype == torch.float16 != source_dtype else tensor.to(dtype)
             casts_to_half = dtype == torch.float16 != source_dtype
             if entry.qspec is None:

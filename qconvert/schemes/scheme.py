@@ -64,6 +64,11 @@ class Scheme:
         return self.block[0] == 1 and self.block[1] != WHOLE
 
     @property
+    def has_zero(self) -> bool:
+        """Whether every block has a code for 0. The native layout and qconvert's layers need that."""
+        return self.zero or (self.grid.signed and 0 in self.grid.values)
+
+    @property
     def super_block(self) -> int:
         """The number of weights in a row that share the scale of their groups' scales, or 0 if there is none."""
         return self.block[1] * self.scale.block[1] if isinstance(self.scale, Scheme) and self.scale.grouped else 0
@@ -123,6 +128,8 @@ class QuantSpec:
     """The maximum block size of the Hadamard rotation of the input channels, or 0 for no rotation."""
     activations: str | None = None
     """The 8-bit type to which activations are quantized per token at run time. Dequantization ignores it."""
+    column_order: tuple[int, ...] = ()
+    """If given, (a, b): the input channels, viewed as [a, b, rest], are quantized in the order [b, a, rest]."""
 
     def __post_init__(self) -> None:
         if min(self.shape) < 1 or not 0 <= self.rank <= min(self.shape):
@@ -133,7 +140,8 @@ class QuantSpec:
             raise ValueError(f"activations are one of {', '.join(ACTIVATIONS)}")
 
     def to_json(self) -> Json:
-        return {**vars(self), "scheme": self.scheme.to_json(), "shape": list(self.shape)}
+        values = {key: value for key, value in vars(self).items() if key != "column_order" or value}
+        return values | {"scheme": self.scheme.to_json(), "shape": list(self.shape)}
 
     @classmethod
     def from_json(cls, document: Json) -> QuantSpec:

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import ClassVar
 
-from qconvert.checkpoint.entry import KEPT_PART, ROWS_FIRST, ManifestEntry
+from qconvert.checkpoint.container import Container
+from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry
+from qconvert.checkpoint.placement import Placement
+from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
 from qconvert.layouts.base import Codec
 from qconvert.layouts.experts import SplitExperts
+from qconvert.layouts.placement import PlacedCodec, kept_specs
+from qconvert.models.roles import ModelInfo
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.targets import adapter
@@ -25,6 +30,18 @@ class Refusal:
     reason: str
     fatal: bool = True
     """If not, the conversion goes on: a refused tensor stays in floating point, and a refused model gets a warning."""
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How a layout names and arranges one model's tensors. By default, they are stored as in the source."""
+
+    placements: Mapping[str, Placement] = field(default_factory=dict)
+    """By source tensor. One that has none keeps its name."""
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    """The reason for each source tensor that is left out."""
+    notes: Sequence[str] = ()
+    container: Container = field(default_factory=Container)
 
 
 class Target:
@@ -54,6 +71,12 @@ class Target:
     """Whether a repacked weight keeps the static `input_scale` that the source has for it."""
     single_file = False
     """Whether the output is always a single file without a config."""
+    quantizes_embeddings = False
+    """Whether the token embedding and the output head are quantized without `--embeddings`."""
+
+    def arrange(self, model: ModelInfo, source: Checkpoint) -> Arrangement:
+        """Raises if the layout cannot store this model at all."""
+        return Arrangement()
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
         """The group size is checked separately, against `group_sizes`."""
@@ -102,6 +125,10 @@ class Target:
         """The `quantization_config` entry of config.json."""
         return {"quant_method": self.name}
 
+    def config_entries(self, entries: Entries) -> Json:
+        """The keys that are added to config.json."""
+        return {"quantization_config": self.config(entries)}
+
     # Subclasses need not override what follows.
 
     def accepts(self, entry: ManifestEntry) -> bool:
@@ -122,12 +149,14 @@ class Target:
 
     def codec_for(self, entry: ManifestEntry, first_row: int = 0) -> Codec:
         """`first_row` is where a chunk starts, for writing a matrix in chunks."""
+        if entry.placement:
+            return PlacedCodec(self.codec, entry.placement)
         return SplitExperts(self.codec, entry, first_row) if entry.split else self.codec
 
     def stored_specs(self, entry: ManifestEntry) -> dict[str, TensorSpec]:
         """Every tensor that is stored for an entry, by part name."""
         if (qspec := entry.qspec) is None:
-            return {KEPT_PART: entry.source}
+            return kept_specs(entry)
         codec = self.codec_for(entry)
         return {**codec.parts(entry.name, qspec), **codec.constants(entry, qspec), **self.adapter_specs(entry)}
 

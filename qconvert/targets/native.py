@@ -17,6 +17,10 @@ class NativeTarget(Target):
     stores_transforms = True
     activations: ClassVar = dict.fromkeys(ACTIVATIONS, default_scheme)
 
+    def check_scheme(self, scheme: Scheme) -> Refusal | None:
+        has_zero = scheme.has_zero and (not isinstance(scheme.scale, Scheme) or scheme.scale.has_zero)
+        return None if has_zero else Refusal("its schemes have an exact zero, and no real-valued offset")
+
     def check_activations(self, scheme: Scheme, kind: str) -> Refusal | None:
         return None
 

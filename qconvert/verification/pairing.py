@@ -30,7 +30,8 @@ def match_tensors(
             )
         else:
             pairs[name] = tensor
-    absent = [name for name in source.tensors if name not in checkpoint.entries]
+    accounted_for = {*checkpoint.entries, *checkpoint.dropped}
+    absent = [name for name in source.tensors if name not in accounted_for]
     if checkpoint.third_party:
         expected_absent = {*original_names.values(), *_tied_heads(source.tensors.values(), source)}
         absent = [name for name in absent if name not in expected_absent and not OBSOLETE_BUFFERS.search(name)]

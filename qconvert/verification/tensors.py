@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels, reference
+from qconvert.layouts.placement import kept_tensor
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import Problem
@@ -47,7 +48,7 @@ class TensorChecker:
             fold = self.reader.fold(entry)
             if entry.kept is not None:
                 if original is not None:
-                    check.check_kept(entry, self._is_unchanged(entry, parts[KEPT_PART], original, fold))
+                    check.check_kept(entry, self._is_unchanged(entry, kept_tensor(entry, parts), original, fold))
                 return check
             matrix = None if original is None else to_matrix(original, entry.view)
             compare = self._compare_third_party if converted.third_party else self._compare
@@ -58,6 +59,11 @@ class TensorChecker:
 
     def _is_unchanged(self, entry: ManifestEntry, stored: Tensor, original: Tensor, fold: FoldScales | None) -> bool:
         expected = fold.apply(original) if fold else original
+        if entry.placement and entry.placement.values != "same":  # adding 1, or an exponential, rounds in float32
+            tolerance = _ESTIMATED_FOLD_TOLERANCE if fold and self.reader.converted.third_party else 2**-7
+            return torch.allclose(
+                stored, expected.float(), tolerance, 2**-7 if self.reader.converted.third_party else 1e-6
+            )
         if self.reader.converted.third_party:
             return nearly_equal(stored, expected, _ESTIMATED_FOLD_TOLERANCE if fold else None)
         expected = expected.to(stored.dtype)

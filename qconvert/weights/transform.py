@@ -1,4 +1,4 @@
-"""The input transform of a layer: per-channel scales, then a block Hadamard rotation."""
+"""The input transform of a layer: per-channel scales, a new order of the channels, then a block Hadamard rotation."""
 
 from __future__ import annotations
 
@@ -9,6 +9,11 @@ from torch import Tensor
 
 from qconvert.kernels.hadamard import hadamard_segments, rotate
 from qconvert.schemes.scheme import QuantSpec
+
+
+def reorder_columns(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """View the last axis as [*order, rest], and swap the first two of those axes. The reversed `order` undoes it."""
+    return tensor.unflatten(-1, (*order, -1)).transpose(-3, -2).flatten(-3) if order else tensor  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
@@ -22,41 +27,46 @@ class InputTransform:
     """[in]. It multiplies the layer's input, and divides the weight's columns."""
     hadamard: int = 0
     """The largest block of columns that is rotated together, or 0 for no rotation."""
+    column_order: tuple[int, ...] = ()
+    """See `reorder_columns`."""
 
     @classmethod
     def from_tensors(cls, qspec: QuantSpec, tensors: Mapping[str, Tensor]) -> InputTransform:
-        return cls(tensors.get("column_scale"), qspec.hadamard)
+        return cls(tensors.get("column_scale"), qspec.hadamard, qspec.column_order)
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint stores of it, by part name."""
         return {} if self.column_scale is None else {"column_scale": self.column_scale}
 
     def __bool__(self) -> bool:
-        return self.column_scale is not None or self.hadamard > 0
+        return self.column_scale is not None or self.hadamard > 0 or bool(self.column_order)
 
     def apply(self, weight: Tensor) -> Tensor:
         """The matrix [out, in] that is quantized in place of `weight`."""
         if self.column_scale is not None:
             weight = weight / self.column_scale.float()
+        weight = reorder_columns(weight, self.column_order)
         return rotate(weight.float(), self.hadamard) if self.hadamard else weight
 
     def invert(self, matrix: Tensor) -> Tensor:
         """The inverse of `apply`. It may overwrite `matrix`, which is float32 unless the transform only scales."""
         if self.hadamard:
             matrix = rotate(matrix.float(), self.hadamard)
+        matrix = reorder_columns(matrix, self.column_order[::-1])
         return matrix if self.column_scale is None else matrix.mul_(self.column_scale)
 
     def apply_to_inputs(self, x: Tensor) -> Tensor:
         """`x @ T`, for a float32 matrix [tokens, in]."""
         if self.column_scale is not None:
             x = x * self.column_scale.float()
+        x = reorder_columns(x, self.column_order)
         return rotate(x, self.hadamard) if self.hadamard else x
 
     def error_gains(self, gains: Tensor) -> Tensor:
         """How much `invert`, followed by the float64 column factors `gains` [in], multiplies each squared error."""
         if self.column_scale is not None:
             gains = gains * self.column_scale.double()
-        squares = gains * gains
+        squares = reorder_columns(gains * gains, self.column_order)
         for columns, size in hadamard_segments(len(gains), self.hadamard) if self.hadamard else ():
             blocks = squares[columns].view(-1, size)
             blocks.copy_(blocks.mean(dim=1, keepdim=True))

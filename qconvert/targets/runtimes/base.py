@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
@@ -14,7 +14,7 @@ from qconvert.models.fused import FusedSet, fused_sets
 from qconvert.models.roles import ModelInfo
 from qconvert.models.transformers_limits import reads_weight_directly
 from qconvert.schemes.scheme import Scheme
-from qconvert.targets.base import Entries, Refusal, Target, keep
+from qconvert.targets.base import Arrangement, Entries, Refusal, Target, keep
 
 
 class Runtime(ABC):
@@ -77,6 +77,7 @@ class Deployment:
     """The size of tensor parallelism."""
     has_config: bool = True
     """Whether the output has a config.json."""
+    arrangement: Arrangement = field(default_factory=Arrangement)
 
     @property
     def splits_experts(self) -> bool:

@@ -131,6 +131,8 @@ def _open_inputs(path: PathLike, original: PathLike) -> tuple[QuantizedCheckpoin
         raise QConvertError(f"{error} The order is: OUT ORIGINAL.") from None
     if converted.third_party:
         raise QConvertError(f"tune only takes qconvert's own output, but {path} is from {converted.layout.name}.")
+    if converted.layout.name in ("gguf", "mlx"):
+        raise QConvertError(f"tune cannot train the {converted.layout.name} layout. Use --method gptq for it instead.")
     converted.require_intact()
     return converted, open_source(original)
 

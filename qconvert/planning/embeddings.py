@@ -1,0 +1,62 @@
+"""`--embeddings`, which quantizes the token embedding and the output head."""
+
+from collections.abc import Iterator, Sequence
+
+from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.errors import QConvertError
+from qconvert.formatting import format_bytes
+from qconvert.models.roles import is_vocabulary_matrix, rule_for
+from qconvert.planning.recipe import KEEP, Recipe
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import QuantSpec
+from qconvert.targets.runtimes import Deployment
+
+_NOTABLE_SHARE = 0.15
+_SUGGESTED_SCHEMES = ("int8-row", "int8-sym", "int8", "int4")
+
+
+def vocabulary_matrices(deployment: Deployment) -> list[str]:
+    model = deployment.model
+    return [name for name, tensor in model.tensors.items() if is_vocabulary_matrix(tensor, model)]
+
+
+def selected_embeddings(deployment: Deployment, recipe: Recipe) -> list[str]:
+    """The tensors that `--embeddings`, or the layout's default for it, asks to quantize."""
+    if recipe.embeddings == KEEP or not (recipe.embeddings or deployment.target.quantizes_embeddings):
+        return []
+    if not (names := vocabulary_matrices(deployment)) and recipe.embeddings:
+        raise QConvertError("--embeddings found no token embedding and no output head. --set picks tensors by name.")
+    return names
+
+
+def kept_embeddings_note(
+    deployment: Deployment, recipe: Recipe, entries: Sequence[ManifestEntry], output_bytes: int
+) -> Iterator[str]:
+    """Suggest the flag if it would save much, with a scheme that the output's runtimes can load."""
+    model, target = deployment.model, deployment.target
+    kept = [
+        entry
+        for entry in entries
+        if entry.role in ("embedding", "head")
+        and entry.kept == rule_for(entry.source, model).kept
+        and is_vocabulary_matrix(entry.source, model)
+    ]
+    if recipe.embeddings or sum(entry.source.nbytes for entry in kept) <= _NOTABLE_SHARE * output_bytes:
+        return
+    in_use = next(entry.qspec.scheme for entry in entries if entry.qspec)
+    for name in _SUGGESTED_SCHEMES:
+        scheme = parse_scheme(target.aliases.get(name, name))
+        if target.check_scheme(scheme) or target.uniform_properties(scheme) != target.uniform_properties(in_use):
+            continue
+        saved = 0
+        for entry in kept:
+            qspec = QuantSpec(scheme, entry.layer_shape)
+            if not deployment.check_tensor(ManifestEntry(entry.source, 0, entry.role, {}, qspec), scheme):
+                saved += entry.source.nbytes - scheme.stored_bytes(qspec.shape)
+        if saved > 0:
+            share = sum(entry.source.nbytes for entry in kept) / output_bytes
+            yield (
+                f"The embedding and the head are not quantized, and take {share:.0%} of the output. "
+                f"--embeddings {name} would save {format_bytes(saved)}."
+            )
+            return
