@@ -2,9 +2,18 @@
 
 import re
 
+HEAD, EMBEDDING = "lm_head", "embed_tokens"
+"""The only names under which runtimes are known to load a quantized output head and token embedding."""
+
 
 def module_of(name: str) -> str:
     return name.removesuffix(".weight")
+
+
+def vocabulary_layer(name: str) -> str | None:
+    """`HEAD` or `EMBEDDING`, if this is the weight of that layer."""
+    match = re.fullmatch(rf"(?:[a-z_]+\.)*({HEAD}|{EMBEDDING})\.weight", name)
+    return match[1] if match else None
 
 
 def strip_model_prefix(module: str) -> str:

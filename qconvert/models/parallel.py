@@ -12,7 +12,7 @@ _REPLICATED = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|indexer\.\w+|per_layer
 _ROW_PARALLEL = re.compile(r"\.(o_proj|out_proj|down_proj|dense|dense_4h_to_h|c_proj|(linear_)?fc2|w2|wo)$")
 _COLUMN_PARALLEL = re.compile(
     r"\.((q|k|v|qkv|q_b|kv_b|gate|up|gate_up)_proj|in_proj\w*|query_key_value|dense_h_to_4h|c_attn|c_fc"
-    r"|(linear_)?fc1|w1|w3|wq|wk|wv)$"
+    r"|(linear_)?fc1|w1|w3|wq|wk|wv|lm_head|embed_tokens)$"
 )
 
 

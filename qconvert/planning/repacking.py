@@ -7,6 +7,7 @@ from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.files import read_bytes
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.experts import split_prefixes
+from qconvert.models.module_names import vocabulary_layer
 from qconvert.models.roles import rule_for
 from qconvert.planning.recipe import Recipe
 from qconvert.schemes.grids import E2M1, IntGrid
@@ -79,7 +80,10 @@ def _repacked_qspec(tensor: QuantizedTensor, deployment: Deployment, activations
             kind = None
         repack = replace(qspec, scheme=with_preset_name(scheme), activations=kind)
         entry = ManifestEntry(tensor, 0, rule_for(tensor, model).role, {}, repack, view=tensor.view, split=split)
-        if not (refusal := deployment.check_tensor(entry, scheme)) and target.accepts(entry):
+        refusal = deployment.check_tensor(entry, scheme)
+        if vocabulary_layer(tensor.name) in target.vocabulary_layers:  # these are quantized only on request
+            refusal = target.only_inner_layers()
+        if not refusal and target.accepts(entry):
             return repack
         if not target.check_scheme(scheme):
             refusals.append(refusal)

@@ -320,8 +320,9 @@ def _quantized_choice(
         smooths = rounding == CALIBRATED and settings.activations == "int8"
         balance = bool(settings.hadamard or smooths or (scheme.grouped and scheme.block[1] <= _MAX_BALANCED_GROUP))
     is_matmul = choice.role not in ("embedding", "convolution")
-    # Runtimes fuse experts, so a LoRA adapter cannot target them.
-    supports_rank = target.stores_transforms or ".experts." not in choice.tensor.name
+    # Runtimes fuse experts, so a LoRA adapter cannot target them. Nor does it have a place for the vocabulary.
+    is_inner = ".experts." not in choice.tensor.name and choice.role not in ("embedding", "head")
+    supports_rank = target.stores_transforms or is_inner
     qspec = QuantSpec(
         scheme,
         shape,

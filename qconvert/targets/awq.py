@@ -5,9 +5,16 @@ from collections.abc import Mapping
 from qconvert.fields import Json
 from qconvert.layouts.awq import UINT4, AwqCodec
 from qconvert.layouts.awq_v2 import AwqV2Codec
+from qconvert.models.module_names import HEAD
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.targets.base import Entries, Refusal, Target
-from qconvert.targets.module_lists import float_towers, fused_float_modules, prefixless_float_modules, skip_list
+from qconvert.targets.module_lists import (
+    float_towers,
+    fused_float_modules,
+    has_quantized_head,
+    prefixless_float_modules,
+    skip_list,
+)
 
 
 class AwqTarget(Target):
@@ -17,6 +24,7 @@ class AwqTarget(Target):
     group_sizes: tuple[int, ...] = (128, 64, 32)
     adapter_folder: str | None = "adapter"
     fuses = True
+    vocabulary_layers: tuple[str, ...] = (HEAD,)
     version = "gemm"
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
@@ -39,6 +47,7 @@ class AwqTarget(Target):
             "zero_point": True,
             "version": self.version,
             "modules_to_not_convert": list(dict.fromkeys(skipped)),
+            **({"lm_head": True} if has_quantized_head(entries) else {}),
         }
 
 
@@ -48,4 +57,5 @@ class AwqV2Target(AwqTarget):
     group_sizes = (128,)
     adapter_folder = None
     fuses = False
+    vocabulary_layers = ()
     version = "gemv_fast"

@@ -15,6 +15,7 @@ from qconvert.fields import Json
 from qconvert.layouts.base import Codec
 from qconvert.layouts.experts import SplitExperts
 from qconvert.layouts.placement import PlacedCodec, kept_specs
+from qconvert.models.module_names import vocabulary_layer
 from qconvert.models.roles import ModelInfo
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Scheme, Shape2
@@ -57,6 +58,8 @@ class Target:
     group_sizes: tuple[int, ...] = ()
     """If not empty, the group size must be one of these, and must divide each layer's input dimension."""
     views: tuple[str, ...] = (ROWS_FIRST,)
+    vocabulary_layers: tuple[str, ...] = ()
+    """Which of `HEAD` and `EMBEDDING` its config can mark as quantized. Each runtime has further limits."""
     stores_transforms = False
     """Whether its files can store input transforms and low-rank factors."""
     adapter_folder: str | None = None
@@ -92,8 +95,9 @@ class Target:
     def check_tensor(self, entry: ManifestEntry, scheme: Scheme) -> Refusal | None:
         """Whether the layout can store the tensor. Files are checked against this, so it must never get stricter."""
         linear = len(entry.source.shape) == 2 and entry.view in self.views and entry.name.endswith(".weight")
-        if not (linear or (entry.split and self.fuses)) or entry.role not in ("linear", "expert", "vision"):
-            return keep(f"{self.name} runtimes quantize only a model's inner nn.Linear layers")
+        listed = entry.role in ("linear", "expert", "vision") or vocabulary_layer(entry.name) in self.vocabulary_layers
+        if not (linear or (entry.split and self.fuses)) or not listed:
+            return self.only_inner_layers()
         outputs, inputs = self.shape_multiples(scheme)
         if entry.split:  # no block of scales, and no word of zero points, may span two experts
             outputs = math.lcm(outputs, max(1, scheme.block[0]), codes_per_word(scheme) if scheme.zero else 1)
@@ -130,6 +134,9 @@ class Target:
         return {"quantization_config": self.config(entries)}
 
     # Subclasses need not override what follows.
+
+    def only_inner_layers(self) -> Refusal:
+        return keep(f"{self.name} runtimes quantize only a model's inner nn.Linear layers")
 
     def accepts(self, entry: ManifestEntry) -> bool:
         """Whether a plan for this target could have produced the entry."""

@@ -6,6 +6,7 @@ from typing import ClassVar
 from qconvert.checkpoint.entry import ROWS_FIRST, TRANSPOSED
 from qconvert.fields import Json
 from qconvert.layouts.bnb import TABLES, BnbCodec, dtype_name
+from qconvert.models.module_names import HEAD
 from qconvert.schemes.grids import INT8
 from qconvert.schemes.presets import ROW, TENSOR
 from qconvert.schemes.scheme import Scheme, Shape2
@@ -21,6 +22,7 @@ class BnbTarget(Target):
     activations: ClassVar = {"int8": "int8-row"}
     group_sizes = (4096, 2048, 1024, 512, 256, 128, 64, 32)
     views = (ROWS_FIRST, TRANSPOSED)
+    vocabulary_layers = (HEAD,)
     adapter_folder = ""  # beside config.json, where from_pretrained applies it automatically
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:

@@ -9,7 +9,7 @@ from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
 from qconvert.fields import Json
 from qconvert.layouts.compressed_tensors import FP8_BLOCK, MXFP4, NVFP4, CompressedTensorsCodec, format_of
 from qconvert.models.experts import experts_module
-from qconvert.models.module_names import module_of, strip_model_prefix
+from qconvert.models.module_names import EMBEDDING, HEAD, module_of, strip_model_prefix, vocabulary_layer
 from qconvert.schemes.grids import E2M1, E4M3, IntGrid
 from qconvert.schemes.presets import PRESETS, ROW, TENSOR
 from qconvert.schemes.scheme import QuantSpec, Scheme, Shape2
@@ -23,6 +23,11 @@ from qconvert.targets.module_lists import (
     renamed_float_modules,
 )
 
+_VOCABULARY_TARGETS = {
+    HEAD: [rf"re:(.*\.)?{HEAD}$"],
+    EMBEDDING: [rf"re:(.*\.)?{EMBEDDING}$", "VocabParallelEmbedding"],  # vLLM's Llama gives this layer no name
+}
+
 
 class CompressedTensorsTarget(Target):
     name = "compressed-tensors"
@@ -32,6 +37,7 @@ class CompressedTensorsTarget(Target):
     group_sizes = (128, 64, 32)
     adapter_folder = "adapter"  # beside config.json, from_pretrained would attach it to packed layers, and fail
     fuses = True
+    vocabulary_layers = (HEAD, EMBEDDING)
     stores_kv_scales = True
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
@@ -63,14 +69,18 @@ class CompressedTensorsTarget(Target):
 
     def config(self, entries: Entries) -> Json:
         members: dict[QuantSpec, list[ManifestEntry]] = defaultdict(list)
+        vocabulary = []
         for entry in entries:
-            if qspec := entry.qspec:
+            if entry.qspec and (layer := vocabulary_layer(entry.name)):
+                vocabulary.append({"targets": _VOCABULARY_TARGETS[layer], **_config_group(entry.qspec)})
+            elif qspec := entry.qspec:
                 members[QuantSpec(qspec.scheme, (1, 1), activations=qspec.activations)].append(entry)
         # SGLang lets the class Linear override the names of fused layers, so it is used only for a single group.
         groups = [
             {"targets": _targets(members[qspec], entries) if len(members) > 1 else ["Linear"], **_config_group(qspec)}
             for qspec in members
         ]
+        groups += vocabulary
         formats = {group["format"] for group in groups}
         renamed = [f"re:{pattern}" for pattern in (*renamed_float_modules(entries), *float_expert_patterns(entries))]
         return {

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from qconvert.fields import Json
 from qconvert.layouts.gptq import BIT_WIDTHS, GptqCodec
-from qconvert.models.module_names import strip_model_prefix
+from qconvert.models.module_names import HEAD, strip_model_prefix, vocabulary_layer
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.targets.base import Entries, Refusal, Target, codes_per_word
@@ -15,6 +15,7 @@ from qconvert.targets.module_lists import (
     float_modules,
     float_towers,
     fused_float_modules,
+    has_quantized_head,
     prefixless_float_modules,
     quantized_modules,
 )
@@ -32,6 +33,7 @@ class GptqTarget(Target):
     group_sizes = (128, 64, 32)
     adapter_folder = "adapter"
     fuses = True
+    vocabulary_layers = (HEAD,)
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
         if isinstance(scheme.grid, IntGrid) and scheme.grid.bits in BIT_WIDTHS and scheme.block[0] == 1:
@@ -54,7 +56,7 @@ class GptqTarget(Target):
             "group_size": scheme.block[1],
             "sym": not scheme.zero,
             "desc_act": False,
-            "lm_head": False,
+            "lm_head": has_quantized_head(entries),
             "modules_in_block_to_quantize": [_suffixes([*quantized, *absent_quantized_modules(entries)], kept)],
         }
         if not all(re.match(_DEFAULT_BLOCKS, module) for module in quantized):
@@ -80,7 +82,7 @@ def _suffixes(quantized: Sequence[str], kept: Sequence[str]) -> list[str]:
     """For each quantized module, a short suffix of its name that occurs in no kept module's name."""
     floats, suffixes = "\n".join(kept), set()
     for module in quantized:
-        in_block = strip_model_prefix(module)
+        in_block = vocabulary_layer(f"{module}.weight") or strip_model_prefix(module)
         # In a vision-language model, every runtime puts the language model's blocks after "model.".
         candidates = (re.sub(r"^[^.]+\.\d+\.", "", in_block), in_block, f"model.{in_block}")
         suffixes.add(

@@ -8,11 +8,15 @@ from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.models.architectures import RARE_TIED_HEADS, TIED_HEADS
 from qconvert.models.experts import experts_module
 from qconvert.models.fused import FusedSet, absent_members, fused_sets
-from qconvert.models.module_names import module_of, strip_model_prefix
+from qconvert.models.module_names import HEAD, module_of, strip_model_prefix, vocabulary_layer
 
 
 def quantized_modules(entries: Sequence[ManifestEntry]) -> list[str]:
     return [module for entry in entries if entry.qspec for module in _modules(entry)]
+
+
+def has_quantized_head(entries: Sequence[ManifestEntry]) -> bool:
+    return any(entry.qspec and vocabulary_layer(entry.name) == HEAD for entry in entries)
 
 
 def _modules(entry: ManifestEntry) -> list[str]:
@@ -83,7 +87,9 @@ def float_modules(entries: Sequence[ManifestEntry]) -> list[str]:
         RARE_TIED_HEADS[word] for word in RARE_TIED_HEADS.keys() & {entry.name.partition(".")[0] for entry in entries}
     ]
     heads = {head for head in (*TIED_HEADS, *rare) if not any(head in module for module in quantized)}
-    if not any(entry.role == "embedding" for entry in entries):
+    if has_quantized_head(entries):
+        heads = set()
+    elif not any(entry.role == "embedding" for entry in entries):
         heads &= {"lm_head"}
     fused_experts = {
         entry.name.rpartition(".")[0]

@@ -125,7 +125,7 @@ def test_each_layout_has_a_default_scheme(layout, scheme, loader, wide_folder):
         ({"layout": CT, "scheme": "int4", "activations": "int8"}, "Use -s int8-row", {"scheme": "int8-row"}),
         ({"layout": CT, "hadamard": True}, "does not support --hadamard", {"layout": "native"}),
         ({"layout": CT, "set": "*.v_proj=int8"}, "fuse them.*q_proj", {"set": "*.[qkv]_proj=int8"}),
-        ({"layout": CT, "set": "lm_head=int8"}, "cannot hold lm_head", {"layout": "native"}),
+        ({"layout": CT, "set": "*embed_tokens=int8"}, "cannot hold .*embed_tokens", {"layout": "native"}),
         ({"layout": "awq", "skip": "*.up_proj"}, "fuse them.*gate_proj", {"skip": ["*.up_proj", "*.gate_proj"]}),
         ({"layout": "gptq", "scheme": "int5"}, "2-, 3-, 4- and 8-bit", {"scheme": "int3"}),
         ({"layout": "gptq", "set": "*.mlp=int4"}, "one integer type", {"scheme": "int4"}),

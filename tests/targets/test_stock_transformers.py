@@ -61,6 +61,7 @@ case(CT, set={"*.down_proj": "fp8", "model.layers.0.self_attn": "int8"})
 case(CT, run={"overrides": {"dequantize": True}, "adapter": "adapter"}, rank=4)
 case(CT, "qwen3_moe", BFLOAT16, set="*.experts=int8-sym")
 case("gptq", scheme="int8-row")
+case("gptq", embeddings="int4-sym")
 for layout in ("awq", "gptq"):
     case(layout, run={"adapter": "adapter"}, rank=4)
 

@@ -11,6 +11,7 @@ from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
 from qconvert.errors import QConvertError
 from qconvert.models.experts import experts_module, has_unloadable_experts
 from qconvert.models.fused import FusedSet, fused_sets
+from qconvert.models.module_names import vocabulary_layer
 from qconvert.models.roles import ModelInfo
 from qconvert.models.transformers_limits import reads_weight_directly
 from qconvert.schemes.scheme import Scheme
@@ -108,6 +109,8 @@ class Deployment:
     def check_tensor(self, entry: ManifestEntry, scheme: Scheme) -> Refusal | None:
         if self.target.stores_transforms:  # qconvert's own layers run it, in every runtime
             return None
+        if vocabulary_layer(entry.name) and (refusal := self.target.check_tensor(entry, scheme)):
+            return refusal  # no other runtime or scheme would help
         refusals = (runtime.check_tensor(entry, scheme, self) for runtime in self.runtimes)
         return next(filter(None, refusals), None) or self.target.check_tensor(entry, scheme) or self._check_stack(entry)
 

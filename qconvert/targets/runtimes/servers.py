@@ -6,7 +6,7 @@ import re
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.layouts.compressed_tensors import FP8_BLOCK
 from qconvert.models.experts import experts_module
-from qconvert.models.module_names import module_of
+from qconvert.models.module_names import module_of, vocabulary_layer
 from qconvert.models.parallel import attention_heads, heads_divide, rank_slice
 from qconvert.models.roles import ModelInfo
 from qconvert.schemes.grids import E4M3, IntGrid
@@ -14,9 +14,12 @@ from qconvert.schemes.presets import PRESETS
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets.base import Entries, Refusal, codes_per_word, keep
 from qconvert.targets.runtimes.base import Deployment, Runtime, is_diffusers
+from qconvert.targets.runtimes.vocabulary import check_vocabulary_layer
 
 _ALWAYS_FLOAT = re.compile(r"\.(indexer\.(wk|weights_proj)|in_proj_(a|b|ba))\.weight$")
 """Narrow layers that servers build without quantization, or that their kernels cannot tile."""
+_VOCABULARY_PADDING = 64
+"""Servers pad the vocabulary to a multiple of this, and their loaders pad transposed tensors along the wrong axis."""
 
 
 class Server(Runtime):
@@ -35,6 +38,10 @@ class Server(Runtime):
         return super().check_source(deployment)
 
     def check_tensor(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
+        if (layer := vocabulary_layer(entry.name)) and (
+            refusal := self._check_vocabulary(layer, entry, scheme, deployment)
+        ):
+            return refusal
         if _ALWAYS_FLOAT.search(entry.name):
             return keep("a layer that vLLM and SGLang need in floating point")
         if entry.name.endswith(".kv_b_proj.weight") and scheme.grid != E4M3:
@@ -50,6 +57,17 @@ class Server(Runtime):
         ):
             return keep("servers reorder the rows of Llama 4's q and k, which this format does not allow")
         return super().check_tensor(entry, scheme, deployment)
+
+    def _check_vocabulary(
+        self, layer: str, entry: ManifestEntry, scheme: Scheme, deployment: Deployment
+    ) -> Refusal | None:
+        if refusal := check_vocabulary_layer(layer, self.title, deployment.model):
+            return refusal
+        if scheme.block == FP8_BLOCK:
+            return keep(f"{self.title} does not load block scales in this layer")
+        if deployment.target.name in ("awq", "gptq") and entry.source.shape[0] % _VOCABULARY_PADDING:
+            return keep(f"{self.title} needs a vocabulary that is a multiple of {_VOCABULARY_PADDING} in this layout")
+        return None
 
     def _can_permute_rows(self, scheme: Scheme, deployment: Deployment) -> bool:
         """Whether its loader reorders every part of a quantized q or k projection that has rows."""

@@ -45,6 +45,13 @@ class SGLang(Server):
             return keep("SGLang reads this model's shared expert without calling its layers")
         return super().check_tensor(entry, scheme, deployment)
 
+    def _check_vocabulary(
+        self, layer: str, entry: ManifestEntry, scheme: Scheme, deployment: Deployment
+    ) -> Refusal | None:
+        if deployment.target.name == "awq":
+            return keep("SGLang does not load this layer quantized in the awq layout")
+        return super()._check_vocabulary(layer, entry, scheme, deployment)
+
     def check_model(self, entries: Entries, deployment: Deployment) -> Refusal | None:
         if refusal := super().check_model(entries, deployment):
             return refusal

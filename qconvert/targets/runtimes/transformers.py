@@ -4,12 +4,14 @@ from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.layouts.compressed_tensors import INTEGERS, NVFP4, format_of
 from qconvert.models.architectures import RUN_IN_FLOAT32
 from qconvert.models.experts import experts_module, has_unloadable_experts
+from qconvert.models.module_names import EMBEDDING, HEAD, vocabulary_layer
 from qconvert.models.roles import ModelInfo
 from qconvert.models.transformers_limits import load_failure
-from qconvert.schemes.grids import E2M1
+from qconvert.schemes.grids import E2M1, E4M3
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets.base import Entries, Refusal, keep
 from qconvert.targets.runtimes.base import Deployment, Runtime, has_kv_scales, is_diffusers, max_rank
+from qconvert.targets.runtimes.vocabulary import check_vocabulary_layer
 
 _PACKAGES = {
     "bnb": "bitsandbytes",
@@ -37,6 +39,13 @@ class Transformers(Runtime):
 
     def check_tensor(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
         layout = deployment.target.name
+        if layer := vocabulary_layer(entry.name):
+            if refusal := check_vocabulary_layer(layer, Transformers.title, deployment.model):
+                return refusal
+            if layer == HEAD and layout == "awq":
+                return keep("transformers would run with a random head in the awq layout; --runtime vllm loads one")
+            if layer == EMBEDDING and scheme.grid != E4M3:
+                return keep("transformers loads a quantized embedding only in FP8; --runtime vllm loads integers")
         if layout in ("bnb", "awq-v2") and ".experts." in entry.name:
             return keep(f"experts, which transformers cannot load from {layout} tensors")
         if layout in ("bnb", "awq", "awq-v2") and RUN_IN_FLOAT32.search(entry.name):

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.layouts.compressed_tensors import FP8_BLOCK
 from qconvert.models.experts import experts_module
-from qconvert.schemes.grids import E2M1
+from qconvert.models.module_names import EMBEDDING
+from qconvert.schemes.grids import E2M1, IntGrid
 from qconvert.schemes.presets import PRESETS
 from qconvert.schemes.scheme import Scheme
-from qconvert.targets.base import Entries, Refusal
+from qconvert.targets.base import Entries, Refusal, keep
 from qconvert.targets.runtimes.base import Deployment, has_kv_scales, max_rank
 from qconvert.targets.runtimes.servers import Server
 
@@ -19,6 +20,18 @@ class VLLM(Server):
 
     def _can_permute_rows(self, scheme: Scheme, deployment: Deployment) -> bool:
         return deployment.target.name == "compressed-tensors" and not scheme.zero and scheme.block != FP8_BLOCK
+
+    def _check_vocabulary(
+        self, layer: str, entry: ManifestEntry, scheme: Scheme, deployment: Deployment
+    ) -> Refusal | None:
+        if refusal := super()._check_vocabulary(layer, entry, scheme, deployment):
+            return refusal
+        # Its lookup kernel ignores zero points, and takes no code that spans two words.
+        if layer == EMBEDDING and (
+            scheme.zero or not isinstance(scheme.grid, IntGrid) or scheme.grid.bits not in (4, 8)
+        ):
+            return keep("vLLM looks up an embedding only as int4-sym, int8-sym or int8-row")
+        return None
 
     def _check_scheme(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
         if deployment.model.architecture.router_scales_inputs and scheme.grid == E2M1 and experts_module(entry.name):
