@@ -28,6 +28,8 @@ class Batches:
     about: Json
     """A summary of the data, for the manifest."""
     notes: list[str] = field(default_factory=list)
+    fewer_logits: Mapping[str, int] = field(default_factory=dict)
+    """Keywords that spare the model most of the logits. The calls lack them if the head is calibrated."""
 
 
 def user_batches(model: torch.nn.Module, given: Iterable[object], plan: Plan, device: torch.device) -> Batches:
@@ -72,10 +74,12 @@ def text_batches(
     sequences = text_sequences(
         weights, dataset, options, plan.recipe.seed, plan.max_memory, device, trust_remote_code, progress
     )
-    extra = {} if any(job.calibrated and job.entry.role == "head" for job in plan.jobs) else last_logits_only(model)
+    calibrates_head = any(job.calibrated and job.entry.role in ("head", "embedding") for job in plan.jobs)
+    extra = {} if calibrates_head else last_logits_only(model)
     calls = [
         Call(model, (), sequences.inputs(ids) | extra)
         for subset in (sequences.given, sequences.sampled)
         for ids in batched(subset.to(device), _TOKENS_PER_BATCH[device.type])
     ]
-    return Batches(calls, sequences.about(), [f"Calibrated on {sequences.description()}.", *sequences.notes])
+    notes = [f"Calibrated on {sequences.description()}.", *sequences.notes]
+    return Batches(calls, sequences.about(), notes, last_logits_only(model))

@@ -1,7 +1,7 @@
 """Loads a checkpoint's tensors into a model on the meta device, one block at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -64,7 +64,8 @@ class BlockwiseModel:
     ) -> None:
         self.model, self.source, self._device = model, source, device
         library = library_of(model)
-        found = match(model, library.sources({entry.name: entry for entry in entries}), library.ties())
+        sources = library.sources({entry.name: entry for entry in entries})
+        found = match(model, sources, library.ties())
         missing, _ = library.filter_ignored_keys([slot.name for slot in found.missing if not slot.is_buffer], ())
         if missing:
             raise QConvertError(f"{source.path} does not fit {type(model).__name__}: it lacks {format_names(missing)}.")
@@ -79,6 +80,13 @@ class BlockwiseModel:
         self._by_module: dict[nn.Module, list[Binding]] = {}
         inside = {module for block in self.blocks for module in block.modules()}
         self._resident: set[str] = set()
+        self._copies = {
+            binding.source.entries[0].name: [
+                entry.name for slot in binding.tied if slot.name in sources for entry in sources[slot.name].entries
+            ]
+            for binding in found.bindings
+            if binding.tied and binding.source.entries[0].role in ("embedding", "head")
+        }
         for binding in found.bindings:
             for slot in (binding.slot, *binding.tied):
                 self._by_module.setdefault(slot.module, []).append(binding)
@@ -109,7 +117,7 @@ class BlockwiseModel:
         try:
             for binding in temporary:
                 install(binding, self._read(binding))
-            block = MaterializedBlock(bindings.values())
+            block = MaterializedBlock(bindings.values(), self._copies)
             yield block
             block.use(quantized=False)
         finally:
@@ -130,12 +138,15 @@ def install(binding: Binding, tensor: Tensor) -> None:
 class MaterializedBlock:
     """A loaded block, which can switch between its original weights and those quantized so far (held as floats)."""
 
-    def __init__(self, bindings: Iterable[Binding]) -> None:
+    def __init__(self, bindings: Iterable[Binding], copies: Mapping[str, Sequence[str]]) -> None:
+        self.copies = copies
+        """For a tied embedding, the other names under which the checkpoint stores it. The model loads only one."""
         self._bindings = {binding.slot.name: binding for binding in bindings}
         self._original = {name: getattr(e.slot.module, e.slot.attribute).data for name, e in self._bindings.items()}
         self._quantized: dict[str, Tensor] = {}
         self._by_address = {storage_address(self._original[name]): binding for name, binding in self._bindings.items()}
         self.names = {entry.name for binding in self._bindings.values() for entry in binding.source.entries}
+        self.names |= {copy for name in self.names for copy in copies.get(name, ())}
 
     def use(self, quantized: bool) -> None:
         for name, tensor in self._quantized.items():

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from qconvert.calibration.blockwise_model import MaterializedBlock, RowRange
 from qconvert.calibration.forward_threads import BatchPair
-from qconvert.calibration.observer import Activation, Observer
+from qconvert.calibration.observer import Activation, HeadObserver, Observer
 from qconvert.methods.activation_stats import ActivationStats
+from qconvert.planning.head_calibration import is_head
 from qconvert.planning.jobs import TensorJob
 
 _MAX_HESSIAN_BYTES = 2**31
@@ -120,8 +121,29 @@ def collect_hessians(
     """Statistics for each pending tensor that the block used. The list is empty if its inputs were unusable.
 
     With `staged`, only tensors whose input depends on no other pending tensor are returned, each with the drift of its
-    output from the original model's.
+    output from the original model's. An output head comes after all others, and has no drift.
     """
+    heads = {name: job for name, job in pending.items() if is_head(job.entry)}
+    layers = {name: job for name, job in pending.items() if name not in heads}
+    found = _layer_hessians(block, pairs, layers, staged) if layers else {}
+    return _head_hessians(block, pairs, heads) if heads and not found else found
+
+
+def _head_hessians(
+    block: MaterializedBlock, pairs: Sequence[BatchPair], pending: Mapping[str, TensorJob]
+) -> dict[str, list[ActivationStats]]:
+    accumulator = _HessianAccumulator(pending)
+    block.use(quantized=True)
+    for pair in pairs:
+        assert pair.quantized.call
+        activations = HeadObserver(block, pending).activations(pair.quantized.call)
+        accumulator.add(_without_padding(activations, pair.token_mask), ())
+    return accumulator.result()
+
+
+def _layer_hessians(
+    block: MaterializedBlock, pairs: Sequence[BatchPair], pending: Mapping[str, TensorJob], staged: bool
+) -> dict[str, list[ActivationStats]]:
     accumulator, stop_after = _HessianAccumulator(pending), None
     names: Collection[str] = pending.keys()
     for pair in pairs:

@@ -95,6 +95,37 @@ class Observer(TorchDispatchMode):
             self._unread[storage_address(result)] = result, self._activations[-1]
 
 
+class HeadObserver(TorchDispatchMode):
+    """Records the input of the first matmul with one of the `pending` weights, and exits before the logits exist."""
+
+    def __init__(self, block: MaterializedBlock, pending: Collection[str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._block, self._pending = block, pending
+        self._activations: list[Activation] = []
+
+    def activations(self, call: Call) -> list[Activation]:
+        with suppress(_EarlyExit):
+            copied = call.copied()
+            with self:
+                copied()
+        return self._activations
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (first := _INPUT_ARG_INDEX.get(func)) is not None:
+            x, weight = args[first : first + 2]
+            if weight.dim() == 2 or weight.stride(0) == 0:
+                inputs = x.flatten(0, -2)
+                self._activations = [
+                    Activation((RowRange(name, start, stop),), inputs, None)
+                    for loaded, start, stop in self._block.row_ranges((weight if weight.dim() == 2 else weight[0]).T)
+                    for name in (loaded, *self._block.copies.get(loaded, ()))
+                    if name in self._pending
+                ]
+                if self._activations:
+                    raise _EarlyExit
+        return func(*args, **(kwargs or {}))
+
+
 def _add_residual(output: Tensor, activation: Activation, terms: Sequence[Any], total: Tensor) -> None:
     same_shape = (isinstance(term, Tensor) and term.shape == total.shape and term.is_contiguous() for term in terms)
     if all(same_shape) and total.numel() == output.numel():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -17,6 +18,7 @@ from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.execution.device import Device, total_memory
 from qconvert.execution.scheduler import Progress
 from qconvert.methods import METHODS
+from qconvert.planning.head_calibration import is_head
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan
 
@@ -28,7 +30,9 @@ _SMALL_MODEL_WEIGHTS = 2 * 10**8
 
 def compute_dtype(entries: Iterable[ManifestEntry], device: torch.device) -> torch.dtype:
     """float32 on a CPU or for a small model. Otherwise float16 for a float16 checkpoint, and bfloat16 for the rest."""
-    quantized = [entry.source for entry in entries if entry.qspec]
+    chosen = [entry for entry in entries if entry.qspec]
+    # Quantizing the embeddings as well must not change how the blocks are calibrated.
+    quantized = [e.source for e in chosen if not is_head(e)] or [e.source for e in chosen]
     if device.type != "cuda" or sum(tensor.size for tensor in quantized) < _SMALL_MODEL_WEIGHTS:
         return torch.float32
     return torch.float16 if quantized[0].dtype == "F16" else torch.bfloat16
@@ -76,6 +80,8 @@ class SequentialRunner:
         """Call `visit` on each block that holds some of `jobs`, and return the jobs that it did not complete."""
         weights, remaining = self._weights, dict(jobs)
         calls, device = self.batches.calls, self.device.torch
+        heads = {name for name, job in jobs.items() if is_head(job.entry)}
+        unvisited = {entry.name for binding in weights.bindings for entry in binding.source.entries}
         with self._running(), run_in_lockstep(weights.model, weights.blocks, calls, device, with_original) as paused:
             for module, pairs in paused:
                 with weights.materialized(module) as block:
@@ -84,7 +90,10 @@ class SequentialRunner:
                         remaining = {
                             name: job for name, job in remaining.items() if name in pending or name not in block.names
                         }
-                    if not remaining:
+                    unvisited -= block.names
+                    # Jobs may remain, such as unused experts, but computing the logits would not reach them.
+                    past_heads = heads and heads.isdisjoint(remaining) and unvisited.isdisjoint(remaining)
+                    if not remaining or past_heads:
                         break
                     for quantized in (False, True):
                         block.use(quantized)
@@ -104,7 +113,8 @@ class SequentialRunner:
 
     def run_weights_of(self, checkpoint: Checkpoint) -> None:
         """Run every batch through the model, which from now on has the weights of another checkpoint."""
-        weights, calls, device = self._weights, self.batches.calls, self.device.torch
+        weights, device = self._weights, self.device.torch
+        calls = [replace(call, keywords={**call.keywords, **self.batches.fewer_logits}) for call in self.batches.calls]
         with self._running():
             weights.switch_to(checkpoint)
             with run_in_lockstep(weights.model, weights.blocks, calls, device, with_original=False) as paused:

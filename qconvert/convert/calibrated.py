@@ -14,17 +14,18 @@ from qconvert.calibration.forward_threads import BatchPair, Call
 from qconvert.calibration.hessians import collect_hessians
 from qconvert.calibration.runner import SequentialRunner
 from qconvert.containers.files import new_checksum
+from qconvert.convert.calibrated_head import Attempt, convert_head
 from qconvert.convert.converter import TensorConverter
-from qconvert.convert.matrices import finite_matrix
+from qconvert.convert.matrices import Chunks, finite_matrix
 from qconvert.convert.prepass import smoothing_vectors
 from qconvert.convert.resume import JournalStep, ResumeState
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.awq import Consumer, GqaScaleSharing
 from qconvert.methods.gptq import SingularHessianError
-from qconvert.methods.options import MethodOptions
 from qconvert.methods.quantize_matrix import calibrated_scales, quantize_matrix
 from qconvert.models.smoothing import SmoothingGroup
+from qconvert.planning.head_calibration import head_chunk_rows, is_head
 from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.plan import Plan
 from qconvert.planning.repacking import REPACK
@@ -76,7 +77,8 @@ class _Calibrator:
     ) -> None:
         assert plan.recipe.calibration
         self._plan, self._converter, self._device, self._advance = plan, converter, converter.device, advance
-        feedback = any(job.choice.method != REPACK and METHODS[job.choice.method].error_feedback for job in plan.jobs)
+        methods = {job.choice.method for job in plan.jobs if not is_head(job.entry)} - {REPACK}
+        feedback = any(METHODS[method].error_feedback for method in methods)
         self.drift = plan.recipe.calibration.drift if feedback else 0
         self._state, self._visits = state, 0
         self._used: set[str] = set()
@@ -113,7 +115,8 @@ class _Calibrator:
                 self._install(block, pending.pop(name))
 
     def _install(self, block: MaterializedBlock, job: TensorJob) -> None:
-        block.replace({job.entry.name: self._as_stored(job)})
+        if not is_head(job.entry):  # no layer reads a head's output
+            block.replace({job.entry.name: self._as_stored(job)})
         self._used.update(job.entry.fold.vectors if job.entry.fold else ())
 
     def _as_stored(self, job: TensorJob) -> Tensor:
@@ -150,29 +153,40 @@ class _Calibrator:
             producer_scales = scales.view(-1, group.repeats, group.head_size)[:, 0].reshape(-1).cpu()
             vectors.update(smoothing_vectors(group, producer_scales, self._plan, device))
 
-    def _attempts(self, method: str, options: MethodOptions) -> Iterator[tuple[str, MethodOptions, str | None]]:
+    def _attempts(self, job: TensorJob, stats: Sequence[ActivationStats]) -> Iterator[Attempt]:
         """Methods and options to try in turn, from the most accurate to the safest, each with a note for the user."""
+        method, data_free = job.choice.method, self._converter.method_options(job)
+        options = replace(data_free, stats=stats, embedding=is_head(job.entry))
         excess = f"{method} moved it too far from the original, so"
-        yield method, replace(options, drift=self.drift), None
-        if METHODS[method].error_feedback:
-            yield method, replace(options, drift=self.drift, damping=0.1), f"{excess} more damping was used"
-            yield method, replace(options, damping=0.1), f"{excess} drift correction was left out"
-        if method != DEFAULT_METHOD:
-            yield DEFAULT_METHOD, options, f"{excess} its scales were only searched"
+        if stats:
+            yield method, replace(options, drift=self.drift), None
+            if METHODS[method].error_feedback:
+                yield method, replace(options, drift=self.drift, damping=0.1), f"{excess} more damping was used"
+                if not options.embedding:
+                    yield method, replace(options, damping=0.1), f"{excess} drift correction was left out"
+            if method != DEFAULT_METHOD:
+                yield DEFAULT_METHOD, options, f"{excess} its scales were only searched"
+        yield DEFAULT_METHOD, replace(data_free, optional_low_rank=True), _REJECTED_NOTE if stats else _NO_INPUTS_NOTE
 
     def convert(self, job: TensorJob, inputs: list[ActivationStats]) -> TensorResult:
         """Quantize and write a tensor, with the first attempt that `verify` will accept."""
+        self._converter.fix_shared_scale(self._plan.scale_sets.get(job.entry.name, ()))
+        if rows := head_chunk_rows(job):
+            shared = [replace(stats, rows=slice(None)) for stats in inputs[:1]]
+            result = convert_head(self._converter, Chunks(job, self._device, rows), shared, self._attempts(job, shared))
+        else:
+            result = self._convert_whole(job, inputs)
+        self._advance(job.source.nbytes)
+        return result
+
+    def _convert_whole(self, job: TensorJob, inputs: list[ActivationStats]) -> TensorResult:
         entry, converter = job.entry, self._converter
-        converter.fix_shared_scale(self._plan.scale_sets.get(entry.name, ()))
         source, checksum = self._matrix(job)
         with self._device.computing(entry.name) as kernels:
             fold = converter.fold(job)
-            matrix, data_free = fold.apply(source) if fold else source, converter.method_options(job)
+            matrix = fold.apply(source) if fold else source
             stats = [s.transformed(InputTransform(fold.columns), fold.rows) for s in inputs] if fold else inputs
-            attempts = list(self._attempts(job.choice.method, replace(data_free, stats=stats))) if inputs else []
-            note = _REJECTED_NOTE if inputs else _NO_INPUTS_NOTE
-            attempts.append((DEFAULT_METHOD, replace(data_free, optional_low_rank=True), note))
-            for method, options, fallback in attempts:  # noqa: B007
+            for method, options, fallback in self._attempts(job, stats):  # noqa: B007
                 with suppress(SingularHessianError):
                     weight = quantize_matrix(matrix, job.qspec, method, kernels, options)
                     decoded = decoded_matrix(weight, fold, kernels)
@@ -184,5 +198,4 @@ class _Calibrator:
             error = output_error(source, decoded, inputs) if inputs else None
             parts = converter.parts(weight, entry, kernels)
         result = converter.write(job, parts, checksum, found.error)
-        self._advance(job.source.nbytes)
         return replace(result, output_error=error, fallback=fallback)

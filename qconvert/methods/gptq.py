@@ -64,7 +64,9 @@ class Decomposition:
 
 def gptq(matrix: Tensor, qspec: QuantSpec, kernels: Kernels, options: MethodOptions) -> QuantizedWeight:
     """Correct `matrix` for drift in place, search for scales, and choose the codes with error feedback."""
-    parts = [(stats.rows, Decomposition.of(stats, options.damping_term(stats))) for stats in options.stats]
+    parts: list[tuple[slice, Decomposition]] = [] if options.factors is None else options.factors
+    if not parts:
+        parts += [(stats.rows, Decomposition.of(stats, options.damping_term(stats))) for stats in options.stats]
     for stats, (rows, decomposition) in zip(options.stats, parts, strict=True):
         if options.drift and stats.drift is not None:
             nonzero = matrix[rows].any(dim=1, keepdim=True)

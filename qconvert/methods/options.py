@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ class MethodOptions:
     """
     embedding: bool = False
     """Whether the matrix is an output head or a tied embedding. Its damping is the median of the Hessian's diagonal."""
+    factors: list[Any] | None = None
+    """For chunks of rows with the same statistics: GPTQ stores its Cholesky factors here, and reuses them."""
 
     def damping_term(self, stats: ActivationStats) -> Tensor:
         """The value to add to the diagonal of `stats.hessian`."""

@@ -8,6 +8,7 @@ from qconvert.errors import QConvertError
 from qconvert.formatting import format_bytes
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.chunking import IO_FRACTION, bytes_per_weight
+from qconvert.planning.head_calibration import head_chunk_rows, is_head
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan
 from qconvert.schemes.scheme import ceil_div
@@ -50,15 +51,26 @@ def _min_memory(job: TensorJob) -> tuple[int, str, str]:
 def _calibration_bytes(plan: Plan, tokens: int) -> int:
     """The bytes for the largest transformer block, plus the tensors outside blocks, all in float32."""
     blocks: dict[str, list[TensorJob]] = defaultdict(list)
-    resident = 0
+    resident, heads = 0, []
     for job in plan.jobs:
-        if numbered := re.match(r"(.*?\.)??\d+\.", job.entry.name):
+        if job.calibrated and is_head(job.entry):
+            heads.append(_head_bytes(job, tokens))
+            resident += 4 * job.source.size * (job.entry.role == "embedding")
+        elif numbered := re.match(r"(.*?\.)??\d+\.", job.entry.name):
             blocks[numbered[0]].append(job)
         elif job.calibrated:
             blocks[job.entry.name].append(job)
         elif job.entry.role != "head":
             resident += 4 * job.source.size
-    return resident + max((_block_bytes(jobs, tokens) for jobs in blocks.values()), default=0)
+    return resident + max([*heads, *(_block_bytes(jobs, tokens) for jobs in blocks.values())], default=0)
+
+
+def _head_bytes(job: TensorJob, tokens: int) -> int:
+    """The model holds an untied head only while it is calibrated, after reading it in the source's dtype."""
+    rows, columns = job.qspec.shape
+    weights = (4 * job.source.size + job.source.nbytes) * (job.entry.role == "head")
+    solver = 44 * min(rows, head_chunk_rows(job) or rows) * columns + 28 * columns**2
+    return weights + solver + 16 * tokens * columns
 
 
 def _block_bytes(jobs: list[TensorJob], tokens: int) -> int:
