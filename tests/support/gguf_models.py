@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.models.roles import ModelInfo
@@ -98,6 +98,10 @@ CASES = {
     "qwen3": Case("Qwen3ForCausalLM", _TEXT | {"rope_scaling": _YARN | {"attention_factor": 1.5}}, "qwen2"),
     "qwen3_vl": Case("Qwen3VLForConditionalGeneration", {
         "text_config": _WIDE_HEADS | _mrope([24, 20, 20], mrope_interleaved=True),
+        "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+    }, "qwen2"),
+    "qwen3_vl_moe": Case("Qwen3VLMoeForConditionalGeneration", {
+        "text_config": _QWEN_MOE | _mrope([24, 20, 20]) | {"tie_word_embeddings": False},
         "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
     }, "qwen2"),
     "qwen3_moe": Case("Qwen3MoeForCausalLM", _QWEN_MOE, "qwen2"),
@@ -190,7 +194,11 @@ def _randomize(key, tensor, inputs_first):
 def save(name, folder) -> Path:
     """Writes the model in float32, under the names of published checkpoints, with its tokenizer."""
     case, folder = CASES[name], Path(folder)
-    build(name).save_pretrained(folder, save_original_format=not case.fused)
+    model = build(name)
+    model.save_pretrained(folder, save_original_format=not case.fused)
+    if name == "qwen3_vl_moe":  # Its published experts are [experts, in, out].
+        tensors = {key: t.mT.contiguous() if ".experts." in key else t for key, t in model.state_dict().items()}
+        save_file(tensors, folder / "model.safetensors")
     for file, content in ({"config.json": config_of(name)} | case.files).items():
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_text(json.dumps(content))

@@ -20,7 +20,7 @@ from qconvert.models.gguf.settings import Settings, Unsupported, shortest_decima
 _FUSIONS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha_cat": ("ssm_beta", "ssm_alpha"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 """Tensors in which llama.cpp's convert script may join the rows of others."""
@@ -52,8 +52,8 @@ def _restore(
 ) -> RestoredModel:
     name = str(metadata.get("general.architecture"))
     keys = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}
-    keys = {key: shortest_decimal(value) if type(value) is float else value for key, value in keys.items()}
-    file = Settings(keys | {key: [shortest_decimal(float(v)) for v in values] for key, values in constants.items()})
+    keys = {key: shortest_decimal(value) if isinstance(value, float) else value for key, value in keys.items()}
+    file = Settings(keys | {key: list(values) for key, values in constants.items()})
     row = next((row for row in GGUF_ARCHITECTURES if row.recognizes(name, file)), None)
     if row is None:
         known = sorted({row.name for row in GGUF_ARCHITECTURES})
@@ -68,7 +68,7 @@ def _restore(
         shapes = {name: shape for name, shape in shapes.items() if _layer_of(name) < layers}
         notes.append("The layers for multi-token prediction are left out.")
     config = _recover_config(row, file, shapes, metadata)
-    architecture = row(config, shapes.keys())
+    architecture = row(config, shapes)
     reflected = {*architecture.metadata(), *file.used, *_REDUNDANT_KEYS}
     if ignored := [key for key, value in keys.items() if key not in reflected and value != _DEFAULTS.get(key)]:
         notes.append(f"The config does not reflect these keys of the file: {reprlib.repr(ignored)}.")
@@ -95,8 +95,8 @@ def _recover_config(
 ) -> Json:
     if len(embedding := shapes.get("token_embd.weight", ())) != 2:
         raise Unsupported("it has no matrix token_embd.weight")
-    config: Json = {"architectures": [row.model_class], "model_type": row.model_types[0], "vocab_size": embedding[0]}
-    config |= row.recover(file, shapes)
+    config: Json = {"architectures": [row.model_class], "model_type": row.restored_as or row.model_types[0]}
+    config |= {"vocab_size": embedding[0]} | row.recover(file, shapes)
     if row.head != "none":
         config["tie_word_embeddings"] = "output.weight" not in shapes
     for mode, number in POOLING_TYPES.items():
@@ -105,7 +105,7 @@ def _recover_config(
 
     def token_ids(*kinds: str) -> list[int]:
         ids = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in kinds)
-        return list(dict.fromkeys(token for token in ids if type(token) is int and 0 <= token < embedding[0]))
+        return list(dict.fromkeys(token for token in ids if isinstance(token, int) and 0 <= token < embedding[0]))
 
     for setting, kinds in {"bos": ("bos",), "eos": ("eos", "eot", "eom"), "pad": ("padding",)}.items():
         ids = token_ids(*kinds)

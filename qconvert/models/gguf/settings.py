@@ -31,7 +31,7 @@ class Settings:
         value = self.get(key, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        if type(value) is not int or not least <= value <= most:
+        if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
             raise self.unsupported(key, f"it must be an integer from {least} to {most}")
         return value
 
@@ -45,7 +45,7 @@ class Settings:
         values = self.get(key)
         if not isinstance(values, list | tuple) or len(values) != length or not all(map(_is_positive, values)):
             raise self.unsupported(key, f"it must be {length} positive numbers")
-        return tuple(map(float, values))
+        return tuple(shortest_decimal(float(value)) for value in values)
 
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})
@@ -71,4 +71,5 @@ def shortest_decimal(value: float) -> float:
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and _FLOAT32_RANGE[0] <= value <= _FLOAT32_RANGE[1]
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_number and _FLOAT32_RANGE[0] <= value <= _FLOAT32_RANGE[1]

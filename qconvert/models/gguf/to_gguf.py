@@ -54,7 +54,7 @@ def _describe(model: ModelInfo, folder: Path | None) -> GgufModel:
     shapes = {plain: model.tensors[name].shape for plain, name in sources.items()}
     if len(embedding := shapes.get(plain_name(row.embedding), ())) != 2:
         raise Unsupported(f"it has no matrix {row.embedding}")
-    architecture = row(config | {"vocab_size": embedding[0]}, shapes.keys())
+    architecture = row(config | {"vocab_size": embedding[0]}, shapes)
     keys = architecture.metadata()
     if (pooling := pooling_type(folder, architecture.config)) is not None:
         keys["pooling_type"] = pooling

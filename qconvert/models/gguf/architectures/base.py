@@ -1,6 +1,6 @@
 """What every architecture provides. One list of tensors and one table of keys serve both directions."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -35,7 +35,8 @@ class GgufArchitecture:
     name: ClassVar[str]
     """`general.architecture`."""
     model_types: ClassVar[tuple[str, ...]]
-    """A restored config gets the first."""
+    restored_as: ClassVar[str | None] = None
+    """The `model_type` of a restored config, if it is not the first of those."""
     model_class: ClassVar[str]
     defaults: ClassVar[Json]
     """What transformers assumes for the settings that a config leaves out."""
@@ -55,10 +56,10 @@ class GgufArchitecture:
     head: ClassVar[Literal["optional", "required", "tied", "none"]] = "optional"
     """Whether llama.cpp takes an `output.weight`. Without one it uses the embedding."""
 
-    def __init__(self, config: Json, names: Collection[str]) -> None:
-        """`names` are the tensors that exist, in the source or the GGUF file."""
+    def __init__(self, config: Json, shapes: Mapping[str, Shape]) -> None:
+        """`shapes` are those of the tensors that exist, in the source or the GGUF file."""
         self.config = Settings(self.defaults | {self.aliases.get(key, key): value for key, value in config.items()})
-        self.names = names
+        self.shapes = shapes
         self.notes: list[str] = []
         self.constants: dict[str, tuple[float, ...]] = {}
         self.vocabulary = self.config.count("vocab_size")

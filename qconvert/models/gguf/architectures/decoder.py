@@ -116,14 +116,16 @@ class Decoder(GgufArchitecture):
         count, hidden = self.expert_count, self.hidden
         yield self.whole(f"{module}.gate.weight", count, hidden)
         gate, up, down = (self.expert_stack(layer, name) for name in ("gate", "up", "down"))
-        if self._has_fused_experts:
+        if fused := self._fused_shapes:
+            inputs_first = fused == {"gate_up_proj": (hidden, 2 * width), "down_proj": (width, hidden)}
             halves = tuple(
                 Piece(stack, (count, width, hidden), (count, width), (2 * width, 1), first)
                 for stack, first in ((gate, 0), (up, width))
             )
-            yield ModelTensor(f"{module}.experts.gate_up_proj", (count, 2 * width, hidden), Placement(halves, hidden))
-            piece = Piece(down, (count, hidden, width), (count * hidden,))
-            yield ModelTensor(f"{module}.experts.down_proj", piece.shape, Placement((piece,), width))
+            whole = (Piece(down, (count, hidden, width), (count * hidden,)),)
+            for name, pieces, rows, columns in ("gate_up", halves, 2 * width, hidden), ("down", whole, hidden, width):
+                shape = (count, columns, rows) if inputs_first else (count, rows, columns)
+                yield ModelTensor(f"{module}.experts.{name}_proj", shape, Placement(pieces, columns, inputs_first))
             return
         shapes = (width, hidden), (width, hidden), (hidden, width)
         for expert in range(count):
@@ -137,8 +139,10 @@ class Decoder(GgufArchitecture):
         return self.stored_name(f"model.layers.{layer}.mlp.experts.{projection}_proj.{suffix}")
 
     @cached_property
-    def _has_fused_experts(self) -> bool:
-        return any(name.endswith(".experts.gate_up_proj") for name in self.names)
+    def _fused_shapes(self) -> dict[str, Shape]:
+        """The shape of one expert in each fused stack. Qwen3-VL's are [in, out]."""
+        stacks = {name.rpartition(".experts.")[2]: shape[1:] for name, shape in self.shapes.items()}
+        return {name: stacks[name] for name in ("gate_up_proj", "down_proj") if name in stacks}
 
     # Keys
 

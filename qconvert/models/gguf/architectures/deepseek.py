@@ -67,7 +67,7 @@ class _Deepseek(Decoder):
 
         whole = self.whole(f"{module}.kv_b_proj.weight", heads * (unrotated + value), rank)
         keys, values = (self.stored_name(f"{module}.{name}_b_proj.weight") for name in "kv")
-        if whole.placement.pieces[0].name in self.names and keys not in self.names:  # an older GGUF file
+        if whole.placement.pieces[0].name in self.shapes and keys not in self.shapes:  # an older GGUF file
             yield whole
             return
         # llama.cpp multiplies the queries by the keys' half, so that it can cache the latent vectors.

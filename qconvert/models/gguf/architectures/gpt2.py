@@ -1,10 +1,11 @@
 """GPT-2, whose Conv1D weights are [in, out]."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from qconvert.fields import Json
 from qconvert.models.gguf.architectures.base import GELUS, GgufArchitecture, ModelTensor
+from qconvert.models.gguf.model import Shape
 
 
 class Gpt2(GgufArchitecture):
@@ -33,8 +34,8 @@ class Gpt2(GgufArchitecture):
     }
     embedding = "transformer.wte.weight"
 
-    def __init__(self, config: Json, names: Collection[str]) -> None:
-        super().__init__(config, names)
+    def __init__(self, config: Json, shapes: Mapping[str, Shape]) -> None:
+        super().__init__(config, shapes)
         self.config.values = {**self.config.values, "n_inner": self.config.get("n_inner", 4 * self.hidden)}
 
     def tensors(self) -> Iterator[ModelTensor]:

@@ -40,8 +40,11 @@ class Llama(Decoder):
 
     @classmethod
     def recover(cls, file: Settings, shapes: Mapping[str, Shape]) -> Json:
-        biases = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
-        return super().recover(file, shapes) | {key: True for key, name in biases.items() if name in shapes}
+        biases = [name for name in shapes if name.endswith(".bias")]
+        flags = {"attention_bias": ".attn_", "mlp_bias": ".ffn_"}
+        return super().recover(file, shapes) | {
+            key: True for key, part in flags.items() if any(part in name for name in biases)
+        }
 
 
 class Mistral(Llama):

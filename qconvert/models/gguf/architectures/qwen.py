@@ -77,27 +77,36 @@ class MultimodalRope(Decoder):
 
 
 class Qwen2Vl(MultimodalRope, Qwen2):
-    name, model_types = "qwen2vl", ("qwen2_vl_text", "qwen2_5_vl_text")
+    name, model_types, restored_as = "qwen2vl", ("qwen2_vl_text", "qwen2_5_vl_text"), "qwen2"
     defaults = sizes(80, 8192, 29568, 64, 8, 32768) | _NO_WINDOW | {"rms_norm_eps": 1e-5, "rope_theta": 1e6}
     sections = [16, 24, 24]
 
-    @classmethod
-    def recover(cls, file: Settings, shapes: Mapping[str, Shape]) -> Json:
-        return super().recover(file, shapes) | {"model_type": "qwen2"}
+    def metadata(self) -> Json:
+        self.notes.append("llama.cpp ignores the epsilon of this architecture's norms, so its results differ a little.")
+        return super().metadata()
 
 
-class Qwen3Vl(MultimodalRope, Qwen3):
-    name, model_types = "qwen3vl", ("qwen3_vl_text",)
-    defaults = sizes(32, 4096, 22016, 32, 32, 128000) | {"head_dim": 128, "rope_theta": 500000.0}
+class _Deepstack(MultimodalRope):
+    """An image's features are added to the outputs of the first few layers."""
+
     sections = [24, 20, 20]
 
     def metadata(self) -> Json:
-        """An image's features are added to the outputs of the first few layers."""
         features = self.config.section("vision_config").get("deepstack_visual_indexes", [8, 16, 24])
         count = self.config.count(_DEEPSTACK_KEY, len(features) if isinstance(features, list) else 0, least=0)
         return super().metadata() | {_DEEPSTACK_KEY: count}
 
     @classmethod
     def recover(cls, file: Settings, shapes: Mapping[str, Shape]) -> Json:
-        count = file.count(_DEEPSTACK_KEY, 0, least=0)
-        return super().recover(file, shapes) | {"model_type": "qwen3", _DEEPSTACK_KEY: count}
+        return super().recover(file, shapes) | {_DEEPSTACK_KEY: file.count(_DEEPSTACK_KEY, 0, least=0)}
+
+
+class Qwen3Vl(_Deepstack, Qwen3):
+    name, model_types, restored_as = "qwen3vl", ("qwen3_vl_text",), "qwen3"
+    defaults = sizes(32, 4096, 22016, 32, 32, 128000) | {"head_dim": 128, "rope_theta": 500000.0}
+
+
+class Qwen3VlMoe(_Deepstack, Qwen3Moe):
+    name, model_types, restored_as = "qwen3vlmoe", ("qwen3_vl_moe_text",), "qwen3_moe"
+    defaults = sizes(24, 2048, 5632, 16, 16, 128000) | {"rope_theta": 500000.0}
+    defaults |= {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
