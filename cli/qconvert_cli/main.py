@@ -13,6 +13,7 @@ from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.methods import DEFAULT_METHOD, METHODS
+from qconvert.models.gguf.mixes import MIXES
 from qconvert.planning.recipe import KEEP, KV_CACHE_FORMATS, CalibrationConfig
 from qconvert.planning.tuning import TUNING_SEQUENCES, Schedule
 from qconvert.reports.catalogue import catalogue
@@ -80,7 +81,8 @@ def _examples(*commands: str) -> str:
 @app.command(
     epilog=_examples(
         "quantize HuggingFaceTB/SmolLM2-135M --runtime vllm",
-        "quantize ./model --runtime transformers --method gptq",
+        "quantize ./model --runtime ollama",
+        "quantize ./model -s Q4_K_M --method gptq -o model.gguf",
         "quantize ./model --target-size 6GB --dry-run",
     )
 )
@@ -119,7 +121,7 @@ def quantize(
             "--scheme",
             "-s",
             metavar="NAME",
-            completions=PRESETS,
+            completions=(*PRESETS, *MIXES),
         ),
     ] = None,
     group_size: Annotated[int | None, option(FORMAT, "Number of weights per scale. Default: 64.", metavar="N")] = None,
@@ -156,6 +158,10 @@ def quantize(
     ] = None,
     calibration_length: Annotated[
         int | None, option(CALIBRATION, f"Tokens per sequence. Default: {CalibrationConfig.length}.", metavar="N")
+    ] = None,
+    imatrix: Annotated[
+        Path | None,
+        option(CALIBRATION, "For GGUF: llama.cpp's importance matrix, in place of a dataset.", metavar="FILE"),
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
     skip: Annotated[

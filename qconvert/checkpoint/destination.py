@@ -26,7 +26,7 @@ class Destination:
     is_folder: bool
 
     @classmethod
-    def choose(cls, output: PathLike | None, default_name: str, is_folder: bool) -> "Destination":
+    def choose(cls, output: PathLike | None, default_name: str, is_folder: bool, suffix: str = SUFFIX) -> "Destination":
         """A folder source needs a folder. For a single file, `output` is that file or the folder to put it in."""
         try:
             local_path(output or "").resolve()
@@ -38,7 +38,9 @@ class Destination:
                 raise QConvertError(f"A folder or Hub id is converted to a folder, but the output {path} is a file.")
             return cls(path, True)
         path = local_path(output or "")
-        return cls(path if path.suffix == SUFFIX else path / (default_name + SUFFIX), False)
+        if path.suffix == SUFFIX != suffix:
+            raise QConvertError(f"The output is a {suffix} file, so it cannot be named {path}.")
+        return cls(path if path.suffix.lower() == suffix else path / (default_name + suffix), False)
 
     @property
     def target(self) -> Path:
@@ -108,6 +110,10 @@ def check_side_output(file: Path, suffix: str, overwrite: bool) -> None:
         raise QConvertError(f"{file} must have a name that ends in {suffix}.")
     if not file.parent.is_dir():
         raise QConvertError(f"The folder for {file} does not exist.")
+    require_replaceable(file, overwrite)
+
+
+def require_replaceable(file: Path, overwrite: bool) -> None:
     if file.exists() and not overwrite:
         raise QConvertError(f"{file} exists. Replace it with --overwrite, or choose another name.")
 

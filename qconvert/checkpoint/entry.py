@@ -38,7 +38,9 @@ def placed_view(placement: Placement, shape: tuple[int, ...]) -> str | None:
     """The view whose rows a placement refers to, or None if a tensor with that placement cannot be quantized."""
     if not placement.can_quantize(shape):
         return None
-    return TRANSPOSED if placement.transposed else ROWS_FIRST if len(shape) == 2 else COLUMNS_LAST
+    return (
+        TRANSPOSED if placement.transposed else ROWS_FIRST if placement.width == math.prod(shape[1:]) else COLUMNS_LAST
+    )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from qconvert.checkpoint.manifest import FOLDER_MANIFEST, MANIFEST_SUFFIX, written_by_qconvert
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, GGUF_SUFFIX, MANIFEST_SUFFIX, written_by_qconvert
 from qconvert.containers.files import json_bytes, read_json, safe_relative_path
 from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.containers.safetensors import TensorSpec
@@ -24,7 +24,9 @@ PIPELINE_INDEX = "model_index.json"
 _INDEX = re.compile(r"(.+\.(?:safetensors|bin|pt|pth|ckpt))\.index(\.\w+)?\.json")
 """Also matches the index of a variant, such as `model.safetensors.index.fp16.json`."""
 _SHARD = re.compile(r"(.+)-\d+-of-0*([2-9]|[1-9]\d+)(\..+)")
-_OTHER_MODEL_SUFFIXES = (".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite")
+_OTHER_MODEL_SUFFIXES = (
+    ".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".tflite", GGUF_SUFFIX, GGUF_SUFFIX + MANIFEST_SUFFIX,
+)  # fmt: skip
 _TENSOR_SUFFIXES = (SUFFIX, ".bin", ".pt", ".pth")
 _GENERIC_MODEL_WORDS = re.compile(
     r"model|weights|consolidated|checkpoint|ckpt|state|dict|pytorch|torch|diffusion|tf|flax|rust|openvino|quantized"
@@ -104,6 +106,8 @@ def entry_file(names: Collection[str], where: object) -> str:
     if parts := sorted({name.partition("/")[0] for name in names if "/" in name and name.endswith(_TENSOR_SUFFIXES)}):
         raise QConvertError(f"{where} has no weights of its own. Give one of its folders: {', '.join(parts[:6])}.")
     other = next((name for name in names if name.endswith(_OTHER_MODEL_SUFFIXES)), None)
+    if other and other.endswith(GGUF_SUFFIX):
+        raise QConvertError(f"{where} holds only GGUF files, such as {other}. Give the path of one of them.")
     only = f", only {other}. Use the model's original checkpoint" if other else ""
     raise QConvertError(f"{where} holds no weights in safetensors or from torch.save{only}.")
 

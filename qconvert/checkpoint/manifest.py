@@ -14,6 +14,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from qconvert.checkpoint.entry import TRANSPOSED, ManifestEntry
 from qconvert.containers.files import checksum, json_bytes, safe_relative_path
+from qconvert.containers.gguf import is_gguf, read_gguf
 from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, get_field, validate
@@ -40,7 +41,8 @@ def manifest_beside(weights: Path) -> Path:
 def written_by_qconvert(file: Path) -> bool | None:
     """Whether qconvert wrote a weights file, or None if its header cannot be read."""
     with suppress(QConvertError, OSError):
-        return not {KEY, DEQUANTIZED_KEY, ADAPTER_KEY}.isdisjoint(read_header(file).metadata)
+        header = read_gguf(file) if is_gguf(file) else read_header(file)
+        return not {KEY, DEQUANTIZED_KEY, ADAPTER_KEY}.isdisjoint(header.metadata)
     return None
 
 

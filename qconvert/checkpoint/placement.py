@@ -71,7 +71,8 @@ class Placement:
     def can_quantize(self, shape: tuple[int, ...]) -> bool:
         """Whether each stored row is one output channel of a weight of this shape."""
         rows_kept = all(piece.shape[-1] == self.width and not piece.transposed for piece in self.pieces)
-        return rows_kept and self.values == "same" and len(shape) > 1 and self.width == shape[-1 - self.transposed]
+        inputs = shape[-2:-1] if self.transposed else (*shape[-1:], math.prod(shape[1:]))
+        return rows_kept and self.values == "same" and len(shape) > 1 and self.width in inputs
 
     @property
     def row_step(self) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from qconvert.checkpoint import folder, hub
 from qconvert.containers.files import is_lfs_pointer, read_json
+from qconvert.containers.gguf import GgufFile
 from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
 from qconvert.containers.safetensors import Header, TensorLocation, is_pickle, read_header
 from qconvert.errors import QConvertError
@@ -34,6 +35,13 @@ class Checkpoint:
     """A quantized checkpoint's scales for activations and the KV cache. They are not among the model's `tensors`."""
     has_fp8_kv_cache: bool = True
     """Whether its KV-cache scales, if it has any, are those of a symmetric FP8 cache."""
+    gguf: GgufFile | None = None
+    """The header of a GGUF source, whose `tensors` have transformers' names."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is known to hold the whole model. A single safetensors file may be one shard."""
+        return self.is_folder or self.gguf is not None
 
     @cached_property
     def tensors(self) -> dict[str, TensorLocation]:
@@ -59,7 +67,7 @@ class Checkpoint:
     @property
     def notes(self) -> list[str]:
         notes = pointer_warnings(self.path, self.side_files)
-        if not self.is_folder and (count := folder.shard_count(self.path.name)) > 1:
+        if not self.is_whole and (count := folder.shard_count(self.path.name)) > 1:
             notes.append(f"{self.path.name} is one shard of {count}. For the whole model, give its folder.")
         if self.index and (single := self.index.removesuffix(".index.json")) in self.redundant_weights:
             notes.append(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.destination import check_side_output
+from qconvert.checkpoint.manifest import GGUF_SUFFIX
 from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.source import PathLike, local_path, locate
 from qconvert.commands.pipelines.quantize import quantize_pipeline
@@ -18,6 +19,7 @@ from qconvert.convert.options import QuantizeOptions
 from qconvert.errors import QConvertError, explained_os_errors
 from qconvert.execution.context import open_run
 from qconvert.execution.scheduler import Progress
+from qconvert.planning.importance import ImportanceSource, require_imatrix_applies
 from qconvert.planning.recipe import Recipe, TensorSettings, parse_size
 from qconvert.reports.report import QuantizeReport
 
@@ -40,6 +42,7 @@ def quantize(
     calibration: PathLike | Iterable[object] | None = None,
     calibration_windows: int | None = None,
     calibration_length: int | None = None,
+    imatrix: PathLike | None = None,
     model: torch.nn.Module | None = None,
     trust_remote_code: bool = False,
     skip: str | Iterable[str] = (),
@@ -76,6 +79,8 @@ def quantize(
                 raise QConvertError("--write-recipe goes with --dry-run. A real run keeps its recipe in the manifest.")
             check_side_output(Path(write_recipe), ".toml", overwrite)
         settings = TensorSettings(scheme, group_size, method, balance, hadamard, rank, activations=activations)
+        if layout is None and _names_gguf(output, src):
+            layout = "gguf"
         merged = Recipe() if recipe is None else Recipe.read(local_path(recipe))
         merged = merged.with_flags(
             settings,
@@ -90,14 +95,31 @@ def quantize(
             target_size=target_size,
         )
         merged.check_runtime()
+        if merged.layout != "gguf" and _names_gguf(output):
+            raise QConvertError(f"{output} names a GGUF file, but the layout is {merged.layout}. Choose another name.")
         merged = merged.with_calibration(calibration is not None, calibration_windows, calibration_length)
         if model is not None and not merged.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
         inputs = CalibrationInputs.of(calibration, model, trust_remote_code)
         limit = None if max_memory is None else parse_size(max_memory)
         recipe_file = None if write_recipe is None else Path(write_recipe)
-        options = QuantizeOptions(merged, inputs, limit, dry_run, recipe_file, resume, overwrite)
+        options = QuantizeOptions(
+            merged, inputs, limit, dry_run, recipe_file, resume, overwrite, _importance(imatrix, merged)
+        )
         with open_run(device, ray, progress) as run:
             convert = quantize_pipeline if is_pipeline(src := locate(src)) else quantize_model
             report = convert(src, output, options, run)
     return replace(report, seconds=time.perf_counter() - started)
+
+
+def _names_gguf(*paths: PathLike | None) -> bool:
+    return any(Path(path or "").suffix.lower() == GGUF_SUFFIX and not Path(path or "").is_dir() for path in paths)
+
+
+def _importance(file: PathLike | None, recipe: Recipe) -> ImportanceSource | None:
+    if file is None:
+        return None
+    require_imatrix_applies(recipe)
+    from qconvert.calibration.imatrix import read_imatrix  # it imports NumPy
+
+    return read_imatrix(local_path(file))

@@ -25,7 +25,7 @@ _FAILED_DOWNLOADS = (
     (b"<", "is an HTML page, probably a login or error page saved by a download. Download it again."),
 )
 _OTHER_FORMATS = (
-    (b"GGUF", "is a GGUF file. qconvert does not read those: use the model's original checkpoint."),
+    (b"GGUF", "is a GGUF file under another name. Give that file itself, and not its folder."),
     (_PICKLE_MAGICS, "is a zip archive or a torch.save file, not safetensors. If torch saved it, name it NAME.pt."),
     (b"{", "is JSON, not safetensors. Give the weights file, or the folder that holds it."),
 )

@@ -46,12 +46,18 @@ def quantize_chunks(
         # A row's random numbers depend on `seed ^ row`, so chunks of 2^n rows get the same ones as the whole matrix.
         seed = None if options.seed is None else (options.seed ^ rows.start) % 2**31
         if shared is None:
-            weight = quantize_matrix(
-                folded(rows, chunk), qspec, method, kernels, replace(options, seed=seed), transform
-            )
+            own = replace(options, seed=seed, importance=_importance_of(options.importance, rows, qspec.shape[0]))
+            weight = quantize_matrix(folded(rows, chunk), qspec, method, kernels, own, transform)
         else:
             weight = _quantize_with_scales(shared, transform.apply(folded(rows, chunk)), qspec, seed, kernels)
         yield weight, row_stats(chunk, weight, fold.of_rows(rows) if fold else None, kernels, ranges)
+
+
+def _importance_of(importance: Tensor | None, rows: slice, total_rows: int) -> Tensor | None:
+    """The rows of `importance` [experts, in] for a chunk, which holds whole experts."""
+    if importance is None or len(importance) == 1:
+        return importance
+    return importance[rows.start * len(importance) // total_rows : rows.stop * len(importance) // total_rows]
 
 
 def _sample(

@@ -27,6 +27,7 @@ from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.targets import Target
 from qconvert.weights.measure import Measurement, RowStats, error_between, row_stats, summarize_rows
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
+from qconvert.weights.transform import reorder_columns
 from qconvert.weights.views import FoldScales
 
 _SCALE_ROUNDING = 2.0**-8
@@ -74,7 +75,17 @@ class TensorConverter:
             seed=job.seed if job.entry.rounding == "stochastic" else None,
             outer=None if scale is None else torch.full((1, 1), scale, dtype=torch.float32, device=self.device.torch),
             optional_low_rank=not self.target.stores_transforms,
+            importance=self._importance(job),
         )
+
+    def _importance(self, job: TensorJob) -> Tensor | None:
+        """For the matrix that the method gets, whose columns are scaled and reordered."""
+        if job.importance is None:
+            return None
+        squares, fold = torch.from_numpy(job.importance.copy()).to(self.device.torch), self.fold(job)
+        if fold and fold.columns is not None:
+            squares = squares * fold.columns.square()
+        return reorder_columns(squares, job.qspec.column_order)
 
     def write(
         self, job: TensorJob, parts: dict[str, Tensor], source_checksum: str, error: ErrorMetrics | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, partial
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.calibration.dataset import TextDataset
-from qconvert.checkpoint.destination import Destination, write_side_output
+from qconvert.checkpoint.destination import Destination, require_replaceable, write_side_output
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike
@@ -18,6 +19,7 @@ from qconvert.convert.resume import ResumeState
 from qconvert.convert.writer import write_output
 from qconvert.execution.context import RunContext
 from qconvert.formatting import plural
+from qconvert.planning.gguf import mix_named
 from qconvert.planning.jobs import TensorResult
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
@@ -34,12 +36,13 @@ if TYPE_CHECKING:
 
 
 def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext) -> QuantizeReport:
-    plan, executor = make_plan(open_source(src), options.recipe, options.max_memory), run.executor
+    plan, executor = make_plan(open_source(src), options.recipe, options.max_memory, options.imatrix), run.executor
     inputs = InputFiles.of([plan.source.path], plan.source.shards, plan.source.side_paths)
     uses_text = isinstance(options.calibration.data, TextDataset | None)
     check_memory(plan, uses_text)
     name = default_name(plan.source.name, plan.recipe, plan.repacks)
-    destination = Destination.choose(output, name, plan.is_folder)
+    destination = Destination.choose(output, name, plan.is_folder, plan.deployment.arrangement.container.suffix)
+    companions = plan.deployment.companion_files(destination.path)
     runner = cache(partial(_open_runner, plan, options, run))
     if options.recipe.has_budget:
         if not options.dry_run:  # fitting a budget is slow, so a bad destination is refused first
@@ -52,6 +55,8 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
 
     results, device, notes = [TensorResult(job.entry) for job in plan.jobs], None, [*plan.source.notes, *plan.notes]
     if not options.dry_run:
+        for file in companions:
+            require_replaceable(file, options.overwrite)
         with _output(destination, inputs, plan, options.overwrite).staged(options.resume) as staging:
             executor.require([*plan.source.files, staging.path(Path())])
             state = ResumeState(plan, options.recipe, staging, run)
@@ -61,6 +66,8 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
                 notes += [*runner().batches.notes, *_fallbacks(results), *executor.single_device_note("Calibration")]
             notes += [*state.notes, *_out_of_memory_note(executor.out_of_memory & plan.source.tensors.keys())]
             device = executor.description
+        for file, text in companions.items():
+            write_side_output(file, text, options.overwrite)
 
     tensors = [
         TensorReport.of(result.entry, list(job.outputs.values()), result.error, output_error=result.output_error)
@@ -82,6 +89,9 @@ def default_name(source: str, recipe: Recipe, repacks: bool = False) -> str:
     """The output's name if the user gives none. The scheme is named as the user typed it."""
     scheme = "mixed" if recipe.has_budget else recipe.settings.scheme
     scheme = scheme or ("repacked" if repacks else scheme_name_for(recipe.settings, TARGETS[recipe.layout]))
+    if recipe.layout == "gguf":
+        mix = mix_named(scheme_name_for(recipe.settings, TARGETS["gguf"]))
+        return re.sub(r"(?i)[.-](b?f16|f32)$", "", source) + f".{mix.name}"
     suffix = "" if recipe.layout == "native" else f"-{recipe.layout}"
     return f"{source}.{scheme.strip().lower().replace(':', '-')}{suffix}"
 

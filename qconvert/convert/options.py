@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.calibration.inputs import CalibrationInputs
+from qconvert.planning.importance import ImportanceSource
 from qconvert.planning.recipe import Recipe
 
 
@@ -17,3 +18,4 @@ class QuantizeOptions:
     write_recipe: Path | None = None
     resume: bool = False
     overwrite: bool = False
+    imatrix: ImportanceSource | None = None

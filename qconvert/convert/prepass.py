@@ -12,6 +12,7 @@ from qconvert.convert.matrices import scan_matrix
 from qconvert.execution.context import Stage
 from qconvert.execution.device import Device
 from qconvert.execution.executor import TaskBatch
+from qconvert.methods.awq import blend
 from qconvert.methods.balance import chunked_column_scales, group_vectors, pooled
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.jobs import TensorJob
@@ -39,7 +40,8 @@ def fold_vectors(plan: Plan, stage: Stage) -> dict[str, bytes]:
 
 
 def _column_scales(device: Device, job: TensorJob) -> Tensor:
-    return scan_matrix(job, device, lambda chunks, kernels: chunked_column_scales(chunks, kernels).cpu())
+    balance = scan_matrix(job, device, lambda chunks, kernels: chunked_column_scales(chunks, kernels).cpu())
+    return balance if job.importance is None else blend(balance, torch.from_numpy(job.importance.mean(axis=0)))
 
 
 def smoothing_vectors(group: SmoothingGroup, scales: Tensor, plan: Plan, device: Device) -> dict[str, bytes]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from qconvert.checkpoint.gguf import GgufContainer, settings_checksum
 from qconvert.checkpoint.journal import resume_error, stamps
 from qconvert.checkpoint.staging import StagedFiles, Staging
 from qconvert.containers.files import checksum, json_bytes, stream
@@ -45,6 +46,7 @@ class ResumeState:
                 "qconvert's version": __version__,
                 "the source": _source_stamps(plan),
                 "the options": requested.to_json() | {"max_memory": plan.max_memory},
+                "the importance matrix": plan.imatrix_checksum,
                 "the plan": checksum(json_bytes(plan.resolved_recipe().to_json())),
             }
         )
@@ -123,7 +125,15 @@ def _source_stamps(plan: Plan) -> Json:
     source = plan.source
     root = source.path if source.path.is_dir() else source.path.parent
     files = [*(shard.file for shard in source.shards), *(source.path / name for name in plan.copied_files)]
-    return stamps(root, files) | {"its config": checksum(json_bytes({"config": source.config}))}
+    return stamps(root, files) | {"its config": checksum(json_bytes({"config": source.config} | _gguf_settings(plan)))}
+
+
+def _gguf_settings(plan: Plan) -> Json:
+    """GGUF's header is written last, and its size, which depends on the tokenizer, sets every offset."""
+    container = plan.deployment.arrangement.container
+    return (
+        {"gguf": settings_checksum(container.keys, container.constants)} if isinstance(container, GgufContainer) else {}
+    )
 
 
 def _source_checksum(tensor: TensorLocation) -> str:

@@ -105,6 +105,7 @@ def _write_headers_and_manifest(
     facts = {
         "recipe": plan.resolved_recipe().to_json(),
         **({"calibration": calibration} if calibration else {}),
+        **({"imatrix": plan.imatrix_checksum} if plan.imatrix_checksum else {}),
         "quantization_config": plan.target.config(entries),
     }
     measurements = {result.entry.name: result.measurements() for result in results}

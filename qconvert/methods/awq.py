@@ -77,7 +77,16 @@ def blended_scales(consumers: Sequence[Consumer], balance: Tensor, sharing: GqaS
     """The geometric mean of the data-free `balance` and activation-based scales, for `search` and GPTQ."""
     if _is_w8a8(consumers):
         return smoothing_scales(consumers, sharing)
-    return _normalized((balance / _channel_means(consumers, sharing, squared=True) ** 0.25).sqrt())
+    return _blended(balance, _channel_means(consumers, sharing, squared=True))
+
+
+def blend(balance: Tensor, squares: Tensor) -> Tensor:
+    """`blended_scales` from each channel's mean squared input alone, which is what an importance matrix has."""
+    return _blended(balance, (squares / squares.mean()).clamp_(min=1e-6))
+
+
+def _blended(balance: Tensor, relative_squares: Tensor) -> Tensor:
+    return _normalized((balance / relative_squares**0.25).sqrt())
 
 
 def searched_scales(

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
 from qconvert.targets import Target
 
@@ -41,9 +40,12 @@ class Chunking:
         return self.at_most(min((self.rows or qspec.shape[0]) // 2, _MAX_CHUNK_WEIGHTS // qspec.shape[1]))
 
 
-def chunking_for(source: TensorLocation, entry: ManifestEntry, target: Target, limit: int | None) -> Chunking:
+def chunking_for(
+    source: TensorLocation, entry: ManifestEntry, target: Target, limit: int | None, whole: bool = False
+) -> Chunking:
+    """`whole` is for a tensor that calibration quantizes."""
     qspec, unchunked = entry.qspec, Chunking(0, _row_step(source, entry, target))
-    if qspec is None or not unchunked.step or entry.rounding == CALIBRATED:
+    if qspec is None or not unchunked.step or whole:
         return unchunked
     max_weights = math.inf if limit is None else limit * (1 - IO_FRACTION) / bytes_per_weight(source, qspec)
     if source.size <= min(max_weights, _MAX_UNCHUNKED_WEIGHTS):
@@ -59,9 +61,8 @@ def _row_step(source: TensorLocation, entry: ManifestEntry, target: Target) -> i
     band = 1 if height == WHOLE else height * (abs(nested.block[0]) if isinstance(nested, Scheme) else 1)
     step = math.lcm(band, entry.layer_shape[0] if entry.split else 1 if target.stores_transforms else _PACKED_ROWS)
     if entry.placement:  # an importance matrix has a row for each expert of a stack, so chunks hold whole experts
-        step = math.lcm(
-            step, entry.placement.row_step, qspec.shape[0] // math.prod(source.shape[:-2]) if source.shape[2:] else 1
-        )
+        expert_rows = qspec.shape[0] // source.shape[0] if len(source.shape) == 3 else 1
+        step = math.lcm(step, entry.placement.row_step, expert_rows)
     return step if step < qspec.shape[0] else 0
 
 

@@ -41,7 +41,11 @@ def kept_embeddings_note(
         and entry.kept == rule_for(entry.source, model).kept
         and is_vocabulary_matrix(entry.source, model)
     ]
-    if recipe.embeddings or sum(entry.source.nbytes for entry in kept) <= _NOTABLE_SHARE * output_bytes:
+    if (
+        recipe.embeddings
+        or target.quantizes_embeddings
+        or sum(entry.source.nbytes for entry in kept) <= _NOTABLE_SHARE * output_bytes
+    ):
         return
     in_use = next(entry.qspec.scheme for entry in entries if entry.qspec)
     for name in _SUGGESTED_SCHEMES:

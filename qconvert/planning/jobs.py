@@ -1,8 +1,11 @@
 """The units of work in a plan: one `TensorJob` for each tensor, and the `JobGroup`s in which workers receive them."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import ManifestEntry, Part
 from qconvert.containers.safetensors import TensorLocation
@@ -14,6 +17,9 @@ from qconvert.planning.selection import TensorChoice
 from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, json_number
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets.runtimes import Deployment
+
+if TYPE_CHECKING:
+    from qconvert.planning.importance import Importance
 
 _SMALL_COPIES_BYTES = 2**20
 """Tensors that are only copied, such as norms and biases, are grouped up to this size."""
@@ -46,6 +52,8 @@ class TensorJob:
     choice: TensorChoice
     seed: int
     chunking: Chunking
+    importance: Importance | None = field(default=None, compare=False)
+    """From `--imatrix`."""
 
     @property
     def copied(self) -> bool:
@@ -59,7 +67,8 @@ class TensorJob:
 
     @property
     def calibrated(self) -> bool:
-        return self.entry.rounding == CALIBRATED
+        """Whether it needs the model to be run."""
+        return self.entry.rounding == CALIBRATED and self.importance is None
 
     def finished(
         self, source_checksum: str, checksums: Mapping[str, str], error: ErrorMetrics | None = None

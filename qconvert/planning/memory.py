@@ -39,6 +39,8 @@ def _min_memory(job: TensorJob) -> tuple[int, str, str]:
         cause, weights = f"The smallest chunk of {name}", job.chunking.step * qspec.shape[1]
     elif isinstance(job.source, QuantizedTensor):
         cause = f"{name} is already quantized, and is dequantized whole. That"
+    elif qspec is None and not job.entry.fold:
+        cause = f"{name} is loaded whole to convert it to {job.entry.kept_dtype}. That"
     elif qspec is None:
         cause, remedy = f"{name} is loaded whole to fold column scales into it. That", ", or use --no-balance"
     elif qspec.rank:

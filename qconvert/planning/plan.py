@@ -17,14 +17,17 @@ from qconvert.errors import QConvertError
 from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.models.transformers_limits import IMPORT_HINT
-from qconvert.planning.chunking import IO_FRACTION, chunking_for
+from qconvert.planning.chunking import IO_FRACTION, Chunking, chunking_for
 from qconvert.planning.embeddings import kept_embeddings_note
+from qconvert.planning.gguf import choose_gguf, with_file_type
+from qconvert.planning.importance import ImportanceSource, match_importance
 from qconvert.planning.jobs import ScaleJob, TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.runtime_scales import plan_runtime_scales, require_kv_cache
 from qconvert.planning.selection import TensorChoice, choose, scheme_name_for
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
+from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import TARGETS, Target, adapter
 from qconvert.targets.runtimes import RUNTIMES, Deployment, deployment_for
@@ -57,6 +60,7 @@ class Plan:
     notes: Sequence[str]
     max_memory: int | None = None
     scale_jobs: Sequence[ScaleJob] = ()
+    imatrix_checksum: str | None = None
 
     @property
     def model_entries(self) -> list[ManifestEntry]:
@@ -109,11 +113,15 @@ class Plan:
         return headers
 
 
-def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None) -> Plan:
+def make_plan(
+    source: Checkpoint, recipe: Recipe, max_memory: int | None = None, imatrix: ImportanceSource | None = None
+) -> Plan:
     model = ModelInfo(source.tensors, source.config)
     recipe = recipe.for_model(model)
     target = TARGETS[recipe.layout]
     has_config = source.is_folder and source.config is not None and not target.single_file
+    if source.gguf and target.name != "gguf":
+        raise QConvertError(f"{source.path} can only be converted to GGUF. For another layout, dequantize it first.")
     arrangement = target.arrange(model, source)
     if arrangement.dropped:
         model = ModelInfo({n: t for n, t in source.tensors.items() if n not in arrangement.dropped}, source.config)
@@ -122,10 +130,16 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     deployment.require_loadable_source()
     if recipe.kv_cache:
         require_kv_cache(source, deployment)
-    choices, notes = choose(deployment, recipe)
+    if target.name == "gguf":
+        deployment = with_file_type(deployment, recipe)
+        choices, notes = choose_gguf(deployment, recipe, imatrix is not None)
+    else:
+        choices, notes = choose(deployment, recipe)
+    importance, importance_notes = match_importance(imatrix, choices) if imatrix else ({}, [])
+    choices |= {name: replace(choices[name], rounding=CALIBRATED) for name in importance}
     smoothing = SmoothingPlan()
     if not target.stores_transforms:
-        smoothing = plan_smoothing(model, choices, source.is_folder, source.side_files)
+        smoothing = plan_smoothing(model, choices, source.is_whole, source.side_files)
     headers, names = source.shards, source.shard_names()
     if target.single_file:
         headers, names = (Header(source.path, source.tensors, source.shards[0].metadata),), ()
@@ -148,7 +162,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     for index, header in enumerate(headers):
         parts = (spec for entry in by_shard[index] for spec in specs[entry.name].values() if spec not in adapter_specs)
         file, stored = Path(names[index]) if names else SINGLE_FILE, stored_tensors(parts)
-        laid_out = arrangement.container.lay_out(file, stored, manifest, by_shard[index], header.metadata)
+        laid_out = deployment.arrangement.container.lay_out(file, stored, manifest, by_shard[index], header.metadata)
         locations |= laid_out.locations
         shards.append(Shard(file, stored, header.metadata, laid_out.size))
     if in_adapter:
@@ -160,14 +174,15 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
         outputs = {key: locate_part(part, locations) for key, part in specs[entry.name].items()}
         seed = int(checksum(f"{recipe.seed} {entry.name}".encode()), 16) % 2**31
         tensor = source.tensors[entry.name]
-        chunking = chunking_for(tensor, entry, target, max_memory)
-        jobs.append(TensorJob(tensor, entry, outputs, choices[entry.name], seed, chunking))
+        job = TensorJob(tensor, entry, outputs, choices[entry.name], seed, Chunking(), importance.get(entry.name))
+        jobs.append(replace(job, chunking=chunking_for(tensor, entry, target, max_memory, whole=job.calibrated)))
 
     written = _written_files(source, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
     require_valid_names(source.path, copied)
     notes += [
         *arrangement.notes,
+        *importance_notes,
         *_notes_on_files(source, target, written),
         *smoothing.notes,
         *scale_plan.notes,
@@ -182,7 +197,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, max_memory: int | None = None)
     ]
     return Plan(
         source, recipe, deployment, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory,
-        scale_jobs,
+        scale_jobs, imatrix.checksum if imatrix else None,
     )  # fmt: skip
 
 
@@ -252,7 +267,7 @@ def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shar
 
 def _notes_on_files(source: Checkpoint, target: Target, written: Mapping[str, bytes]) -> Iterator[str]:
     if target.single_file:
-        if "_diffusers_version" in (source.config or {}):
+        if target.name == "comfyui" and "_diffusers_version" in (source.config or {}):
             yield "The tensors keep diffusers' names. ComfyUI loads a quantized model only with its own names."
         return
     if CONFIG not in written and not target.stores_transforms:
@@ -267,7 +282,8 @@ def _mostly_kept_warning(entries: Sequence[ManifestEntry]) -> Iterator[str]:
     for entry in entries:
         if entry.kept:
             kept[entry.kept] += entry.source.nbytes
-    if 2 * kept.total() > (total := sum(entry.source.nbytes for entry in entries)):
+    total = sum(entry.source.nbytes for entry in entries)
+    if kept.total() < total < 2 * kept.total():
         [(reason, nbytes)] = kept.most_common(1)
         yield (
             f"WARNING: {kept.total() / total:.0%} of the model's bytes are not quantized. "

@@ -17,6 +17,7 @@ from qconvert.errors import QConvertError, suggest
 from qconvert.fields import Json, get_field
 from qconvert.methods import METHODS
 from qconvert.models.roles import ModelInfo
+from qconvert.schemes.gguf import is_gguf_name
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
 from qconvert.schemes.scheme import ACTIVATIONS, Scheme
@@ -133,12 +134,14 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_option("layout", self.layout, str, among=TARGETS)
+        check_option("embeddings", self.embeddings, str)
         check_option("runtime", self.runtime, str, among=RUNTIMES)
         check_option("tensor_parallel", self.tensor_parallel, int, low=1)
-        if self.runtime and not self.layout_given and self.layout not in RUNTIMES[self.runtime].layouts:
+        if not self.layout_given and any(_names_gguf_type(s, self.tables) for s in self._all_settings):
+            object.__setattr__(self, "layout", "gguf")
+        elif self.runtime and not self.layout_given and self.layout not in RUNTIMES[self.runtime].layouts:
             object.__setattr__(self, "layout", RUNTIMES[self.runtime].layouts[0])
         check_option("kv_cache", self.kv_cache, str, among=KV_CACHE_FORMATS)
-        check_option("embeddings", self.embeddings, str)
         check_option("seed", self.seed, int, low=0)
         check_option("target_bits", self.target_bits, float, low=1)
         if self.target_bits is not None and self.target_size is not None:
@@ -150,7 +153,7 @@ class Recipe:
             raise QConvertError(f"A budget mixes schemes, which --layout {self.layout} cannot hold. {remedy}.")
         custom = self.custom_schemes()
         for settings in self._all_settings:
-            if settings.scheme is not None:
+            if settings.scheme is not None and self.layout != "gguf" and not _names_gguf_type(settings, custom):
                 scheme = parse_scheme(settings.scheme, None, custom)
                 if settings.group_size and (":" in settings.scheme or not scheme.grouped):
                     raise QConvertError(
@@ -171,7 +174,7 @@ class Recipe:
         """The recipe with the layout that its runtime prefers for this model, or for a pipeline if that is None."""
         if not self.runtime or self.layout_given:
             return self
-        if self._needs_native:
+        if self.layout == "gguf" or self._needs_native:
             return replace(self, layout_given=True)
         runtime = RUNTIMES[self.runtime]
         return replace(self, layout=runtime.default_layout(model) if model else runtime.layouts[0], layout_given=True)
@@ -230,7 +233,7 @@ class Recipe:
         options = {key: value for key, value in options.items() if value is not None}
         if "layout" in options:
             options["layout_given"] = True
-        elif options.get("runtime", self.runtime) != self.runtime and not self.layout_given:
+        elif (settings.scheme or options.get("runtime", self.runtime) != self.runtime) and not self.layout_given:
             options["layout"] = "native"
         if "target_size" in options:
             options["target_size"] = parse_size(options["target_size"])
@@ -296,6 +299,10 @@ class Recipe:
             else None,
             **{key: document[key] for key in scalar_keys if key in document},
         )
+
+
+def _names_gguf_type(settings: TensorSettings, tables: Collection[str]) -> bool:
+    return is_gguf_name(settings.scheme) and str(settings.scheme).strip().lower() not in tables
 
 
 def _reject_unknown_keys(document: Json, *known: str) -> None:

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry, matrix_shape, placed_view
@@ -65,7 +65,7 @@ class NothingQuantizedError(QConvertError):
 class NameIndex:
     """Finds tensors by a glob on their own name, or on that of any module above them."""
 
-    def __init__(self, tensors: Mapping[str, TensorSpec]) -> None:
+    def __init__(self, tensors: Iterable[str]) -> None:
         self._by_prefix: dict[str, list[str]] = defaultdict(list)
         for name in tensors:
             parts = name.split(".")
@@ -125,6 +125,11 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
     if count := len(requested.keys() & repacking.keys()):
         notes.append(requantized_note(f"a budget or an override applies to {plural(count, 'tensor')}"))
     _check_choices(choices, deployment)
+    require_calibration_used(choices, recipe)
+    return {name: c if c.qspec else replace(c, view=ROWS_FIRST, split=()) for name, c in choices.items()}, notes
+
+
+def require_calibration_used(choices: Mapping[str, TensorChoice], recipe: Recipe) -> None:
     if (
         recipe.calibration
         and not (recipe.has_budget or recipe.kv_cache)
@@ -134,7 +139,6 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
         raise QConvertError(
             f"No tensor would use the calibration. Drop it, or use --method {', '.join(others)} or {last}."
         )
-    return {name: c if c.qspec else replace(c, view=ROWS_FIRST, split=()) for name, c in choices.items()}, notes
 
 
 def _keep_unsupported(
@@ -180,7 +184,7 @@ def _assign_qspecs(
         scheme, group_notes = resolve_group_size(target, scheme, explicit, widths, deployment.tp_size)
         scheme = target.codec.with_storable_scales(target.with_load_dtype_scales(scheme, dtype), shapes)
         choices |= {
-            c.tensor.name: _quantized_choice(c, requested[c.tensor.name], scheme, recipe, deployment) for c in group
+            c.tensor.name: quantized_choice(c, requested[c.tensor.name], scheme, recipe, deployment) for c in group
         }
         notes += group_notes
     return notes
@@ -301,7 +305,7 @@ def _activations(settings: TensorSettings, scheme: Scheme, deployment: Deploymen
     return None if settings.activations == "none" else settings.activations or deployment.default_activations(scheme)
 
 
-def _quantized_choice(
+def quantized_choice(
     choice: TensorChoice, settings: TensorSettings, scheme: Scheme, recipe: Recipe, deployment: Deployment
 ) -> TensorChoice:
     shape, method, target = choice.shape, METHODS[settings.method or DEFAULT_METHOD], deployment.target

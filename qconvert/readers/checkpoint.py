@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry, Part
+from qconvert.checkpoint.gguf import as_header, settings_changed
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.manifest import (
     CHECKSUM_KEY,
@@ -25,13 +26,16 @@ from qconvert.checkpoint.pipeline import is_pipeline, open_pipeline
 from qconvert.checkpoint.placement import locate_part, stored_tensor
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate, open_checkpoint
 from qconvert.containers.files import read_json, safe_relative_path, stream, whole_file
+from qconvert.containers.gguf import GgufFile, is_gguf, read_gguf
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, is_pickle, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, get_field
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import Importer
+from qconvert.layouts.third_party.gguf import GGUF
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.detection import THIRD_PARTY_CONFIG_FILES, detect_third_party
+from qconvert.readers.gguf import GgufContents, read_contents, shard_headers
 from qconvert.reports.report import Problem, TensorReport
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.targets import TARGETS, Target, adapter
@@ -70,6 +74,8 @@ class QuantizedCheckpoint:
     vectors: dict[str, bytes] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     """Structural problems. Checksums are checked later, as the data is read."""
+    gguf: GgufFile | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def model_entries(self) -> dict[str, ManifestEntry]:
@@ -103,6 +109,8 @@ class QuantizedCheckpoint:
 
     def side_file_problems(self) -> Iterator[Problem]:
         """Side files that were changed, removed or added after the conversion. They do not prevent loading."""
+        if self.gguf and settings_changed(self.gguf):
+            yield Problem("checksum", f"The settings or the tokenizer in {self.path} changed after the conversion.")
         if not self.manifest_json or not self.manifest_json["shards"]:
             return
         for name, checksum in self.manifest_json["side_files"].items():
@@ -148,6 +156,8 @@ class QuantizedCheckpoint:
 def open_quantized(where: PathLike) -> QuantizedCheckpoint:
     """Open a file or folder. Damage is collected in the result's `problems` instead of being raised."""
     path = locate(where)
+    if is_gguf(path):
+        return _open_gguf(path)
     if path.name == FOLDER_MANIFEST:
         path = path.parent
     if is_pipeline(path):
@@ -204,6 +214,45 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
     if manifest_json and not checkpoint.problems:
         checkpoint.problems += _manifest_mismatches(manifest_json, checkpoint)
     return checkpoint
+
+
+def _open_gguf(path: Path) -> QuantizedCheckpoint:
+    checkpoint = QuantizedCheckpoint(path, TARGETS["gguf"])
+    has_manifest = manifest_beside(path).exists()
+    try:
+        checkpoint.gguf = file = read_gguf(path)
+    except QConvertError as error:
+        if not has_manifest:
+            raise
+        return replace(checkpoint, problems=[Problem("damaged", str(error))])
+    header = as_header(file)
+    if not header.metadata and not has_manifest:
+        return from_gguf_contents(read_contents(file))
+    checkpoint.manifest_json = _read_manifest(manifest_beside(path), checkpoint) if has_manifest else None
+    try:
+        manifest = Manifest.from_header(header)
+    except IntegrityError as error:
+        return replace(checkpoint, problems=[*checkpoint.problems, Problem("damaged", str(error))])
+    checkpoint.headers, checkpoint.dropped = shard_headers(file, header), manifest.dropped
+    checkpoint.vectors.update(manifest.folds)
+    if manifest.layout != "gguf" or manifest.id != (checkpoint.manifest_json or {}).get("id", manifest.id):
+        checkpoint.problems.append(Problem("damaged", f"{path} does not belong with the manifest."))
+    else:
+        checkpoint.problems += _add_entries(header, manifest, checkpoint)
+    if checkpoint.manifest_json and not checkpoint.problems:
+        checkpoint.problems += _manifest_mismatches(checkpoint.manifest_json, checkpoint)
+    return checkpoint
+
+
+def from_gguf_contents(contents: GgufContents) -> QuantizedCheckpoint:
+    """A GGUF file from another tool."""
+    source = contents.checkpoint
+    tensors = (source.tensors[name] for name, entry in contents.entries.items() if entry.kept is None)
+    encoded = {tensor.name: tensor for tensor in tensors if isinstance(tensor, QuantizedTensor)}
+    return QuantizedCheckpoint(
+        source.path, GGUF, source, encoded, None, list(source.shards), None, contents.entries, contents.parts,
+        gguf=source.gguf, notes=contents.notes,
+    )  # fmt: skip
 
 
 def _open_third_party(stored: Checkpoint) -> QuantizedCheckpoint:

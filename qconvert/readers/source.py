@@ -4,19 +4,23 @@ from dataclasses import replace
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.manifest import KEY
-from qconvert.checkpoint.source import Checkpoint, PathLike, open_checkpoint
+from qconvert.checkpoint.source import Checkpoint, PathLike, locate, open_checkpoint
 from qconvert.containers.files import ChecksummedLocation
+from qconvert.containers.gguf import is_gguf, read_gguf
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.layouts.placement import kept_source_tensor
 from qconvert.layouts.quantized_tensor import KnownFormat, QuantizedTensor
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.detection import detect_third_party, with_tensors
+from qconvert.readers.gguf import read_contents
 from qconvert.targets import Target
 
 
 def open_source(where: PathLike) -> Checkpoint:
     """Quantized weights appear as `QuantizedTensor`. Folded scales are not undone, since they cancel in the model."""
-    checkpoint = open_checkpoint(where)
+    if is_gguf(path := locate(where)):
+        return read_contents(read_gguf(path)).checkpoint
+    checkpoint = open_checkpoint(path)
     if KEY not in checkpoint.shards[0].metadata:
         found = detect_third_party(checkpoint)
         return found[1] if found else checkpoint

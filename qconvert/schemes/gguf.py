@@ -1,5 +1,6 @@
 """The tensor types of GGUF that qconvert writes, as schemes."""
 
+import re
 from dataclasses import replace
 
 from qconvert.schemes.grids import E2M1, IQ4, Grid, IntGrid
@@ -36,6 +37,11 @@ _UNNAMED_TYPES = {
 }
 GGUF_TYPES = {name: replace(scheme, name=name) for name, scheme in _UNNAMED_TYPES.items()}
 _NAMES = {scheme: name for name, scheme in GGUF_TYPES.items()}
+
+
+def is_gguf_name(text: str | None) -> bool:
+    """Whether a scheme's name has the form of one of llama.cpp's types or mixes. mxfp4 is also a preset."""
+    return re.fullmatch(r"[it]?q\d_\w+|b?f16|f32|mxfp4_moe", (text or "").strip().lower()) is not None
 
 
 def gguf_type(scheme: Scheme) -> str | None:

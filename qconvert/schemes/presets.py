@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qconvert.errors import QConvertError, suggest
+from qconvert.schemes.gguf import is_gguf_name
 from qconvert.schemes.grids import DYNAMIC, E2M1, E4M3, E5M2, FP4, INT8, NF4, FloatGrid, IntGrid
 from qconvert.schemes.scheme import WHOLE, Scheme
 
@@ -41,6 +42,8 @@ def parse_scheme(text: str, group_size: int | None = None, custom: Mapping[str, 
     name, colon, block = text.strip().lower().partition(":")
     try:
         scheme = custom.get(name) or PRESETS.get(name) or _minifloat(name)
+        if scheme is None and is_gguf_name(name):
+            raise QConvertError(f"'{text}' names a GGUF type. It needs --layout gguf, and takes no block size.")
         if scheme is None:
             hint = suggest(name, [*PRESETS, *custom])
             raise QConvertError(f"There is no scheme '{text}'. {hint} `qconvert schemes` lists them all.")

@@ -5,6 +5,7 @@ from qconvert.targets.base import Refusal, Target
 from qconvert.targets.bnb import BnbTarget
 from qconvert.targets.comfyui import ComfyuiTarget
 from qconvert.targets.compressed_tensors import CompressedTensorsTarget
+from qconvert.targets.gguf import GgufTarget
 from qconvert.targets.gptq import GptqTarget
 from qconvert.targets.native import NativeTarget
 
@@ -12,7 +13,7 @@ TARGETS: dict[str, Target] = {
     target.name: target
     for target in (
         NativeTarget(), BnbTarget(), CompressedTensorsTarget(), AwqTarget(), AwqV2Target(),
-        GptqTarget(), ComfyuiTarget(),
+        GptqTarget(), ComfyuiTarget(), GgufTarget(),
     )
 }  # fmt: skip
 """By the value of `--layout`."""

@@ -36,6 +36,11 @@ from qconvert.version import __version__
 
 def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext) -> QuantizeReport:
     recipe, executor = options.recipe.for_model(None), run.executor
+    if recipe.layout == "gguf":
+        raise QConvertError(
+            f"{path} is a pipeline, and a GGUF file holds one model. Give the diffusion model's single-file "
+            "checkpoint, as ComfyUI uses it."
+        )
     require_intact_weights(path)
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()

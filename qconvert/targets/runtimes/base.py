@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
 from qconvert.errors import QConvertError
@@ -62,6 +63,10 @@ class Runtime(ABC):
 
     def notes(self, entries: Entries, deployment: Deployment) -> Iterator[str]:
         yield from ()
+
+    def companion_files(self, output: Path, deployment: Deployment) -> dict[Path, str]:
+        """Text files that it needs beside the output. They are not part of the checkpoint, and users may edit them."""
+        return {}
 
     @abstractmethod
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]: ...
@@ -149,6 +154,9 @@ class Deployment:
         loading = self._loading(self.refusals(entries))
         lines = [line for runtime in loading for line in runtime.load_commands(path, entries, self)]
         return lines or self.qconvert_commands(path)
+
+    def companion_files(self, output: Path) -> dict[Path, str]:
+        return {file: text for runtime in self.runtimes for file, text in runtime.companion_files(output, self).items()}
 
     def qconvert_commands(self, path: str) -> list[str]:
         named = self.has_config and self.model.config.keys() & {"model_type", "_class_name"}

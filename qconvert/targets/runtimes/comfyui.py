@@ -9,6 +9,7 @@ from qconvert.models.module_names import module_of
 from qconvert.models.roles import ModelInfo
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets.base import Entries, Refusal, keep
+from qconvert.targets.gguf import gguf_keys, is_for_comfyui
 from qconvert.targets.runtimes.base import Deployment, Runtime
 
 
@@ -21,11 +22,19 @@ def _is_packed(scheme: Scheme) -> bool:
     return scheme.grid.bits < 8
 
 
+def _is_gguf(deployment: Deployment) -> bool:
+    """Such a file is loaded by the extension ComfyUI-GGUF, whose limits are in `models/gguf/diffusion.py`."""
+    return deployment.target.name == "gguf"
+
+
 class ComfyUI(Runtime):
     name, title = "comfyui", "ComfyUI"
-    layouts = ("comfyui",)
+    layouts = ("comfyui", "gguf")
 
     def check_source(self, deployment: Deployment) -> Refusal | None:
+        if _is_gguf(deployment):
+            is_loaded = is_for_comfyui(gguf_keys(deployment.arrangement))
+            return None if is_loaded else Refusal("it is not a diffusion model. Use --runtime llama.cpp")
         if what := _contents(deployment.model).unsupported:
             return Refusal(
                 f"it is not known to apply the scales of {what}, and would take the codes for weights. "
@@ -38,9 +47,11 @@ class ComfyUI(Runtime):
         return keep(reason) if reason else None
 
     def check_model(self, entries: Entries, deployment: Deployment) -> Refusal | None:
-        return self.check_source(deployment)
+        return None if _is_gguf(deployment) else self.check_source(deployment)
 
     def notes(self, entries: Entries, deployment: Deployment) -> Iterator[str]:
+        if _is_gguf(deployment):
+            return
         qspecs = {entry.name: entry.qspec for entry in entries if entry.qspec}
         if not _contents(deployment.model).known:
             note = "qconvert does not know this model, and could not check that ComfyUI applies its scales."
@@ -56,6 +67,8 @@ class ComfyUI(Runtime):
             )
 
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
+        if _is_gguf(deployment):
+            return [f"put {path} in ComfyUI's models/diffusion_models, and use ComfyUI-GGUF's Unet Loader (GGUF)"]
         if _contents(deployment.model).text_encoder:
             return [f"put {path} in ComfyUI's models/text_encoders"]
         return [f"put {path} in ComfyUI's models/diffusion_models, or models/checkpoints if it holds a VAE too"]
