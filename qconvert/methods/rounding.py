@@ -64,5 +64,5 @@ def round_with_search(
     search clips large weights, which lowers the weight error but harms the model. `importance` [out, in] is a further
     weight on each squared error.
     """
-    weights = ErrorWeights(emphasis, None if importance is None else to_blocks(importance, scheme))
+    weights = ErrorWeights(emphasis, None if importance is None else to_blocks(importance, scheme), matrix.shape[1])
     return quantizer_for(scheme).round_with_search(matrix, scheme, kernels, seed, outer, weights)

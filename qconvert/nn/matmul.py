@@ -13,8 +13,7 @@ from qconvert.kernels.matmul import reference
 from qconvert.kernels.matmul.constants import ExpertStrides, is_8bit_operand, supports_fused_matmul
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
-from qconvert.kernels.quantize import kernels_for
-from qconvert.kernels.quantize import reference as torch_kernels
+from qconvert.kernels.quantize import kernels_for, runs_triton
 from qconvert.layouts.native import NATIVE
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme
@@ -37,12 +36,12 @@ _MAX_GRID_SIZE = 2**16 - 1
 _16BIT_FLOATS = torch.float16, torch.bfloat16
 _FLOATS = (*_16BIT_FLOATS, torch.float32)
 
-_kernels_for = cache(kernels_for)
+_kernels_for, _runs_triton = cache(kernels_for), cache(runs_triton)
 
 
 def gpu_info(device: torch.device) -> GpuInfo | None:
     """None where Triton does not run."""
-    return None if _kernels_for(device) is torch_kernels else GpuInfo.of(device)
+    return GpuInfo.of(device) if _runs_triton(device) else None
 
 
 class Matmul:

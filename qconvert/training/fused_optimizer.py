@@ -15,7 +15,7 @@ from torch import Tensor
 from qconvert.errors import QConvertError, suggest
 from qconvert.kernels.optim import reference as optim_reference
 from qconvert.kernels.optim.rules import RULES, Hyperparameters, Moments, UpdateStep
-from qconvert.kernels.quantize import kernels_for, reference
+from qconvert.kernels.quantize import runs_triton
 from qconvert.training.moments import MomentKinds, ParamGroup, State, prepare_moments, restore_state
 
 Parameters = Iterable[Tensor] | Iterable[ParamGroup] | Iterable[tuple[str, Tensor]]
@@ -70,7 +70,7 @@ def _check_parameter(parameter: Tensor, gradient: Tensor) -> None:
 @cache
 def update_for(device: torch.device) -> Callable[[UpdateStep, Tensor, Tensor, Moments], None]:
     """The Triton update kernel if the device supports it, and the reference implementation otherwise."""
-    if kernels_for(device) is reference:
+    if not runs_triton(device):
         return optim_reference.update
     from qconvert.kernels.optim import triton_ops
 

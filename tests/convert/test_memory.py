@@ -48,7 +48,7 @@ def test_ten_times_the_layers_take_no_more_memory():
 GROWTH = """
 import json, sys, qconvert
 def status(key): return 1024 * int(open("/proc/self/status").read().split(key)[1].split()[0])
-qconvert.quantize(sys.argv[1], "warm", device="cpu")
+qconvert.quantize(sys.argv[1], "warm", scheme="int8-global", device="cpu")
 for index, options in enumerate(json.loads(sys.argv[2])):
     open("/proc/self/clear_refs", "w").write("5")
     before = status("VmRSS:")
@@ -58,11 +58,12 @@ for index, options in enumerate(json.loads(sys.argv[2])):
 
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="resets the peak through /proc")
-def test_a_tensor_larger_than_the_limit_stays_within_it(source_file):
+def test_a_tensor_larger_than_the_limit_stays_within_it():
+    save_file({"w.weight": torch.randn(256, 512)}, "small.safetensors")  # large enough to start Numba
     save_file({"w.weight": torch.randn(4096, 4096)}, "large.safetensors")
     limit = 50 * 10**6
     runs = [{"max_memory": limit}, {"method": "rtn"}]
-    arguments = [sys.executable, "-c", GROWTH, source_file, json.dumps(runs)]
+    arguments = [sys.executable, "-c", GROWTH, "small.safetensors", json.dumps(runs)]
     environment = child_environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that what is freed does not count
     limited, unlimited = map(int, subprocess.check_output(arguments, env=environment).split())
     assert limited < limit < unlimited

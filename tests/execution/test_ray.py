@@ -96,7 +96,7 @@ def test_both_nodes_write_shards_of_their_own(source_folder, in_workers):
     in_workers(sign)
     steps = []
     report = same_as(expected, Path(source_folder.name), progress=lambda *step: steps.append(step))
-    assert report.device == "Ray, 2 CPUs: cpu, torch kernels" and steps[-1][0] == steps[-1][1]
+    assert report.device == "Ray, 2 CPUs: cpu, numba kernels" and steps[-1][0] == steps[-1][1]
     homes = {name: place.file for name, place in open_source(source_folder).tensors.items()}
     writers = {(node, homes[name]) for node, name in (file.name.split() for file in Path().glob("* *"))}
     assert len({node for node, _ in writers}) == 2 and len(writers) == 3

@@ -1,4 +1,4 @@
-"""Quantization kernels, in torch (`reference`, also used on CPUs) and in Triton (`triton_ops`).
+"""Quantization kernels, in torch (`reference`), in Triton (`triton_ops`) and for CPUs in Numba (`numba_ops`).
 
 Matrices are contiguous. Codes are packed as specified in formats/SPEC.md. Kernels take and return one float32 scale and
 one unpacked uint8 zero point per block.
@@ -92,19 +92,28 @@ class Kernels(Protocol):
         """
 
 
-def kernels_for(device: torch.device) -> Kernels:
-    """The Triton kernels on NVIDIA Ampere or later, if Triton has the C compiler it needs. Otherwise torch."""
-    if (
+def runs_triton(device: torch.device) -> bool:
+    """Triton needs NVIDIA Ampere or later, and a C compiler."""
+    return bool(
         device.type == "cuda"
         and torch.version.cuda
         and importlib.util.find_spec("triton")
         and torch.cuda.get_device_capability(device) >= (8, 0)
         and (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
-    ):
+    )
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    """The Triton kernels where they run, the Numba kernels on a CPU if Numba is installed, and otherwise torch."""
+    if runs_triton(device):
         from qconvert.kernels.quantize import triton_ops
 
         return triton_ops
+    if device.type == "cpu" and importlib.util.find_spec("numba"):
+        from qconvert.kernels.quantize import numba_ops
+
+        return numba_ops
     return reference
 
 
-__all__ = ["Kernels", "kernels_for", "reference"]
+__all__ = ["Kernels", "kernels_for", "reference", "runs_triton"]

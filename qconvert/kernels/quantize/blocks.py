@@ -63,6 +63,8 @@ class ScaleCandidates:
     """With double quantization, the second-level scale that applies to the block's scale."""
     importance: Tensor | None = None
     """[blocks, block size]: a multiplier for each weight's squared error."""
+    columns: int = 0
+    """The width of the blocks' matrix, by which the CPU kernels decide whether Numba is worth starting."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class ErrorWeights:
     emphasis: float = 0.0
     importance: Tensor | None = None
     """Positive float32 [blocks, block size], or None for ones."""
+    columns: int = 0
+    """As in `ScaleCandidates`."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The torch reference implementation of the `Kernels` protocol, also used on CPUs."""
+"""The torch reference implementation of the `Kernels` protocol."""
 
 import math
 from collections.abc import Iterator

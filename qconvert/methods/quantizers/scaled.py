@@ -73,6 +73,7 @@ def search_scales(
         low * 0.5 + high * 0.5 if scheme.zero else minmax,
         broadcast_blocks(outer, nested, shape).reshape(-1).contiguous() if nested and outer is not None else None,
         weights.importance,
+        weights.columns,
     )
     scale, zero = kernels.search(blocks, scheme, trials)
     return scale.view(shape), None if zero is None else zero.view(shape), outer
