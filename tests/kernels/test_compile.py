@@ -15,13 +15,13 @@ def test_every_kernel_compiles(capability, triton_kernels):
     assert result.returncode == 0, result.stderr[-3000:]
     from qconvert.kernels.matmul import triton_kernels as matmul
     from qconvert.kernels.optim import triton_kernels as optim
-    from qconvert.kernels.quantize import triton_balance
+    from qconvert.kernels.quantize import triton_affine, triton_balance
     from qconvert.kernels.quantize import triton_kernels as quantize
     from qconvert.kernels.switchback import triton_kernels as switchback
 
     public = {
         name
-        for module in (quantize, triton_balance, matmul, switchback, optim)
+        for module in (quantize, triton_affine, triton_balance, matmul, switchback, optim)
         for name, member in vars(module).items()
         if name[0] != "_" and hasattr(member, "fn") and member.fn.__module__ == module.__name__
     }

@@ -10,8 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.kernels.quantize import reference, triton_balance, triton_kernels
-from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS, ScaleCandidates, shape_of, to_blocks
+from qconvert.kernels.quantize import reference, triton_affine, triton_balance, triton_kernels
+from qconvert.kernels.quantize.blocks import (
+    GPTQ_BLOCK_COLUMNS,
+    ErrorWeights,
+    Multiples,
+    ScaleCandidates,
+    shape_of,
+    to_blocks,
+)
 from qconvert.kernels.quantize.reference import MANTISSA_BITS, largest_finite, minmax_scale
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
@@ -28,6 +35,7 @@ _MAX_FUSED_BLOCK = 16384
 _SEARCH_CHUNK = 64
 """The number of weights that one thread keeps in registers while it scores all the candidates."""
 _SEARCH_TILE = 128 * _SEARCH_CHUNK
+_AFFINE_TILE = 2048
 
 Constants = dict[str, int]
 
@@ -35,7 +43,7 @@ _launch_lock = threading.Lock()
 """Multi-GPU runs launch from several threads, and Triton's setup, compiler and caches are not thread-safe."""
 
 
-def launch(kernel: Any, count: int, *arguments: Tensor | int | None, **constants: float) -> None:
+def launch(kernel: Any, count: int, *arguments: Tensor | float | None, **constants: float) -> None:
     # Without fused multiply-adds, results match the torch reference bit for bit.
     with _launch_lock:
         kernel[(count,)](*arguments, **{"enable_fp_fusion": False, **constants})
@@ -184,7 +192,48 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
     return scale, zero
 
 
-fit_affine, choose_multiples = reference.fit_affine, reference.choose_multiples
+def _whole_blocks(blocks: Tensor) -> tuple[int, Constants]:
+    """The number of programs and the tile constants, for kernels that keep whole blocks in registers."""
+    size = next_power_of_2(blocks.shape[1])
+    per_program = _AFFINE_TILE // size
+    return ceil_div(len(blocks), per_program), {"BLOCKS": per_program, "SIZE": size}
+
+
+def fit_affine(
+    blocks: Tensor, top: float, starts: Tensor, refits: int, nonpositive: bool, weights: ErrorWeights
+) -> tuple[Tensor, Tensor]:
+    if blocks.shape[1] > _AFFINE_TILE:
+        return reference.fit_affine(blocks, top, starts, refits, nonpositive, weights)
+    scale, offset = (blocks.new_empty(len(blocks), dtype=torch.float32) for _ in range(2))
+    count, tile = _whole_blocks(blocks)
+    launch(
+        triton_affine.fit_affine, count, blocks, weights.importance, starts, scale, offset, *blocks.shape, len(starts),
+        refits, int(nonpositive), float(top), float(weights.emphasis), MIN_DETERMINANT=reference.MIN_DETERMINANT,
+        enable_fp_fusion=True, **tile,
+    )  # fmt: skip
+    return scale, offset
+
+
+def choose_multiples(
+    blocks: Tensor, grid: Grid, scale: Multiples, offset: Multiples | None, moves: Tensor, weights: ErrorWeights
+) -> tuple[Tensor, Tensor | None]:
+    if blocks.shape[1] > _AFFINE_TILE:
+        return reference.choose_multiples(blocks, grid, scale, offset, moves, weights)
+
+    def arguments(of: Multiples | None, codes: Tensor | None) -> tuple[Tensor | float | None, ...]:
+        return (of.ideal, of.unit, codes, float(of.grid.lowest), of.grid.max_value) if of else (None,) * 5
+
+    scale_codes = blocks.new_empty(len(blocks), dtype=torch.uint8)
+    offset_codes = None if offset is None else torch.empty_like(scale_codes)
+    table = None if isinstance(grid, IntGrid) else tables(grid, blocks.device)
+    count, tile = _whole_blocks(blocks)
+    launch(
+        triton_affine.choose_multiples, count, blocks, weights.importance, moves, table.approx if table else None,
+        *arguments(scale, scale_codes), *arguments(offset, offset_codes), *blocks.shape, len(moves),
+        float(grid.values[0]), float(grid.max_value), float(weights.emphasis),
+        APPROX_SHIFT=table.approx_shift if table else 0, enable_fp_fusion=True, **tile,
+    )  # fmt: skip
+    return scale_codes, offset_codes
 
 
 def gptq_block(
