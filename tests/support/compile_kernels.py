@@ -61,7 +61,7 @@ schemes = [parse_scheme(name) for name in ("nf4", "int8-row", "int8-global", "mx
 for scheme in (*schemes, replace(parse_scheme("int4"), scale="F16")):
     round_to_nearest(weight, scheme, triton_ops).decode(triton_ops, torch.bfloat16)
     round_with_search(weight, scheme, triton_ops, seed=1)
-for name, importance in (("Q4_K", None), ("Q2_K", weight.float()), ("IQ4_XS", None)):
+for name, importance in (("Q4_K", None), ("Q2_K", weight.float()), ("IQ4_XS", weight.float())):
     round_with_search(weight, GGUF_TYPES[name], triton_ops, importance=importance)
 column_scales(weight, triton_ops)
 triton_ops.row_error_stats(weight, weight.float())

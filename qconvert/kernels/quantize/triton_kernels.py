@@ -266,7 +266,8 @@ def _candidate_zero(
 @triton.jit(do_not_specialize=["count", "stride"])
 def score_scales(
     blocks: tl.tensor, base_scales: tl.tensor, middles: tl.tensor, candidates: tl.tensor, sums: tl.tensor,
-    buckets: tl.tensor, values: tl.tensor, approx: tl.tensor, count: tl.tensor, size: tl.tensor, stride: tl.tensor,
+    buckets: tl.tensor, values: tl.tensor, approx: tl.tensor, importance: tl.tensor,
+    count: tl.tensor, size: tl.tensor, stride: tl.tensor,
     BITS: tl.constexpr, LOWEST: tl.constexpr, SHIFT: tl.constexpr, TOP: tl.constexpr, APPROX_SHIFT: tl.constexpr,
     EMPHASIS: tl.constexpr, CANDIDATES: tl.constexpr, SPLIT: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -280,9 +281,12 @@ def score_scales(
     if middles is not None:
         middle = look_up(middles, tl.minimum(block, count - 1)) * inv_scale
     vectors = ()
+    importances = ()
     for v in tl.static_range(CHUNK // VECTOR):
         index = start + v * VECTOR + tl.arange(0, VECTOR)[None, :]
         vectors = vectors + (load_rows(blocks, block, index, count, size) * inv_scale[:, None],)  # type: ignore[assignment]  # noqa: RUF005
+        if importance is not None:
+            importances = importances + (load_rows(importance, block, index, count, size),)  # type: ignore[assignment]  # noqa: RUF005
 
     out = sums + chunk
     for i in range(CANDIDATES):
@@ -303,6 +307,8 @@ def score_scales(
             if middles is not None:
                 q -= offset
             weighted = (vectors[v] * vectors[v] * EMPHASIS + 1.0) * q
+            if importance is not None:
+                weighted *= importances[v]
             sum_xq += weighted * vectors[v]
             sum_qq += weighted * q
         tl.store(out, tl.sum(sum_xq, 1), block < count)

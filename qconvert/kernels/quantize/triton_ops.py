@@ -163,20 +163,20 @@ def dequantize(
 
 
 def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Tensor, Tensor | None]:
-    if trials.importance is not None:  # only set in calibration, where forward passes dominate the time
-        return reference.search(blocks, scheme, trials)
     grid, device, num_candidates = scheme.grid, blocks.device, len(trials.candidates)
     constants = _grid_constants(grid, device)
     buckets, values = _lookups(grid, device)
     approx = None if buckets is None else tables(grid, device).approx
     middle = trials.middle if scheme.zero else None
-    count, splits, tile = _chunks(blocks, _SEARCH_TILE, _SEARCH_CHUNK)
+    share = 1 if trials.importance is None else 2  # the importances take half of the registers
+    count, splits, tile = _chunks(blocks, _SEARCH_TILE // share, _SEARCH_CHUNK // share)
     tile["VECTOR"] = min(tile["CHUNK"], 16 // blocks.element_size())
     sums = trials.plain.new_empty(num_candidates, 2, len(blocks), splits)
     launch(
         triton_kernels.score_scales, count, blocks, trials.plain, middle, trials.candidates, sums, buckets, values,
-        approx, *blocks.shape, len(blocks) * splits, TOP=grid.max_value, APPROX_SHIFT=tables(grid, device).approx_shift,
-        EMPHASIS=trials.emphasis, CANDIDATES=num_candidates, enable_fp_fusion=True, **constants, **tile,
+        approx, trials.importance, *blocks.shape, len(blocks) * splits, TOP=grid.max_value,
+        APPROX_SHIFT=tables(grid, device).approx_shift, EMPHASIS=trials.emphasis, CANDIDATES=num_candidates,
+        enable_fp_fusion=True, **constants, **tile,
     )  # fmt: skip
 
     scale = torch.empty_like(trials.plain)
