@@ -8,8 +8,10 @@ import torch
 from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import kernels_for
 from qconvert.methods.activation_stats import ActivationStats, output_error
+from qconvert.methods.gptq import Decomposition, round_with_feedback, search_with_feedback
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.quantize_matrix import quantize_matrix
+from qconvert.methods.rounding import round_with_search
 from qconvert.schemes.gguf import GGUF_TYPES
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme
@@ -100,6 +102,22 @@ def test_gptq_lowers_the_output_error(name, device):
     stats = [stats_of(x + torch.randn_like(x), 16)]
     searched, solved = (decoded(matrix, name, method, stats=stats) for method in ("search", "gptq"))
     assert output_error(matrix, solved, stats) < 0.6 * output_error(matrix, searched, stats)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_searching_during_gptq_compensates_every_error_and_leaves_other_rows_alone(name, device):
+    kernels, scheme, matrix = kernels_for(device), SCHEMES[name], torch.randn(20, 256, device=device)
+    x = torch.randn(1024, 256, device=device) @ (torch.eye(256) + torch.randn(256, 256) / 16).to(device)
+    stats = replace(stats_of(x * torch.rand(256, device=device), 20), rows=slice(4, 20))
+    plain = round_with_search(matrix, scheme, kernels)
+    parts = [(stats.rows, Decomposition.of(stats, stats.damping_term(0.01), scheme.block[1]))]
+    weight = search_with_feedback(matrix, plain, parts, kernels)
+    assert torch.equal(weight.decode(kernels)[:4], plain.decode(kernels)[:4])
+    # Plain GPTQ against the stored scales must arrive at the same codes, but for near ties.
+    assert (round_with_feedback(matrix, weight, parts, kernels) == weight.codes).all(dim=1).sum() >= 19
+    fixed = replace(plain, codes=round_with_feedback(matrix, plain, parts, kernels))
+    errors = [output_error(matrix, each.decode(kernels), [stats]) for each in (weight, fixed)]
+    assert errors[0] < 0.95 * errors[1]
 
 
 def test_awq_protects_large_inputs_in_a_scheme_with_offsets(device):

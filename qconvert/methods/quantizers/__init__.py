@@ -26,6 +26,14 @@ class Quantizer(Protocol):
     ) -> QuantizedWeight:  # fmt: skip
         """Search for the stored scales that give each block the least weighted error, and round with them."""
 
+    def search_group(
+        self, values: Tensor, weight: QuantizedWeight, rows: slice, group: int, kernels: Kernels, weights: ErrorWeights
+    ) -> tuple[Tensor, Tensor | None]:
+        """The best scales and offsets [rows] that one group of `weight` can store, for new `values` [rows, group size].
+
+        They are float32. What several groups share, such as a super-block's units, stays as it is in `weight`.
+        """
+
 
 def quantizer_for(scheme: Scheme) -> Quantizer:
     if has_integer_scales(scheme):

@@ -52,6 +52,13 @@ def round_with_search(
     return _assemble(matrix, scheme, codes, scale, zero, kernels)
 
 
+def search_group(
+    values: Tensor, weight: QuantizedWeight, rows: slice, group: int, kernels: Kernels, weights: ErrorWeights
+) -> tuple[Tensor, Tensor | None]:
+    assert isinstance(weight.scheme.scale, str) and not weight.scheme.zero
+    return search_scales(values, weight.scheme, kernels, None, weights)[0].view(-1), None
+
+
 def search_scales(
     matrix: Tensor, scheme: Scheme, kernels: Kernels, outer: Tensor | None, weights: ErrorWeights
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -82,6 +89,18 @@ def search_scales(
 def quantize_scales(outer: Tensor, scale: Tensor, nested: Scheme, kernels: Kernels) -> QuantizedWeight:
     """Quantize `scale` in the `nested` scheme, with the fixed second-level scales `outer`."""
     return _assemble(scale, nested, kernels.encode(scale, nested, outer, None), outer, None, kernels)
+
+
+def with_scales(weight: QuantizedWeight, scales: Tensor, offsets: Tensor | None, kernels: Kernels) -> QuantizedWeight:
+    """`weight` with other float32 scales and offsets, which its scheme and second-level scales can store exactly."""
+
+    def stored(values: Tensor, old: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
+        if isinstance(old, QuantizedWeight):
+            return quantize_scales(old.scales(kernels), values, old.scheme, kernels)
+        return values.to(old.dtype)
+
+    offset = None if offsets is None or weight.offset is None else stored(offsets, weight.offset)
+    return replace(weight, scale=stored(scales, weight.scale), offset=offset)
 
 
 def _assemble(

@@ -12,15 +12,13 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import ErrorWeights, Multiples, broadcast_blocks, shape_of, to_blocks
-from qconvert.kernels.quantize.reference import minmax_scale
+from qconvert.kernels.quantize.reference import minmax_scale, value_of
 from qconvert.methods.quantizers import affine, scaled
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.weights.quantized import QuantizedWeight
 
 _NEAREST = ((0.0, 0.0),)
-_SCALE_MOVES = tuple((move, 0.0) for move in (0.0, 1.0, -1.0, 2.0, -2.0))
-_SCALE_AND_OFFSET_MOVES = tuple(product((0.0, 1.0, -1.0), (0.0, 1.0, -1.0)))
 _F16_MAX, _F16_SUBNORMAL_STEP = 65504.0, 2.0**-24
 
 
@@ -35,11 +33,39 @@ def round_to_nearest(
 def round_with_search(
     matrix: Tensor, scheme: Scheme, kernels: Kernels, seed: int | None, outer: Tensor | None, weights: ErrorWeights
 ) -> QuantizedWeight:
+    scale, offset = _fit(matrix, scheme, kernels, weights)
+    return _round(matrix, scheme, scale, offset, _moves(scheme, weights), weights, kernels, seed)
+
+
+def search_group(
+    values: Tensor, weight: QuantizedWeight, rows: slice, group: int, kernels: Kernels, weights: ErrorWeights
+) -> tuple[Tensor, Tensor | None]:
+    def multiples(ideal: Tensor, of: Tensor | QuantizedWeight | None) -> Multiples:
+        assert isinstance(of, QuantizedWeight) and isinstance(of.scale, Tensor) and isinstance(of.scheme.grid, IntGrid)
+        return Multiples(ideal, of.scale[rows, group // of.scheme.block[1]].float().contiguous(), of.scheme.grid)
+
+    scheme = weight.scheme
+    ideal_scale, ideal_offset = _fit(values, scheme, kernels, weights)
+    scale = multiples(ideal_scale, weight.scale)
+    offset = None if ideal_offset is None else multiples(ideal_offset, weight.offset)
+    moves = scaled.on_device(_moves(scheme, weights), values.device)
+    scale_codes, offset_codes = kernels.choose_multiples(values, scheme.grid, scale, offset, moves, weights)
+    offsets = None if offset is None or offset_codes is None else value_of(offset_codes, offset.grid) * offset.unit
+    return value_of(scale_codes, scale.grid) * scale.unit, offsets
+
+
+def _fit(matrix: Tensor, scheme: Scheme, kernels: Kernels, weights: ErrorWeights) -> tuple[Tensor, Tensor | None]:
+    """Each group's best scale and offset, if they could be stored in float32."""
     if scheme.offset:
-        scale, offset = affine.fit(to_blocks(matrix, scheme), scheme, kernels, weights)
-        return _round(matrix, scheme, scale, offset, _SCALE_AND_OFFSET_MOVES, weights, kernels, seed)
-    scale, _, _ = scaled.search_scales(matrix, replace(scheme, scale="F32"), kernels, None, weights)
-    return _round(matrix, scheme, scale.view(-1), None, _SCALE_MOVES, weights, kernels, seed)
+        return affine.fit(to_blocks(matrix, scheme), scheme, kernels, weights)
+    return scaled.search_scales(matrix, replace(scheme, scale="F32"), kernels, None, weights)[0].view(-1), None
+
+
+def _moves(scheme: Scheme, weights: ErrorWeights) -> scaled.Candidates:
+    """The steps from the nearest integers that are tried. Distant ones only help if a few weights matter most."""
+    reach = 1 if weights.importance is None else 2 if scheme.offset else 8
+    steps = sorted(map(float, range(-reach, reach + 1)), key=abs)
+    return tuple(product(steps, steps[: 3 if scheme.offset else 1]))
 
 
 def _units(ideal: Tensor, nested: Scheme, shape: Shape2) -> tuple[Tensor, Multiples]:
