@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.folder import SUFFIX
-from qconvert.checkpoint.manifest import Manifest
+from qconvert.checkpoint.manifest import Manifest, copied_metadata
 from qconvert.containers.safetensors import TensorLocation, TensorSpec, build_header
 
 
@@ -32,5 +32,6 @@ class Container:
         source_metadata: Mapping[str, str],
     ) -> FileLayout:  # fmt: skip
         """A file that holds the tensors `specs`, which store these entries of the manifest."""
-        header, locations = build_header(file, specs, manifest.metadata(entries, {**source_metadata, **self.metadata}))
+        metadata = manifest.added_to({**copied_metadata(source_metadata), **self.metadata}, entries)
+        header, locations = build_header(file, specs, metadata)
         return FileLayout(header, locations, len(header) + sum(spec.nbytes for spec in specs))

@@ -48,7 +48,8 @@ def written_by_qconvert(file: Path) -> bool | None:
 
 def copied_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
     """The source's header metadata to copy to the output. Loaders require `format`, so it is always included."""
-    return {"format": "pt"} | {k: v for k, v in metadata.items() if k.partition(".")[0] != KEY}
+    kept = {k: v for k, v in metadata.items() if k.partition(".")[0] != KEY and (k, v) != ("format", "mlx")}
+    return {"format": "pt"} | kept  # "mlx" would claim that the tensors are arranged for MLX
 
 
 def _metadata_checksum(metadata: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.errors import QConvertError, explained_os_errors, require_extra
 from qconvert.execution.scheduler import Scheduler
 from qconvert.execution.startup import start_device
-from qconvert.readers.checkpoint import open_quantized
+from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 
 if TYPE_CHECKING:
     import torch
@@ -56,7 +56,7 @@ def load_into(model: Model, path: PathLike, *, device: str | torch.device | int 
 
     with explained_os_errors():
         checkpoint = open_quantized(path)
-        checkpoint.require_intact()
+        _require_runnable(checkpoint)
         load_checkpoint_into(inner, checkpoint, device)
     return model
 
@@ -76,7 +76,7 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
 
             return diffusers.DiffusionPipeline.from_pretrained(location, **kwargs)
         checkpoint = open_quantized(location)
-        checkpoint.require_intact()
+        _require_runnable(checkpoint)
         folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
         config = read_config(folder) or {}
 
@@ -93,6 +93,15 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
     raise QConvertError(
         f"{folder} has no {CONFIG} that names a model of transformers or diffusers. Build the model, and use load_into."
     )
+
+
+def _require_runnable(checkpoint: QuantizedCheckpoint) -> None:
+    checkpoint.require_intact()
+    if (layout := checkpoint.layout.name) in ("gguf", "mlx"):
+        raise QConvertError(
+            f"qconvert's layers do not run the {layout} layout of {checkpoint.path}. "
+            "Use qconvert.load_state_dict or `qconvert dequantize` for its weights as floats."
+        )
 
 
 def dequantize_model(model: Model) -> Model:

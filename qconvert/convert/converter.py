@@ -24,6 +24,7 @@ from qconvert.methods.repack import repack
 from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.repacking import REPACK
 from qconvert.schemes.error_bounds import ErrorMetrics
+from qconvert.schemes.scheme import Scheme
 from qconvert.targets import Target
 from qconvert.weights.measure import Measurement, RowStats, error_between, row_stats, summarize_rows
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
@@ -71,6 +72,8 @@ class TensorConverter:
 
     def method_options(self, job: TensorJob) -> MethodOptions:
         scale = self.outer_scales.get(job.entry.name)
+        if not self.target.stores_global_scale and isinstance(job.qspec.scheme.scale, Scheme):
+            scale = 1.0
         return MethodOptions(
             seed=job.seed if job.entry.rounding == "stochastic" else None,
             outer=None if scale is None else torch.full((1, 1), scale, dtype=torch.float32, device=self.device.torch),
@@ -175,6 +178,8 @@ class TensorConverter:
         storage = scheme.scale if isinstance(scheme.scale, str) else "quantized"
         peak = max(chunk.abs().max().item() for chunk in source)
         other = "" if self.target.stores_transforms else "Use --layout native, or "
+        if storage == "quantized" and not self.target.stores_global_scale:
+            storage, other = "without a global scale, E4M3", "Use -s mxfp4, or "
         raise QConvertError(
             f"{name} would have {fault}. Its values reach {peak:.3g}, which {storage} scales cannot hold. "
             f"{other}--skip '{name}'."

@@ -103,13 +103,21 @@ def kept_tensor(entry: ManifestEntry, parts: Mapping[str, Tensor]) -> Tensor:
     return join_pieces([parts[key] for key in kept_specs(entry)], entry.placement, entry.source.shape)
 
 
+@dataclass(frozen=True)
+class RearrangedTensor(QuantizedTensor):
+    """A tensor that is not quantized, but has to be decoded all the same because of its placement."""
+
+    placement: Placement | None = None
+
+
 def kept_source_tensor(entry: ManifestEntry, parts: Mapping[str, TensorLocation]) -> TensorLocation:
     """A stored tensor that is not quantized, as a source: with its original name, shape and order of values."""
     first, dtype = next(iter(parts.values())), entry.kept_dtype
     if entry.placement is None or entry.placement.keeps_order:
         return replace(first, name=entry.name, shape=entry.source.shape)
     coding = OpaqueFormat(dtype, DTYPE_BITS[dtype], lambda loaded, _: kept_tensor(entry, loaded).float())
-    return QuantizedTensor(entry.name, dtype, entry.source.shape, first.file, -1, parts, coding)
+    placement = replace(entry.placement, dtype=None)
+    return RearrangedTensor(entry.name, dtype, entry.source.shape, first.file, -1, parts, coding, placement=placement)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from qconvert.checkpoint.staging import SINGLE_FILE
 from qconvert.containers.files import checksum, json_bytes, require_valid_names
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, build_header
 from qconvert.errors import QConvertError
+from qconvert.fields import Json
 from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.models.transformers_limits import IMPORT_HINT
@@ -177,7 +178,7 @@ def make_plan(
         job = TensorJob(tensor, entry, outputs, choices[entry.name], seed, Chunking(), importance.get(entry.name))
         jobs.append(replace(job, chunking=chunking_for(tensor, entry, target, max_memory, whole=job.calibrated)))
 
-    written = _written_files(source, manifest, shards)
+    written = _written_files(source, arrangement.config or source.config, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
     require_valid_names(source.path, copied)
     notes += [
@@ -248,11 +249,13 @@ def _with_unique_name(qspec: QuantSpec, schemes_by_name: dict[str, list[Scheme]]
     return qspec
 
 
-def _written_files(source: Checkpoint, manifest: Manifest, shards: Sequence[Shard]) -> dict[str, bytes]:
+def _written_files(
+    source: Checkpoint, config: Json | None, manifest: Manifest, shards: Sequence[Shard]
+) -> dict[str, bytes]:
     target, written = TARGETS[manifest.layout], {}
-    if manifest.shards and source.config is not None:
-        hint = IMPORT_HINT if target.stores_transforms and "model_type" in source.config else {}
-        written[CONFIG] = json_bytes(source.config | hint | target.config_entries(manifest.entries))
+    if manifest.shards and config is not None:
+        hint = IMPORT_HINT if target.stores_transforms and "model_type" in config else {}
+        written[CONFIG] = json_bytes(config | hint | target.config_entries(manifest.entries))
     if manifest.shards and source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
     if manifest.adapter:

@@ -68,8 +68,12 @@ def _repacked_qspec(tensor: QuantizedTensor, deployment: Deployment, activations
     model, target = deployment.model, deployment.target
     if (qspec := tensor.qspec) is None or (qspec.rank and not target.stores_transforms):
         return None
+    if qspec.scheme.offset:  # no equivalent scheme has one
+        return None
     # vLLM and SGLang misread fused layers whose outer scales differ. They do reconcile plain per-tensor scales.
     nested = isinstance(qspec.scheme.scale, Scheme)
+    if nested and not target.stores_global_scale:
+        return None
     if target.shares_tensor_scale(qspec.scheme) and nested and not _outer_scales_agree(tensor, deployment):
         return None
     split = split_prefixes(tensor, model) if deployment.splits_experts else ()
@@ -80,6 +84,7 @@ def _repacked_qspec(tensor: QuantizedTensor, deployment: Deployment, activations
             kind = None
         repack = replace(qspec, scheme=with_preset_name(scheme), activations=kind)
         entry = ManifestEntry(tensor, 0, rule_for(tensor, model).role, {}, repack, view=tensor.view, split=split)
+        entry = replace(entry, placement=deployment.arrangement.placements.get(tensor.name))
         refusal = deployment.check_tensor(entry, scheme)
         if vocabulary_layer(tensor.name) in target.vocabulary_layers:  # these are quantized only on request
             refusal = target.only_inner_layers()

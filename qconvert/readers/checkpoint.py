@@ -30,6 +30,7 @@ from qconvert.containers.gguf import GgufFile, is_gguf, read_gguf
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, is_pickle, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, get_field
+from qconvert.layouts.placement import RearrangedTensor
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import Importer
 from qconvert.layouts.third_party.gguf import GGUF
@@ -268,7 +269,9 @@ def _open_third_party(stored: Checkpoint) -> QuantizedCheckpoint:
             named = {key: Part(part.name) for key, part in parts.items()}
             rule = rule_for(tensor, model)
             entry = ManifestEntry(spec, index, rule.role, named, kept=rule.kept or "not quantized")
-            if isinstance(tensor, QuantizedTensor):
+            if isinstance(tensor, RearrangedTensor):
+                entry = replace(entry, placement=tensor.placement)
+            elif isinstance(tensor, QuantizedTensor):
                 entry = replace(entry, qspec=tensor.qspec, kept=None, view=tensor.view)
                 checkpoint.encoded[name] = tensor
             checkpoint.entries[name], checkpoint.parts[name] = entry, parts

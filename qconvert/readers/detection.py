@@ -120,6 +120,8 @@ def unquantized(config: Json) -> Json:
 
 def _quantization_config(checkpoint: Checkpoint) -> Json:
     config = checkpoint.config or {}
+    if isinstance(mlx := config.get("quantization"), dict) and {"bits", "group_size"} <= mlx.keys():
+        return {"quant_method": "mlx"} | mlx
     for scope in (config, config.get("text_config")):
         if isinstance(scope, dict) and (settings := next(filter(None, map(scope.get, _CONFIG_KEYS)), None)):
             return settings if isinstance(settings, dict) else {"quant_method": settings}
@@ -134,7 +136,8 @@ def _find_importer(checkpoint: Checkpoint, settings: Json) -> Importer | None:
     suspect, method = _looks_quantized(checkpoint.tensors), settings.get("quant_method")
     names, metadata = "\n".join(checkpoint.tensors), checkpoint.shards[0].metadata
     for importer in IMPORTERS:
-        marked = importer.metadata_key in metadata or re.search(rf"(^|\.)({importer.mark})$", names, re.MULTILINE)
+        named = importer.mark and re.search(rf"(^|\.)({importer.mark})$", names, re.MULTILINE)
+        marked = named or importer.metadata_key in metadata
         if method in importer.methods if method else marked:
             return importer
     if settings or suspect:
@@ -146,7 +149,7 @@ def _find_importer(checkpoint: Checkpoint, settings: Json) -> Importer | None:
 
 def _looks_quantized(tensors: Mapping[str, TensorLocation]) -> str | None:
     """The name and dtype of the first tensor that appears to be part of a quantized weight, if there is one."""
-    marks = "|".join(importer.mark for importer in IMPORTERS)
+    marks = "|".join(importer.mark for importer in IMPORTERS if importer.mark)
     marked = re.compile(rf"(^|\.)({marks}|\w+_scale_inv|qzeros|weight\._\w+)$|\.quant_state\.")
     for name, tensor in tensors.items():
         stem = name.removesuffix("weight")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from qconvert.errors import QConvertError, suggest
 from qconvert.schemes.gguf import is_gguf_name
 from qconvert.schemes.grids import DYNAMIC, E2M1, E4M3, E5M2, FP4, INT8, NF4, FloatGrid, IntGrid
+from qconvert.schemes.mlx import AFFINE_SCHEMES
 from qconvert.schemes.scheme import WHOLE, Scheme
 
 TENSOR, ROW, COLUMN, GROUP = (WHOLE, WHOLE), (1, WHOLE), (WHOLE, 1), (1, 64)
@@ -41,7 +42,7 @@ def parse_scheme(text: str, group_size: int | None = None, custom: Mapping[str, 
     """Parse `NAME` or `NAME:BLOCK`. `group_size` applies to a grouped scheme that is given without a block."""
     name, colon, block = text.strip().lower().partition(":")
     try:
-        scheme = custom.get(name) or PRESETS.get(name) or _minifloat(name)
+        scheme = custom.get(name) or PRESETS.get(name) or AFFINE_SCHEMES.get(name) or _minifloat(name)
         if scheme is None and is_gguf_name(name):
             raise QConvertError(f"'{text}' names a GGUF type. It needs --layout gguf, and takes no block size.")
         if scheme is None:

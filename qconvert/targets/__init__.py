@@ -7,13 +7,14 @@ from qconvert.targets.comfyui import ComfyuiTarget
 from qconvert.targets.compressed_tensors import CompressedTensorsTarget
 from qconvert.targets.gguf import GgufTarget
 from qconvert.targets.gptq import GptqTarget
+from qconvert.targets.mlx import MlxTarget
 from qconvert.targets.native import NativeTarget
 
 TARGETS: dict[str, Target] = {
     target.name: target
     for target in (
         NativeTarget(), BnbTarget(), CompressedTensorsTarget(), AwqTarget(), AwqV2Target(),
-        GptqTarget(), ComfyuiTarget(), GgufTarget(),
+        GptqTarget(), ComfyuiTarget(), GgufTarget(), MlxTarget(),
     )
 }  # fmt: skip
 """By the value of `--layout`."""

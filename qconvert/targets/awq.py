@@ -28,7 +28,11 @@ class AwqTarget(Target):
     version = "gemm"
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
-        return None if scheme.grid == UINT4 and scheme.grouped else Refusal("it supports only grouped int4")
+        return (
+            None
+            if scheme.grid == UINT4 and scheme.grouped and not scheme.offset
+            else Refusal("it supports only grouped int4")
+        )
 
     def shape_multiples(self, scheme: Scheme) -> Shape2:
         return 8, min(self.group_sizes)

@@ -43,6 +43,8 @@ class Arrangement:
     """The reason for each source tensor that is left out."""
     notes: Sequence[str] = ()
     container: Container = field(default_factory=Container)
+    config: Json | None = None
+    """What takes the place of the source's config.json, if the layout's runtimes read other keys."""
 
 
 class Target:
@@ -72,6 +74,8 @@ class Target:
     stores_kv_scales = False
     stores_input_scales = False
     """Whether a repacked weight keeps the static `input_scale` that the source has for it."""
+    stores_global_scale = True
+    """Whether its files have a place for the per-tensor scale of nvfp4. If not, that scale is 1."""
     single_file = False
     """Whether the output is always a single file without a config."""
     quantizes_embeddings = False

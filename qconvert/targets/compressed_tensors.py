@@ -41,7 +41,7 @@ class CompressedTensorsTarget(Target):
     stores_kv_scales = True
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
-        if isinstance(scheme.grid, IntGrid):
+        if isinstance(scheme.grid, IntGrid) and not scheme.offset:
             per_row = scheme.block[0] == 1
             return None if per_row else Refusal("its runtimes need per-group or per-channel scales for integers")
         fp8 = scheme.grid == E4M3 and scheme.block in (ROW, TENSOR, FP8_BLOCK) and scheme.scale != "E8M0"

@@ -36,7 +36,8 @@ class GptqTarget(Target):
     vocabulary_layers = (HEAD,)
 
     def check_scheme(self, scheme: Scheme) -> Refusal | None:
-        if isinstance(scheme.grid, IntGrid) and scheme.grid.bits in BIT_WIDTHS and scheme.block[0] == 1:
+        integers = isinstance(scheme.grid, IntGrid) and not scheme.offset
+        if integers and scheme.grid.bits in BIT_WIDTHS and scheme.block[0] == 1:
             return None
         return Refusal("it supports 2-, 3-, 4- and 8-bit integers with per-group or per-channel scales")
 

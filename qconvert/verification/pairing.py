@@ -7,6 +7,7 @@ from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.dtypes import FLOAT_DTYPES
 from qconvert.containers.files import read_bytes
 from qconvert.containers.safetensors import TensorLocation, TensorSpec
+from qconvert.layouts.third_party import Importer
 from qconvert.models.architectures import OBSOLETE_BUFFERS
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.checkpoint import QuantizedCheckpoint
@@ -35,6 +36,9 @@ def match_tensors(
     if checkpoint.third_party:
         expected_absent = {*original_names.values(), *_tied_heads(source.tensors.values(), source)}
         absent = [name for name in absent if name not in expected_absent and not OBSOLETE_BUFFERS.search(name)]
+    if isinstance(checkpoint.layout, Importer) and (reason_to_drop := checkpoint.layout.reason_to_drop):
+        model = ModelInfo(source.tensors, source.config)
+        absent = [name for name in absent if not reason_to_drop(name, model)]
     if not checkpoint.problems:  # otherwise the missing tensors have already been reported
         problems += [Problem("missing", f"{name} is in the original, but not in the output.", name) for name in absent]
     return pairs, problems

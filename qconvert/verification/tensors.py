@@ -23,6 +23,7 @@ from qconvert.schemes.error_bounds import MAX_TUNED_ERROR, error_limit_for_bits
 from qconvert.verification.options import VerifyOptions
 from qconvert.verification.result import TensorCheck
 from qconvert.weights.measure import decoded_matrix, error_between, histogram, measure, nearly_equal
+from qconvert.weights.quantized import TORCH_DTYPES
 from qconvert.weights.views import FoldScales, to_matrix
 
 _ESTIMATED_FOLD_TOLERANCE = 0.1
@@ -59,6 +60,13 @@ class TensorChecker:
 
     def _is_unchanged(self, entry: ManifestEntry, stored: Tensor, original: Tensor, fold: FoldScales | None) -> bool:
         expected = fold.apply(original) if fold else original
+        if entry.placement and entry.placement.values == "plus-one":  # the sum is rounded to the stored dtype
+            estimated = fold and self.reader.converted.third_party
+            return nearly_equal(
+                (stored + 1).to(TORCH_DTYPES[entry.kept_dtype]),
+                expected.float() + 1,
+                _ESTIMATED_FOLD_TOLERANCE if estimated else None,
+            )
         if entry.placement and entry.placement.values != "same":  # adding 1, or an exponential, rounds in float32
             tolerance = _ESTIMATED_FOLD_TOLERANCE if fold and self.reader.converted.third_party else 2**-7
             return torch.allclose(

@@ -18,7 +18,8 @@ from tests.support.checkpoints import contents, llama_config, llama_tensors, rel
 from tests.support.optional import require
 from tests.support.tiny_models import _EXPERTS, _TEXT, CONFIGS, logits, saved
 
-EVERY_LAYOUT = pytest.mark.parametrize("layout", TARGETS)
+EVERY_LAYOUT = pytest.mark.parametrize("layout", [name for name in TARGETS if name != "gguf"])
+"""GGUF takes only whole models of known architectures."""
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -66,7 +67,7 @@ def test_conv1d_is_quantized_along_its_inputs_or_not_at_all(layout):
     square = model.transformer.h[0].attn.c_proj.weight
     square.data[:, 5] *= 30  # one output: in groups along the wrong axis, it would ruin all the others
     source = saved(model)
-    if layout not in ("native", "bnb"):
+    if layout not in ("native", "bnb", "mlx"):
         with pytest.raises(qconvert.QConvertError, match=r"Nothing would be quantized .* only .* nn\.Linear"):
             qconvert.quantize(source, layout=layout)
         return
@@ -118,7 +119,7 @@ def test_fused_layers_share_one_scale_across_shards(scheme, part, max_error, opt
     assert report.worst()[0].error.relative < max_error * (2 if calibrated else 1)
 
 
-@EVERY_LAYOUT
+@pytest.mark.parametrize("layout", [name for name, target in TARGETS.items() if not target.quantizes_embeddings])
 def test_every_tensor_is_written_and_each_kept_one_has_a_reason(layout):
     config = llama_config(layers=1, hidden=128, inner=256)
     kept = {
@@ -160,7 +161,7 @@ def test_the_index_decides_between_shards(source_folder, tensors):
 
 @EVERY_LAYOUT
 def test_header_metadata_survives_quantize_and_dequantize(layout):
-    metadata = {"modelspec.title": "café", "format": "pt"}
+    metadata = {"modelspec.title": "café"}
     save_file({"0.fc.weight": torch.randn(64, 128)}, "a.safetensors", metadata)
     output = converted("a.safetensors", layout=layout)[0].path
     for file in (output, dequantize(output, "plain.safetensors").path):

@@ -101,7 +101,9 @@ def test_the_awq_layout_with_folded_balance_scales(model_type):
         assert_near(logits(model), logits(float_reference(path, model)))
 
 
-@pytest.mark.parametrize("layout", [name for name, layout in TARGETS.items() if not layout.single_file])
+@pytest.mark.parametrize(
+    "layout", [name for name, layout in TARGETS.items() if not layout.single_file and name != "mlx"]
+)
 def test_every_layout_loads_and_applies_its_low_rank_adapter_once(layout):
     rank = 0 if TARGETS[layout].adapter_folder is None else 2
     path = language_model("llama", config={"hidden_size": 128, "head_dim": 64}, layout=layout, rank=rank)

@@ -6,13 +6,14 @@ from qconvert.targets import Target
 from qconvert.targets.runtimes.base import Deployment, Runtime
 from qconvert.targets.runtimes.comfyui import ComfyUI
 from qconvert.targets.runtimes.llama_cpp import LlamaCpp, Ollama
+from qconvert.targets.runtimes.mlx import MlxLm
 from qconvert.targets.runtimes.sglang import SGLang
 from qconvert.targets.runtimes.transformers import Diffusers, Transformers
 from qconvert.targets.runtimes.vllm import VLLM
 
 RUNTIMES: dict[str, Runtime] = {
     runtime.name: runtime
-    for runtime in (VLLM(), SGLang(), Transformers(), Diffusers(), ComfyUI(), LlamaCpp(), Ollama())
+    for runtime in (VLLM(), SGLang(), Transformers(), Diffusers(), ComfyUI(), LlamaCpp(), Ollama(), MlxLm())
 }
 """By the value of `--runtime`."""
 
