@@ -73,7 +73,7 @@ def fetch(text: str, subfolder: PurePosixPath, options: Mapping[str, Any]) -> Pa
         needed = _needed(names, "", where, lambda _: opened)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(download, sorted(set(needed) - {first})))
-    return opened.parent
+    return download(first).parent  # in the same commit as the others, even if the branch has just moved
 
 
 def _entry_file(names: Collection[str], where: str) -> str:

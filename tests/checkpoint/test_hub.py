@@ -25,7 +25,7 @@ def mock_hub(monkeypatch):
 
         def download(repo, name, revision, **options):
             start.download_options = options
-            requested[name] = repo, revision
+            requested.setdefault(name, (repo, revision))
             return folder / name
 
         def model_info(repo, revision, token):
