@@ -16,7 +16,7 @@ from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.models.gguf.mixes import MIXES
 from qconvert.planning.recipe import KEEP, KV_CACHE_FORMATS, CalibrationConfig
 from qconvert.planning.tuning import TUNING_SEQUENCES, Schedule
-from qconvert.reports.catalogue import catalogue
+from qconvert.reports.catalogue import catalogue, gguf_mixes
 from qconvert.schemes.presets import PRESETS
 from qconvert.targets import TARGETS
 from qconvert.targets.runtimes import RUNTIMES
@@ -357,9 +357,9 @@ def tune(
 def schemes(as_json: AsJson = False) -> None:
     """List the quantization schemes with their bits per weight and typical error."""
     if as_json:
-        print_json({"schemes": [vars(entry) for entry in catalogue()]})
+        print_json({"schemes": [vars(entry) for entry in catalogue()], "gguf_mixes": gguf_mixes()})
     else:
-        summaries.schemes(catalogue())
+        summaries.schemes(catalogue(), gguf_mixes())
 
 
 def run() -> None:

@@ -169,7 +169,7 @@ def dequantized(report: Report) -> None:
     _notes(report)
 
 
-def schemes(entries: Sequence[SchemeInfo]) -> None:
+def schemes(entries: Sequence[SchemeInfo], gguf_mixes: dict[str, str]) -> None:
     rows = [
         (
             e.name,
@@ -184,5 +184,8 @@ def schemes(entries: Sequence[SchemeInfo]) -> None:
     console().print(
         "Bits per weight and relative error are for a Gaussian matrix with 4096 columns and the default method.\n"
         "Name any 3- to 7-bit float by its exponent and mantissa bits: fp6-e3m2 (signed), fp6-e3m3 (unsigned).\n"
-        "NAME:BLOCK sets which weights share a scale: int4:128, int4:row, int4:column, int4:tensor, int4:32x32."
+        "NAME:BLOCK sets which weights share a scale: int4:128, int4:row, int4:column, int4:tensor, int4:32x32.\n"
+        "In the mlx layout, int4 means affine4, and likewise for the other widths.\n"
+        "In the gguf layout, --set and --embeddings take the types above, and -s takes one of these mixes of them.\n"
     )
+    _table(("GGUF mix", "Description"), list(gguf_mixes.items()), right=())

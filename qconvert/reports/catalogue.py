@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from qconvert.schemes.grids import DYNAMIC, FP4, NF4, FloatGrid, Grid, IntGrid
+from qconvert.models.gguf.mixes import MIXES
+from qconvert.schemes.gguf import GGUF_TYPES
+from qconvert.schemes.grids import DYNAMIC, FP4, IQ4, NF4, FloatGrid, Grid, IntGrid
+from qconvert.schemes.mlx import AFFINE_SCHEMES
 from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import WHOLE, Scheme
 from qconvert.targets import TARGETS, Target
@@ -17,9 +20,17 @@ TYPICAL_ERRORS = {
     "int3-sym": 0.184, "int4-sym": 0.0917, "int5-sym": 0.0457, "int6-sym": 0.0227, "int7-sym": 0.0115,
     "int8-sym": 0.00577, "int8-row": 0.0087, "int8-global": 0.0105, "dynamic8": 0.0107, "fp8": 0.026,
     "fp8-e5m2": 0.0515, "fp8-block": 0.0262, "mxfp8": 0.0265, "mxfp4": 0.112, "nvfp4": 0.0827,
+    "affine2": 0.342, "affine3": 0.17, "affine4": 0.0824, "affine5": 0.0403, "affine6": 0.0201, "affine8": 0.00531,
+    "Q2_K": 0.273, "Q3_K": 0.147, "Q4_K": 0.0715, "Q5_K": 0.0354, "Q6_K": 0.0172, "IQ4_XS": 0.0753, "IQ4_NL": 0.0747,
+    "Q4_0": 0.0824, "Q4_1": 0.0707, "Q5_0": 0.0405, "Q5_1": 0.0344, "Q8_0": 0.005, "MXFP4": 0.112,
 }  # fmt: skip
 
-_TABLES: dict[Grid, str] = {NF4: "NormalFloat table", FP4: "bitsandbytes' FP4 table", DYNAMIC: "dynamic 8-bit table"}
+_TABLES: dict[Grid, str] = {
+    NF4: "NormalFloat table",
+    FP4: "bitsandbytes' FP4 table",
+    DYNAMIC: "dynamic 8-bit table",
+    IQ4: "non-uniform table",
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,7 @@ class SchemeInfo:
 def _describe(scheme: Scheme) -> str:
     grid, (rows, columns) = scheme.grid, scheme.block
     if isinstance(grid, IntGrid):
-        numbers = "symmetric integers" if grid.signed else "integers with a zero point"
+        numbers = "symmetric integers" if grid.signed else "integers with a zero point" if scheme.zero else "integers"
     else:
         numbers = (
             f"E{grid.exponent}M{grid.mantissa} floats"
@@ -45,7 +56,7 @@ def _describe(scheme: Scheme) -> str:
     block = {(WHOLE, WHOLE): "the tensor", (1, WHOLE): "each row"}.get(scheme.block)
     block = block or (f"{columns} weights" if rows == 1 else f"{rows} x {columns} weights")
     scale = "double-quantized" if isinstance(scheme.scale, Scheme) else scheme.scale
-    return f"{numbers}; one {scale} scale for {block}"
+    return f"{numbers}; one {scale} scale{' and offset' if scheme.offset else ''} for {block}"
 
 
 def _supports(target: Target, name: str) -> bool:
@@ -56,8 +67,13 @@ def _supports(target: Target, name: str) -> bool:
 
 def catalogue() -> list[SchemeInfo]:
     entries = []
-    for name, scheme in PRESETS.items():
+    for name, scheme in (PRESETS | AFFINE_SCHEMES | GGUF_TYPES).items():
         bits = 8 * scheme.stored_bytes((WIDTH, WIDTH)) / WIDTH**2
-        layouts = [target.name for target in TARGETS.values() if _supports(target, name)]
+        layouts = ["gguf"] if name in GGUF_TYPES else [t.name for t in TARGETS.values() if _supports(t, name)]
         entries.append(SchemeInfo(name, bits, TYPICAL_ERRORS.get(name), layouts, _describe(scheme)))
     return entries
+
+
+def gguf_mixes() -> dict[str, str]:
+    """A description of each value that `-s` takes in the gguf layout, without the aliases."""
+    return {mix.name: mix.summary for mix in MIXES.values()}

@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 
 import qconvert
 from qconvert.methods import METHODS
+from qconvert.schemes.gguf import GGUF_TYPES
+from qconvert.schemes.mlx import AFFINE_SCHEMES
 from qconvert.schemes.presets import PRESETS
 from qconvert_cli.main import app
 from tests.support.checkpoints import flip_in_tensor
@@ -113,7 +115,10 @@ def test_help_describes_every_method():
 
 def test_schemes_lists_every_preset():
     listed = json.loads(run("schemes", "--json").stdout)["schemes"]
-    assert [entry["name"] for entry in listed] == list(PRESETS)
+    assert [entry["name"] for entry in listed] == [*PRESETS, *AFFINE_SCHEMES, *GGUF_TYPES]
+    sizes = {entry["name"]: (entry["bits_per_weight"], entry["layouts"]) for entry in listed}
+    assert (sizes["affine4"], sizes["Q6_K"]) == ((4.5, ["mlx"]), (6.5625, ["gguf"]))
+    assert "Q4_K_M" in run("schemes").stdout
     assert [entry["name"] for entry in listed if "awq" in entry["layouts"]] == ["int4"]
 
 

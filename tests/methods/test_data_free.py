@@ -9,6 +9,8 @@ from qconvert.methods.options import MethodOptions
 from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.methods.rounding import round_with_search
 from qconvert.reports.catalogue import TYPICAL_ERRORS, WIDTH
+from qconvert.schemes.gguf import GGUF_TYPES
+from qconvert.schemes.mlx import AFFINE_SCHEMES
 from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import QuantSpec
 from tests.support.checkpoints import relative_error
@@ -29,6 +31,13 @@ def test_search_beats_rtn_and_matches_the_listed_error(scheme):
     searched = error(matrix, scheme)
     assert searched < error(matrix, scheme, "rtn") * 1.005
     assert searched == pytest.approx(TYPICAL_ERRORS[scheme], rel=0.06)
+
+
+@pytest.mark.parametrize("scheme", [*AFFINE_SCHEMES.values(), *GGUF_TYPES.values()], ids=lambda scheme: scheme.name)
+def test_the_schemes_of_mlx_and_gguf_match_the_listed_error(scheme):
+    matrix = torch.randn(8, WIDTH)
+    weight = quantize_matrix(matrix, QuantSpec(scheme, (8, WIDTH)), "search", reference)
+    assert relative_error(weight.decode(reference), matrix) == pytest.approx(TYPICAL_ERRORS[scheme.name], rel=0.06)
 
 
 def test_search_uses_both_signs_on_an_asymmetric_grid():
