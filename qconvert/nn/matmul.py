@@ -1,19 +1,20 @@
-"""Implements the operators: chooses a Triton kernel or the reference implementation for each call."""
+"""Implements the operators: chooses a Triton kernel, a Numba kernel or the reference implementation for each call."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from qconvert.kernels.matmul import reference
-from qconvert.kernels.matmul.constants import ExpertStrides, is_8bit_operand, supports_fused_matmul
+from qconvert.kernels.matmul.constants import ExpertStrides, is_8bit_operand, supports_cpu_matmul, supports_fused_matmul
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
-from qconvert.kernels.quantize import kernels_for, runs_triton
+from qconvert.kernels.quantize import kernels_for, numba_ops, runs_triton
 from qconvert.layouts.native import NATIVE
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme
@@ -21,7 +22,7 @@ from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import InputTransform
 
 if TYPE_CHECKING:
-    from qconvert.kernels.matmul.launcher import CachedLaunch
+    from qconvert.kernels.matmul.numba_ops import NumbaMatmul
     from qconvert.kernels.matmul.triton_ops import TritonMatmul
 
 REQUANTIZE_ABOVE = 256
@@ -32,6 +33,8 @@ _GEMV_WORK = 2**25
 """The work (tokens * weights) that the gemv kernel completes within the gemm kernel's fixed overhead."""
 _GEMM_TOKENS = 256
 """Above this, dequantizing the weight once and calling cuBLAS is faster than the fused gemm kernel."""
+_CPU_TOKENS = 128
+"""Above this, dequantizing the weight once and calling torch's matmul is faster than the Numba kernel."""
 _MAX_GRID_SIZE = 2**16 - 1
 _16BIT_FLOATS = torch.float16, torch.bfloat16
 _FLOATS = (*_16BIT_FLOATS, torch.float32)
@@ -69,6 +72,21 @@ class Matmul:
             self._by_strides[stack] = TritonMatmul(self._qspec, self._device, self._gpu, stack)
         return self._by_strides[stack]
 
+    @cached_property
+    def _numba(self) -> NumbaMatmul | None:
+        """None unless the CPU's kernel applies. A tiny model is not worth the second that Numba takes to start."""
+        rows, columns = self._qspec.shape
+        large = columns >= numba_ops.MIN_WIDTH or rows * columns >= numba_ops.MIN_WEIGHTS
+        if not (large and _kernels_for(self._device) is numba_ops and supports_cpu_matmul(self._qspec)):
+            return None
+        from qconvert.kernels.matmul.numba_ops import NumbaMatmul
+
+        return NumbaMatmul(self._qspec)
+
+    def _numba_for(self, tokens: int, dtype: torch.dtype) -> NumbaMatmul | None:
+        uses_8bit = self._activations is not None and tokens > self._8bit_above
+        return self._numba if 0 < tokens <= _CPU_TOKENS and dtype in _FLOATS and not uses_8bit else None
+
     def _weight(self, parts: Parts) -> QuantizedWeight:
         named = {key: part for key, part in parts._asdict().items() if part is not None}
         return NATIVE.read(self._qspec, named, _kernels_for(self._device))
@@ -99,6 +117,8 @@ class Matmul:
         dtype, tokens = x.dtype, x.numel() // columns
         if not tokens:
             return x.new_empty((*x.shape[:-1], rows))
+        if numba := self._numba_for(tokens, dtype):
+            return numba.linear(x, parts, bias)
         activations = self._activations if tokens > self._8bit_above else None
         kernels = self._kernels if dtype in _FLOATS else None
         if kernels:
@@ -125,9 +145,13 @@ class Matmul:
                 core = reference.fake_quantize(core, activations)
             return reference.linear(transformed, core, parts, bias, activations).to(dtype).view(*x.shape[:-1], rows)
 
-    def cached_launch(self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor) -> CachedLaunch | None:
+    def cached_launch(
+        self, x: Tensor, parts: Parts, bias: Tensor | None, y: Tensor
+    ) -> Callable[[Tensor], Tensor] | None:
         """A cached launch that redoes the `linear` call that gave `y`. None unless that was one gemv with no copies."""
         tokens = x.numel() // self._qspec.shape[1]
+        if numba := self._numba_for(tokens, x.dtype):
+            return numba.cached_launch(x, parts, bias)
         one_launch = self._uses_gemv(tokens) and x.dtype in _FLOATS and not self._qspec.rank
         uncopied = x.is_contiguous() and (bias is None or bias.is_contiguous())
         if self._kernels and one_launch and uncopied:

@@ -40,7 +40,7 @@ class Operators:
                 return launch(x)
             device = x.device
             fits = x.dim() and x.size(-1) == self._columns and parts.codes.device == device and x.is_floating_point()
-            if fits and device.index == torch.cuda.current_device():
+            if fits and (x.is_cpu or device.index == torch.cuda.current_device()):
                 return self._linear_direct(key, x, parts, bias)
         y: Tensor = torch.ops.qconvert.linear(x, bias, False, self._text, *parts)
         return y
@@ -74,7 +74,7 @@ class Operators:
 
 
 def autocast_input(x: Tensor) -> Tensor:
-    kind = "cuda" if x.is_cuda else x.device.type
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
 
@@ -83,7 +83,7 @@ def _can_skip_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(x) is Tensor
-        and x.is_cuda
+        and (x.is_cuda or (x.is_cpu and not torch._C._are_functorch_transforms_active()))
         and not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
         and not is_in_torch_dispatch_mode()
         and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
@@ -93,7 +93,8 @@ def _can_skip_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
 def _launch_key(x: Tensor, parts: Parts, bias: Tensor | None) -> tuple[object, ...]:
     """Everything that a launch depends on, except the input's address. Generation repeats it for every token."""
     return (
-        x.shape, x.is_contiguous(), x.dtype, x.data_ptr() & 15, x.get_device(), torch.cuda.current_device(),
+        x.shape, x.is_contiguous(), x.dtype, x.data_ptr() & 15, x.get_device(),
+        x.is_cuda and torch.cuda.current_device(),
         None if bias is None else (bias.data_ptr(), bias.dtype, bias.is_contiguous()),
         *[(part.data_ptr(), part.dtype) for part in parts if part is not None],
     )  # fmt: skip

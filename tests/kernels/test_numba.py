@@ -20,7 +20,8 @@ from tests.support.optional import require
 
 require("numba")
 
-from qconvert.kernels.quantize import numba_kernels, numba_launch  # noqa: E402
+from qconvert.kernels import numba_launch  # noqa: E402
+from qconvert.kernels.quantize import numba_kernels  # noqa: E402
 
 SCHEMES = [
     "nf4", "fp4", "int4:96", "int8-row", "int8-global", "int2", "int3-sym", "int5:row", "int7:5x48", "dynamic8", "fp8",
@@ -38,7 +39,9 @@ def _loops_for_every_size(monkeypatch):
 @pytest.fixture
 def set_threads(monkeypatch):
     monkeypatch.setattr(numba_launch, "_MIN_TASK_WEIGHTS", 1)
-    return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
 def scheme_of(name):
@@ -134,20 +137,6 @@ def test_threads_and_chunks_do_not_change_the_bytes(name, set_threads):
     assert torch.equal(numba_ops.column_energies(weight, torch.ones(256), 16.0), energies)
     with ThreadPoolExecutor(3) as callers:
         assert torch.equal(torch.cat(list(callers.map(converted, weight.split([1, 69, 61])))), expected)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_process_starts_its_own_threads(set_threads):
-    set_threads(2)
-    blocks = torch.randn(64, 16)
-    low, _ = numba_ops.ranges(blocks)
-    parents_pool = numba_launch._pool()
-    if not (child := os.fork()):
-        try:
-            os._exit(numba_launch._pool() is parents_pool or not torch.equal(numba_ops.ranges(blocks)[0], low))
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

@@ -80,6 +80,23 @@ def supports_fused_matmul(qspec: QuantSpec) -> bool:
     )
 
 
+def supports_cpu_matmul(qspec: QuantSpec) -> bool:
+    """Whether the Numba kernel supports this weight. Nested scales must have 8 bits, and one scale in each row."""
+    scheme, columns, nested = qspec.scheme, qspec.shape[1], qspec.scheme.scale
+    blocks = scheme.scale_shape(qspec.shape)
+    return (
+        columns % 64 == 0
+        and scheme.block_for(qspec.shape)[1] % 4 == 0
+        and columns <= 2**17  # the stack holds a row of the input,
+        and blocks[1] <= 2**12  # and a few rows of scales
+        and not (scheme.offset or qspec.column_order)
+        and not (
+            isinstance(nested, Scheme)
+            and (nested.grid.bits != 8 or nested.scale == "E8M0" or nested.scale_shape(blocks)[1] > 1)
+        )
+    )
+
+
 def is_8bit_operand(qspec: QuantSpec) -> bool:
     """Whether the 8-bit GEMM can use the codes as stored: the activations' type, scaled per channel or per tensor."""
     scheme = qspec.scheme

@@ -1,4 +1,4 @@
-"""The torch reference implementation of the matmul kernels, also used on CPUs.
+"""The torch reference implementation of the matmul kernels.
 
 `linear` takes a dequantized weight, and is the reference for all the kernels that dequantize in registers.
 """

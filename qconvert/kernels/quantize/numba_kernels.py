@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from qconvert.kernels.quantize import numba_vectors as v
-from qconvert.kernels.quantize.numba_launch import Bytes, Doubles, Floats, Ints, Loop, Weights, inlined
-from qconvert.kernels.quantize.numba_vectors import LANES, Value
+from qconvert.kernels import numba_vectors as v
+from qconvert.kernels.numba_launch import Bytes, Doubles, Floats, Ints, Loop, Weights, inlined
+from qconvert.kernels.numba_vectors import LANES, Value
 from qconvert.kernels.quantize.reference import MIN_ABSMAX, MIN_MEAN_SQ, SMALLEST_SCALE
 
 ROUND_MAGIC, ROUND_MAGIC_BITS = 1.5 * 2**23, 0x4B400000
@@ -22,9 +22,12 @@ PIECE = 64
 @inlined
 def read(source: Value, mantissa: int, index: int) -> Value:
     """16 weights as float32. `mantissa` tells their dtype: float32 (23), float16 (10) or bfloat16 (7)."""
-    if mantissa == 23:
-        return v.load(v.as_floats(source), index)
-    raw = v.load(source, index)
+    return v.load(v.as_floats(source), index) if mantissa == 23 else widen(v.load(source, index), mantissa)
+
+
+@inlined
+def widen(raw: Value, mantissa: int) -> Value:
+    """The bits of 16-bit floats as float32."""
     if mantissa == 7:
         return v.from_bits(raw << 16)
     # LLVM's own conversion calls a library that Numba lacks, on CPUs without F16C.
@@ -33,6 +36,12 @@ def read(source: Value, mantissa: int, index: int) -> Value:
     subnormal = v.bits_of(v.from_bits(normal + (1 << 23)) - 2.0**-14)
     bits = v.where(magnitude < 0x400, subnormal, v.where(magnitude < 0x7C00, normal, normal | 0x7F800000))
     return v.from_bits(bits | (raw >> 15 << 31))
+
+
+@inlined
+def bfloat16_bits(x: Value) -> Value:
+    raw = v.bits_of(x)
+    return v.where(x <= math.inf, (raw + 0x7FFF + (raw >> 16 & 1)) >> 16, 0x7FC0)
 
 
 @inlined
@@ -84,7 +93,7 @@ def _write_eight(packed: Value, at: int, end: int, word: int, bits: int) -> None
 
 
 @inlined
-def _read_eight(packed: Value, at: int, end: int, bits: int) -> int:
+def read_eight(packed: Value, at: int, end: int, bits: int) -> int:
     """The inverse of `_write_eight`."""
     word: int = 0
     if at + 8 <= end:
@@ -112,7 +121,7 @@ def write_codes(packed: Value, index: int, stop: int, codes: Value, bits: int) -
 @inlined
 def read_codes(packed: Value, index: int, stop: int, bits: int) -> Value:
     at, end = (index >> 3) * bits, (stop >> 3) * bits
-    return v.from_words(_read_eight(packed, at, end, bits), _read_eight(packed, at + bits, end, bits))
+    return v.from_words(read_eight(packed, at, end, bits), read_eight(packed, at + bits, end, bits))
 
 
 @Loop
@@ -171,8 +180,7 @@ def dequantize(
                 if mantissa == 23:
                     v.store(v.as_floats(matrix), index, x)
                 else:
-                    raw = v.bits_of(x)
-                    v.store(matrix, index, v.where(x <= limit, (raw + 0x7FFF + (raw >> 16 & 1)) >> 16, 0x7FC0))
+                    v.store(matrix, index, bfloat16_bits(x))
             block += 1
 
 

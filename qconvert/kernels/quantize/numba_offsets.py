@@ -6,10 +6,10 @@ are padded to whole items.
 
 import math
 
-from qconvert.kernels.quantize import numba_vectors as v
+from qconvert.kernels import numba_vectors as v
+from qconvert.kernels.numba_launch import Bytes, Floats, Loop, Weights, inlined
+from qconvert.kernels.numba_vectors import LANES, Value
 from qconvert.kernels.quantize.numba_kernels import read, safe_reciprocal
-from qconvert.kernels.quantize.numba_launch import Bytes, Floats, Loop, Weights, inlined
-from qconvert.kernels.quantize.numba_vectors import LANES, Value
 from qconvert.kernels.quantize.reference import MIN_DETERMINANT, SMALLEST_SCALE
 
 

@@ -30,7 +30,7 @@ MIN_WIDTH = 320
 """The narrowest matrix for the other loops."""
 
 _LANES = 16
-_MANTISSAS = {torch.float32: 23, torch.float16: 10, torch.bfloat16: 7}
+MANTISSAS = {torch.float32: 23, torch.float16: 10, torch.bfloat16: 7}
 _MAX_TILE_ROWS = 128
 """The most vectors that fit in `numba_vectors.scratch`."""
 _BAND_ROWS = 64
@@ -61,11 +61,11 @@ def _started() -> bool:
 
 
 def _weights(matrix: Tensor) -> tuple[Tensor, int]:
-    matrix = matrix if matrix.dtype in _MANTISSAS else matrix.float()
-    return matrix.contiguous(), _MANTISSAS[matrix.dtype]
+    matrix = matrix if matrix.dtype in MANTISSAS else matrix.float()
+    return matrix.contiguous(), MANTISSAS[matrix.dtype]
 
 
-def _sized(tensor: Tensor, count: int) -> Tensor:
+def sized(tensor: Tensor, count: int) -> Tensor:
     """The loops do not check bounds, so every tensor's size is checked here."""
     if tensor.numel() != count:
         raise ValueError(f"expected {count} elements, but got the shape {list(tensor.shape)}")
@@ -73,7 +73,7 @@ def _sized(tensor: Tensor, count: int) -> Tensor:
 
 
 def _floats(tensor: Tensor, count: int) -> Tensor:
-    return _sized(tensor.float(), count)
+    return sized(tensor.float(), count)
 
 
 def _optional(tensor: Tensor | None, count: int) -> tuple[bool, Tensor | None]:
@@ -155,7 +155,7 @@ def dequantize(
     ):
         return reference.dequantize(codes, columns, scheme, scale, zero, dtype)
     bits, lowest, shift, _, values = _grid(scheme.grid)
-    matrix, codes = _empty(*shape, dtype=dtype), _sized(codes, len(codes) * packed_width(columns, bits))
+    matrix, codes = _empty(*shape, dtype=dtype), sized(codes, len(codes) * packed_width(columns, bits))
     blocks = _blocks(shape, scheme, scale, zero)
     _loops().dequantize(*shape, codes, *blocks, bits, lowest, shift, values, largest_finite(dtype), *_weights(matrix))
     return matrix
@@ -261,7 +261,7 @@ def row_error_stats(source: Tensor, decoded: Tensor) -> Tensor:
         return reference.row_error_stats(source, decoded)
     stats = _empty(rows, 4, dtype=torch.float64)
     _loops().row_error_stats(
-        rows, columns, *_weights(source), *_weights(_sized(decoded, rows * columns)), columns, stats
+        rows, columns, *_weights(source), *_weights(sized(decoded, rows * columns)), columns, stats
     )
     return stats
 

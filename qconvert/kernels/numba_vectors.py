@@ -13,10 +13,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 LANES = 16
+FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+"""The instruction sets that Numba compiles for, such as "+avx2". They are part of its cache key."""
 
 Value = Any
 """A vector, scalar or pointer in compiled code."""
@@ -111,6 +114,7 @@ for _name, _instructions in {
     "truediv": ("fdiv", ""),
     "and": ("", "and_"),
     "or": ("", "or_"),
+    "xor": ("", "xor"),
     "lshift": ("", "shl"),
     "rshift": ("", "lshr"),
 }.items():
@@ -137,11 +141,14 @@ def maximum(builder: Builder, a: Value, b: Value) -> Value:
     return builder.select(_comparison(">", builder, a, b), a, b)
 
 
+def _call(name: str, builder: Builder, *values: Value) -> Value:
+    """Call a function whose result has the type of its first argument."""
+    signature = ir.FunctionType(values[0].type, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
 def _intrinsic(name: str, builder: Builder, *vectors: Value) -> Value:
-    kind = vectors[0].type
-    signature = ir.FunctionType(kind, [kind] * len(vectors))
-    name = f"llvm.{name}.v{LANES}{kind.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), vectors)
+    return _call(f"llvm.{name}.v{LANES}{vectors[0].type.element.intrinsic_name}", builder, *vectors)
 
 
 @_primitive(_widest, lanewise=True)
@@ -199,6 +206,16 @@ def filled(builder: Builder, scalar: Value) -> Value:
     return _splat(builder, builder.fptrunc(scalar, ir.FloatType()))
 
 
+@_primitive(INTS)
+def filled_ints(builder: Builder, scalar: Value) -> Value:
+    return _splat(builder, builder.trunc(scalar, _I32) if scalar.type.width > 32 else builder.zext(scalar, _I32))
+
+
+@_primitive(INTS)
+def lane_numbers(builder: Builder) -> Value:
+    return _vector_of(_I32)([*range(LANES)])
+
+
 @_primitive(DOUBLES)
 def to_doubles(builder: Builder, vector: Value) -> Value:
     return builder.fpext(vector, _vector_of(ir.DoubleType()))
@@ -246,6 +263,57 @@ def gather(builder: Builder, table: Value, indices: Value) -> Value:
         index = builder.zext(builder.extract_element(indices, i), _I64)
         vector = builder.insert_element(vector, builder.load(builder.gep(table, [index])), i)
     return vector
+
+
+@_primitive(FLOATS)
+def lookup(builder: Builder, table: Value, indices: Value) -> Value:
+    """`table[indices % 16]`, for a table of 16 floats. Where the CPU can, it is a shuffle of registers."""
+    if "+avx512f" in FEATURES:
+        return _call("llvm.x86.avx512.permvar.sf.512", builder, load(builder, table, _I64(0)), indices)
+    if "+avx2" not in FEATURES:
+        return gather(builder, table, builder.and_(indices, _splat(builder, _I32(15))))
+
+    def halves(vector: Value) -> list[Value]:
+        return [_shuffle(builder, vector, [*range(at, at + 8)]) for at in (0, 8)]
+
+    def permuted(half: Value) -> Value:
+        low, high = (_call("llvm.x86.avx2.permps", builder, half, each) for each in halves(indices))
+        return builder.shuffle_vector(low, high, lane_numbers(builder))
+
+    is_high = builder.icmp_signed("<", builder.shl(indices, _splat(builder, _I32(28))), _splat(builder, _I32(0)))
+    return builder.select(is_high, *map(permuted, halves(load(builder, table, _I64(0)))[::-1]))
+
+
+@_primitive(INTS)
+def load_quads(builder: Builder, pointer: Value, index: Value, bits: Value) -> Value:
+    """The 64 packed codes from the byte `pointer[index]` on, as four in the low bits of each lane."""
+    done, cases = builder.append_basic_block(), {width: builder.append_basic_block() for width in range(2, 9)}
+    switch = builder.switch(bits, cases[8])
+    builder.position_at_end(done)
+    result = builder.phi(_vector_of(_I32))
+    for width, block in cases.items():
+        switch.add_case(width, block)
+        builder.position_at_end(block)
+        if 8 % width == 0:
+            quads = builder.load(_address(builder, pointer, index, _vector_of(ir.IntType(4 * width))), align=1)
+            quads = builder.zext(quads, result.type)
+        else:
+            data = builder.load(_address(builder, pointer, index, _vector_of(_I8, 8 * width)), align=1)
+            places = [min(i * width // 2 + byte, 8 * width - 1) for i in range(LANES) for byte in range(4)]
+            quads = builder.bitcast(_shuffle(builder, data, places), result.type)
+            quads = builder.lshr(quads, result.type([i * width % 2 * 4 for i in range(LANES)]))
+        result.add_incoming(quads, block)
+        builder.branch(done)
+    builder.position_at_end(done)
+    return result
+
+
+@_primitive(types.void)
+def prefetch(builder: Builder, pointer: Value, index: Value) -> None:
+    """Start to load the byte `pointer[index]` into the cache. It need not exist."""
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [builder.gep(pointer, [index]), _I32(0), _I32(3), _I32(1)])
 
 
 @_primitive(types.void)
@@ -314,3 +382,17 @@ def scratch(builder: Builder) -> Value:
     pointer = cgutils.alloca_once(builder, ir.FloatType(), SCRATCH_FLOATS)
     pointer.align = 64
     return pointer
+
+
+@_primitive(types.CPointer(types.float32))
+def allocate(builder: Builder, count: Value) -> Value:
+    """`count` uninitialized floats on the stack, until the loop returns."""
+    pointer = builder.alloca(ir.FloatType(), count)
+    pointer.align = 64
+    return pointer
+
+
+@_primitive(lambda pointer, _: pointer)
+def advanced(builder: Builder, pointer: Value, count: Value) -> Value:
+    """The address of `pointer[count]`."""
+    return builder.gep(pointer, [count])
