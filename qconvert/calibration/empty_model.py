@@ -1,7 +1,6 @@
 """Creates a model with its parameters on the meta device, from a checkpoint's config or from the user's model."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +8,9 @@ from torch import nn
 
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.errors import QConvertError, require_extra, transformers_errors
+from qconvert.readers.source import model_folder
 
 FROM_PYTHON = "From Python, pass the module as `model=` and its inputs as `calibration=`"
-
-
-def folder_of(source: Checkpoint) -> Path:
-    return source.path if source.is_folder else source.path.parent
 
 
 def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn.Module:
@@ -38,15 +34,15 @@ def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust_remote_code
     require_extra("transformers", "Running the model")
     import transformers
 
-    folder, raw_config = folder_of(source), source.config or {}
+    raw_config = source.config or {}
     name = next(iter(raw_config.get("architectures") or ()), None)
     remote_classes = [key for key, code in (raw_config.get("auto_map") or {}).items() if str(code).endswith(f".{name}")]
     if remote_classes and not trust_remote_code and not hasattr(transformers, str(name)):
         raise QConvertError(
-            f"{name} is defined by Python files in {folder}, which calibration would run. "
+            f"{name} is defined by Python files in {source.path}, which calibration would run. "
             "Read them, and then pass --trust-remote-code."
         )
-    with transformers_errors(f"transformers cannot build the model of {folder}"):
+    with transformers_errors(f"transformers cannot build the model of {source.path}"), model_folder(source) as folder:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         vars(config).pop("quantization_config", None)  # the weights are dequantized as they are read
         with torch.device("meta"):

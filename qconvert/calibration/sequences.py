@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qconvert.calibration.blockwise_model import BlockwiseModel
 from qconvert.calibration.dataset import TextDataset
-from qconvert.calibration.empty_model import FROM_PYTHON, folder_of
+from qconvert.calibration.empty_model import FROM_PYTHON
 from qconvert.calibration.sampling import sample, sampling_batch_size
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.files import checksum
@@ -17,6 +17,7 @@ from qconvert.execution.scheduler import Progress
 from qconvert.fields import Json
 from qconvert.formatting import plural
 from qconvert.planning.recipe import CalibrationConfig
+from qconvert.readers.source import model_folder
 
 _SAMPLED_SHARE = 0.5
 _MIN_TOKENS = 64
@@ -102,13 +103,13 @@ def text_sequences(
 def _tokenizer(source: Checkpoint, trust_remote_code: bool, needed: bool) -> Any:
     import transformers
 
-    folder = folder_of(source)
-    if not any(file.name.startswith(("tokenizer", "vocab", "spiece")) for file in folder.iterdir()):
-        if needed:
-            raise QConvertError(f"{folder} has no tokenizer, which is needed to read the calibration text.")
-        return None
-    with transformers_errors(f"transformers cannot open the tokenizer in {folder}"):
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with model_folder(source) as folder:
+        if not any(file.name.startswith(("tokenizer", "vocab", "spiece")) for file in folder.iterdir()):
+            if needed:
+                raise QConvertError(f"{source.path} has no tokenizer, which is needed to read the calibration text.")
+            return None
+        with transformers_errors(f"transformers cannot open the tokenizer of {source.path}"):
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def _cut_sequences(

@@ -20,9 +20,14 @@ from qconvert.containers.safetensors import TensorLocation, TensorSpec, build_he
 from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
 from qconvert.execution.scheduler import Progress, Scheduler
 from qconvert.execution.startup import start_device
-from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
+from qconvert.models.gguf import plain_name
+from qconvert.readers.checkpoint import QuantizedCheckpoint, from_gguf_contents, open_quantized
 from qconvert.readers.detection import unquantized
+from qconvert.readers.gguf import read_contents, transformers_files
+from qconvert.readers.source import checked_gguf_contents
 from qconvert.reports.report import Report, TensorReport
+
+_WEIGHTS = "model.safetensors"
 
 
 def dequantize(
@@ -42,23 +47,28 @@ def dequantize(
             return dequantize_pipeline(src, output, overwrite, dequantize_component)
         checkpoint = open_quantized(src)
         checkpoint.require_intact()
+        names, written, notes = {name: name for name in checkpoint.model_entries}, dict[Path, bytes](), list[str]()
+        notes += [problem.message for problem in checkpoint.side_file_problems()]
+        if checkpoint.gguf:
+            checkpoint, names, side_files, more_notes = _as_transformers_model(checkpoint)
+            written, notes = {Path(name): data for name, data in side_files.items()}, notes + more_notes
         is_folder = checkpoint.path.is_dir()
         name = checkpoint.path.resolve().name if is_folder else checkpoint.path.stem
-        destination = Destination.choose(output, f"{name}.dequantized", is_folder)
-        files = list(map(Path, checkpoint.shard_names)) or [SINGLE_FILE]
+        destination = Destination.choose(output, f"{name}.dequantized", is_folder or bool(written))
+        files = list(map(Path, checkpoint.shard_names)) or [Path(_WEIGHTS) if written else SINGLE_FILE]
 
         specs: dict[Path, list[TensorSpec]] = {file: [] for file in files}
         for entry in checkpoint.model_entries.values():
             cast = DTYPE_NAMES[dtype] if dtype and entry.source.dtype in FLOAT_DTYPES else entry.source.dtype
-            specs[files[entry.shard]].append(replace(entry.source, dtype=cast))
-        written = _rewritten_files(checkpoint, specs, dtype) if is_folder else {}
+            specs[files[entry.shard]].append(replace(entry.source, name=names[entry.name], dtype=cast))
+        written |= _rewritten_files(checkpoint, specs, dtype) if is_folder else {}
         targets: dict[str, TensorLocation] = {}
-        for file, header in zip(
-            files, checkpoint.third_party.shards if checkpoint.third_party else checkpoint.headers, strict=True
-        ):
+        headers = checkpoint.third_party.shards if checkpoint.third_party else checkpoint.headers
+        for file, header in zip(files, headers, strict=not checkpoint.gguf):  # a split GGUF becomes one file
             metadata = copied_metadata(header.metadata) | {DEQUANTIZED_KEY: "1"}
             written[file], locations = build_header(file, specs[file], metadata)
             targets |= locations
+        targets = {name: targets[new_name] for name, new_name in names.items()}
         dropped = [*map(str, written), *checkpoint.own_files]
         dropped += [header.file.relative_to(checkpoint.path).as_posix() for header in checkpoint.headers if is_folder]
         copied = folder.side_files(checkpoint.path, dropped)[0] if is_folder else []
@@ -70,12 +80,27 @@ def dequantize(
                 staging.write(file, data)
             for name in copied:
                 staging.copy_file(checkpoint.path / name, Path(name))
-        notes = [problem.message for problem in checkpoint.side_file_problems()]
 
     tensors = [
         TensorReport(targets[name], r.role, targets[name].nbytes) for name, r in checkpoint.model_entries.items()
     ]
     return Report(path=destination.path, layout=None, tensors=tensors, notes=notes)
+
+
+def _as_transformers_model(
+    checkpoint: QuantizedCheckpoint,
+) -> tuple[QuantizedCheckpoint, dict[str, str], dict[str, bytes], list[str]]:
+    """A GGUF file's tensors, the name that its config implies for each, its config and tokenizer files, and notes."""
+    assert checkpoint.gguf is not None
+    contents = read_contents(checkpoint.gguf)
+    files, notes = transformers_files(contents.checkpoint)
+    expected = {(plain_name(name), tensor.shape): name for name, tensor in contents.checkpoint.tensors.items()}
+    found = {name: (plain_name(name), entry.source.shape) for name, entry in checkpoint.entries.items()}
+    if files and set(found.values()) != expected.keys():  # the source had its experts fused, and the config does not
+        checkpoint = from_gguf_contents(checked_gguf_contents(checkpoint))
+        found.clear()
+    names = {name: expected[found[name]] if files and found else name for name in checkpoint.entries}
+    return checkpoint, names, files, [*contents.notes, *notes]
 
 
 def _rewritten_files(

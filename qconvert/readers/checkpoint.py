@@ -110,7 +110,7 @@ class QuantizedCheckpoint:
 
     def side_file_problems(self) -> Iterator[Problem]:
         """Side files that were changed, removed or added after the conversion. They do not prevent loading."""
-        if self.gguf and settings_changed(self.gguf):
+        if self.gguf and not self.third_party and settings_changed(self.gguf):
             yield Problem("checksum", f"The settings or the tokenizer in {self.path} changed after the conversion.")
         if not self.manifest_json or not self.manifest_json["shards"]:
             return
@@ -240,6 +240,9 @@ def _open_gguf(path: Path) -> QuantizedCheckpoint:
         checkpoint.problems.append(Problem("damaged", f"{path} does not belong with the manifest."))
     else:
         checkpoint.problems += _add_entries(header, manifest, checkpoint)
+    if not has_manifest and checkpoint.problems and settings_changed(file):
+        # llama-quantize copies qconvert's keys along with the others. Damage would hardly change both keys and tensors.
+        return from_gguf_contents(read_contents(file))
     if checkpoint.manifest_json and not checkpoint.problems:
         checkpoint.problems += _manifest_mismatches(checkpoint.manifest_json, checkpoint)
     return checkpoint

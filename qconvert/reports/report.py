@@ -174,7 +174,7 @@ class TuneReport(Report):
 @dataclass(frozen=True)
 class Problem:
     kind: str
-    """One of: damaged, checksum, missing, extra, original, kept, error, kl, runtime."""
+    """One of: damaged, checksum, missing, extra, original, kept, config, error, kl, runtime."""
     message: str
     tensor: str | None = None
 

@@ -29,7 +29,7 @@ class GgufTarget(Target):
     quantizes_embeddings = True
 
     def arrange(self, model: ModelInfo, source: Checkpoint) -> Arrangement:
-        described = _as_in_file(source.gguf) if source.gguf else _with_tokenizer(model, source)
+        described = describe_source(model, source)
         container = GgufContainer(keys=described.metadata, constants=described.constants, order=list(described.shapes))
         return Arrangement(described.placements, described.dropped, described.notes, container)
 
@@ -55,10 +55,13 @@ def is_for_comfyui(keys: Json) -> bool:
     return keys.get("general.architecture", "flux") in DIFFUSION_ARCHITECTURES
 
 
-def _with_tokenizer(model: ModelInfo, source: Checkpoint) -> GgufModel:
+def describe_source(model: ModelInfo, source: Checkpoint, with_tokenizer: bool = True) -> GgufModel:
+    """What a GGUF file of this source holds."""
+    if source.gguf:
+        return _as_in_file(source.gguf)
     folder = source.path if source.is_folder else source.path.parent
     described = describe(model, folder)
-    if is_for_comfyui(described.metadata):
+    if is_for_comfyui(described.metadata) or not with_tokenizer:
         return described
     tokenizer = read_tokenizer(folder, model.config, described.architecture, described.shapes["token_embd.weight"][0])
     general = {"general.type": "model", "general.name": model_name(source.name, tokenizer.metadata)}

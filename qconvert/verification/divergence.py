@@ -12,6 +12,7 @@ from torch import Tensor
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import QConvertError, require_extra, transformers_errors
 from qconvert.execution.device import Device, total_memory
+from qconvert.readers.source import model_folder
 from qconvert.reports.report import Divergence
 
 SEQUENCE_LENGTH, SEQUENCE_COUNT = 512, 32
@@ -33,9 +34,8 @@ class TextEvaluator:
         require_extra("transformers", "--text")
         import transformers
 
-        folder = source.path if source.is_folder else source.path.parent
-        self._source = source
-        with transformers_errors(f"transformers cannot open the configuration and tokenizer in {folder}"):
+        self._source, failure = source, f"transformers cannot open the configuration and tokenizer of {source.path}"
+        with transformers_errors(failure), model_folder(source) as folder:
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             vars(self._config).pop("quantization_config", None)  # the weights are passed in dequantized
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -69,9 +69,9 @@ class TextEvaluator:
     def _masked(self) -> bool:
         return self._kind == "masked"
 
-    def original_weights(self) -> dict[str, Tensor]:
-        cpu = Device(torch.device("cpu"))
-        return {name: cpu.load(tensor)[0] for name, tensor in self._source.tensors.items()}
+    def original_weights(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+        cpu, tensors = Device(torch.device("cpu")), self._source.tensors
+        return {name: cpu.load(tensors[name])[0] for name in (tensors if names is None else names)}
 
     def model(self, weights: Mapping[str, Tensor]) -> Any:
         with transformers_errors(f"transformers cannot build {self._class.__name__} from these weights"):

@@ -36,7 +36,7 @@ def with_recovered_folds(
         name: TensorChoice(r.source, r.role, r.kept, view=r.view, balance=not r.kept) for name, r in entries.items()
     }
     smoothing = plan_smoothing(
-        ModelInfo(tensors, checkpoint.third_party.config), choices, checkpoint.third_party.is_folder
+        ModelInfo(tensors, checkpoint.third_party.config), choices, checkpoint.third_party.is_whole
     )
     found: dict[str, Tensor] = {}
 

@@ -21,8 +21,9 @@ from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports.report import Divergence, Problem, VerifyReport
+from qconvert.verification.gguf import align_with_original
 from qconvert.verification.options import VerifyOptions
-from qconvert.verification.pairing import match_tensors
+from qconvert.verification.pairing import is_head, is_trimmed, match_tensors
 from qconvert.verification.result import TensorCheck
 from qconvert.verification.runtime_limits import check_runtime_limits
 
@@ -36,6 +37,9 @@ def verify_model(path: Path, original: PathLike | None, options: VerifyOptions, 
     source = None if original is None else open_source(original)
     if source and source.path.resolve() == checkpoint.path.resolve():
         raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
+    differences: list[Problem] = []
+    if source and checkpoint.third_party and checkpoint.gguf:
+        checkpoint, differences = align_with_original(checkpoint, source)
     compare_on_text = (
         _prepare_comparison(checkpoint, source, options.text, executor) if source and options.text else None
     )
@@ -43,13 +47,13 @@ def verify_model(path: Path, original: PathLike | None, options: VerifyOptions, 
     stored = {part.file for parts in checkpoint.parts.values() for part in parts.values()}
     executor.require(stored | (source.files if source else set()))
     pairs, unpaired = match_tensors(checkpoint, source) if source else ({}, [])
-    problems = [*checkpoint.problems, *checkpoint.side_file_problems(), *unpaired]
+    problems = [*checkpoint.problems, *checkpoint.side_file_problems(), *differences, *unpaired]
     if checkpoint.third_party:
         checkpoint = _with_folds(checkpoint, pairs, run)
     checks = _check_tensors(checkpoint, pairs, options, run)
     problems += [problem for name in checkpoint.entries for problem in checks[name].problems]
 
-    notes = list(_notes(checkpoint, source is not None, problems))
+    notes = [*_notes(checkpoint, source is not None, problems), *checkpoint.notes]
     runtime_problems, runtime_notes = ([], []) if checkpoint.problems else check_runtime_limits(checkpoint, options)
     divergence = None
     harmless = ("error", "kept") if checkpoint.third_party else ("error",)
@@ -107,7 +111,15 @@ def _prepare_comparison(
             from qconvert.integrations.transformers_load import load_model
 
             return evaluator.loaded(partial(load_model, checkpoint))  # only quantized layers quantize activations
-        return evaluator.model(read_state_dict(checkpoint, open_device(evaluator.device), evaluator.dtype))
+        weights = read_state_dict(checkpoint, open_device(evaluator.device), evaluator.dtype)
+        # transformers' class may have modules that the layout leaves out, and the embedding's padding may be cut off.
+        padded = [name for name, entry in checkpoint.entries.items() if is_trimmed(entry, checkpoint, source)]
+        dropped = [name for name in checkpoint.dropped if name in source.tensors and not is_head(name)]
+        for name, tensor in evaluator.original_weights({*padded, *dropped} - (weights.keys() - padded)).items():
+            if name in padded:
+                tensor = tensor.to(weights[name]).slice_scatter(weights[name], end=len(weights[name]))
+            weights[name] = tensor
+        return evaluator.model(weights)
 
     return lambda: compare_models(evaluator, sequences, quantized)
 

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
+from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.dtypes import FLOAT_DTYPES
 from qconvert.containers.files import read_bytes
@@ -24,6 +26,8 @@ def match_tensors(
         if (tensor := source.tensors.get(original_names.get(name, name))) is None:
             if not (checkpoint.third_party and _is_unused(checkpoint.third_party.tensors[name])):
                 problems.append(Problem("extra", f"{name} is in the output, but not in the original.", name))
+        elif is_trimmed(entry, checkpoint, source):
+            pairs[name] = replace(tensor, shape=entry.source.shape)
         elif _signature(tensor, checkpoint) != _signature(entry.source, checkpoint):
             have, want = (f"{spec.dtype} {list(spec.shape)}" for spec in (tensor, entry.source))
             problems.append(
@@ -33,7 +37,7 @@ def match_tensors(
             pairs[name] = tensor
     accounted_for = {*checkpoint.entries, *checkpoint.dropped}
     absent = [name for name in source.tensors if name not in accounted_for]
-    if checkpoint.third_party:
+    if checkpoint.third_party and not checkpoint.gguf:  # `dropped` has all that a GGUF file may lack
         expected_absent = {*original_names.values(), *_tied_heads(source.tensors.values(), source)}
         absent = [name for name in absent if name not in expected_absent and not OBSOLETE_BUFFERS.search(name)]
     if isinstance(checkpoint.layout, Importer) and (reason_to_drop := checkpoint.layout.reason_to_drop):
@@ -42,6 +46,21 @@ def match_tensors(
     if not checkpoint.problems:  # otherwise the missing tensors have already been reported
         problems += [Problem("missing", f"{name} is in the original, but not in the output.", name) for name in absent]
     return pairs, problems
+
+
+def is_trimmed(entry: ManifestEntry, checkpoint: QuantizedCheckpoint, source: Checkpoint) -> bool:
+    """Whether this is an embedding or a head without the original's last rows. llama.cpp's script trims Gemma 3's.
+
+    Comparing the tokenizers shows whether those rows were only padding.
+    """
+    if not (checkpoint.gguf and checkpoint.third_party) or entry.role not in ("embedding", "head"):
+        return False
+    tensor, shape = source.tensors.get(entry.name), entry.source.shape
+    return type(tensor) is TensorLocation and shape[1:] == tensor.shape[1:] and shape[0] < tensor.shape[0]
+
+
+def is_head(name: str) -> bool:
+    return bool(re.search(r"(^|\.)lm_head\.weight$", name))
 
 
 def _is_unused(tensor: TensorLocation) -> bool:
@@ -56,7 +75,7 @@ def _signature(tensor: TensorSpec, checkpoint: QuantizedCheckpoint) -> tuple[str
 
 def _tied_heads(tensors: Iterable[TensorSpec], source: Checkpoint) -> list[str]:
     tied = ModelInfo(source.tensors, source.config).setting("tie_word_embeddings") is not False
-    return [tensor.name for tensor in tensors if tied and re.search(r"(^|\.)lm_head\.weight$", tensor.name)]
+    return [tensor.name for tensor in tensors if tied and is_head(tensor.name)]
 
 
 def _original_names(checkpoint: QuantizedCheckpoint, source: Checkpoint) -> dict[str, str]:

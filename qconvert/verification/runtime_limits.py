@@ -1,7 +1,9 @@
 """Checks a checkpoint, from any tool, against the limits that planning applies for a runtime. Does not import torch."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from qconvert.checkpoint.gguf import GgufContainer
 from qconvert.checkpoint.source import CONFIG
 from qconvert.containers.files import read_bytes, read_json
 from qconvert.errors import QConvertError
@@ -11,6 +13,8 @@ from qconvert.models.roles import ModelInfo
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.targets import TARGETS
+from qconvert.targets.base import Arrangement
+from qconvert.targets.gguf import is_for_comfyui
 from qconvert.targets.runtimes import RUNTIMES, Deployment, check_runtime_options, deployment_for
 from qconvert.targets.runtimes.servers import Server
 from qconvert.verification.options import VerifyOptions
@@ -32,10 +36,14 @@ def check_runtime_limits(checkpoint: QuantizedCheckpoint, options: VerifyOptions
         check_runtime_options(layout, runtime, ranks)
         model = ModelInfo({name: entry.source for name, entry in checkpoint.model_entries.items()}, _config(checkpoint))
         deployment = deployment_for(TARGETS[layout], model, runtime, ranks, has_config=bool(model.config))
+        if checkpoint.gguf:
+            arrangement = Arrangement(container=GgufContainer(keys=checkpoint.gguf.metadata))
+            deployment = replace(deployment, arrangement=arrangement)
         deployment.require_loadable_source()
     except QConvertError as error:
         return [Problem(KIND, str(error))], []
     problems, refused = list(_unshared_scales(checkpoint, deployment)), list(_refusals(checkpoint, deployment))
+    problems += _half_precision_vectors(checkpoint)
     if runtime or ranks > 1:
         return problems + refused, []
     return problems, [f"WARNING: {problem.message}" for problem in refused[:3]]
@@ -67,6 +75,14 @@ def _refusals(checkpoint: QuantizedCheckpoint, deployment: Deployment) -> Iterat
         for reason, names in refused.items():
             tensors = f"{names[0]} and {plural(len(names) - 1, 'other tensor')}" if names[1:] else names[0]
             yield Problem(KIND, f"For {runtime.title}, {tensors} must not be quantized: {reason}.", names[0])
+
+
+def _half_precision_vectors(checkpoint: QuantizedCheckpoint) -> list[Problem]:
+    """llama.cpp's CPU backend aborts on a norm or a bias that is not F32."""
+    if not checkpoint.gguf or is_for_comfyui(checkpoint.gguf.metadata):
+        return []
+    found = (tensor for tensor in checkpoint.gguf.tensors.values() if len(tensor.shape) == 1 and tensor.dtype != "F32")
+    return [Problem(KIND, f"{tensor.name} is {tensor.dtype}, and llama.cpp needs it in F32.") for tensor in found][:3]
 
 
 def _unshared_scales(checkpoint: QuantizedCheckpoint, deployment: Deployment) -> Iterator[Problem]:

@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import qconvert
 from qconvert.containers.gguf import read_gguf
 from qconvert.layouts.placement import join_pieces, split_into_pieces
 from qconvert.models.gguf import describe, plain_name, restore
@@ -67,7 +68,7 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="module")
 def script_folder(folder_of, tmp_path_factory):
     folder = tmp_path_factory.mktemp("script")
-    jobs = [(name, name, {}) for name in SCRIPT_CASES]
+    jobs = [(name, name, {"tokenizer": "/" in CASES[name].tokenizer}) for name in SCRIPT_CASES]
     jobs += [(name, f"{name}-joined", options) for name, options in SCRIPT_OPTIONS.items()]
     jobs = [(str(folder_of(name)), str(folder / f"{file}.gguf"), options) for name, file, options in jobs]
     run(sys.executable, Path(__file__).parent / "workers" / "convert_script.py", llama_cpp_source(), json.dumps(jobs))
@@ -151,6 +152,15 @@ def test_keys_and_tensors_equal_the_scripts(name, folder_of, script_folder):
     assert stored.keys() == expected.keys()
     for key, tensor in stored.items():
         torch.testing.assert_close(tensor, expected[key], rtol=1e-6 if key in CONSTANTS else 0, atol=0, msg=key)
+
+
+@pytest.mark.parametrize("file", [*SCRIPT_CASES, *(f"{name}-joined" for name in SCRIPT_OPTIONS)])
+def test_verify_finds_only_what_the_script_loses(file, folder_of, script_folder):
+    name = file.removesuffix("-joined")
+    report = qconvert.verify(script_folder / f"{file}.gguf", folder_of(name))
+    has_tokenizer = "/" in CASES[name].tokenizer
+    problems = [problem for problem in report.problems if has_tokenizer or "kind of tokenizer" not in problem.message]
+    assert {problem.kind for problem in problems} == ({"config"} if name in WHERE_THE_SCRIPT_LOSES_SOMETHING else set())
 
 
 @pytest.mark.parametrize("file", [*SCRIPT_CASES, *(f"{name}-joined" for name in SCRIPT_OPTIONS)])

@@ -13,7 +13,7 @@ from qconvert.models.gguf.tokenizer_files import SavedTokenizer, read_optional_j
 from qconvert.models.gguf.tokenizer_splits import steps_of
 from qconvert.models.gguf.tokenizer_vocab import examples, vocabulary_keys
 
-_KEY_OF_ROLE = {
+KEY_OF_ROLE = {
     **{role: role for role in ("bos", "eos", "eot", "eom", "mask")},
     "unk": "unknown",
     "sep": "seperator",  # GGUF's spelling
@@ -73,7 +73,7 @@ def _read_tokenizer(folder: Path, config: Json, architecture: str, vocab_size: i
     flags = _added_around_text(saved, ids, vocab_size)
     if saved.kind != "WordPiece":
         keys |= _assign_stops([stop for stop in stops if stop is not None], end_of_turn, ids, keys["tokens"], notes)
-    keys |= {f"{key}_token_id": ids[role] for role, key in _KEY_OF_ROLE.items() if role in ids}
+    keys |= {f"{key}_token_id": ids[role] for role, key in KEY_OF_ROLE.items() if role in ids}
     keys |= {f"add_{role}_token": flag for role, flag in flags.items()}
     if architecture == "bert":
         keys["token_type_count"] = get_field(config, "type_vocab_size", int, 2)

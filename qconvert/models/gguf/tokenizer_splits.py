@@ -78,6 +78,16 @@ PRE_TOKENIZERS = (
     PreTokenizer("deepseek-v3", _DEEPSEEK_V3),
 )
 
+_OTHER_NAMES = {
+    "gpt-2": ("phi-2", "mpt", "olmo"),
+    "smollm": ("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
+    "llama-bpe": ("llama3", "llama-v3", "falcon3"),
+    "dbrx": ("smaug-bpe",),
+    "qwen2": ("deepseek-r1-qwen", "stablelm2"),
+    "tekken": ("pixtral",),
+}
+"""Names that select the same patterns in llama.cpp."""
+
 _COMPLETE_PATTERNS = (GPT2, QWEN2, QWEN35, _LLAMA3, _TEKKEN, _O200K)
 """These match every character, so removing what they do not match removes nothing."""
 _SPELLINGS = {
@@ -87,6 +97,10 @@ _SPELLINGS = {
     "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _CONTRACTIONS,
     "'(?i:[sdmt]|ll|ve|re)": _CONTRACTIONS,
 }
+
+
+def pre_tokenizer_named(name: str) -> PreTokenizer | None:
+    return next((pre for pre in PRE_TOKENIZERS if name in (pre.name, *_OTHER_NAMES.get(pre.name, ()))), None)
 
 
 def steps_of(stage: Json | None) -> list[Json]:

@@ -43,6 +43,8 @@ class ComfyUI(Runtime):
         return None
 
     def check_tensor(self, entry: ManifestEntry, scheme: Scheme, deployment: Deployment) -> Refusal | None:
+        if _is_gguf(deployment):
+            return None
         reason = reason_to_keep(entry.name, _contents(deployment.model), _is_packed(scheme))
         return keep(reason) if reason else None
 
