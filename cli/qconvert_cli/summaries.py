@@ -65,10 +65,11 @@ def _sizes(report: Report) -> None:
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else "larger than before"
     _line("Size", f"{format_bytes(report.source_bytes)} -> {format_bytes(report.stored_bytes)}, {change}")
     schemes = ", ".join(f"{n} as {name}" for name, n in Counter(t.scheme for t in report.quantized).most_common())
-    _line(
-        "Quantized",
-        f"{report.quantized_share:.1%} of the bytes, at {report.bits_per_weight:.3f} bits per weight: {schemes}",
-    )
+    if report.quantized:
+        _line(
+            "Quantized",
+            f"{report.quantized_share:.1%} of the bytes, at {report.bits_per_weight:.3f} bits per weight: {schemes}",
+        )
     kept = [
         f"{reason}: {plural(len(group), 'tensor')}, {format_bytes(sum(tensor.stored_bytes for tensor in group))}"
         for reason, group in report.kept().items()
@@ -106,6 +107,8 @@ def quantized(report: QuantizeReport, source: str) -> None:
     else:
         _title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
     _sizes(report)
+    if report.layout == "gguf" and report.file_bytes:
+        _line("File", f"{format_bytes(report.file_bytes)}, with its metadata")
     _errors(report)
     _notes(report)
     if not report.dry_run and report.layout:

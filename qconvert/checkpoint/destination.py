@@ -70,10 +70,7 @@ class Destination:
         if not present or (self.is_folder and self.path.is_dir() and not any(self.path.iterdir())):
             return False
         if unknown := self.unknown_file(names):
-            raise OutputExistsError(
-                f"{unknown} exists and is not qconvert's own output, so even --overwrite leaves it alone. "
-                "Move it, or choose another output with -o."
-            )
+            raise _not_ours(unknown)
         if not overwrite:
             raise OutputExistsError(f"{present[0]} exists. Replace it with --overwrite, or choose another with -o.")
         return True
@@ -110,10 +107,26 @@ def check_side_output(file: Path, suffix: str, overwrite: bool) -> None:
         raise QConvertError(f"{file} must have a name that ends in {suffix}.")
     if not file.parent.is_dir():
         raise QConvertError(f"The folder for {file} does not exist.")
-    require_replaceable(file, overwrite)
+    _require_replaceable(file, overwrite)
 
 
-def require_replaceable(file: Path, overwrite: bool) -> None:
+def check_companion(file: Path, text: str, overwrite: bool) -> None:
+    """Check the path of a file that goes beside the output. The first line of `text` marks it as qconvert's own."""
+    if file.exists() or file.is_symlink():
+        mark = text.partition("\n")[0].encode()
+        if file.is_symlink() or not file.is_file() or not file.read_bytes().startswith(mark):
+            raise _not_ours(file)
+    _require_replaceable(file, overwrite)
+
+
+def _not_ours(path: Path) -> OutputExistsError:
+    return OutputExistsError(
+        f"{path} exists and is not qconvert's own output, so even --overwrite leaves it alone. "
+        "Move it, or choose another output with -o."
+    )
+
+
+def _require_replaceable(file: Path, overwrite: bool) -> None:
     if file.exists() and not overwrite:
         raise QConvertError(f"{file} exists. Replace it with --overwrite, or choose another name.")
 

@@ -180,6 +180,8 @@ class TensorConverter:
         other = "" if self.target.stores_transforms else "Use --layout native, or "
         if storage == "quantized" and not self.target.stores_global_scale:
             storage, other = "without a global scale, E4M3", "Use -s mxfp4, or "
+        if self.target.name == "gguf":
+            other = f"Use --set '{name}=BF16', or "
         raise QConvertError(
             f"{name} would have {fault}. Its values reach {peak:.3g}, which {storage} scales cannot hold. "
             f"{other}--skip '{name}'."

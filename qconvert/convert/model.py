@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.calibration.dataset import TextDataset
-from qconvert.checkpoint.destination import Destination, require_replaceable, write_side_output
+from qconvert.checkpoint.destination import Destination, check_companion, write_side_output
 from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike
@@ -55,9 +55,11 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
 
     results, device, notes = [TensorResult(job.entry) for job in plan.jobs], None, [*plan.source.notes, *plan.notes]
     if not options.dry_run:
-        for file in companions:
-            require_replaceable(file, options.overwrite)
-        with _output(destination, inputs, plan, options.overwrite).staged(options.resume) as staging:
+        publisher = _output(destination, inputs, plan, options.overwrite)
+        for file, text in companions.items():
+            publisher.check()  # its own refusal comes first
+            check_companion(file, text, options.overwrite)
+        with publisher.staged(options.resume) as staging:
             executor.require([*plan.source.files, staging.path(Path())])
             state = ResumeState(plan, options.recipe, staging, run)
             calibrated = plan.recipe.kv_cache or any(job.calibrated for job in plan.jobs)
@@ -67,6 +69,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
             notes += [*state.notes, *_out_of_memory_note(executor.out_of_memory & plan.source.tensors.keys())]
             device = executor.description
         for file, text in companions.items():
+            check_companion(file, text, options.overwrite)
             write_side_output(file, text, options.overwrite)
 
     tensors = [
@@ -82,6 +85,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
         notes=[*notes, *_repacking_note(plan, results), *_too_coarse_warning(results)],
         dry_run=options.dry_run,
         device=device,
+        file_bytes=None if plan.is_folder else plan.weights_bytes,
     )
 
 

@@ -74,8 +74,8 @@ def _negated(halves: Tensor) -> Tensor:
 
 
 def pack_blocks(weight: QuantizedWeight, kernels: Kernels) -> Tensor:
-    """A weight in one of GGUF's types as uint8 [rows, bytes in a row]. It must have no transform or correction."""
-    assert not weight.transform and weight.up is None
+    """A weight in one of GGUF's types as uint8 [rows, bytes in a row]. Its columns may only be reordered."""
+    assert not weight.transform.tensors() and not weight.transform.hadamard and weight.up is None
     rows, columns = weight.shape
     blocks = rows * columns // block_weights(weight.scheme)
 

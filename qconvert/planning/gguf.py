@@ -12,7 +12,7 @@ from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError, suggest
 from qconvert.formatting import plural
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.models.gguf.diffusion import is_layer_weight
+from qconvert.models.gguf.diffusion import is_block_matrix, is_layer_weight
 from qconvert.models.gguf.mixes import MIXES, Mix, fallback, is_quantizable, tensor_types
 from qconvert.models.roles import rule_for
 from qconvert.planning.recipe import KEEP, Recipe, TensorSettings
@@ -62,6 +62,8 @@ def choose_gguf(deployment: Deployment, recipe: Recipe, has_imatrix: bool) -> tu
         _require_supported(settings)
     selection = _Selection(deployment, recipe, has_imatrix)
     choices = {name: selection.choice(tensor) for name, tensor in deployment.model.tensors.items()}
+    if recipe.calibration and not any(choice.qspec for choice in choices.values()):
+        raise QConvertError(f"{_mix(deployment, recipe).name} quantizes nothing here, so it needs no calibration.")
     require_calibration_used(choices, recipe)
     return choices, list(selection.notes(choices))
 
@@ -89,8 +91,10 @@ class _Selection:
         }
         keys = gguf_keys(deployment.arrangement)
         self._is_quantizable = is_layer_weight if is_for_comfyui(keys) else is_quantizable
+        takes_mix = is_block_matrix if is_for_comfyui(keys) else is_quantizable
         self._mix = _mix(deployment, recipe)
         self._types = tensor_types(self._mix, self._shapes, keys, has_imatrix)
+        self._from_mix = {name for name, shape in self._shapes.items() if takes_mix(name, shape)}
         self._settings: dict[str, TensorSettings] = {}
         self._skipped: set[str] = set()
         self._substituted: Counter[tuple[str, str]] = Counter()
@@ -129,6 +133,7 @@ class _Selection:
         )
 
     def _set(self, names: list[str], type: str) -> None:
+        self._from_mix.difference_update(names)
         for name in names:
             self._types[name] = type and fallback(type, self._shapes[name][-1])
             if self._types[name] != type:
@@ -164,11 +169,11 @@ class _Selection:
 
     def notes(self, choices: Mapping[str, TensorChoice]) -> Iterator[str]:
         base = self._mix.base
-        awkward = [
-            name
-            for name, shape in self._shapes.items()
-            if self._types[name] != "F32" and name not in self._settings and fallback(base, shape[-1]) != base
-        ]
+        if base == "MXFP4" and base not in self._types.values():
+            yield "MXFP4_MOE gives MXFP4 only to experts, and Q8_0 to the rest. Here no experts get it."
+        repacked = (self._placements[name] for name, choice in choices.items() if choice.method == REPACK)
+        from_mix = self._from_mix - {piece.name for placement in repacked for piece in placement.pieces}
+        awkward = [name for name in sorted(from_mix) if fallback(base, self._shapes[name][-1]) != base]
         if awkward:
             width = self._shapes[awkward[0]][-1]
             yield (

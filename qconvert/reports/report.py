@@ -143,10 +143,12 @@ class QuantizeReport(Report):
     seconds: float = 0.0
     loading: Sequence[str]
     """Commands or code that load the output: one line for each runtime, and one for its adapter, if it has one."""
+    file_bytes: int | None = None
+    """The size of the output with its header, if it is a single file."""
 
     def to_dict(self) -> Json:
         run = {"dry_run": self.dry_run, "device": self.device, "seconds": self.seconds, "loading": list(self.loading)}
-        return run | super().to_dict()
+        return run | {"file_bytes": self.file_bytes} | super().to_dict()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,8 @@ class Ollama(LlamaCpp):
         yield from modelfile("model.gguf", gguf_keys(deployment.arrangement))[1]
 
     def companion_files(self, output: Path, deployment: Deployment) -> dict[Path, str]:
-        return {_modelfile_path(output): modelfile(output.name, gguf_keys(deployment.arrangement))[0]}
+        text, _ = modelfile(output.name, gguf_keys(deployment.arrangement))
+        return {_modelfile_path(output): f"# Written by qconvert, whose --overwrite replaces this file.\n{text}"}
 
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
         name = re.sub(r"[^a-z0-9_.]+", "-", Path(path).stem.lower()).strip("-._")[:80] or "model"
