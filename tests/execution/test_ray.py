@@ -21,7 +21,15 @@ from qconvert.execution.device import Device
 from qconvert.execution.executor import TaskBatch
 from qconvert.readers.source import open_source
 from tests.support import make_third_party
-from tests.support.checkpoints import contents, flip_in_tensor, llama_config, llama_tensors, resave, write_folder
+from tests.support.checkpoints import (
+    contents,
+    flip_in_tensor,
+    gguf_source,
+    llama_config,
+    llama_tensors,
+    resave,
+    write_folder,
+)
 from tests.support.optional import require
 from tests.support.paths import child_environment
 
@@ -119,6 +127,12 @@ def test_prepass_adapters_and_verify(options, source_folder, cluster, monkeypatc
     same_as(expected, source_folder, **options)
     spread = qconvert.verify("out", source_folder, **ON_RAY)
     assert spread.ok and spread.tensors == alone.tensors
+
+
+def test_gguf_is_one_file_with_a_modelfile(cluster, monkeypatch):
+    expected = local(source := gguf_source(Path("llama")), runtime="ollama")
+    monkeypatch.setattr(Device, "__init__", None)
+    assert qconvert.verify(same_as(expected, source, runtime="ollama").path, source, **ON_RAY).ok
 
 
 def test_damage_is_found(source_folder, cluster):

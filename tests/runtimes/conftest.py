@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.runtimes.check import Runtime
+from tests.support import gguf_models
 from tests.support.families import save_family
 
 
@@ -20,6 +21,12 @@ def runtime():
 def source(tmp_path_factory):
     """Returns the folder of a family's tiny model."""
     return functools.cache(lambda name: save_source(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """Returns the folder of one of `gguf_models.CASES`."""
+    return functools.cache(lambda name: gguf_models.save(name, tmp_path_factory.mktemp(name)))
 
 
 def save_source(name, folder):

@@ -24,7 +24,14 @@ class Ollama:
     def shell(self, command, folder, text=""):
         """Run a command line as a user would, with `text` as its input, and return its output."""
         done = subprocess.run(
-            command, shell=True, cwd=folder, env=self.environment, input=text, capture_output=True, text=True, timeout=600
+            command,
+            shell=True,
+            cwd=folder,
+            env=self.environment,
+            input=text,
+            capture_output=True,
+            text=True,
+            timeout=600,
         )
         assert done.returncode == 0, done.stderr[-2000:]
         return done.stdout

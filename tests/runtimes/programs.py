@@ -5,6 +5,7 @@ QCONVERT_LLAMA_CPP_SOURCE to a checkout of llama.cpp.
 """
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +17,12 @@ def _find(variable, folder, file):
     if not path.is_file():
         raise FileNotFoundError(f"There is no {path}. Run `make test-runtimes`, or set {variable}.")
     return path
+
+
+def run(*command):
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
 
 
 def llama_cpp(program: str) -> Path:

@@ -1,8 +1,6 @@
-"""Every GGUF architecture against llama.cpp's convert script, against llama.cpp itself, and against transformers."""
+"""Every GGUF architecture against llama.cpp's convert script and against transformers."""
 
-import functools
 import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 import qconvert
 from qconvert.containers.gguf import read_gguf
@@ -18,7 +15,8 @@ from qconvert.layouts.placement import join_pieces, split_into_pieces
 from qconvert.models.gguf import describe, plain_name, restore
 from qconvert.models.gguf.architectures import BY_MODEL_TYPE
 from qconvert.models.gguf.rope import CONSTANTS
-from tests.runtimes.programs import llama_cpp_source
+from tests.runtimes.logits import build_from, error, outputs
+from tests.runtimes.programs import llama_cpp_source, run
 from tests.support import gguf_models
 from tests.support.gguf_models import CASES, model_info
 
@@ -61,11 +59,6 @@ KEYS_THAT_STATE_A_DEFAULT = {"vocab_size", "attention.key_length", "attention.va
 
 
 @pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return functools.cache(lambda name: gguf_models.save(name, tmp_path_factory.mktemp(name)))
-
-
-@pytest.fixture(scope="module")
 def script_folder(folder_of, tmp_path_factory):
     folder = tmp_path_factory.mktemp("script")
     jobs = [(name, name, {"tokenizer": "/" in CASES[name].tokenizer}) for name in SCRIPT_CASES]
@@ -73,12 +66,6 @@ def script_folder(folder_of, tmp_path_factory):
     jobs = [(str(folder_of(name)), str(folder / f"{file}.gguf"), options) for name, file, options in jobs]
     run(sys.executable, Path(__file__).parent / "workers" / "convert_script.py", llama_cpp_source(), json.dumps(jobs))
     return folder
-
-
-def run(*command):
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
 
 
 def read_floats(file):
@@ -98,34 +85,6 @@ def own_keys(metadata):
 
 def rows_of(stored, piece, width):
     return stored[piece.name].view(-1)[piece.start * width :][: piece.rows * width]
-
-
-def load(folder, model_class):
-    model, info = getattr(transformers, model_class).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    absent = ("pooler.", "cls.", "visual.", "vision_tower.", "multi_modal_projector.")
-    assert not [key for keys in info.values() for key in keys if not any(part in key for part in absent)]
-    return model.eval()
-
-
-def build_from(tensors, config, folder):
-    folder.mkdir()
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
-    return load(folder, config["architectures"][0])
-
-
-def outputs(model, tokens):
-    """The logits, or BERT's hidden states."""
-    with torch.no_grad():
-        if model.config.model_type == "bert":
-            return model.base_model(input_ids=tokens).last_hidden_state[0]
-        return model(input_ids=tokens, use_cache=False).logits[0]
-
-
-def error(found, expected):
-    return float((found - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("name", SCRIPT_CASES)

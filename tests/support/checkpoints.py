@@ -69,6 +69,15 @@ def write_folder(folder, tensors, config, shards=1):
     return folder
 
 
+def gguf_source(folder, tensors=None, **config):
+    """A Llama of one layer with a tokenizer. K types fit every width but that of the down projection."""
+    from tests.support.tokenizers import VOCAB_SIZE, save_tokenizer
+
+    config = llama_config(layers=1, hidden=256, inner=96, vocab=VOCAB_SIZE) | config
+    save_tokenizer(write_folder(folder, llama_tensors(config) | (tensors or {}), config, shards=2), "smollm")
+    return folder
+
+
 def relative_error(decoded, source):
     return ((decoded.double() - source.double()).norm() / source.double().norm()).item()
 

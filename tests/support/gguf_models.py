@@ -101,7 +101,7 @@ CASES = {
         "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
     }, "qwen2"),
     "qwen3_vl_moe": Case("Qwen3VLMoeForConditionalGeneration", {
-        "text_config": _QWEN_MOE | _mrope([24, 20, 20]) | {"tie_word_embeddings": False},
+        "text_config": _QWEN_MOE | _mrope([24, 20, 20]) | {"tie_word_embeddings": False, "moe_intermediate_size": 96},
         "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
     }, "qwen2"),
     "qwen3_moe": Case("Qwen3MoeForCausalLM", _QWEN_MOE, "qwen2"),
