@@ -94,7 +94,8 @@ def test_a_dry_run_gives_the_real_size_and_a_recipe_that_gives_the_same_bytes(so
 
 
 def test_checksums_cover_weights_norms_and_the_tokenizer(source):
-    assert qconvert.verify(file := converted(source, **QUICK).path, source).ok
+    file = converted(source, **QUICK).path
+    assert qconvert.verify(file, source).ok
     stored, intact = read_gguf(file).tensors, file.read_bytes()
     token = intact.index(b"<|im_start|>")
     for position in (stored["blk.0.attn_q.weight"].offset + 20, stored["output_norm.weight"].offset, token + 3):
