@@ -90,7 +90,9 @@ class Manifest:
 
     @cached_property
     def format_version(self) -> int:
-        return 3 if self.dropped or self.layout in ("gguf", "mlx") else format_version(self.entries)
+        # Before version 3, only the native layout could have a quantized embedding or head.
+        vocabulary = self.layout != "native" and any(e.qspec and e.role in ("embedding", "head") for e in self.entries)
+        return 3 if vocabulary or self.dropped or self.layout in ("gguf", "mlx") else format_version(self.entries)
 
     def _document(self, entries: Sequence[ManifestEntry]) -> Json:
         schemes = {entry.qspec.scheme.name: entry.qspec.scheme for entry in entries if entry.qspec}

@@ -5,11 +5,12 @@ import math
 import shutil
 from pathlib import Path
 
+import gguf
 import jsonschema
 import numpy as np
 import pytest
 
-from tests.support.numpy_decoder import checksum, decode, metadata_checksum, read_safetensors
+from tests.support.numpy_decoder import checksum, decode, metadata_checksum, read_weights
 
 FORMATS = Path(__file__).parents[2] / "formats"
 CASES = sorted(path for path in FORMATS.glob("v*/*") if path.is_dir())
@@ -17,14 +18,23 @@ SCHEMA = json.loads((FORMATS / "manifest.schema.json").read_text(encoding="utf-8
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 
 
-@pytest.fixture(params=CASES, ids=lambda case: f"{case.parent.name}-{case.name}")
+def case_id(case):
+    return f"{case.parent.name}-{case.name}"
+
+
+@pytest.fixture(params=CASES, ids=case_id)
 def case(request):
     return request.param
 
 
+TO_DAMAGE = [case for case in CASES if case.parent.name != "v3" or case.name == "mlx"]
+"""One case covers version 3's safetensors files, because these tests decode each case many times."""
+DAMAGED = pytest.mark.parametrize("case", TO_DAMAGE, ids=case_id, indirect=True)
+
+
 @pytest.fixture
 def manifest(case):
-    file = case / ("converted/qconvert.json" if (case / "converted").is_dir() else "converted.manifest.json")
+    [file] = [*case.glob("converted/qconvert.json"), *case.glob("*.manifest.json")]
     return json.loads(file.read_text(encoding="utf-8"))
 
 
@@ -35,7 +45,7 @@ def copy(case, tmp_path):
 
 
 def checkpoint(case, name):
-    return case / name if (case / name).is_dir() else case / f"{name}.safetensors"
+    return next(path for path in case.glob(f"{name}*") if path.suffix != ".json")
 
 
 def weights_files(path):
@@ -43,7 +53,7 @@ def weights_files(path):
 
 
 def read_tensors(path):
-    return {name: tensor for file in weights_files(path) for name, tensor in read_safetensors(file)[0].items()}
+    return {name: tensor for file in weights_files(path) for name, tensor in read_weights(file)[0].items()}
 
 
 def read_header(file):
@@ -91,12 +101,25 @@ def test_decoder_gives_the_golden_tensors(case, manifest):
     for name, record in manifest["tensors"].items():
         actual, expected = decoded[name], golden[name].array()
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
-        if record.get("rank") or record.get("hadamard"):
-            # A matmul may sum in any order.
+        if record.get("rank") or record.get("hadamard") or record.get("placement", {}).get("values") == "negative-exp":
+            # A matmul may sum in any order, and a logarithm may differ in its last bit.
             tolerance = 4 * np.finfo(np.float32).eps * np.abs(expected).max()
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)
         else:
             np.testing.assert_array_equal(actual, expected, err_msg=name)
+
+
+def test_each_case_has_the_version_of_its_folder(case, manifest):
+    assert f"v{manifest['format_version']}" == case.parent.name
+
+
+def test_version_3_cases_use_every_key_of_a_placement():
+    manifests = [json.loads(file.read_text()) for file in FORMATS.glob("v3/*/*.manifest.json")]
+    manifests += [json.loads(file.read_text()) for file in FORMATS.glob("v3/*/converted/qconvert.json")]
+    placements = [r["placement"] for m in manifests for r in m["tensors"].values() if "placement" in r]
+    pieces = [piece for placement in placements for piece in placement["pieces"]]
+    for kind, found in (("placement", placements), ("piece", pieces)):
+        assert set().union(*found) == SCHEMA["$defs"][kind]["properties"].keys()
 
 
 def test_manifest_fits_the_schema(manifest):
@@ -106,7 +129,7 @@ def test_manifest_fits_the_schema(manifest):
 
 # Edits that are invalid in both a manifest and a header, each with the decoder's error message.
 INVALID_HEADERS = {
-    "higher version": (lambda d: d.update(format_version=3), "format version"),
+    "higher version": (lambda d: d.update(format_version=4), "format version"),
     "unknown layout": (lambda d: d.update(layout="other"), "unknown layout"),
     "short id": (lambda d: d.update(id="abc"), "conversion id"),
     "absolute shard": (lambda d: d.update(shards=["/model.safetensors"]), "shards"),
@@ -126,6 +149,7 @@ INVALID_MANIFESTS = {
 }
 
 
+@DAMAGED
 @pytest.mark.parametrize("fault", INVALID_MANIFESTS)
 def test_invalid_manifest_fails_the_schema(manifest, fault):
     INVALID_MANIFESTS[fault](manifest)
@@ -135,7 +159,7 @@ def test_invalid_manifest_fails_the_schema(manifest, fault):
 def test_manifest_repeats_the_headers(case, manifest):
     records, schemes = {}, {}
     for file in weights_files(checkpoint(case, "converted")):
-        description = json.loads(read_safetensors(file)[1]["qconvert"])
+        description = json.loads(read_weights(file)[1]["qconvert"])
         for key in ("format_version", "layout", "id", "shards"):
             assert description[key] == manifest[key]
         records |= description["tensors"]
@@ -148,6 +172,8 @@ def test_manifest_repeats_the_headers(case, manifest):
 
 def test_manifest_describes_the_source(case, manifest):
     source = read_tensors(checkpoint(case, "source"))
+    for name in manifest.get("dropped", []):
+        del source[name]
     assert {name: (t.dtype, list(t.shape), checksum(t.data)) for name, t in source.items()} == {
         name: (r["dtype"], r["shape"], r["source_checksum"]) for name, r in manifest["tensors"].items()
     }
@@ -187,6 +213,7 @@ def test_manifest_error_metrics(case, manifest):
         assert error == {key: value and pytest.approx(value, rel=1e-5) for key, value in expected.items()}, name
 
 
+@DAMAGED
 def test_flipped_byte_in_any_part_is_refused(copy):
     for file in weights_files(copy):
         header, start = read_header(file)
@@ -205,6 +232,7 @@ def test_flipped_byte_in_the_description_is_refused(copy):
         assert_refused_with_flip(copy, file, position, "wrong metadata checksum")
 
 
+@DAMAGED
 def test_flipped_byte_across_the_header_is_refused(copy):
     for file in weights_files(copy):
         _, start = read_header(file)
@@ -212,6 +240,14 @@ def test_flipped_byte_across_the_header_is_refused(copy):
             assert_refused_with_flip(copy, file, position)
 
 
+@pytest.mark.parametrize("case", [FORMATS / "v3" / "gguf-llama"], ids=case_id, indirect=True)
+def test_flipped_byte_in_a_gguf_tensor_or_setting_is_refused(copy):
+    positions = [tensor.data_offset for tensor in gguf.GGUFReader(copy).tensors]
+    for position in (*positions, copy.read_bytes().index(b"<think>")):
+        assert_refused_with_flip(copy, copy, position, "wrong checksum of")
+
+
+@DAMAGED
 @pytest.mark.parametrize("fault", INVALID_HEADERS)
 def test_invalid_description_with_a_valid_checksum_is_refused(copy, fault):
     edit, message = INVALID_HEADERS[fault]

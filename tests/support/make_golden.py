@@ -3,19 +3,26 @@
 Files that exist are left as they are. Once released they never change, since they stand for what users have stored.
 """
 
+import copy
 import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import qconvert
+from qconvert.schemes.gguf import GGUF_TYPES
 from qconvert.schemes.presets import PRESETS
 from qconvert.training import tune
 from tests.support.checkpoints import llama_config, llama_tensors, write_folder
+from tests.support.gguf_models import config_of
+from tests.support.tokenizers import save_tokenizer
 
 FORMATS = Path(__file__).parents[2] / "formats"
 
+_VOCABULARY = 264
+"""The bytes and a few special tokens. A GGUF file includes its tokenizer."""
 SCHEMES = [*PRESETS, "fp6-e3m2", "fp5-e2m3", "int3:5x7", "int4:column", "mine"]
 EVERY_SCHEME = "\n".join(
     [
@@ -112,17 +119,71 @@ def version_2_cases():
         yield name, tensors, config, f'runtime = "vllm"\n{recipe}'
 
 
+def _overrides(schemes):
+    return "".join(f'\n[[override]]\nmatch = "{match}"\nscheme = "{scheme}"' for match, scheme in schemes.items())
+
+
+def _one_layer(name, **settings):
+    """The tensors and the config of one of the GGUF tests' models, made as small as blocks of 32 allow."""
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": _VOCABULARY}
+    config = config_of(name) | sizes | {"tie_word_embeddings": True} | settings
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
+    shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+    return {key: (0.1 * torch.randn(shape) + (len(shape) == 1)).bfloat16() for key, shape in shapes.items()}, config
+
+
+def version_3_cases():
+    torch.manual_seed(0)
+    config = llama_config(layers=1, hidden=32, inner=32, vocab=16)
+    recipe = 'runtime = "vllm"\nscheme = "int8-row"\nembeddings = "int8-row"'
+    yield "embeddings", llama_tensors(config), config, recipe
+
+    config = config | {"model_type": "qwen3_moe", "tie_word_embeddings": True}
+    tensors = {key: tensor for key, tensor in llama_tensors(config).items() if ".mlp." not in key}
+    for module in ("gate", *(f"experts.{number}.{kind}_proj" for number in (0, 1) for kind in ("gate", "up", "down"))):
+        tensors[f"model.layers.0.mlp.{module}.weight"] = torch.randn(2 if module == "gate" else 32, 32).bfloat16()
+    schemes = {
+        "*.q_proj": "int3",
+        "*.k_proj": "mxfp4",
+        "*.v_proj": "mxfp8",
+        "*.o_proj": "nvfp4:16",
+        "*.down_proj": "int5",
+    }
+    yield "mlx", tensors, config, f'runtime = "mlx"\ngroup_size = 32{_overrides(schemes)}'
+    small = _one_layer("gpt_oss", vocab_size=16, head_dim=8, num_local_experts=2)
+    yield "mlx-fused-experts", *small, 'runtime = "mlx"\ngroup_size = 32'
+
+    schemes = {f"double_blocks.{number}.img_mlp.0.weight": name for number, name in enumerate(GGUF_TYPES)}
+    tensors = {name: torch.randn(5, 256).bfloat16() for name in schemes}
+    tensors["double_blocks.0.img_attn.norm.key_norm.scale"] = torch.randn(8).bfloat16()
+    yield "gguf-types", tensors, None, f'layout = "gguf"{_overrides(schemes)}'
+    recipe = 'layout = "gguf"\nscheme = "Q4_0"'
+    yield "gguf-llama", *_one_layer("llama3", head_dim=8), recipe
+    heads = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_value_heads": 4}
+    yield "gguf-linear-attention", *_one_layer("qwen3_5-text", layer_types=["linear_attention"], **heads), recipe
+    heads = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 8}
+    experts = {"first_k_dense_replace": 0, "n_routed_experts": 2, "moe_intermediate_size": 32, "n_group": 1}
+    yield (
+        "gguf-latent-attention",
+        *_one_layer("deepseek_v3", **heads, **experts, topk_group=1, num_experts_per_tok=1),
+        recipe,
+    )
+
+
 def main():
-    cases = [("v1", *case) for case in version_1_cases()] + [("v2", *case) for case in version_2_cases()]
+    versions = {"v1": version_1_cases, "v2": version_2_cases, "v3": version_3_cases}
+    cases = [(version, *case) for version, cases in versions.items() for case in cases()]
     for version, name, tensors, config, recipe in cases:
         case = FORMATS / version / name
         if case.exists():
             continue
         case.mkdir(parents=True)
-        suffix = "" if config else ".safetensors"
-        source, output = case / f"source{suffix}", case / f"converted{suffix}"
+        suffix, is_gguf = "" if config else ".safetensors", name.startswith("gguf")
+        source, output = case / f"source{suffix}", case / f"converted{'.gguf' if is_gguf else suffix}"
         if config:
             write_folder(source, tensors, config, shards=2)
+            if is_gguf:
+                save_tokenizer(source, vocab_size=_VOCABULARY)
         else:
             save_file(tensors, source, {"note": "é"})
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,7 @@
 """A decoder for the qconvert format, written from formats/SPEC.md alone.
 
 It shows that the specification is enough, so it must not import or copy from the package.
+The gguf package reads GGUF files, and decodes ggml's blocks.
 Whatever it refuses raises ValueError.
 """
 
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
 import xxhash
 
@@ -29,9 +31,12 @@ DTYPES = {
 }
 E4M3 = {"kind": "float", "exponent": 4, "mantissa": 3, "signed": True, "reserved": 1}
 
-RECORD_KEYS = {"dtype", "shape", "role", "shard", "source_checksum", "parts", "scheme", "fold", "tuned"}
+RECORD_KEYS = {"dtype", "shape", "role", "shard", "source_checksum", "parts", "scheme", "fold", "tuned", "placement"}
 KEPT_KEYS = RECORD_KEYS | {"kept"}
 QUANTIZED_KEYS = RECORD_KEYS | {"view", "rounding", "rank", "column_scale", "hadamard", "activations", "split"}
+PLACEMENT_KEYS = {"pieces", "width", "transposed", "values", "column_order", "dtype"}
+PIECE_KEYS = {"name", "shape", "sizes", "strides", "first", "start", "transposed"}
+GGUF_CONSTANTS = {"rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"}
 GRID_KEYS = {
     "int": {"kind", "bits", "signed"},
     "table": {"kind", "values"},
@@ -94,6 +99,29 @@ def read_safetensors(file: str | Path) -> tuple[dict[str, Tensor], dict[str, str
     return tensors, metadata
 
 
+def read_gguf(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return a GGUF file's tensors without the constants, and qconvert's keys, after checking the settings."""
+    reader, tensors, metadata, settings = gguf.GGUFReader(file), {}, {}, {}
+    for tensor in reader.tensors:
+        shape = tuple(int(size) for size in tensor.shape[::-1])
+        tensors[tensor.name] = Tensor(tensor.tensor_type.name, shape, tensor.data.tobytes())
+    for key, field in reader.fields.items():
+        if key.partition(".")[0] == "qconvert":
+            metadata[key] = field.contents()
+        elif not key.startswith("GGUF."):  # the reader adds these
+            before = int(field.types[-1] == gguf.GGUFValueType.STRING)  # a string follows its length
+            settings[key] = b"".join(part.tobytes() for i in field.data for part in field.parts[i - before : i + 1])
+    settings |= {name: tensors.pop(name).data for name in GGUF_CONSTANTS & tensors.keys()}
+    found = checksum(b"".join(name.encode() + b"\0" + data for name, data in sorted(settings.items())))
+    require(found == metadata["qconvert.settings_checksum"], "wrong checksum of the settings")
+    return tensors, metadata
+
+
+def read_weights(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and the metadata of a weights file of either kind."""
+    return read_gguf(file) if file.suffix == ".gguf" else read_safetensors(file)
+
+
 def check_keys(entry: Json, known: set[str]) -> None:
     """Refuse a key that the specification does not name."""
     require(entry.keys() <= known, f"unknown keys {sorted(entry.keys() - known)}")
@@ -101,12 +129,14 @@ def check_keys(entry: Json, known: set[str]) -> None:
 
 def check_scheme(scheme: Json) -> None:
     """Refuse unknown keys in a scheme, in its grid and in the scheme of its scales."""
-    check_keys(scheme, {"grid", "block", "scale", "zero"})
+    check_keys(scheme, {"grid", "block", "scale", "zero", "offset"})
     require(scheme["grid"]["kind"] in GRID_KEYS, "unknown kind of grid")
     check_keys(scheme["grid"], GRID_KEYS[scheme["grid"]["kind"]])
-    if isinstance(inner := scheme["scale"], dict):
-        require(not inner["zero"] and isinstance(inner["scale"], str), "quantized scales must have plain scales alone")
-        check_scheme(inner)
+    for inner in (scheme["scale"], scheme.get("offset")):
+        if isinstance(inner, dict):
+            plain = not inner["zero"] and isinstance(inner["scale"], str) and "offset" not in inner
+            require(plain, "quantized scales must have plain scales alone")
+            check_scheme(inner)
 
 
 def grid_values(grid: Json) -> np.ndarray:
@@ -268,6 +298,34 @@ def comfyui_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
     return grid_values(scheme["grid"])[high_first(take(parts, "weight", "U8", n, k // 2), n, k)] * scales[spread]
 
 
+def mlx_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
+    """Do step 1 for the mlx layout."""
+    (_, c, spread), values, storage = blocks(scheme, n, k), grid_values(scheme["grid"]), scheme["scale"]
+    b = (len(values) - 1).bit_length()
+    x = values[codes_in(take(parts, "weight", "U32", n, k * b // 32), b, k)]
+    if "offset" in scheme:
+        scales, offsets = take(parts, "scales", storage, n, c), take(parts, "biases", scheme["offset"], n, c)
+        return x * scales[spread] + offsets[spread]
+    codes = take(parts, "scales", "U8", n, c)
+    scales = np.ldexp(np.float32(1), codes.astype(np.int32) - 127) if storage == "E8M0" else grid_values(E4M3)[codes]
+    return x * scales[spread]
+
+
+def ggml_type(scheme: Json) -> str:
+    """Return the name of the ggml type that stores a scheme."""
+    grid, super_blocks = scheme["grid"], isinstance(scheme["scale"], dict)
+    if grid["kind"] != "int":
+        return "MXFP4" if grid["kind"] == "float" else "IQ4_XS" if super_blocks else "IQ4_NL"
+    return f"Q{grid['bits']}_{'K' if super_blocks else int('offset' in scheme)}"
+
+
+def gguf_matrix(parts: Parts, scheme: Json, n: int, k: int) -> np.ndarray:
+    """Do step 1 for the gguf layout."""
+    part, name = parts.pop("blocks"), ggml_type(scheme)
+    require((part.dtype, part.shape) == (name, (n, k)), f"part blocks should be {name} {[n, k]}")
+    return gguf.dequantize(np.frombuffer(part.data, np.uint8).reshape(n, -1), gguf.GGMLQuantizationType[name])
+
+
 LAYOUTS = {
     "native": native_matrix,
     "bnb": bnb_matrix,
@@ -276,6 +334,8 @@ LAYOUTS = {
     "awq-v2": awq_v2_matrix,
     "gptq": gptq_matrix,
     "comfyui": comfyui_matrix,
+    "mlx": mlx_matrix,
+    "gguf": gguf_matrix,
 }
 
 
@@ -296,10 +356,66 @@ def split_layers(record: Json, parts: Parts) -> Iterator[Parts]:
             yield {key.removeprefix(prefix): parts.pop(key) for key in list(parts) if key.startswith(prefix)}
 
 
+def pieces_of(record: Json) -> Iterator[tuple[str, Json]]:
+    """Yield each piece of a record's placement, after the prefix of its parts' keys."""
+    pieces = record["placement"]["pieces"]
+    for position, piece in enumerate(pieces):
+        yield f"{position}." if len(pieces) > 1 else "", piece
+
+
+def located_parts(record: Json, stored: dict[str, Tensor]) -> Iterator[tuple[str, int, Tensor]]:
+    """Yield each part's key, its offset in bytes in the stored tensor, and its own rows of that tensor."""
+    for key, part in record["parts"].items():
+        tensor = stored[part["name"]]
+        if "placement" not in record:
+            yield key, 0, tensor
+            continue
+        piece = dict(pieces_of(record))[key[: key.rfind(".") + 1]]
+        whole = tensor.shape == tuple(piece["shape"]) or record["scheme"] is not None
+        require(whole and tensor.shape[:-1] == tuple(piece["shape"][:-1]), f"{part['name']} has the wrong shape")
+        all_rows, rows = math.prod(piece["shape"]) // record["placement"]["width"], math.prod(piece["sizes"])
+        row_bytes = len(tensor.data) // all_rows
+        begin, shape = piece.get("start", 0) * row_bytes, (rows, math.prod(tensor.shape) // all_rows)
+        yield key, begin, Tensor(tensor.dtype, shape, tensor.data[begin : begin + rows * row_bytes])
+
+
+def unplace(record: Json, parts: Parts, description: Json) -> np.ndarray:
+    """Do step 1 for each piece, or read its values, and undo the placement."""
+    placement, shape = record["placement"], record["shape"]
+    check_keys(placement, PLACEMENT_KEYS)
+    width, numbers, matrices = placement["width"], [], []
+    for prefix, piece in pieces_of(record):
+        check_keys(piece, PIECE_KEYS)
+        own = {key.removeprefix(prefix): parts.pop(key) for key in list(parts) if key.startswith(prefix)}
+        sizes, n = piece["sizes"], math.prod(piece["sizes"])
+        if record["scheme"] is None:
+            x = take(own, "data", placement.get("dtype", record["dtype"]), n, width)
+        else:
+            x = LAYOUTS[description["layout"]](own, description["schemes"][record["scheme"]], n, width)
+        require(not own, f"unknown parts {sorted(own)}")
+        if piece.get("transposed", False):
+            x = x.reshape(*sizes[:-1], width, sizes[-1]).swapaxes(-1, -2).reshape(n, width)
+        matrices.append(x)
+        numbers.append(piece.get("first", 0) + piece.get("strides", [1]) @ np.indices(sizes).reshape(len(sizes), n))
+    rows = np.concatenate(numbers)
+    require(sorted(rows) == list(range(math.prod(shape) // width)), "the pieces must hold every row once")
+    x = np.concatenate(matrices)[np.argsort(rows)]
+    if "column_order" in placement:
+        x = x.reshape(len(x), *placement["column_order"][::-1], -1).swapaxes(1, 2)
+    x = {"same": lambda: x, "plus-one": lambda: x - 1, "negative-exp": lambda: np.log(-x)}[
+        placement.get("values", "same")
+    ]()
+    if placement.get("transposed", False):
+        return x.reshape(*shape[:-2], shape[-1], shape[-2]).swapaxes(-1, -2)
+    return x.reshape(shape)
+
+
 def dequantize(record: Json, parts: Parts, description: Json) -> np.ndarray:
     """Do steps 1 to 5."""
     shape, view = record["shape"], record["view"]
     require(view in ("rows-first", "columns-last", "transposed"), f"unknown view {view}")
+    if "placement" in record:
+        return unplace(record, parts, description)
     if view == "transposed":
         shape = [*shape[:-2], shape[-1], shape[-2]]
     cut = 1 if view == "rows-first" else -1
@@ -334,9 +450,13 @@ def unfold(x: np.ndarray, fold: Json, folds: dict[str, str], transposed: bool) -
 
 def decode_record(record: Json, stored: dict[str, Tensor], description: Json) -> np.ndarray:
     """Return one source tensor. The wanted dtype of step 7 is float32."""
-    parts = {key: stored[part["name"]] for key, part in record["parts"].items()}
-    kept = record["scheme"] is None
-    x = take(parts, "data", record["dtype"], *record["shape"]) if kept else dequantize(record, parts, description)
+    parts = {key: tensor for key, _, tensor in located_parts(record, stored)}
+    if not (kept := record["scheme"] is None):
+        x = dequantize(record, parts, description)
+    elif "placement" in record:
+        x = unplace(record, parts, description)
+    else:
+        x = take(parts, "data", record["dtype"], *record["shape"])
     require(not parts, f"unknown parts {sorted(parts)}")
     if "fold" in record:
         x = unfold(x, record["fold"], description["folds"], record.get("view") == "transposed")
@@ -349,7 +469,7 @@ def read_description(file: Path, stored: dict[str, Tensor], metadata: dict[str, 
     """Return a weights file's description, after the checks that need no other shard. Adds its adapter's parts."""
     require(metadata.get("qconvert.checksum") == metadata_checksum(metadata), "wrong metadata checksum")
     description = json.loads(metadata["qconvert"])
-    require(description["format_version"] in (1, 2), "unknown format version")
+    require(description["format_version"] in (1, 2, 3), "unknown format version")
     require(description["layout"] in LAYOUTS, "unknown layout")
     for scheme in description["schemes"].values():
         check_scheme(scheme)
@@ -360,9 +480,16 @@ def read_description(file: Path, stored: dict[str, Tensor], metadata: dict[str, 
         pairs, marks = read_safetensors(file.parent / description["adapter"])
         require(marks == {"format": "pt", "qconvert.adapter": description["id"]}, "wrong conversion id of the adapter")
         stored |= {part["name"]: pairs[part["name"]] for part in parts if part["name"] in pairs}
-    require(sorted(part["name"] for part in parts) == sorted(stored), "each tensor must be a part of one record")
-    for part in parts:
-        require(checksum(stored[part["name"]].data) == part["checksum"], f"wrong checksum of {part['name']}")
+    require({part["name"] for part in parts} == stored.keys(), "each tensor must be a part of one record")
+    ranges: dict[str, list[tuple[int, int]]] = {name: [] for name in stored}
+    for record in description["tensors"].values():
+        for key, begin, tensor in located_parts(record, stored):
+            part = record["parts"][key]
+            require(checksum(tensor.data) == part["checksum"], f"wrong checksum of {part['name']}")
+            ranges[part["name"]].append((begin, begin + len(tensor.data)))
+    for name, found in ranges.items():
+        begins, ends = zip(*sorted(found), strict=True)
+        require((0, *ends) == (*begins, len(stored[name].data)), "each row must be in a part of one record")
     return description
 
 
@@ -370,7 +497,7 @@ def decode_files(path: Path) -> dict[str, np.ndarray]:
     """Check that the weights files make one whole conversion, and decode them."""
     files, folder = {}, path.is_dir()
     for file in path.rglob("*.safetensors") if folder else [path]:
-        stored, metadata = read_safetensors(file)
+        stored, metadata = read_weights(file)
         if "qconvert" in metadata:  # Any other is a side file, or is missed below as a shard.
             files[file] = stored, read_description(file, stored, metadata)
     require(bool(files), f"{path} has no description")
