@@ -7,7 +7,7 @@ from qconvert.errors import QConvertError
 from qconvert.formatting import format_bytes
 from qconvert.models.roles import is_vocabulary_matrix, rule_for
 from qconvert.planning.recipe import KEEP, Recipe
-from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.presets import PRESETS, parse_scheme
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.targets.runtimes import Deployment
 
@@ -48,8 +48,10 @@ def kept_embeddings_note(
     ):
         return
     in_use = next(entry.qspec.scheme for entry in entries if entry.qspec)
-    for name in _SUGGESTED_SCHEMES:
-        scheme = parse_scheme(target.aliases.get(name, name))
+    candidates = {name: parse_scheme(target.aliases.get(name, name)) for name in _SUGGESTED_SCHEMES}
+    if in_use.name.partition(":")[0] in PRESETS:  # some layouts allow no other scheme than that of the other layers
+        candidates[in_use.name] = in_use
+    for name, scheme in candidates.items():
         if target.check_scheme(scheme) or target.uniform_properties(scheme) != target.uniform_properties(in_use):
             continue
         saved = 0

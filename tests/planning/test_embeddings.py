@@ -1,0 +1,117 @@
+"""`--embeddings`. tests/targets/test_vocabulary_limits.py has the limits of each runtime."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import qconvert
+from qconvert_cli.main import app
+from tests.support.checkpoints import llama_config, llama_tensors, relative_error, write_folder
+from tests.support.numpy_decoder import decode
+from tests.support.paths import ROOT
+
+EMBEDDING, HEAD = BOTH = "model.embed_tokens.weight", "lm_head.weight"
+WITH_TOKENIZER = ROOT / "formats/v3/gguf-llama/source"
+"""A Llama whose embedding is also its head."""
+
+
+def llama(vocab=128, tied=False):
+    config = llama_config(layers=1, hidden=128, inner=128, vocab=vocab) | {"tie_word_embeddings": tied}
+    tensors = {name: tensor for name, tensor in llama_tensors(config).items() if not (tied and name == HEAD)}
+    return write_folder(Path("source"), tensors, config), tensors
+
+
+def schemes(report):
+    return {tensor.name: tensor.scheme.split()[0] for tensor in report.quantized if tensor.name in BOTH}
+
+
+def suggestions(report):
+    return [note for note in report.notes if "would save" in note]
+
+
+@pytest.mark.parametrize(
+    ("options", "scheme", "expected", "version"),
+    [
+        ({}, "int4", BOTH, 1),
+        ({"runtime": "vllm"}, "int8-row", BOTH, 3),
+        ({"layout": "gptq"}, "int4-sym", [HEAD], 3),
+        ({"layout": "awq", "runtime": "vllm"}, "int4", [HEAD], 3),
+        ({"layout": "bnb"}, "nf4", [HEAD], 3),
+        ({"layout": "mlx"}, "int6", BOTH, 3),
+    ],
+)
+def test_each_layout_stores_them(options, scheme, expected, version):
+    source, tensors = llama()
+    report = qconvert.quantize(source, "out", embeddings=scheme, **options)
+    assert schemes(report).keys() == set(expected) and qconvert.verify("out", source).ok
+    assert json.loads(Path("out/qconvert.json").read_text())["format_version"] == version
+    loaded, decoded = qconvert.load_state_dict("out"), decode("out")
+    for name in expected:
+        assert 0 < relative_error(loaded[name], tensors[name]) < 0.13
+        assert decoded[name] == pytest.approx(loaded[name].float().numpy(), rel=2**-8)
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "gptq", "awq", "bnb"])
+def test_without_the_flag_they_are_kept_and_the_format_version_is_1(layout):
+    assert not schemes(qconvert.quantize(llama()[0], "out", layout=layout, method="rtn"))
+    assert json.loads(Path("out/qconvert.json").read_text())["format_version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "by_default", "scheme"),
+    [({"layout": "mlx", "group_size": 32}, "affine4:32", "affine8:32"), ({"layout": "gguf"}, "Q8_0", "Q4_0")],
+)
+def test_mlx_and_gguf_quantize_them_unless_told_to_keep_them(options, by_default, scheme):
+    for flag, expected in ((None, {EMBEDDING: by_default}), (scheme, {EMBEDDING: scheme}), ("keep", {})):
+        report = qconvert.quantize(WITH_TOKENIZER, embeddings=flag, dry_run=True, **options)
+        assert schemes(report) == expected and not suggestions(report)
+
+
+def test_set_and_skip_win_over_the_flag():
+    source, _ = llama()
+    report = qconvert.quantize(source, embeddings="int4", set="lm_head=int8", dry_run=True)
+    assert schemes(report) == {EMBEDDING: "int4", HEAD: "int8"}
+    assert schemes(qconvert.quantize(source, embeddings="int4", skip="lm_head", dry_run=True)) == {EMBEDDING: "int4"}
+
+
+def test_the_flag_is_written_to_a_recipe_and_read_from_it():
+    source = str(llama()[0])
+    arguments = ["quantize", source, "--embeddings", "int6", "--dry-run", "--write-recipe", "recipe.toml"]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    assert schemes(qconvert.quantize(source, recipe="recipe.toml", dry_run=True)) == dict.fromkeys(BOTH, "int6")
+
+
+@pytest.mark.parametrize(
+    ("options", "scheme"),
+    [({}, "int8-row"), ({"runtime": "vllm"}, "int8-row"), ({"layout": "gptq"}, "int4-sym"), ({"layout": "bnb"}, "nf4"),
+     ({"layout": "awq", "runtime": "vllm"}, "int4"), ({"layout": "gptq", "scheme": "int4-sym:32"}, "int4-sym:32")],
+)  # fmt: skip
+def test_the_suggestion_can_be_followed_and_saves_what_it_says(options, scheme):
+    source, _ = llama(vocab=4096)
+    before = qconvert.quantize(source, dry_run=True, **options)
+    [note] = suggestions(before)
+    number, unit = re.search(rf"--embeddings {scheme} would save ([\d.]+) ([kM])B", note).groups()
+    after = qconvert.quantize(source, embeddings=scheme, dry_run=True, **options)
+    saved = before.stored_bytes - after.stored_bytes
+    assert saved == pytest.approx(float(number) * {"k": 1e3, "M": 1e6}[unit], rel=0.05) and not suggestions(after)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [({"vocab": 16}, {}), ({}, {"embeddings": "keep"}), ({}, {"skip": BOTH}), ({"tied": True}, {"runtime": "vllm"})],
+    ids=["small", "kept on request", "skipped", "the runtime needs them kept"],
+)
+def test_no_suggestion(model, options):
+    assert not suggestions(qconvert.quantize(llama(**model)[0], dry_run=True, **options))
+
+
+def test_bad_values_are_refused(source_file):
+    with pytest.raises(qconvert.QConvertError, match="no scheme 'int44'"):
+        qconvert.quantize(source_file, embeddings="int44", dry_run=True)
+    with pytest.raises(qconvert.QConvertError, match="--embeddings takes the type of a tensor"):
+        qconvert.quantize(WITH_TOKENIZER, layout="gguf", embeddings="Q4_K_M", dry_run=True)
+    with pytest.raises(qconvert.QConvertError, match="found no token embedding"):
+        qconvert.quantize(ROOT / "formats/v1/schemes/source.safetensors", embeddings="int8", dry_run=True)
