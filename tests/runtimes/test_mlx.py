@@ -177,6 +177,13 @@ def test_reads_what_mlx_lm_converted(runtime, original, tmp_path, name, options)
 @pytest.mark.hub
 def test_smollm2_answers_and_stops(runtime, tmp_path):
     out = qconvert.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "out", runtime="mlx").path
-    answer, reason = runtime("mlx").call("chat", folder=out, question="Name the capital of France.", max_tokens=16)
+    turns = [
+        ("system", "Be brief."),
+        ("user", "Capital of Italy?"),
+        ("assistant", "Rome."),
+        ("user", "Capital of France?"),
+    ]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    answer, reason = runtime("mlx").call("chat", folder=out, messages=messages, max_tokens=10)
     assert ("Paris" in answer, reason) == (True, "stop"), answer
     assert (out / "model.safetensors").stat().st_size <= 1.01 * 75_789_919  # the size of mlx-lm's file

@@ -35,9 +35,8 @@ def start():
         with mock.patch.object(utils, "load_tokenizer"), mock.patch.object(utils, "create_model_card"):
             convert_model(source, output, quantize=True, **options)
 
-    def chat(folder, question, max_tokens):
+    def chat(folder, messages, max_tokens):
         model, tokenizer = mlx_lm.load(folder)
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         steps = list(mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens=max_tokens))
         return "".join(step.text for step in steps), steps[-1].finish_reason
