@@ -104,6 +104,8 @@ def run_on_gpu(scratch: Path) -> None:
     verify_runs = sorted(measure(*QCONVERT, "verify", bench.output, large, **cached) for _ in range(3))
     verify = results["qconvert verify"] = verify_runs[1]
     three_layers = results["qconvert, 3 of 32 layers"] = bench.ours(small, runs=1, **cached)
+    bench.ours(small, "-s", "Q4_K_M", **cached)  # compiles the kernels
+    gguf = results["qconvert -s Q4_K_M"] = bench.ours(large, "-s", "Q4_K_M", runs=3, **cached)
     peers = {title: bench.peer(name, large, **compiled) for name, title in PEERS.items()}
     print_table(
         "End-to-end conversion: Llama-3.1-8B's shapes, 16.06 GB, default options",
@@ -113,12 +115,14 @@ def run_on_gpu(scratch: Path) -> None:
 
     speed = min(peers.values()).seconds / ours.seconds
     growth = max(ours.ram / three_layers.ram, ours.gpu / three_layers.gpu)
+    gguf_ratio = gguf.seconds / ours.seconds
     targets = [
         ("Speedup over the faster peer", f"{speed:.2f}x", "2.5x", verdict(speed >= 2.5)),
         ("Peak RSS", f"{ours.ram:.2f} GB", "2.5 GB", verdict(ours.ram <= 2.5)),
         ("Peak GPU", f"{ours.gpu:.2f} GB", "3 GB", verdict(ours.gpu <= 3)),
         ("Verify time / conversion time", f"{verify.seconds / ours.seconds:.2f}x", "1x", verdict(verify <= ours)),
         ("Peak memory, 32 layers / 3 layers", f"{growth:.2f}x", "1.2x", verdict(growth <= 1.2)),
+        ("GGUF time / default time", f"{gguf_ratio:.2f}x", "2x", verdict(gguf_ratio <= 2)),
     ]
     print_table("Targets", ("", "Measured", "Target", ""), targets)
 

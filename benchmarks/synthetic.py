@@ -2,12 +2,18 @@
 
 import json
 import sys
+from itertools import islice, product
 from pathlib import Path
+from string import ascii_lowercase
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+from qconvert.models.gguf.tokenizer_splits import PRE_TOKENIZERS
 
 HIDDEN, INTERMEDIATE, KV, VOCAB = 4096, 14336, 1024, 128256
+SPECIAL_TOKENS, MERGES = 256, 280_147
 SHARD_BYTES = 5_000_000_000
 BLOCK = {
     "input_layernorm": (HIDDEN,),
@@ -20,6 +26,21 @@ BLOCK = {
     "mlp.up_proj": (INTERMEDIATE, HIDDEN),
     "mlp.down_proj": (HIDDEN, INTERMEDIATE),
 }
+
+
+def write_tokenizer(folder: Path) -> None:
+    """GGUF stores the tokenizer. This one has as many tokens and merges as Llama 3's, all made of lowercase letters."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    spellings = ("".join(letters) for length in (2, 3, 4) for letters in product(ascii_lowercase, repeat=length))
+    words = list(islice(spellings, VOCAB - SPECIAL_TOKENS - len(alphabet)))
+    merges = [(word[:-cut], word[-cut:]) for cut in (1, 2, 3) for word in words if len(word) > cut][:MERGES]
+    vocab = {text: index for index, text in enumerate(alphabet + words)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
+    (pattern,) = next(known.patterns for known in PRE_TOKENIZERS if known.name == "llama-bpe")
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.add_special_tokens([f"<|special_{index}|>" for index in range(SPECIAL_TOKENS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def write(folder: Path, layers: int) -> None:
@@ -54,9 +75,11 @@ def write(folder: Path, layers: int) -> None:
         "num_key_value_heads": 8,
         "num_hidden_layers": layers,
         "vocab_size": VOCAB,
+        "eos_token_id": VOCAB - 1,
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder)
 
 
 if __name__ == "__main__":

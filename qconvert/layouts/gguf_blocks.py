@@ -73,6 +73,16 @@ def _negated(halves: Tensor) -> Tensor:
     return (halves.view(torch.int16) ^ -0x8000).view(torch.float16)
 
 
+def _moved(values: Tensor, bits: int, start: int, to: int) -> Tensor:
+    """Only `bits` bits of each byte, moved from position `start` to position `to`. Whole bytes are not copied."""
+    if bits == 8:
+        return values
+    mask = (2**bits - 1) << to
+    if start == to:
+        return values & mask
+    return (values >> start - to if start > to else values << to - start).bitwise_and_(mask)
+
+
 def pack_blocks(weight: QuantizedWeight, kernels: Kernels) -> Tensor:
     """A weight in one of GGUF's types as uint8 [rows, bytes in a row]. Its columns may only be reordered."""
     assert not weight.transform.tensors() and not weight.transform.hadamard and weight.up is None
@@ -93,9 +103,10 @@ def pack_blocks(weight: QuantizedWeight, kernels: Kernels) -> Tensor:
 
     sections = []
     for section in _LAYOUTS[gguf_type(weight.scheme)]:
-        packed, position = torch.zeros_like(section[0].select(parts), memory_format=torch.contiguous_format), 0
-        for field in section:
-            packed |= (field.select(parts) >> field.low).bitwise_and_(2**field.bits - 1).bitwise_left_shift_(position)
+        first, *others = section
+        packed, position = _moved(first.select(parts), first.bits, first.low, 0), first.bits
+        for field in others:
+            packed |= _moved(field.select(parts), field.bits, field.low, position)
             position += field.bits
         sections.append(packed.flatten(1))
     return torch.cat(sections, dim=1).view(rows, -1)
@@ -114,8 +125,7 @@ def unpack_blocks(data: Tensor, scheme: Scheme, shape: Shape2, kernels: Kernels)
         _, runs, run = section[0].select(parts).shape
         packed, position = data[:, start : start + runs * run].view(-1, runs, run), 0
         for field in section:
-            bits = (packed >> position).bitwise_and_(2**field.bits - 1).bitwise_left_shift_(field.low)
-            field.select(parts).bitwise_or_(bits)
+            field.select(parts).bitwise_or_(_moved(packed, field.bits, position, field.low))
             position += field.bits
         start += runs * run
 
