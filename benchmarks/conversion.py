@@ -21,6 +21,7 @@ from qconvert.checkpoint.source import locate
 QCONVERT = ("-m", "qconvert_cli")
 PEERS = {"bitsandbytes": "transformers + bitsandbytes NF4", "llmcompressor": "llm-compressor model_free_ptq W4A16"}
 HEADINGS = ("Run", "Wall, s", "Peak RSS, GB", "Peak GPU, GB")
+CPU_HEADINGS = ("Run", "Wall, s", "CPU time, s", "Peak RSS, GB", "Speed, by wall time", "Speed, by CPU time")
 
 
 @dataclass(frozen=True, order=True)
@@ -28,6 +29,7 @@ class Usage:
     seconds: float
     ram: float
     gpu: float
+    cpu_seconds: float
 
     def row(self, name: str) -> tuple[str, ...]:
         return name, f"{self.seconds:.1f}", f"{self.ram:.2f}", f"{self.gpu:.2f}"
@@ -50,8 +52,12 @@ def _gpu_memory() -> Iterator[list[float]]:
 
 
 def measure(*arguments: object, **environment: str) -> Usage:
+    return measure_program(sys.executable, *arguments, **environment)
+
+
+def measure_program(*arguments: object, **environment: str) -> Usage:
     os.sync()  # so that this run does not wait for an earlier run's writes
-    command = [sys.executable, *map(str, arguments)]
+    command = list(map(str, arguments))
     with tempfile.TemporaryFile("w+") as log, _gpu_memory() as samples:
         started = time.perf_counter()
         child = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
@@ -61,7 +67,7 @@ def measure(*arguments: object, **environment: str) -> Usage:
         if child.returncode:
             log.seek(0)
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
-    return Usage(seconds, resources.ru_maxrss * 1024 / 1e9, max(samples))
+    return Usage(seconds, resources.ru_maxrss * 1024 / 1e9, max(samples), resources.ru_utime + resources.ru_stime)
 
 
 class _Bench:
@@ -134,12 +140,19 @@ def run_on_gpu(scratch: Path) -> None:
         print_table("Without cached bytecode, as installed on this machine", HEADINGS, rows)
 
 
+def cpu_row(name: str, usage: Usage, peer: Usage) -> tuple[str, ...]:
+    speeds = peer.seconds / usage.seconds, peer.cpu_seconds / usage.cpu_seconds
+    return name, f"{usage.seconds:.1f}", f"{usage.cpu_seconds:.1f}", f"{usage.ram:.2f}", *(f"{s:.2f}x" for s in speeds)
+
+
 def run_on_cpu(scratch: Path, model: str) -> None:
-    bench, source = _Bench(scratch, "cpu"), locate(model)
+    bench, source, cache = _Bench(scratch, "cpu"), locate(model), {"NUMBA_CACHE_DIR": str(scratch / "numba")}
     peer = sorted(bench.peer("bitsandbytes", source) for _ in range(3))[1]
-    rtn, default = bench.ours(source, "--method", "rtn", runs=3), bench.ours(source, runs=3)
-    rows = [(*peer.row(PEERS["bitsandbytes"])[:3], "", "", "")]
-    for name, usage, target in (("qconvert --method rtn", rtn, 1), ("qconvert", default, 3)):
-        ratio = usage.seconds / peer.seconds
-        rows.append((*usage.row(name)[:3], f"{ratio:.2f}x", f"{target}x", verdict(ratio <= target)))
-    print_table(f"On {os.cpu_count()} CPU cores: {model}", (*HEADINGS[:3], "Time / peer's time", "Target", ""), rows)
+    results = {
+        PEERS["bitsandbytes"]: peer,
+        "qconvert, first run": bench.ours(source, runs=1, **cache),
+        "qconvert": bench.ours(source, runs=3, **cache),
+        "qconvert --method rtn": bench.ours(source, "--method", "rtn", runs=3, **cache),
+    }
+    rows = (cpu_row(name, usage, peer) for name, usage in results.items())
+    print_table(f"On {os.cpu_count()} CPU cores: {model}", CPU_HEADINGS, rows)

@@ -57,7 +57,7 @@ def microseconds(implementations: Mapping[str, Sequence[Layer]], x: Tensor) -> d
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def _ours(scheme: str, matrix: Tensor, **options: Any) -> Layer:
+def quantized_layer(scheme: str, matrix: Tensor, **options: Any) -> Layer:
     qspec, kernels = (
         QuantSpec(parse_scheme(scheme), (len(matrix), matrix.shape[1]), **options),
         kernels_for(matrix.device),
@@ -102,15 +102,15 @@ IMPLEMENTATIONS: dict[str, Callable[[Tensor], Layer]] = {
     "bitsandbytes NF4": _bitsandbytes,
     "tinygemm int4": _tinygemm,
     "GemLite int4": _gemlite,
-    "int4:128": partial(_ours, f"int4:{GROUP}"),
-    "nf4": partial(_ours, "nf4"),
-    "nf4, column scales": partial(_ours, "nf4", column_scale=True),
-    "nf4, column scales, Hadamard": partial(_ours, "nf4", column_scale=True, hadamard=64),
-    "nf4, column scales, rank 32": partial(_ours, "nf4", column_scale=True, rank=32),
-    "nf4, fp8 activations": partial(_ours, "nf4", activations="fp8"),
-    "int8-row": partial(_ours, "int8-row"),
-    "int8-row, int8 activations": partial(_ours, "int8-row", activations="int8"),
-    "fp8, fp8 activations": partial(_ours, "fp8", activations="fp8"),
+    "int4:128": partial(quantized_layer, f"int4:{GROUP}"),
+    "nf4": partial(quantized_layer, "nf4"),
+    "nf4, column scales": partial(quantized_layer, "nf4", column_scale=True),
+    "nf4, column scales, Hadamard": partial(quantized_layer, "nf4", column_scale=True, hadamard=64),
+    "nf4, column scales, rank 32": partial(quantized_layer, "nf4", column_scale=True, rank=32),
+    "nf4, fp8 activations": partial(quantized_layer, "nf4", activations="fp8"),
+    "int8-row": partial(quantized_layer, "int8-row"),
+    "int8-row, int8 activations": partial(quantized_layer, "int8-row", activations="int8"),
+    "fp8, fp8 activations": partial(quantized_layer, "fp8", activations="fp8"),
 }
 FOUR_BIT_PEERS = ["bitsandbytes NF4", "tinygemm int4", "GemLite int4"]
 SPEED_TARGETS = [
