@@ -4,8 +4,9 @@ import json
 import re
 import struct
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 import xxhash
@@ -54,20 +55,36 @@ def stream(
     tensor: TensorLocation, sink: Sink | None = None, buffer: Callable[[int], memoryview] = _scratch_buffer
 ) -> str:
     """Read a tensor in chunks, each into `buffer(offset)`, pass them to `sink`, and return the checksum."""
-    digest, position, size = new_checksum(), 0, tensor.nbytes
-    with tensor.file.open("rb") as file:
-        file.seek(tensor.offset)
-        while position < size:
-            chunk = buffer(position)[: size - position]
-            if file.readinto(chunk) < len(chunk):
-                raise QConvertError(f"{tensor.file} got shorter while {tensor.name} was being read.")
-            digest.update(chunk)
-            if sink:
-                sink(position, chunk)
-            position += len(chunk)
-    if isinstance(tensor, ChecksummedLocation) and tensor.checksum != digest.hexdigest():
-        raise IntegrityError(f"{tensor.name} in {tensor.file} fails its checksum: the file is damaged.")
-    return digest.hexdigest()
+    return stream_all([tensor], sink, buffer)[0]
+
+
+def stream_all(
+    tensors: Sequence[TensorLocation], sink: Sink | None = None, buffer: Callable[[int], memoryview] = _scratch_buffer
+) -> list[str]:
+    """`stream` for the bytes of several tensors, one after the other. Returns each one's checksum."""
+    total, position, checksums = sum(tensor.nbytes for tensor in tensors), 0, []
+    chunk = unfilled = memoryview(b"")
+    for path, in_file in groupby(tensors, lambda tensor: tensor.file):
+        with path.open("rb") as file:
+            for tensor in in_file:
+                digest, unread = new_checksum(), tensor.nbytes
+                file.seek(tensor.offset)
+                while unread:
+                    if not unfilled:
+                        chunk = unfilled = buffer(position)[: total - position]
+                    piece, unfilled = unfilled[:unread], unfilled[unread:]
+                    if file.readinto(piece) < len(piece):
+                        raise QConvertError(f"{path} got shorter while {tensor.name} was being read.")
+                    digest.update(piece)
+                    unread -= len(piece)
+                    if not unfilled:
+                        if sink:
+                            sink(position, chunk)
+                        position += len(chunk)
+                checksums.append(digest.hexdigest())
+                if isinstance(tensor, ChecksummedLocation) and tensor.checksum != checksums[-1]:
+                    raise IntegrityError(f"{tensor.name} in {path} fails its checksum: the file is damaged.")
+    return checksums
 
 
 def read_floats(tensor: TensorLocation) -> list[float]:

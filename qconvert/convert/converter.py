@@ -1,9 +1,9 @@
-"""Converting one tensor: read it, quantize it, check its error and write it."""
+"""Converting a tensor, or a stack of small ones: read it, quantize it, check its error and write it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,24 +11,25 @@ from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry
 from qconvert.checkpoint.staging import StagedFiles
 from qconvert.containers.files import checksum, stream
 from qconvert.convert.chunked import ChunkJoiner, quantize_chunks
-from qconvert.convert.matrices import Chunks, finite_matrix, retry_on_oom
-from qconvert.convert.shared_scales import shared_scale
+from qconvert.convert.matrices import Chunks, finite_matrix, finite_stack, run_jobs
+from qconvert.convert.shared_scales import shared_scales
 from qconvert.errors import QConvertError
 from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
 from qconvert.layouts.placement import kept_parts
 from qconvert.layouts.quantized_tensor import QuantizedTensor
+from qconvert.layouts.stacks import split_parts
 from qconvert.methods.options import MethodOptions
-from qconvert.methods.quantize_matrix import quantize_matrix
+from qconvert.methods.quantize_matrix import data_free_transform, quantize_matrix
 from qconvert.methods.repack import repack
 from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.repacking import REPACK
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets import Target
-from qconvert.weights.measure import Measurement, RowStats, error_between, row_stats, summarize_rows
+from qconvert.weights.measure import Measurement, RowStats, error_between, row_stats, summarize_rows, summarize_stack
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight
-from qconvert.weights.transform import reorder_columns
+from qconvert.weights.transform import by_matrix, reorder_columns
 from qconvert.weights.views import FoldScales
 
 _SCALE_ROUNDING = 2.0**-8
@@ -55,74 +56,103 @@ class TensorConverter:
     outer_scales: dict[str, float]
     staging: StagedFiles
 
-    def fix_shared_scale(self, scale_set: Sequence[TensorJob]) -> None:
-        """Compute the scale that these tensors share, unless it is known. Call it before converting any of them."""
-        if scale_set and scale_set[0].entry.name not in self.outer_scales:
-            scale = shared_scale(scale_set, self.vectors, self.device)
-            self.outer_scales.update({job.entry.name: scale for job in scale_set})
+    def fix_shared_scale(self, *scale_sets: Sequence[TensorJob]) -> None:
+        """Compute the scale that each set's tensors share, unless it is known. Call it before converting any."""
+        unknown = [jobs for jobs in scale_sets if jobs and jobs[0].entry.name not in self.outer_scales]
+        self.outer_scales.update(shared_scales(unknown, self.vectors, self.device))
 
-    def convert(self, job: TensorJob) -> TensorResult:
-        return retry_on_oom(job, self.device, partial(self._whole, job), self._chunked)
+    def convert(self, jobs: Sequence[TensorJob]) -> list[TensorResult]:
+        return run_jobs(jobs, self.device, self._whole, self._chunked)
 
-    def _whole(self, job: TensorJob) -> TensorResult:
-        return self.write(job, *(self._repacked(job) if job.choice.method == REPACK else self._converted(job)))
+    def _whole(self, jobs: Sequence[TensorJob]) -> list[TensorResult]:
+        job = jobs[0]
+        if job.choice.method == REPACK:
+            return [self.write(job, *self._repacked(job))]
+        if job.entry.qspec is None:
+            return [self.write(job, *self._kept(job), None)]
+        return self._write_stack(jobs, *self._quantized(jobs))
 
-    def fold(self, job: TensorJob) -> FoldScales | None:
-        return FoldScales.of(job.entry.fold, self.vectors, self.device.torch) if job.entry.fold else None
+    def fold(self, *jobs: TensorJob) -> FoldScales | None:
+        """For one job, or a stack of them."""
+        return FoldScales.of_stack([job.entry for job in jobs], self.vectors, self.device.torch)
 
-    def method_options(self, job: TensorJob) -> MethodOptions:
-        scale = self.outer_scales.get(job.entry.name)
-        if not self.target.stores_global_scale and isinstance(job.qspec.scheme.scale, Scheme):
-            scale = 1.0
+    def method_options(self, *jobs: TensorJob) -> MethodOptions:
+        """For one job, or a stack of them."""
+        scales = [[self.outer_scales[job.entry.name]] for job in jobs if job.entry.name in self.outer_scales]
+        if not self.target.stores_global_scale and isinstance(jobs[0].qspec.scheme.scale, Scheme):
+            scales = [[1.0]] * len(jobs)
         return MethodOptions(
-            seed=job.seed if job.entry.rounding == "stochastic" else None,
-            outer=None if scale is None else torch.full((1, 1), scale, dtype=torch.float32, device=self.device.torch),
+            seed=jobs[0].seed if jobs[0].entry.rounding == "stochastic" else None,
+            outer=torch.tensor(scales, dtype=torch.float32, device=self.device.torch) if scales else None,
             optional_low_rank=not self.target.stores_transforms,
-            importance=self._importance(job),
+            importance=self._importance(jobs),
         )
 
-    def _importance(self, job: TensorJob) -> Tensor | None:
+    def _importance(self, jobs: Sequence[TensorJob]) -> Tensor | None:
         """For the matrix that the method gets, whose columns are scaled and reordered."""
-        if job.importance is None:
+        if not (given := [job.importance for job in jobs if job.importance is not None]):
             return None
-        squares, fold = torch.from_numpy(job.importance.copy()).to(self.device.torch), self.fold(job)
+        squares, fold = torch.from_numpy(np.concatenate(given)).to(self.device.torch), self.fold(*jobs)
         if fold and fold.columns is not None:
-            squares = squares * fold.columns.square()
-        return reorder_columns(squares, job.qspec.column_order)
+            Tensor.mul_(*by_matrix(squares, fold.columns.square()))
+        return reorder_columns(squares, jobs[0].qspec.column_order)
 
     def write(
         self, job: TensorJob, parts: dict[str, Tensor], source_checksum: str, error: ErrorMetrics | None
     ) -> TensorResult:
-        constants = self.target.codec_for(job.entry).constants(job.entry, job.entry.qspec) if job.entry.qspec else {}
+        return self._write_stack([job], parts, [source_checksum], [error])[0]
+
+    def _write_stack(
+        self, jobs: Sequence[TensorJob], parts: dict[str, Tensor], source_checksums: Sequence[str],
+        errors: Sequence[ErrorMetrics | None],
+    ) -> list[TensorResult]:  # fmt: skip
+        """With several jobs, each part has a leading axis for them. Their outputs are in the same file."""
+        entry, leading = jobs[0].entry, (len(jobs),) if jobs[1:] else ()
+        constants = self.target.codec_for(entry).constants(entry, entry.qspec) if entry.qspec else {}
         checksums = {}
-        for key, target in job.outputs.items():
-            with self.staging.writing(target.file, target.offset) as sink:
+        for key, target in jobs[0].outputs.items():
+            offsets = [job.outputs[key].offset for job in jobs]
+            with self.staging.writing(target.file) as sink:
                 if key in constants:
-                    sink(0, memoryview(constants[key].data))
-                    checksums[key] = checksum(constants[key].data)
+                    for offset in offsets:
+                        sink(offset, memoryview(constants[key].data))
+                    checksums[key] = [checksum(constants[key].data)] * len(jobs)
                     continue
                 part, dtype = parts.pop(key), TORCH_DTYPES[target.dtype]
-                assert (part.dtype, part.shape, part.is_contiguous()) == (dtype, target.shape, True)
-                checksums[key] = self.device.store(part, sink)
-        return job.finished(source_checksum, checksums, error)
+                assert (part.dtype, part.shape, part.is_contiguous()) == (dtype, leading + target.shape, True)
+                checksums[key] = self.device.store_stack(part, sink, offsets)
+        return [
+            job.finished(source_checksums[i], {key: found[i] for key, found in checksums.items()}, errors[i])
+            for i, job in enumerate(jobs)
+        ]
 
-    def _converted(self, job: TensorJob) -> tuple[dict[str, Tensor], str, ErrorMetrics | None]:
+    def _kept(self, job: TensorJob) -> tuple[dict[str, Tensor], str]:
         entry, (tensor, source_checksum) = job.entry, self.device.load(job.source)
-        with self.device.computing(entry.name) as kernels:
+        with self.device.computing(entry.name):
             fold = self.fold(job)
-            if entry.qspec is None:
-                parts = kept_parts(entry, fold.apply(tensor) if fold else tensor)
-                if sum(map(_count_finite, parts.values())) < _count_finite(tensor):
-                    raise _overflow(entry)
-                return parts, source_checksum, None
+            parts = kept_parts(entry, fold.apply(tensor) if fold else tensor)
+            if sum(map(_count_finite, parts.values())) < _count_finite(tensor):
+                raise _overflow(entry)
+            return parts, source_checksum
 
-            source = finite_matrix(tensor, job.source, entry.view)
+    def _quantized(self, jobs: Sequence[TensorJob]) -> tuple[dict[str, Tensor], list[str], list[ErrorMetrics]]:
+        """Quantize a stack of matrices as one. An error names the first of them, so `run_jobs` then tries each."""
+        job, count = jobs[0], len(jobs)
+        tensors, source_checksums = self.device.load_stack([each.source for each in jobs])
+        with self.device.computing(job.entry.name) as kernels:
+            source, fold, qspec = finite_stack(tensors, job), self.fold(*jobs), job.qspec.stacked(count)
             folded = fold.apply(source) if fold else source
-            weight = quantize_matrix(folded, entry.qspec, job.choice.method, kernels, self.method_options(job))
+            transform = data_free_transform([folded], qspec, kernels, count)
+            weight = quantize_matrix(folded, qspec, job.choice.method, kernels, self.method_options(*jobs), transform)
             del folded
-            found = summarize_rows([row_stats(source, weight, fold, kernels)], weight.scheme, entry.rounding)
-            self.require_correct(found, [source], job)
-            return self.parts(weight, entry, kernels), source_checksum, found.error
+            stats = row_stats(source, weight, fold, kernels)
+            measurements = summarize_stack(stats, count, job.qspec.scheme, job.entry.rounding)
+            for measured in measurements:
+                self.require_correct(measured, [source], job)
+            parts = self.parts(weight, job.entry, kernels)
+            if count > 1:
+                parts = split_parts(parts, self.target.codec, job.qspec, count)
+        return parts, source_checksums, [measured.error for measured in measurements]
 
     def _chunked(self, chunks: Chunks, kernels: Kernels) -> TensorResult:
         job = chunks.job

@@ -1,9 +1,10 @@
-"""Reading a job's matrix, whole if it fits in memory and otherwise in chunks of rows."""
+"""Reading jobs' matrices: small ones in stacks, and those that do not fit in memory in chunks of rows."""
 
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -16,8 +17,9 @@ from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
 from qconvert.planning.jobs import TensorJob
+from qconvert.planning.stacks import stacked
 from qconvert.weights.quantized import TORCH_DTYPES
-from qconvert.weights.views import to_matrix
+from qconvert.weights.views import joined, to_matrix
 
 Result = TypeVar("Result")
 
@@ -30,6 +32,11 @@ def finite_matrix(tensor: Tensor, source: TensorLocation, view: str) -> Tensor:
     if tensor.dtype == torch.float64:
         _require_no_underflow(_absmax(tensor), source)
     return matrix
+
+
+def finite_stack(tensors: Tensor, job: TensorJob) -> Tensor:
+    """`finite_matrix` for tensors [tensors, *shape] like that of `job`. Their matrices are stacked along the rows."""
+    return finite_matrix(joined(tensors, job.entry.view), job.source, job.entry.view)
 
 
 def _absmax(tensor: Tensor) -> float:
@@ -111,7 +118,34 @@ def with_row_slices(chunks: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
         yield slice(stop, stop := stop + len(chunk)), chunk
 
 
-def retry_on_oom(
+def run_jobs(
+    jobs: Sequence[TensorJob], device: Device, whole: Callable[[Sequence[TensorJob]], Sequence[Result]],
+    chunked: Callable[[Chunks, Kernels], Result],
+) -> list[Result]:  # fmt: skip
+    """Each job's result. `whole` gets a stack of one or more jobs.
+
+    If a stack fails, its jobs run one by one, so that the error is that of one tensor, or so that they fit in memory.
+    """
+
+    def alone(job: TensorJob) -> Result:
+        return whole([job])[0]
+
+    def run(stack: Sequence[TensorJob]) -> Sequence[Result]:
+        if stack[1:]:
+            try:
+                with device.reserved(exclusive=False):
+                    return whole(stack)
+            except QConvertError as error:
+                _clear_frames(error)
+        return [_retry_on_oom(job, device, partial(alone, job), chunked) for job in stack]
+
+    results: dict[str, Result] = {}
+    for stack in stacked(jobs, lambda job: job.stacking, device.stack_weights):
+        results.update(zip((job.entry.name for job in stack), run(stack), strict=True))
+    return [results[job.entry.name] for job in jobs]
+
+
+def _retry_on_oom(
     job: TensorJob, device: Device, whole: Callable[[], Result], chunked: Callable[[Chunks, Kernels], Result]
 ) -> Result:
     """Run a job as planned. If memory runs out, retry it alone on the device, then in smaller and smaller chunks."""
@@ -140,12 +174,23 @@ def _clear_frames(error: BaseException | None) -> None:
         error = error.__context__
 
 
+def scan_matrices(
+    jobs: Sequence[TensorJob], device: Device,
+    work: Callable[[Sequence[TensorJob], Iterable[Tensor], Kernels], Sequence[Result]],
+) -> list[Result]:  # fmt: skip
+    """Call `work`, with the device locked, on some jobs and their rows, for a result for each of them.
+
+    The rows can be iterated repeatedly. They are either the chunks of one matrix, or one stack of matrices.
+    """
+
+    def whole(stack: Sequence[TensorJob]) -> Sequence[Result]:
+        tensors, _ = device.load_stack([job.source for job in stack])
+        with device.computing(stack[0].entry.name) as kernels:
+            return work(stack, [finite_stack(tensors, stack[0])], kernels)
+
+    return run_jobs(jobs, device, whole, lambda chunks, kernels: work([chunks.job], chunks, kernels)[0])
+
+
 def scan_matrix(job: TensorJob, device: Device, work: Callable[[Iterable[Tensor], Kernels], Result]) -> Result:
-    """Call `work`, with the device locked, on the job's matrix as chunks that can be iterated repeatedly."""
-
-    def whole() -> Result:
-        tensor, _ = device.load(job.source)
-        with device.computing(job.entry.name) as kernels:
-            return work([finite_matrix(tensor, job.source, job.entry.view)], kernels)
-
-    return retry_on_oom(job, device, whole, work)
+    """`scan_matrices` for one job."""
+    return scan_matrices([job], device, lambda _, chunks, kernels: [work(chunks, kernels)])[0]

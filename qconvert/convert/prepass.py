@@ -4,18 +4,21 @@ Several tensors share each scale vector. A separate pass costs a second read, bu
 tensor in memory, however many experts consume a norm's output.
 """
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 
 from qconvert.containers.safetensors import TensorLocation
-from qconvert.convert.matrices import scan_matrix
+from qconvert.convert.matrices import scan_matrices
 from qconvert.execution.context import Stage
 from qconvert.execution.device import Device
 from qconvert.execution.executor import TaskBatch
+from qconvert.kernels.quantize import Kernels
 from qconvert.methods.awq import blend
 from qconvert.methods.balance import chunked_column_scales, group_vectors, pooled
 from qconvert.models.smoothing import SmoothingGroup
-from qconvert.planning.jobs import TensorJob
+from qconvert.planning.jobs import JobGroup, TensorJob, group_jobs
 from qconvert.planning.plan import Plan
 from qconvert.weights.views import FoldScales
 
@@ -23,9 +26,9 @@ from qconvert.weights.views import FoldScales
 def fold_vectors(plan: Plan, stage: Stage) -> dict[str, bytes]:
     """The row and column vectors of every smoothing group, as float32 bytes by name."""
     jobs, groups = {job.entry.name: job for job in plan.jobs}, plan.smoothing.groups
-    names = [name for group in groups for name in group.consumers]
-    tasks: TaskBatch[TensorJob, Tensor] = TaskBatch([jobs[name] for name in names], lambda job: job.source.nbytes)
-    found = dict(zip(names, stage.compute(_column_scales, tasks)(), strict=True))
+    consumers = group_jobs((jobs[name] for group in groups for name in group.consumers), {})
+    tasks: TaskBatch[JobGroup, dict[str, Tensor]] = TaskBatch(consumers, lambda group: group.nbytes)
+    found = {name: scales for each in stage.compute(_column_scales, tasks)() for name, scales in each.items()}
 
     def pooled_scales(group: SmoothingGroup) -> tuple[SmoothingGroup, Tensor, TensorLocation]:
         # Each consumer's scales as [repeats, length]. Query heads that share a value head must share one vector.
@@ -35,12 +38,22 @@ def fold_vectors(plan: Plan, stage: Stage) -> dict[str, bytes]:
         sizes = [jobs[name].source.size for name in group.consumers for _ in range(group.repeats)]
         return group, pooled(torch.cat(per_consumer), sizes), plan.source.tensors[group.producer.name]
 
-    per_group = stage.compute(_vectors, TaskBatch(list(map(pooled_scales, groups)), lambda _: 0))()
-    return {name: vector for vectors in per_group for name, vector in vectors.items()}
+    def vectors(device: Device, folds: Sequence[tuple[SmoothingGroup, Tensor, TensorLocation]]) -> dict[str, bytes]:
+        return {name: vector for fold in folds for name, vector in _vectors(device, fold).items()}
+
+    # One task, because these are many small calls into torch, which several threads would only slow down.
+    return stage.compute(vectors, TaskBatch([list(map(pooled_scales, groups))], lambda _: 0))()[0] if groups else {}
 
 
-def _column_scales(device: Device, job: TensorJob) -> Tensor:
-    balance = scan_matrix(job, device, lambda chunks, kernels: chunked_column_scales(chunks, kernels).cpu())
+def _column_scales(device: Device, group: JobGroup) -> dict[str, Tensor]:
+    def balance(stack: Sequence[TensorJob], chunks: Iterable[Tensor], kernels: Kernels) -> Sequence[Tensor]:
+        return chunked_column_scales(chunks, kernels, len(stack)).view(len(stack), -1).cpu().unbind()
+
+    found = zip(group.jobs, scan_matrices(group.jobs, device, balance), strict=True)
+    return {job.entry.name: _with_importance(scales, job) for job, scales in found}
+
+
+def _with_importance(balance: Tensor, job: TensorJob) -> Tensor:
     return balance if job.importance is None else blend(balance, torch.from_numpy(job.importance.mean(axis=0)))
 
 

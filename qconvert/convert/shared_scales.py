@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
-from qconvert.convert.matrices import scan_matrix, with_row_slices
+from qconvert.convert.matrices import scan_matrices, with_row_slices
 from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
 from qconvert.planning.jobs import TensorJob
@@ -16,23 +17,24 @@ _HEADROOM = 2.0
 """Leaves room for the largest scale that the search tries."""
 
 
-def shared_scale(jobs: Sequence[TensorJob], vectors: Mapping[str, bytes], device: Device) -> float:
-    """The scale is a power of two, so that its inverse, which the layout stores, is exact."""
-    largest = 2.0**-100
-    for job in jobs:
-        scheme = job.qspec.scheme
-        largest_code = scheme.grid.max_value * (
-            scheme.scale.grid.max_value / _HEADROOM if isinstance(scheme.scale, Scheme) else 1
-        )
-        largest = max(largest, _absmax(job, vectors, device) / largest_code)
-    return float(2.0 ** math.ceil(math.log2(largest)))
+def shared_scales(
+    scale_sets: Sequence[Sequence[TensorJob]], vectors: Mapping[str, bytes], device: Device
+) -> dict[str, float]:
+    """Each tensor's scale. It is a power of two, so that its inverse, which the layout stores, is exact."""
 
-
-def _absmax(job: TensorJob, vectors: Mapping[str, bytes], device: Device) -> float:
-    def absmax(chunks: Iterable[Tensor], _: Kernels) -> float:
-        if job.entry.fold:
-            fold = FoldScales.of(job.entry.fold, vectors, device.torch)
+    def absmaxes(stack: Sequence[TensorJob], chunks: Iterable[Tensor], _: Kernels) -> list[float]:
+        if fold := FoldScales.of_stack([job.entry for job in stack], vectors, device.torch):
             chunks = (fold.of_rows(rows).apply(chunk) for rows, chunk in with_row_slices(chunks))
-        return max(abs(float(end)) for chunk in chunks for end in chunk.aminmax())
+        ends = [end(chunk.view(len(stack), -1), dim=1) for chunk in chunks for end in (torch.amin, torch.amax)]
+        return torch.stack(ends).abs().amax(dim=0).tolist()
 
-    return scan_matrix(job, device, absmax)
+    found = iter(scan_matrices([job for jobs in scale_sets for job in jobs], device, absmaxes))
+    scales: dict[str, float] = {}
+    for jobs in scale_sets:
+        largest = max(2.0**-100, *(next(found) / _largest_code(job.qspec.scheme) for job in jobs))
+        scales |= {job.entry.name: 2.0 ** math.ceil(math.log2(largest)) for job in jobs}
+    return scales
+
+
+def _largest_code(scheme: Scheme) -> float:
+    return scheme.grid.max_value * (scheme.scale.grid.max_value / _HEADROOM if isinstance(scheme.scale, Scheme) else 1)

@@ -87,8 +87,8 @@ def _convert(
     from qconvert.convert.converter import TensorConverter
 
     converter = TensorConverter(device, target, vectors, scales, staging)
-    converter.fix_shared_scale(group.scale_set)
-    return [converter.convert(job) for job in group.jobs]
+    converter.fix_shared_scale(*group.scale_sets)
+    return converter.convert(group.jobs)
 
 
 def _write_headers_and_manifest(

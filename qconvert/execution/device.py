@@ -2,15 +2,16 @@
 
 import os
 import re
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
 from qconvert import _os
-from qconvert.containers.files import CHUNK_BYTES, Sink, new_checksum, stream
+from qconvert.containers.files import CHUNK_BYTES, Sink, new_checksum, stream_all
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.execution.device_names import validate_device_name
@@ -33,6 +34,8 @@ class Device:
     """The CPU. Many threads may load and store at once, while one at a time computes."""
 
     torch_version = str(torch.__version__)
+    stack_weights = 2**20
+    """The most weights in a stack of small matrices. A larger one would take more memory, and be no faster."""
 
     def __init__(self, device: torch.device) -> None:
         self.torch, self.model = device, "cpu"
@@ -88,9 +91,21 @@ class Device:
             parts, checksum = self.load_parts(tensor)
             with self.computing(tensor.name) as kernels:
                 return to_source_shape(tensor.matrix(parts, kernels), tensor.shape, tensor.view), checksum
-        with _translated_oom(tensor.name):
-            loaded = torch.empty(tensor.shape, dtype=TORCH_DTYPES[tensor.dtype], device=self.torch)
-            return loaded, self._read_into(_bytes_of(loaded), tensor) if tensor.nbytes else stream(tensor)
+        loaded, [checksum] = self._read([tensor], tensor.shape)
+        return loaded, checksum
+
+    def load_stack(self, tensors: Sequence[TensorLocation]) -> tuple[Tensor, list[str]]:
+        """`load` for tensors of one type and shape, into one tensor [tensors, *shape]."""
+        if not isinstance(tensors[0], QuantizedTensor):
+            return self._read(tensors, (len(tensors), *tensors[0].shape))
+        decoded, checksums = zip(*map(self.load, tensors), strict=True)
+        with self.computing(tensors[0].name):
+            return torch.stack(decoded) if decoded[1:] else decoded[0][None], list(checksums)
+
+    def _read(self, tensors: Sequence[TensorLocation], shape: tuple[int, ...]) -> tuple[Tensor, list[str]]:
+        with _translated_oom(tensors[0].name):
+            loaded = torch.empty(shape, dtype=TORCH_DTYPES[tensors[0].dtype], device=self.torch)
+            return loaded, self._read_into(_bytes_of(loaded), tensors) if tensors[0].nbytes else stream_all(tensors)
 
     def load_parts(self, tensor: QuantizedTensor) -> tuple[dict[str, Tensor], str]:
         """The stored parts of a quantized tensor, and their combined checksum."""
@@ -102,20 +117,27 @@ class Device:
 
     def store(self, tensor: Tensor, sink: Sink) -> str:
         """Write a tensor out, and return the checksum of its bytes."""
-        digest, position = new_checksum(), 0
+        return self.store_stack(tensor, sink, [0])[0]
+
+    def store_stack(self, stack: Tensor, sink: Sink, offsets: Sequence[int]) -> list[str]:
+        """`store` for each tensor of a stack, at its own byte offset."""
+        digests, size, position = [new_checksum() for _ in offsets], stack.nbytes // len(offsets), 0
         with _translated_oom("a copy from the device"):  # a thread's first copy allocates a stream
-            for piece in self._host_chunks(_bytes_of(tensor)):
-                digest.update(piece)
-                sink(position, piece)
-                position += len(piece)
-        return digest.hexdigest()
+            for chunk in self._host_chunks(_bytes_of(stack)):
+                while chunk:
+                    index, within = divmod(position, size)
+                    piece, chunk = chunk[: size - within], chunk[size - within :]
+                    digests[index].update(piece)
+                    sink(offsets[index] + within, piece)
+                    position += len(piece)
+        return [digest.hexdigest() for digest in digests]
 
     def wait(self) -> None:
         """Return once all queued work is done, so that its results can be used on any stream."""
 
-    def _read_into(self, data: Tensor, tensor: TensorLocation) -> str:
+    def _read_into(self, data: Tensor, tensors: Sequence[TensorLocation]) -> list[str]:
         memory = _memory(data)
-        return stream(tensor, buffer=lambda position: memory[position : position + CHUNK_BYTES])
+        return stream_all(tensors, buffer=lambda position: memory[position : position + CHUNK_BYTES])
 
     def _host_chunks(self, data: Tensor) -> Iterator[memoryview]:
         memory = _memory(data)
@@ -137,6 +159,8 @@ class _CopyStream:
 
 class Gpu(Device):
     """Kernels and allocations use the default stream. Copies overlap them, on one stream per thread."""
+
+    stack_weights = sys.maxsize  # as many as the plan allows
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -161,18 +185,18 @@ class Gpu(Device):
             with torch.cuda.stream(copier.stream):
                 yield copier
 
-    def _read_into(self, data: Tensor, tensor: TensorLocation) -> str:
+    def _read_into(self, data: Tensor, tensors: Sequence[TensorLocation]) -> list[str]:
         if len(data) <= _SMALL_BYTES:
-            checksum = super()._read_into(host := torch.empty_like(data, device="cpu"), tensor)
+            checksums = super()._read_into(host := torch.empty_like(data, device="cpu"), tensors)
             data.copy_(host)
-            return checksum
+            return checksums
         pieces = iter(data.split(_PINNED_BYTES))  # type: ignore[no-untyped-call]
         with self._copy_stream() as copier:
 
             def upload(_position: int, _read: memoryview) -> None:
                 (piece := next(pieces)).copy_(copier.buffer_for(piece))
 
-            return stream(tensor, upload, lambda _: copier.memory)
+            return stream_all(tensors, upload, lambda _: copier.memory)
 
     def _host_chunks(self, data: Tensor) -> Iterator[memoryview]:
         if len(data) <= _SMALL_BYTES:

@@ -37,6 +37,8 @@ def _from_words(words: Tensor, kernels: Kernels) -> Tensor:
 
 
 class AwqCodec(Codec):
+    packed_rows = 8
+
     def with_storable_scales(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         return replace(scheme, scale="F16")
 

@@ -28,6 +28,9 @@ class Constant(TensorSpec):
 class Codec(ABC):
     """Converts between a `QuantizedWeight` and its parts, the tensors that a file stores. It never rounds again."""
 
+    packed_rows = 128
+    """It neither packs rows together nor pads them across a multiple of this."""
+
     @abstractmethod
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         """The name, dtype and shape of each tensor that stores the weight `name`, under a short key such as "scale"."""

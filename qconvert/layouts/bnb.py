@@ -44,6 +44,8 @@ def _nested_blocks_per_band(qspec: QuantSpec, nested: Scheme) -> int:
 
 
 class BnbCodec(Codec):
+    packed_rows = 1
+
     def with_storable_scales(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         """Quantize scales in bands of rows, each just tall enough to hold a whole number of bitsandbytes' blocks."""
         if not isinstance(nested := scheme.scale, Scheme):
@@ -82,7 +84,7 @@ class BnbCodec(Codec):
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
         scale, outer = packing.stored_scales(weight)
         if weight.scheme.grid == INT8:
-            absmax = (scale * 127).view(-1).expand(weight.shape[0]).contiguous()
+            absmax = (scale * 127).expand(-1, weight.shape[0] // len(scale)).contiguous().view(-1)
             if not absmax.isfinite().all():
                 raise QConvertError("its per-row absmax, which bnb stores, is beyond float32's range")
             return {"weight": packing.codes_to_8bit(weight.codes, INT8, "I8"), "SCB": absmax}
@@ -96,7 +98,7 @@ class BnbCodec(Codec):
 
     def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         if qspec.scheme.grid == INT8:
-            absmax = parts["SCB"][: qspec.scheme.scale_shape(qspec.shape)[0]]
+            absmax = parts["SCB"][:: qspec.scheme.block_for(qspec.shape)[0]]
             return packing.build_weight(qspec, packing.codes_from_8bit(parts["weight"], INT8), absmax.double() / 127)
         outer = None
         if isinstance(nested := qspec.scheme.scale, Scheme):

@@ -79,10 +79,10 @@ class ComfyuiCodec(Codec):
             return {
                 "weight": packing.swapped_nibbles(weight.codes),
                 "weight_scale": packing.view_as_dtype(_tiled(scale), "F8_E4M3"),
-                "weight_scale_2": outer.view(()),
+                "weight_scale_2": outer.squeeze(),
             }
         numbers = packing.codes_to_8bit(weight.codes, scheme.grid, FORMATS[scheme.grid][1])
-        return {"weight": numbers, "weight_scale": scale if scheme.block == ROW else scale.view(())}
+        return {"weight": numbers, "weight_scale": scale if scheme.block == ROW else scale.squeeze()}
 
     def read(self, qspec: QuantSpec, parts: Mapping[str, Tensor], kernels: Kernels) -> QuantizedWeight:
         scheme, scale = qspec.scheme, parts["weight_scale"]

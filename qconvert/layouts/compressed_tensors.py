@@ -49,6 +49,8 @@ def read_weight(kind: str, qspec: QuantSpec, parts: Mapping[str, Tensor], kernel
 
 
 class CompressedTensorsCodec(Codec):
+    packed_rows = 32
+
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         scheme, (rows, columns), kind = qspec.scheme, qspec.shape, format_of(qspec)
         blocks, bits = scheme.scale_shape(qspec.shape), scheme.grid.bits
@@ -78,7 +80,7 @@ class CompressedTensorsCodec(Codec):
         if outer is not None:
             parts = {
                 "weight_scale": packing.view_as_dtype(scale, "F8_E4M3"),
-                "weight_global_scale": outer.view(1).reciprocal(),
+                "weight_global_scale": outer.view(-1).reciprocal(),
             }
         if weight.zero is not None:
             zero = packing.transposed(weight.zero, scale.shape[1], scheme.grid.bits, kernels)

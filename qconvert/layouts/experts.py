@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.layouts.base import Codec, Constant
+from qconvert.layouts.stacks import row_axes
 from qconvert.schemes.scheme import QuantSpec
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class SplitExperts(Codec):
         whole, rows = self.codec.write(weight, kernels), self.entry.layer_shape[0]
         prefixes = self._prefixes()[self.first_row // rows :][: weight.shape[0] // rows]
         parts: dict[str, Tensor] = {}
-        for key, axis in self._row_axes().items():
+        for key, axis in row_axes(self.codec, self._layer_qspec()).items():
             pieces = [whole[key]] * len(prefixes) if axis is None else whole[key].chunk(len(prefixes), axis)
             parts |= {prefix + key: piece.contiguous() for prefix, piece in zip(prefixes, pieces, strict=True)}
         return parts
@@ -56,7 +57,7 @@ class SplitExperts(Codec):
         import torch
 
         whole, prefixes = {}, self._prefixes()
-        for key, axis in self._row_axes().items():
+        for key, axis in row_axes(self.codec, self._layer_qspec()).items():
             pieces = [parts[prefix + key] for prefix in prefixes]
             whole[key] = pieces[0] if axis is None else torch.cat(pieces, axis)
         return self.codec.read(qspec, whole, kernels)
@@ -65,18 +66,9 @@ class SplitExperts(Codec):
         """In the order of the rows."""
         return [f"{expert}.{prefix}" for expert in range(self.entry.source.shape[0]) for prefix in self.entry.split]
 
-    def _layer_qspec(self, layers: int = 1) -> QuantSpec:
+    def _layer_qspec(self) -> QuantSpec:
         assert self.entry.qspec
-        rows, columns = self.entry.layer_shape
-        return replace(self.entry.qspec, shape=(layers * rows, columns))
-
-    def _row_axes(self) -> dict[str, int | None]:
-        """The axis of each part that grows with the number of rows, if any."""
-        one, two = (self.codec.parts(f"{_LAYER}weight", self._layer_qspec(layers)) for layers in (1, 2))
-        return {
-            key: next((axis for axis, size in enumerate(spec.shape) if size != two[key].shape[axis]), None)
-            for key, spec in one.items()
-        }
+        return self.entry.qspec.with_rows(self.entry.layer_shape[0])
 
     def _repeated(self, specs: Mapping[str, TensorSpec]) -> Iterator[tuple[str, TensorSpec]]:
         parent = self.entry.name.rpartition(".")[0]

@@ -21,6 +21,8 @@ _BLOCKS = "blocks"
 
 
 class GgufCodec(Codec):
+    packed_rows = 1
+
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         rows, columns = qspec.shape
         return {

@@ -51,6 +51,8 @@ def read_weight(
 
 
 class GptqCodec(Codec):
+    packed_rows = 32
+
     def with_storable_scales(self, scheme: Scheme, matrices: Sequence[Shape2]) -> Scheme:
         return replace(scheme, scale="F16")
 

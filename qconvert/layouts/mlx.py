@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class MlxCodec(Codec):
+    packed_rows = 1
+
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         scheme, (rows, columns) = qspec.scheme, qspec.shape
         groups = scheme.scale_shape(qspec.shape)
@@ -32,7 +34,7 @@ class MlxCodec(Codec):
         import torch
 
         scales, global_scale = packing.stored_scales(weight)
-        assert global_scale is None or global_scale.item() == 1
+        assert global_scale is None or (global_scale == 1).all()
         parts = {"weight": packing.view_as_dtype(weight.codes, "U32"), "scales": scales}
         return parts | ({"biases": weight.offset} if isinstance(weight.offset, torch.Tensor) else {})
 
@@ -40,7 +42,9 @@ class MlxCodec(Codec):
         import torch
 
         codes, scales = packing.view_as_dtype(parts["weight"], "U8"), parts["scales"]
-        global_scale = torch.ones(1, device=codes.device) if isinstance(qspec.scheme.scale, Scheme) else None
+        global_scale = None
+        if isinstance(nested := qspec.scheme.scale, Scheme):
+            global_scale = torch.ones(nested.scale_shape(qspec.scheme.scale_shape(qspec.shape)), device=codes.device)
         weight = packing.build_weight(qspec, codes, scales, outer=global_scale)
         if qspec.scheme.offset:
             return replace(weight, offset=parts["biases"].reshape(qspec.scheme.scale_shape(qspec.shape)))

@@ -21,6 +21,8 @@ def _scale_dtype(storage: str | Scheme) -> str:
 
 
 class NativeCodec(Codec):
+    packed_rows = 1
+
     def parts(self, name: str, qspec: QuantSpec) -> dict[str, TensorSpec]:
         scheme, (rows, columns) = qspec.scheme, qspec.shape
         scale_rows, scale_columns = blocks = scheme.scale_shape(qspec.shape)

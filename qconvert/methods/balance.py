@@ -26,23 +26,26 @@ def column_scales(matrix: Tensor, kernels: Kernels) -> Tensor:
     return chunked_column_scales([matrix], kernels)
 
 
-def chunked_column_scales(chunks: Iterable[Tensor], kernels: Kernels) -> Tensor:
-    """`column_scales` for a matrix in chunks of rows, which are iterated several times."""
-    factors = _refine_factors(chunks, None, kernels)
+def chunked_column_scales(chunks: Iterable[Tensor], kernels: Kernels, matrices: int = 1) -> Tensor:
+    """`column_scales` for a matrix in chunks of rows, which are iterated several times.
+
+    The only chunk may instead be a stack of several `matrices`. The result is then [matrices, in].
+    """
+    factors = _refine_factors(chunks, None, kernels, matrices)
     for _ in range(_ITERATIONS - 1):
-        factors = _refine_factors(chunks, factors, kernels)
-    return factors.clamp(1 / _TOLERATED_RATIO, 1) / factors
+        factors = _refine_factors(chunks, factors, kernels, matrices)
+    return (factors.clamp(1 / _TOLERATED_RATIO, 1) / factors).squeeze(0)
 
 
-def _refine_factors(chunks: Iterable[Tensor], factors: Tensor | None, kernels: Kernels) -> Tensor:
+def _refine_factors(chunks: Iterable[Tensor], factors: Tensor | None, kernels: Kernels, matrices: int) -> Tensor:
     """One iteration, which refines the factors that multiply the columns."""
     total = None
     for chunk in chunks:
-        factors = chunk.new_ones(chunk.shape[1], dtype=torch.float32) if factors is None else factors
+        factors = chunk.new_ones(matrices, chunk.shape[1], dtype=torch.float32) if factors is None else factors
         squares = kernels.column_energies(chunk, factors, _OUTLIER_CAP)
         total = squares if total is None else total.add_(squares)
     assert factors is not None and total is not None
-    return kernels.balance_factors(factors, total, _MAX_SCALE)
+    return kernels.balance_factors(factors, total.float(), _MAX_SCALE)
 
 
 def pooled(scales: Tensor, weights: Sequence[int]) -> Tensor:

@@ -15,7 +15,7 @@ class MethodOptions:
     seed: int | None = None
     """If given, rounding is stochastic."""
     outer: Tensor | None = None
-    """A fixed outermost scale [1, 1], such as the global scale that fused NVFP4 layers share."""
+    """A fixed outermost scale [matrices, 1], such as the global scale that fused NVFP4 layers share."""
     stats: Sequence[ActivationStats] = ()
     """Empty without calibration. Otherwise the method gets a float32 copy of the matrix, which it may change."""
     drift: float = 0.0

@@ -25,7 +25,7 @@ def quantize_matrix(
     matrix: Tensor, qspec: QuantSpec, method: str, kernels: Kernels, options: MethodOptions = DEFAULT_OPTIONS,
     transform: InputTransform | None = None,
 ) -> QuantizedWeight:  # fmt: skip
-    """Quantize a finite matrix [out, in]. Give `transform` if the matrix is one chunk of rows of a larger one."""
+    """Quantize a finite matrix [out, in]. Give `transform` if the matrix is a chunk of rows, or a stack."""
     if transform is None and options.stats and qspec.column_scale:
         consumers, balance = [Consumer(matrix, qspec, options.stats)], column_scales(matrix, kernels)
         scales = calibrated_scales(method, consumers, balance, GqaScaleSharing(), kernels)
@@ -51,10 +51,12 @@ def quantize_matrix(
     return replace(weight, transform=transform)
 
 
-def data_free_transform(chunks: Iterable[Tensor], qspec: QuantSpec, kernels: Kernels) -> InputTransform:
-    """The transform that `qspec` asks for, fitted to a matrix in chunks of rows, which are iterated several times."""
-    scales = chunked_column_scales(chunks, kernels).bfloat16() if qspec.column_scale else None
-    return InputTransform(scales, qspec.hadamard, qspec.column_order)
+def data_free_transform(
+    chunks: Iterable[Tensor], qspec: QuantSpec, kernels: Kernels, matrices: int = 1
+) -> InputTransform:
+    """The transform that `qspec` asks for, fitted to the rows as `chunked_column_scales` takes them."""
+    scales = chunked_column_scales(chunks, kernels, matrices).bfloat16() if qspec.column_scale else None
+    return InputTransform(scales, qspec.hadamard, qspec.column_order, matrices)
 
 
 def calibrated_scales(

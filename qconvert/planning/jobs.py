@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.chunking import Chunking
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import TensorChoice
+from qconvert.planning.stacks import ALONE, Stacking, joint_stacking, stacked
 from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, json_number
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets.runtimes import Deployment
@@ -54,6 +55,7 @@ class TensorJob:
     chunking: Chunking
     importance: Importance | None = field(default=None, compare=False)
     """From `--imatrix`."""
+    stacking: Stacking = ALONE
 
     @property
     def copied(self) -> bool:
@@ -89,11 +91,11 @@ class ScaleJob:
 
 @dataclass(frozen=True)
 class JobGroup:
-    """Jobs that one worker does in turn, and that the journal records together."""
+    """Jobs that one worker does, and that the journal records together."""
 
     jobs: list[TensorJob]
-    scale_set: tuple[TensorJob, ...] = ()
-    """The tensors that share their outermost scale, if these jobs are among them."""
+    scale_sets: Sequence[tuple[TensorJob, ...]] = ()
+    """Each set of tensors that share their outermost scale, and that some of these jobs are in."""
 
     @property
     def nbytes(self) -> int:
@@ -101,17 +103,22 @@ class JobGroup:
 
 
 def group_jobs(jobs: Iterable[TensorJob], scale_sets: Mapping[str, tuple[TensorJob, ...]]) -> list[JobGroup]:
-    """Group fused layers that share a scale, and small copies from one shard. Any other job is a group of its own."""
-    groups: dict[object, JobGroup] = {}
+    """Group fused layers that share a scale, small copies from one shard, and matrices that can be stacked."""
+    units: dict[object, list[TensorJob]] = defaultdict(list)
     copied: dict[int, int] = defaultdict(int)
     for job in jobs:
-        scale_set = scale_sets.get(job.entry.name, ())
-        key: object = (scale_set[0] if scale_set else job).entry.name
+        key: object = scale_sets.get(job.entry.name, (job,))[0].entry.name
         if job.copied and job.source.nbytes < _SMALL_COPIES_BYTES:
             copied[job.entry.shard] += job.source.nbytes
             key = job.entry.shard, copied[job.entry.shard] // _SMALL_COPIES_BYTES
-        groups.setdefault(key, JobGroup([], scale_set)).jobs.append(job)
-    return list(groups.values())
+        units[key].append(job)
+    return [
+        JobGroup(
+            [job for unit in stack for job in unit],
+            [scale_sets[unit[0].entry.name] for unit in stack if unit[0].entry.name in scale_sets],
+        )
+        for stack in stacked(units.values(), lambda unit: joint_stacking([job.stacking for job in unit]))
+    ]
 
 
 def shared_scale_sets(jobs: Iterable[TensorJob], deployment: Deployment) -> dict[str, tuple[TensorJob, ...]]:

@@ -1,9 +1,10 @@
 """The plan: every job and every output byte offset, computed from headers and the recipe alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import KEPT_PART, PLACEHOLDER_CHECKSUM, ManifestEntry, Part
 from qconvert.checkpoint.folder import index_bytes, skipped_weights_notes
@@ -18,7 +19,7 @@ from qconvert.fields import Json
 from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.models.transformers_limits import IMPORT_HINT
-from qconvert.planning.chunking import IO_FRACTION, Chunking, chunking_for
+from qconvert.planning.chunking import IO_FRACTION, chunking_for
 from qconvert.planning.embeddings import kept_embeddings_note
 from qconvert.planning.gguf import choose_gguf, with_file_type
 from qconvert.planning.importance import ImportanceSource, match_importance
@@ -28,10 +29,14 @@ from qconvert.planning.repacking import REPACK
 from qconvert.planning.runtime_scales import plan_runtime_scales, require_kv_cache
 from qconvert.planning.selection import TensorChoice, choose, scheme_name_for
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
+from qconvert.planning.stacks import ALONE, plan_stacking
 from qconvert.schemes.error_bounds import CALIBRATED
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import TARGETS, Target, adapter
 from qconvert.targets.runtimes import RUNTIMES, Deployment, deployment_for
+
+if TYPE_CHECKING:
+    from qconvert.planning.importance import Importance
 
 
 @dataclass(frozen=True)
@@ -170,13 +175,14 @@ def make_plan(
         header_bytes, in_file = build_header(Path(adapter_file), in_adapter, manifest.adapter_metadata())
         locations |= in_file
         lora = Shard(Path(adapter_file), in_adapter, {}, len(header_bytes) + sum(spec.nbytes for spec in in_adapter))
-    jobs = []
+    jobs, stackings = [], plan_stacking(_to_round(entries, source, choices, importance), target, max_memory)
     for entry in (entry for entry in entries if not entry.is_runtime_scale):
         outputs = {key: locate_part(part, locations) for key, part in specs[entry.name].items()}
         seed = int(checksum(f"{recipe.seed} {entry.name}".encode()), 16) % 2**31
-        tensor = source.tensors[entry.name]
-        job = TensorJob(tensor, entry, outputs, choices[entry.name], seed, Chunking(), importance.get(entry.name))
-        jobs.append(replace(job, chunking=chunking_for(tensor, entry, target, max_memory, whole=job.calibrated)))
+        tensor, squares = source.tensors[entry.name], importance.get(entry.name)
+        chunking = chunking_for(tensor, entry, target, max_memory, entry.rounding == CALIBRATED and squares is None)
+        stacking = stackings.get(entry.name, ALONE)
+        jobs.append(TensorJob(tensor, entry, outputs, choices[entry.name], seed, chunking, squares, stacking))
 
     written = _written_files(source, arrangement.config or source.config, manifest, shards)
     copied = [name for name in source.side_files if names and name not in written]
@@ -200,6 +206,17 @@ def make_plan(
         source, recipe, deployment, jobs, shards, manifest, smoothing, shared, lora, written, copied, notes, max_memory,
         scale_jobs, imatrix.checksum if imatrix else None,
     )  # fmt: skip
+
+
+def _to_round(
+    entries: Sequence[ManifestEntry], source: Checkpoint, choices: Mapping[str, TensorChoice],
+    importance: Mapping[str, "Importance"],
+) -> Iterator[tuple[ManifestEntry, TensorLocation, Hashable]]:  # fmt: skip
+    """The matrices that are not repacked, as `plan_stacking` takes them."""
+    for entry in entries:
+        if entry.qspec and (method := choices[entry.name].method) != REPACK:
+            squares = importance.get(entry.name)
+            yield entry, source.tensors[entry.name], (method, None if squares is None else squares.shape)
 
 
 def _manifest_entries(

@@ -1,6 +1,7 @@
 """Reading a quantized checkpoint's tensors onto a device, and verifying their checksums."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,9 +11,12 @@ from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.execution.device import Device
 from qconvert.execution.scheduler import Scheduler
+from qconvert.kernels.quantize import Kernels
 from qconvert.layouts.placement import kept_tensor
+from qconvert.layouts.stacks import join_parts
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.reports.report import Problem
+from qconvert.targets import Target
 from qconvert.weights.measure import decoded_matrix
 from qconvert.weights.quantized import TORCH_DTYPES, QuantizedWeight, saturating_cast
 from qconvert.weights.views import FoldScales, from_matrix
@@ -30,6 +34,31 @@ class TensorReader:
             if problem := self.converted.checksum_problem(entry, key, checksum):
                 problems.append(problem)
         return tensors, problems
+
+    def stacked_parts(self, entries: Sequence[ManifestEntry]) -> tuple[dict[str, Tensor], list[list[Problem]]]:
+        """`parts` for entries that can be stacked. With several of them, each part has a leading axis for them."""
+        if not entries[1:]:
+            tensors, found = self.parts(entries[0])
+            return tensors, [found]
+        stored, tensors = [self.converted.parts[entry.name] for entry in entries], {}
+        problems: list[list[Problem]] = [[] for _ in entries]
+        for key in stored[0]:
+            tensors[key], checksums = self.device.load_stack([parts[key] for parts in stored])
+            for entry, checksum, found in zip(entries, checksums, problems, strict=True):
+                if problem := self.converted.checksum_problem(entry, key, checksum):
+                    found.append(problem)
+        return tensors, problems
+
+    def stacked_weight(
+        self, entries: Sequence[ManifestEntry], parts: Mapping[str, Tensor], kernels: Kernels
+    ) -> QuantizedWeight:
+        """The entries' weights, stacked along the rows, from their `stacked_parts`."""
+        target, qspec, count = self.converted.layout, entries[0].qspec, len(entries)
+        if count == 1:
+            return self.converted.weight(entries[0], parts, kernels)
+        assert qspec and isinstance(target, Target)
+        weight = target.codec.read(qspec.stacked(count), join_parts(parts, target.codec, qspec), kernels)
+        return replace(weight, transform=replace(weight.transform, matrices=count))
 
     def verified_parts(self, entry: ManifestEntry) -> dict[str, Tensor]:
         parts, problems = self.parts(entry)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -108,20 +108,25 @@ def has_integer_scales(scheme: Scheme) -> bool:
     return nested.scale == "F16" and (nested.grid.signed if scheme.grid.signed else scheme.offset == nested)
 
 
-def rounding_bound(scheme: Scheme, scale_norm: float, rounding: str) -> float:
-    """An upper bound on the relative error of correct rounding.
+def rounding_bound(scheme: Scheme, rounding: str) -> Callable[[float], float]:
+    """An upper bound on the relative error of correct rounding, as a function of ||S|| / ||W||.
 
-    `scale_norm` is ||S|| / ||W||, where S has the shape of the weight W and holds each element's round-to-nearest
-    scale. Both are computed from the original weight only.
+    S has the shape of the weight W and holds each element's round-to-nearest scale. Both are computed from the original
+    weight only.
     """
-    bound = min(math.hypot(fixed * scale_norm, proportional) for fixed, proportional in _error_envelopes(scheme))
+    envelopes, factor, margin = _error_envelopes(scheme), 1.0, 0.0
     if scheme.scale == "E8M0":  # a power-of-two scale is up to 1.5 times too large, or clips the largest values
-        bound = 1.5 * bound + 1 - scheme.grid.max_value / 2 ** (math.floor(math.log2(scheme.grid.max_value)) + 1)
+        factor, margin = 1.5, 1 - scheme.grid.max_value / 2 ** (math.floor(math.log2(scheme.grid.max_value)) + 1)
     elif isinstance(scheme.scale, Scheme) and not has_integer_scales(scheme):
-        bound += 0.03
+        margin = 0.03
     elif {scheme.scale, scheme.offset} - {"F32", None}:
-        bound += 2**-8
-    return bound * (1 if rounding == "nearest" else 2) + 1e-6
+        margin = 2**-8
+
+    def bound(scale_norm: float) -> float:
+        least = min([math.hypot(fixed * scale_norm, proportional) for fixed, proportional in envelopes])
+        return (factor * least + margin) * (1 if rounding == "nearest" else 2) + 1e-6
+
+    return bound
 
 
 @lru_cache(maxsize=64)

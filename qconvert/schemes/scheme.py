@@ -139,6 +139,21 @@ class QuantSpec:
         if self.activations not in (None, *ACTIVATIONS):
             raise ValueError(f"activations are one of {', '.join(ACTIVATIONS)}")
 
+    def with_rows(self, rows: int) -> QuantSpec:
+        return dataclasses.replace(self, shape=(rows, self.shape[1]))
+
+    def stacked(self, count: int) -> QuantSpec:
+        """For `count` such matrices, stacked along the rows. A block that spans all rows then spans one matrix."""
+
+        def per_matrix(scheme: Scheme, shape: Shape2) -> Scheme:
+            scale = scheme.scale
+            scale = per_matrix(scale, scheme.scale_shape(shape)) if isinstance(scale, Scheme) else scale
+            return dataclasses.replace(scheme, block=(scheme.block_for(shape)[0], scheme.block[1]), scale=scale)
+
+        if count == 1:
+            return self
+        return dataclasses.replace(self.with_rows(count * self.shape[0]), scheme=per_matrix(self.scheme, self.shape))
+
     def to_json(self) -> Json:
         values = {key: value for key, value in vars(self).items() if key != "column_order" or value}
         return values | {"scheme": self.scheme.to_json(), "shape": list(self.shape)}

@@ -18,9 +18,11 @@ from qconvert.execution.context import RunContext, Stage
 from qconvert.execution.executor import Executor, TaskBatch
 from qconvert.formatting import plural
 from qconvert.layouts.quantized_tensor import QuantizedTensor
+from qconvert.planning.stacks import ALONE, plan_stacking, stacked
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports.report import Divergence, Problem, VerifyReport
+from qconvert.targets import Target
 from qconvert.verification.gguf import align_with_original
 from qconvert.verification.options import VerifyOptions
 from qconvert.verification.pairing import is_head, is_trimmed, match_tensors
@@ -155,6 +157,11 @@ def _check_tensors(
 
     decoded = [entry for entry in checkpoint.entries.values() if needs_decoding(entry)]
     hashed = [entry for entry in checkpoint.entries.values() if not needs_decoding(entry)]
+    stackings = {}
+    if isinstance(checkpoint.layout, Target):
+        stackings = plan_stacking(((entry, pairs[entry.name], None) for entry in decoded), checkpoint.layout)
+    stacks = stacked(decoded, lambda entry: stackings.get(entry.name, ALONE))
+    decoded = [entry for stack in stacks for entry in stack]
     checkpoint = replace(checkpoint, manifest_json=None, headers=[], entries={})  # Ray sends the rest to each worker
 
     def size(entry: ManifestEntry) -> int:
@@ -179,8 +186,10 @@ def _check_tensors(
             from qconvert.readers.tensors import TensorReader
             from qconvert.verification.tensors import TensorChecker
 
-            def by_values(device: Device, entry: ManifestEntry) -> TensorCheck:
-                return TensorChecker(TensorReader(checkpoint, device), pairs, options).check(entry)
+            def by_values(device: Device, stack: list[ManifestEntry]) -> list[TensorCheck]:
+                checker = TensorChecker(TensorReader(checkpoint, device), pairs, options)
+                return checker.check_all(stack, stackings.get(stack[0].name, ALONE))
 
-            checks = stage.compute(by_values, TaskBatch(decoded, size))()
+            by_stack = stage.compute(by_values, TaskBatch(stacks, lambda stack: sum(map(size, stack))))()
+            checks = [check for found in by_stack for check in found]
         return dict(zip((entry.name for entry in (*decoded, *hashed)), (*checks, *wait_for_hashes()), strict=True))

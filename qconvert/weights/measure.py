@@ -20,7 +20,7 @@ from qconvert.schemes.error_bounds import (
     has_integer_scales,
     rounding_bound,
 )
-from qconvert.schemes.scheme import Scheme
+from qconvert.schemes.scheme import Scheme, ceil_div
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.views import FoldScales
 
@@ -59,10 +59,15 @@ def decoded_matrix(weight: QuantizedWeight, fold: FoldScales | None, kernels: Ke
 def measure(
     source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: FoldScales | None, rounding: str, kernels: Kernels
 ) -> Measurement:
+    return summarize_rows([decoded_row_stats(source, decoded, weight, fold, kernels)], weight.scheme, rounding)
+
+
+def decoded_row_stats(
+    source: Tensor, decoded: Tensor, weight: QuantizedWeight, fold: FoldScales | None, kernels: Kernels
+) -> RowStats:
+    """`row_stats`, given the decoded matrix."""
     scale_sums = _squared_scale_sums(source, weight, fold or FoldScales(), kernels, None)
-    return summarize_rows(
-        [(kernels.row_error_stats(source, decoded).cpu().numpy(), scale_sums)], weight.scheme, rounding
-    )
+    return kernels.row_error_stats(source, decoded).cpu().numpy(), scale_sums
 
 
 def row_stats(
@@ -82,16 +87,29 @@ def row_stats(
 
 def summarize_rows(chunks: Sequence[RowStats], scheme: Scheme, rounding: str) -> Measurement:
     sums, scales = chunks[0] if len(chunks) == 1 else (np.concatenate(each) for each in zip(*chunks, strict=True))
-    error = _error(sums)
-    bound = rounding_bound(scheme, math.sqrt(scales.sum()) / (error.source_norm or 1.0), rounding)
+    return summarize_stack((sums, scales), 1, scheme, rounding)[0]
+
+
+def summarize_stack(stats: RowStats, count: int, scheme: Scheme, rounding: str) -> list[Measurement]:
+    """A measurement for each of `count` matrices that are stacked along the rows."""
+    sums, scales = np.ascontiguousarray(stats[0].T).reshape(4, count, -1), stats[1].reshape(count, -1)
+    errors, total_scales = _errors(sums), scales.sum(axis=1, keepdims=True)
+    bound_for, limit = rounding_bound(scheme, rounding), error_limit(scheme, rounding)
+    scale_norms = np.sqrt(total_scales[:, 0]).tolist()
+    bounds = [bound_for(norm / (error.source_norm or 1.0)) for norm, error in zip(scale_norms, errors, strict=True)]
     with np.errstate(invalid="ignore"):
-        shares = np.maximum(sums[:, 0], np.maximum(sums[:, 0].mean(), scales / scales.sum() * sums[:, 0].sum()))
-        ruined = np.flatnonzero(sums[:, 2] > (_ROW_MARGIN * bound) ** 2 * shares)
-    return Measurement(error, bound, min(error_limit(scheme, rounding), bound), int(ruined[0]) if len(ruined) else None)
+        totals = sums[0].sum(axis=1, keepdims=True)
+        shares = np.maximum(sums[0], np.maximum(totals / scales.shape[1], scales / total_scales * totals))
+        ruined = sums[2] > (_ROW_MARGIN * np.array(bounds)[:, None]) ** 2 * shares
+    first_ruined = np.where(ruined.any(axis=1), ruined.argmax(axis=1), -1).tolist()
+    return [
+        Measurement(error, bound, min(limit, bound), None if row < 0 else row)
+        for error, bound, row in zip(errors, bounds, first_ruined, strict=True)
+    ]
 
 
 def error_between(source: Tensor, decoded: Tensor, kernels: Kernels) -> ErrorMetrics:
-    return _error(kernels.row_error_stats(source, decoded).cpu().numpy())
+    return _errors(kernels.row_error_stats(source, decoded).cpu().numpy().T[:, None].copy())[0]
 
 
 def nearly_equal(stored: Tensor, expected: Tensor, within: float | None = None) -> bool:
@@ -105,13 +123,13 @@ def nearly_equal(stored: Tensor, expected: Tensor, within: float | None = None) 
     return torch.allclose(have, want, max(2**-7, info.eps), max(2**-24, info.tiny * info.eps), equal_nan=True)
 
 
-def _error(sums: NDArray[np.float64]) -> ErrorMetrics:
-    source, decoded, error, largest = sums.T
+def _errors(sums: NDArray[np.float64]) -> list[ErrorMetrics]:
+    """`sums` is the result of `Kernels.row_error_stats`, as a contiguous [4, matrices, rows]."""
+    source, _, error, largest = sums
     with np.errstate(invalid="ignore"):
         rows = np.divide(error, source, out=(error != 0).astype(np.float64), where=source != 0)
-    source_norm, decoded_norm, error_norm = (math.sqrt(squares.sum()) for squares in (source, decoded, error))
-    worst = int(rows.argmax())
-    return ErrorMetrics(source_norm, decoded_norm, error_norm, float(largest.max()), worst, math.sqrt(rows[worst]))
+    fields = *np.sqrt(sums[:3].sum(axis=2)), largest.max(axis=1), rows.argmax(axis=1), np.sqrt(rows.max(axis=1))
+    return list(map(ErrorMetrics, *(field.tolist() for field in fields)))
 
 
 def histogram(source: Tensor, decoded: Tensor, error: ErrorMetrics) -> Histogram:
@@ -138,9 +156,10 @@ def _squared_scale_sums(
 
     gains = weight.transform.error_gains(span.new_ones(columns) if fold.columns is None else fold.columns.double())
     height, width = scheme.block_for(weight.shape)
-    block_gains = (torch.nn.functional.pad(gains, (0, -columns % width)) if columns % width else gains).view(-1, width)
+    gains = torch.nn.functional.pad(gains, (0, -columns % width)) if columns % width else gains
+    block_gains = gains.view(-1, 1, ceil_div(columns, width), width).sum(dim=3)  # [matrices or 1, 1, blocks in a row]
 
-    sums = (span * span).view(-1, len(block_gains)).mul_(block_gains.sum(dim=1)).sum(dim=1).cpu().numpy()
+    sums = (span * span).view(len(block_gains), -1, block_gains.shape[2]).mul_(block_gains).sum(dim=2).cpu().numpy()
     scale_sums = np.repeat(sums / (scheme.grid.max_value * scheme.grid.max_value), height)[:rows]
     return scale_sums if fold.rows is None else scale_sums / fold.rows.double().cpu().numpy() ** 2
 

@@ -131,10 +131,10 @@ def test_threads_and_chunks_do_not_change_the_bytes(name, set_threads):
         return torch.cat([decoded, numba_ops.row_error_stats(matrix, decoded)], dim=1)
 
     set_threads(1)
-    expected, energies = converted(weight), numba_ops.column_energies(weight, torch.ones(256), 16.0)
+    expected, energies = converted(weight), numba_ops.column_energies(weight, torch.ones(1, 256), 16.0)
     set_threads(3)
     assert torch.equal(converted(weight), expected)
-    assert torch.equal(numba_ops.column_energies(weight, torch.ones(256), 16.0), energies)
+    assert torch.equal(numba_ops.column_energies(weight, torch.ones(1, 256), 16.0), energies)
     with ThreadPoolExecutor(3) as callers:
         assert torch.equal(torch.cat(list(callers.map(converted, weight.split([1, 69, 61])))), expected)
 
@@ -156,8 +156,8 @@ def test_ranges(block):
 
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
 def test_row_and_column_statistics(size):
-    weight = edge_case_matrix(71, 208, torch.bfloat16) * size
-    decoded, factors = weight.float() * 1.01 + size * 1e-5, torch.rand(208) + 0.1
+    weight = edge_case_matrix(2 * 71, 208, torch.bfloat16) * size
+    decoded, factors = weight.float() * 1.01 + size * 1e-5, torch.rand(2, 208) + 0.1
     ours, expected = (kernels.row_error_stats(weight, decoded) for kernels in (numba_ops, reference))
     torch.testing.assert_close(ours, expected, rtol=1e-12, atol=0)
     ours, expected = (kernels.column_energies(weight, factors, 4.0) for kernels in (numba_ops, reference))

@@ -120,18 +120,19 @@ def test_compare(triton_kernels, device):
 
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
 def test_column_energies(size, triton_kernels, device):
-    arguments = edge_case_matrix(71, 1100, torch.bfloat16, device) * size, torch.rand(1100, device=device) + 0.1, 4.0
-    ours, expected = (kernels.column_energies(*arguments) for kernels in (triton_kernels, reference))
+    weight = edge_case_matrix(2 * 67, 1100, torch.bfloat16, device) * size
+    factors = torch.rand(2, 1100, device=device) + 0.1
+    ours, expected = (kernels.column_energies(weight, factors, 4.0) for kernels in (triton_kernels, reference))
     torch.testing.assert_close(ours, expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("zero_columns", [slice(0), slice(5, None, 7), slice(None)])
 def test_balance_factors(zero_columns, triton_kernels, device):
-    factors, energies = ((torch.randn(2100, device=device) * spread).exp() for spread in (1, 4))
-    energies[zero_columns] = 0
+    factors, energies = ((torch.randn(2, 2100, device=device) * spread).exp() for spread in (1, 4))
+    energies[:, zero_columns] = 0
     ours, expected = (kernels.balance_factors(factors, energies, 16.0) for kernels in (triton_kernels, reference))
     torch.testing.assert_close(ours, expected, rtol=1e-5, atol=0)
-    assert (ours[zero_columns] == 1).all()
+    assert (ours[:, zero_columns] == 1).all()
 
 
 def test_decoding_saturates(triton_kernels, device):

@@ -82,13 +82,14 @@ class Kernels(Protocol):
     def column_energies(self, weight: Tensor, factors: Tensor, cap: float) -> Tensor:
         """Each column's sum of squares in `weight * factors`, after normalizing each row to a mean square of 1.
 
-        Each square is clamped to `cap`.
+        Each square is clamped to `cap`. `weight` is one or more matrices, stacked along the rows. `factors` and the
+        float64 result are [matrices, in], and a matrix's result does not depend on the others.
         """
 
     def balance_factors(self, factors: Tensor, energies: Tensor, limit: float) -> Tensor:
         """New column factors that equalize `energies`, normalized to a geometric mean of 1.
 
-        The result is clamped to [1 / limit, limit]. An all-zero column gets 1.
+        All are float32 [matrices, in]. The result is clamped to [1 / limit, limit]. An all-zero column gets 1.
         """
 
 

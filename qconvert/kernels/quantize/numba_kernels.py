@@ -298,19 +298,22 @@ def row_error_stats(
 
 @Loop
 def column_energies(
-    start: int, stop: int, source: Weights, mantissa: int, rows: int, columns: int, band_rows: int, factors: Floats,
-    cap: float, sums: Floats,
+    start: int, stop: int, source: Weights, mantissa: int, rows: int, columns: int, bands: int, band_rows: int,
+    factors: Floats, cap: float, sums: Floats,
 ) -> None:  # fmt: skip
-    """An item is a band of rows, which has its own row of `sums`."""
-    for row in range(start * band_rows, min(stop * band_rows, rows)):
-        largest, squares, band = v.filled(MIN_ABSMAX), v.filled(0.0), row // band_rows * columns
-        for i in range(0, columns, LANES):
-            largest = v.maximum(v.absolute(read(source, mantissa, row * columns + i)), largest)
-        inverse = 1.0 / v.filled(v.greatest(largest))
-        for i in range(0, columns, LANES):
-            x = read(source, mantissa, row * columns + i) * inverse * v.load(factors, i)
-            squares = v.multiply_add(x, x, squares)
-        normalizer = 1.0 / v.maximum(v.filled(v.total(squares)) / columns, MIN_MEAN_SQ)
-        for i in range(0, columns, LANES):
-            x = read(source, mantissa, row * columns + i) * inverse * v.load(factors, i)
-            v.store(sums, band + i, v.load(sums, band + i) + v.minimum(x * x * normalizer, cap))
+    """An item is a band of rows, which has its own row of `sums`. Each matrix has `rows` rows, in `bands` bands."""
+    for band in range(start, stop):
+        matrix, first = band // bands, band % bands * band_rows
+        vector, out = matrix * columns, band * columns
+        for row in range(matrix * rows + first, matrix * rows + min(first + band_rows, rows)):
+            largest, squares = v.filled(MIN_ABSMAX), v.filled(0.0)
+            for i in range(0, columns, LANES):
+                largest = v.maximum(v.absolute(read(source, mantissa, row * columns + i)), largest)
+            inverse = 1.0 / v.filled(v.greatest(largest))
+            for i in range(0, columns, LANES):
+                x = read(source, mantissa, row * columns + i) * inverse * v.load(factors, vector + i)
+                squares = v.multiply_add(x, x, squares)
+            normalizer = 1.0 / v.maximum(v.filled(v.total(squares)) / columns, MIN_MEAN_SQ)
+            for i in range(0, columns, LANES):
+                x = read(source, mantissa, row * columns + i) * inverse * v.load(factors, vector + i)
+                v.store(sums, out + i, v.load(sums, out + i) + v.minimum(x * x * normalizer, cap))

@@ -267,11 +267,13 @@ def row_error_stats(source: Tensor, decoded: Tensor) -> Tensor:
 
 
 def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
-    rows, columns = shape_of(weight)
+    count, columns = len(factors), weight.shape[1]
     if not _is_wide(columns):
         return reference.column_energies(weight, factors, cap)
-    sums, factors = _empty(ceil_div(rows, _BAND_ROWS), columns).zero_(), _floats(factors, columns)
+    rows, factors = len(weight) // count, _floats(factors, count * columns)
+    bands = ceil_div(rows, _BAND_ROWS)
+    sums = _empty(count, bands, columns).zero_()
     _loops().column_energies(
-        len(sums), _BAND_ROWS * columns, *_weights(weight), rows, columns, _BAND_ROWS, factors, cap, sums
+        count * bands, _BAND_ROWS * columns, *_weights(weight), rows, columns, bands, _BAND_ROWS, factors, cap, sums
     )  # fmt: skip
-    return sums.sum(dim=0, dtype=torch.float64).float()
+    return sums.sum(dim=1, dtype=torch.float64)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -322,19 +323,22 @@ def row_error_stats(source: Tensor, decoded: Tensor) -> Tensor:
 
 
 def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
-    sums = torch.zeros_like(factors)
-    for chunk in _row_chunks(*shape_of(weight), weight.device):
-        x = weight[chunk].float()
-        absmax = x.abs().amax(dim=1, keepdim=True).clamp_(min=MIN_ABSMAX)  # keeps each row's squares in range
-        squares = (x / absmax).mul_(factors).square_()
-        # torch splits a single row's sum across threads, and a float32 result would depend on the thread count.
-        means = squares.mean(dim=1, keepdim=True, dtype=torch.float64 if len(x) == 1 else None).float()
-        sums += squares.div_(means.clamp_(min=MIN_MEAN_SQ)).clamp_(max=cap).sum(dim=0)
+    sums, stack = torch.zeros_like(factors, dtype=torch.float64), weight.view(len(factors), -1, weight.shape[1])
+    count, rows, columns = stack.shape
+    for matrices, chunk in product(
+        _row_chunks(count, rows * columns, weight.device), _row_chunks(rows, columns, weight.device)
+    ):
+        x = stack[matrices, chunk].float()
+        absmax = x.abs().amax(dim=2, keepdim=True).clamp_(min=MIN_ABSMAX)  # keeps each row's squares in range
+        squares = (x / absmax).mul_(factors[matrices, None]).square_()
+        # The order in which torch adds depends on the thread count and on the other axes. In float64 that is harmless.
+        means = squares.mean(dim=2, keepdim=True, dtype=torch.float64 if x.shape[1] == 1 else None).float()
+        sums[matrices] += squares.div_(means.clamp_(min=MIN_MEAN_SQ)).clamp_(max=cap).sum(dim=1, dtype=torch.float64)
     return sums
 
 
 def balance_factors(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
     nonzero = energies > 0
     logs = torch.where(nonzero, factors.log() - 0.5 * energies.log(), 0.0)
-    mean = logs.sum(dtype=torch.float64) / nonzero.sum().clamp(min=1)
+    mean = logs.sum(dim=1, keepdim=True, dtype=torch.float64) / nonzero.sum(dim=1, keepdim=True).clamp(min=1)
     return torch.where(nonzero, logs - mean.float(), 0.0).exp().clamp_(1 / limit, limit)

@@ -183,8 +183,10 @@ def search(blocks: Tensor, scheme: Scheme, trials: ScaleCandidates) -> tuple[Ten
     zero = torch.empty_like(scale, dtype=torch.uint8) if scheme.zero else None
     outer_grid = scheme.scale.grid if isinstance(scheme.scale, Scheme) else grid
     outer = {f"OUTER_{name}": value for name, value in _grid_constants(outer_grid, device).items()}
+    if splits > 1:  # in float64, since the order in which torch adds depends on the number of blocks
+        sums = sums.sum(dim=3, dtype=torch.float64).float()
     launch(
-        triton_kernels.choose_scales, ceil_div(len(blocks), 256), sums.sum(dim=3) if splits > 1 else sums,
+        triton_kernels.choose_scales, ceil_div(len(blocks), 256), sums,
         trials.plain, middle, trials.outer, trials.candidates, scale, zero, buckets, *_lookups(outer_grid, device),
         len(blocks), BITS=grid.bits, SHIFT=constants["SHIFT"], TOP=grid.max_value, MANTISSA=_mantissa(scheme),
         CANDIDATES=num_candidates, BLOCKS=256, **outer,
@@ -256,30 +258,24 @@ def row_error_stats(source: Tensor, decoded: Tensor) -> Tensor:
 
 
 def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
-    rows, columns = shape_of(weight)
-    row_scale, sums = factors.new_empty(rows), factors.new_empty(ceil_div(rows, 64), columns)
+    (count, columns), rows = shape_of(factors), len(weight) // len(factors)
+    bands = ceil_div(rows, 64)
+    row_scale, sums = factors.new_empty(len(weight)), factors.new_empty(count, bands, columns)
     launch(
-        triton_balance.row_normalizers, ceil_div(rows, 2), weight, factors, row_scale, rows, columns,
+        triton_balance.row_normalizers, count * ceil_div(rows, 2), weight, factors, row_scale, rows, columns,
         MIN_ABSMAX=reference.MIN_ABSMAX, MIN_MEAN_SQ=reference.MIN_MEAN_SQ, ROWS=2, COLUMNS=1024,
     )  # fmt: skip
     launch(
-        triton_balance.column_energies, len(sums) * ceil_div(columns, 128), weight, row_scale, factors, sums,
+        triton_balance.column_energies, count * bands * ceil_div(columns, 128), weight, row_scale, factors, sums,
         rows, columns, CAP=cap, ROWS=64, COLUMNS=128,
     )  # fmt: skip
-    return sums.sum(dim=0)
+    return sums.sum(dim=1, dtype=torch.float64)
 
 
 def balance_factors(factors: Tensor, energies: Tensor, limit: float) -> Tensor:
-    result = torch.empty_like(factors)
+    (count, columns), result = shape_of(factors), torch.empty_like(factors)
     launch(
-        triton_balance.balance_factors,
-        1,
-        factors,
-        energies,
-        result,
-        len(factors),
-        LIMIT=limit,
-        COLUMNS=2048,
-        num_warps=16,
-    )
+        triton_balance.balance_factors, count, factors, energies, result, columns,
+        LIMIT=limit, COLUMNS=2048, num_warps=16,
+    )  # fmt: skip
     return result
