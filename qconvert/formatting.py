@@ -3,6 +3,12 @@
 from collections.abc import Sequence
 
 
+def format_at_least(size: int) -> str:
+    """A size in bytes, rounded up to two digits, so that the size shown is enough."""
+    unit = 10 ** max(0, len(str(size)) - 2)
+    return format_bytes((size // unit + 1) * unit)
+
+
 def format_bytes(count: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:

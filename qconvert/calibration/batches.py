@@ -16,10 +16,9 @@ from qconvert.calibration.sequences import batched, text_sequences
 from qconvert.errors import QConvertError
 from qconvert.execution.scheduler import Progress
 from qconvert.fields import Json
+from qconvert.planning.calibration_memory import TOKENS_PER_BATCH
 from qconvert.planning.plan import Plan
 from qconvert.planning.recipe import CalibrationConfig
-
-_TOKENS_PER_BATCH = {"cuda": 8192, "cpu": 2048}
 
 
 @dataclass
@@ -79,7 +78,7 @@ def text_batches(
     calls = [
         Call(model, (), sequences.inputs(ids) | extra)
         for subset in (sequences.given, sequences.sampled)
-        for ids in batched(subset.to(device), _TOKENS_PER_BATCH[device.type])
+        for ids in batched(subset.to(device), TOKENS_PER_BATCH[device.type])
     ]
     notes = [f"Calibrated on {sequences.description()}.", *sequences.notes]
     return Batches(calls, sequences.about(), notes, last_logits_only(model))

@@ -100,6 +100,11 @@ class BlockwiseModel:
         tensor = binding.source.build(lambda entry: self._device.load(self.source.tensors[entry.name])[0])
         return tensor.to(binding.slot.dtype).contiguous()
 
+    def embeddings(self) -> list[Tensor]:
+        """The embedding tables that stay loaded."""
+        tables = [binding.slot for binding in self.bindings if binding.source.entries[0].role == "embedding"]
+        return [getattr(slot.module, slot.attribute) for slot in tables if slot.name in self._resident]
+
     def switch_to(self, source: Checkpoint) -> None:
         """From now on, read another checkpoint, whose tensors have the same names and shapes."""
         self.source = source

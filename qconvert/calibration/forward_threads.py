@@ -15,10 +15,11 @@ from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qconvert.errors import QConvertError, first_line
 
@@ -38,9 +39,16 @@ class Call:
         except Exception as error:
             raise QConvertError(f"The model failed on the calibration input: {first_line(error)}") from error
 
+    def tensors(self) -> list[Tensor]:
+        return _tensors_in((self.arguments, self.keywords))
+
     def copied(self) -> Call:
         """The call with cloned tensors, because a model may modify its inputs in place."""
         return Call(self.function, *tree_map_only(Tensor, torch.clone, (self.arguments, self.keywords)))
+
+
+def _tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class _Abandoned(BaseException):
@@ -54,6 +62,8 @@ class ForwardThread(threading.Thread):
         super().__init__(daemon=True)
         self.call: Call | None = None
         """The block call at which the thread is paused. None once the forward pass has ended."""
+        self.tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        """The arguments and results of its block calls that the model still holds, by `id`."""
         self._batch, self._device = batch, device
         self._calls: SimpleQueue[Call | BaseException | None] = SimpleQueue()
         self._results: SimpleQueue[Any] = SimpleQueue()
@@ -70,10 +80,12 @@ class ForwardThread(threading.Thread):
 
     def pause_at(self, call: Call) -> Any:
         """Called in this thread: pause until the main thread has run `call`, and return its result."""
+        self.tensors.update({id(tensor): tensor for tensor in call.tensors()})
         self._calls.put(call)
         del call
         if (result := self._results.get()) is _Abandoned:
             raise _Abandoned
+        self.tensors.update({id(tensor): tensor for tensor in _tensors_in(result)})
         return result
 
     def advance(self) -> None:

@@ -1,25 +1,43 @@
 """Accumulates the Hessian (X^T X / tokens) and other input statistics of a block's weights over all batches."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qconvert.calibration.blockwise_model import MaterializedBlock, RowRange
-from qconvert.calibration.forward_threads import BatchPair
+from qconvert.calibration.forward_threads import BatchPair, Call
 from qconvert.calibration.observer import Activation, HeadObserver, Observer
-from qconvert.methods.activation_stats import ActivationStats
+from qconvert.calibration.offloading import Offloader
+from qconvert.methods.activation_stats import ActivationStats, panels
+from qconvert.planning.calibration_memory import MAX_HESSIAN_BYTES
 from qconvert.planning.head_calibration import is_head
 from qconvert.planning.jobs import TensorJob
 
-_MAX_HESSIAN_BYTES = 2**31
-"""The limit on Hessians held at once. Weights beyond it, such as experts, wait for another pass over the batches."""
 _MIN_TOKENS = 16
 
 Site = tuple[RowRange, ...]
 """The source rows that make up the weight of one matmul."""
+_Outputs = dict[Site, list[Tensor | None]]
+"""The original model's outputs, for each time that it uses a weight."""
+
+
+@dataclass(frozen=True)
+class BlockInputs:
+    """The batches that are paused at a block."""
+
+    pairs: Sequence[BatchPair]
+    offloader: Offloader
+
+    def sample(self, count: int) -> "BlockInputs":
+        return BlockInputs(self.pairs[:: max(1, len(self.pairs) // count)], self.offloader)
+
+    def calls(self, with_original: bool) -> Iterator[Call]:
+        """For each pair, the original model's call, if it is wanted and exists, and then the quantized model's."""
+        threads = [(pair.original if with_original else None, pair.quantized) for pair in self.pairs]
+        return self.offloader.calls([thread for both in threads for thread in both if thread])
 
 
 @dataclass
@@ -29,8 +47,13 @@ class _Sums:
     tokens: int = 0
 
 
+def _add_gram(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add `a.T @ b` in float32. Tensor cores multiply 16-bit floats exactly, so those need no upcast on a GPU."""
+    for rows in panels(len(total)):
+        total[rows].add_(_gram(a[:, rows], b))
+
+
 def _gram(a: Tensor, b: Tensor) -> Tensor:
-    """`a.T @ b` in float32. Tensor cores multiply 16-bit floats exactly, so those need no upcast on a GPU."""
     if a.is_cuda and a.dtype == b.dtype and a.element_size() == 2:
         return torch.mm(a.T, b, out_dtype=torch.float32)
     return a.float().T @ b.float()
@@ -48,33 +71,31 @@ class _HessianAccumulator:
         """Whether the weight is an expert's, whose tokens differ between batches and between the two models."""
         return any(name in self._pending and self._pending[name].entry.role == "expert" for name, _, _ in site)
 
-    def add(self, quantized: Sequence[Activation], original: Sequence[Activation]) -> None:
+    def add(self, quantized: Sequence[Activation], original_outputs: _Outputs) -> None:
         by_input: dict[int, _Sums] = {}
         counted: set[tuple[int, int]] = set()
-        original_outputs: dict[Site, list[Tensor | None]] = defaultdict(list)
-        for activation in original:
-            original_outputs[activation.row_ranges].append(activation.y)
         for activation in quantized:
             site, x = activation.row_ranges, activation.x
-            before = original_outputs[site].pop(0) if original_outputs[site] else None
+            before = original_outputs[site].pop(0) if original_outputs.get(site) else None
             if site not in self._sums and not self._admit(site, x, by_input.get(id(x))):
                 continue
             by_input[id(x)] = sums = self._sums[site]
             if (id(x), id(sums)) not in counted:
                 counted.add((id(x), id(sums)))
-                sums.hessian += _gram(x, x)
+                _add_gram(sums.hessian, x, x)
                 sums.magnitude += x.abs().sum(dim=0, dtype=torch.float32)
                 sums.tokens += len(x)
             after = activation.y
             if before is not None and after is not None and before.shape == after.shape and not self.routed(site):
-                drift = _gram(before - after, x)
-                self._drifts[site] = self._drifts[site].add_(drift) if site in self._drifts else drift
+                if site not in self._drifts:
+                    self._drifts[site] = sums.hessian.new_zeros(after.shape[1], x.shape[1])
+                _add_gram(self._drifts[site], before.sub_(after), x)
 
     def _admit(self, site: Site, x: Tensor, shared: _Sums | None) -> bool:
         """Start accumulating for a site, unless that needs a new Hessian and the memory limit is reached."""
         names, columns = {row_range.name for row_range in site}, x.shape[1]
         if shared is None:
-            if self._bytes >= _MAX_HESSIAN_BYTES and names.isdisjoint(self._admitted):
+            if self._bytes >= MAX_HESSIAN_BYTES and names.isdisjoint(self._admitted):
                 return False
             hessian = x.new_zeros(columns, columns, dtype=torch.float32)
             shared, self._bytes = _Sums(hessian, hessian.new_zeros(columns)), self._bytes + hessian.nbytes
@@ -116,7 +137,7 @@ def _without_padding(activations: list[Activation], mask: Tensor | None) -> list
 
 
 def collect_hessians(
-    block: MaterializedBlock, pairs: Sequence[BatchPair], pending: Mapping[str, TensorJob], staged: bool
+    block: MaterializedBlock, inputs: BlockInputs, pending: Mapping[str, TensorJob], staged: bool
 ) -> dict[str, list[ActivationStats]]:
     """Statistics for each pending tensor that the block used. The list is empty if its inputs were unusable.
 
@@ -125,36 +146,47 @@ def collect_hessians(
     """
     heads = {name: job for name, job in pending.items() if is_head(job.entry)}
     layers = {name: job for name, job in pending.items() if name not in heads}
-    found = _layer_hessians(block, pairs, layers, staged) if layers else {}
-    return _head_hessians(block, pairs, heads) if heads and not found else found
+    inputs.offloader.release_cache()
+    found = _layer_hessians(block, inputs, layers, staged) if layers else {}
+    found = _head_hessians(block, inputs, heads) if heads and not found else found
+    inputs.offloader.release_cache()
+    return found
 
 
 def _head_hessians(
-    block: MaterializedBlock, pairs: Sequence[BatchPair], pending: Mapping[str, TensorJob]
+    block: MaterializedBlock, inputs: BlockInputs, pending: Mapping[str, TensorJob]
 ) -> dict[str, list[ActivationStats]]:
     accumulator = _HessianAccumulator(pending)
     block.use(quantized=True)
-    for pair in pairs:
-        assert pair.quantized.call
-        activations = HeadObserver(block, pending).activations(pair.quantized.call)
-        accumulator.add(_without_padding(activations, pair.token_mask), ())
+    for pair, call in zip(inputs.pairs, inputs.calls(with_original=False), strict=True):
+        accumulator.add(_without_padding(HeadObserver(block, pending).activations(call), pair.token_mask), {})
     return accumulator.result()
 
 
 def _layer_hessians(
-    block: MaterializedBlock, pairs: Sequence[BatchPair], pending: Mapping[str, TensorJob], staged: bool
+    block: MaterializedBlock, inputs: BlockInputs, pending: Mapping[str, TensorJob], staged: bool
 ) -> dict[str, list[ActivationStats]]:
     accumulator, stop_after = _HessianAccumulator(pending), None
-    names: Collection[str] = pending.keys()
-    for pair in pairs:
-        original = []
-        if staged and pair.original and pair.original.call:
-            block.use(quantized=False)
-            original = Observer(block, names, staged, stop_after).activations(pair.original.call)
-        assert pair.quantized.call
-        block.use(quantized=True)
-        quantized = Observer(block, names, staged, stop_after).activations(pair.quantized.call)
-        accumulator.add(*(_without_padding(each, pair.token_mask) for each in (quantized, original)))
-        if pair is pairs[0] and quantized and not any(accumulator.routed(one.row_ranges) for one in quantized):
+    drift = staged and any(job.entry.role != "expert" for job in pending.values())
+    calls = inputs.calls(with_original=drift)
+
+    def observe(pair: BatchPair, quantized: bool) -> list[Activation]:
+        block.use(quantized)
+        activations = Observer(block, pending, staged, stop_after, outputs=drift).activations(next(calls))
+        return _without_padding(activations, pair.token_mask)
+
+    for pair in inputs.pairs:
+        original = _outputs(observe(pair, quantized=False)) if drift and pair.original else {}
+        quantized = observe(pair, quantized=True)
+        accumulator.add(quantized, original)
+        if pair is inputs.pairs[0] and quantized and not any(accumulator.routed(one.row_ranges) for one in quantized):
             stop_after = len(quantized)
+        del original, quantized  # before the next batch's are recorded
     return accumulator.result()
+
+
+def _outputs(activations: Sequence[Activation]) -> _Outputs:
+    found: _Outputs = defaultdict(list)
+    for activation in activations:
+        found[activation.row_ranges].append(activation.y)
+    return found

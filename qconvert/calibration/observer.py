@@ -30,7 +30,7 @@ class Activation:
     x: Tensor
     """The input [tokens, in]. Weights that read the same input share this object."""
     y: Tensor | None
-    """The output [tokens, out], including the residual if the block adds that next. Only recorded if `staged`."""
+    """The output [tokens, out], including the residual if the block adds that next. Only recorded on request."""
 
 
 class _EarlyExit(BaseException):
@@ -41,10 +41,11 @@ class Observer(TorchDispatchMode):
     """Records activations of `pending` weights. `staged` skips those whose input depends on another pending one."""
 
     def __init__(
-        self, block: MaterializedBlock, pending: Collection[str], staged: bool, stop_after: int | None
+        self, block: MaterializedBlock, pending: Collection[str], staged: bool, stop_after: int | None, outputs: bool
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._block, self._pending, self._staged, self._stop_after = block, pending, staged, stop_after
+        self._outputs = outputs
         self._activations: list[Activation] = []
         self._inputs: dict[object, tuple[Tensor, Tensor]] = {}
         self._downstream: set[int] = set()
@@ -89,9 +90,9 @@ class Observer(TorchDispatchMode):
         key = x.data_ptr(), x.shape, x.stride(), x._version, (str(conv_args), row_ranges) if conv_args else None
         if key not in self._inputs:
             self._inputs[key] = x, flat_x().clone()
-        y = flat_y().clone() if self._staged else None
+        y = flat_y().clone() if self._outputs else None
         self._activations.append(Activation(row_ranges, self._inputs[key][1], y))
-        if self._staged and result.dim() == 2:
+        if self._outputs and result.dim() == 2:
             self._unread[storage_address(result)] = result, self._activations[-1]
 
 

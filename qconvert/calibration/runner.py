@@ -1,6 +1,6 @@
 """Builds the model and its calibration batches, and runs them through it one block at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,45 +10,57 @@ from qconvert.calibration.batches import text_batches, user_batches
 from qconvert.calibration.blockwise_model import BlockwiseModel, MaterializedBlock
 from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.empty_model import build, disable_kv_cache, meta_copy
-from qconvert.calibration.forward_threads import BatchPair, run_in_lockstep
+from qconvert.calibration.forward_threads import Call, PausedGroups, run_in_lockstep
+from qconvert.calibration.hessians import BlockInputs
 from qconvert.calibration.inputs import CalibrationInputs
+from qconvert.calibration.offloading import Offloader
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import OutOfMemory, QConvertError
-from qconvert.execution.device import Device, total_memory
+from qconvert.execution.device import Device, free_memory, total_memory
 from qconvert.execution.scheduler import Progress
 from qconvert.methods import METHODS
+from qconvert.planning.calibration_memory import calibration_memory, deciding_entries, runs_in_float32
 from qconvert.planning.head_calibration import is_head
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan
 
-Visit = Callable[[MaterializedBlock, list[BatchPair], dict[str, TensorJob]], None]
+Visit = Callable[[MaterializedBlock, BlockInputs, dict[str, TensorJob]], None]
 """A callback for one block. It receives the block's pending jobs by name, and removes those that it completes."""
 
-_SMALL_MODEL_WEIGHTS = 2 * 10**8
+_LIBRARY_BYTES = 2**29
+"""GPU memory that CUDA takes outside torch's allocator, once cuBLAS, cuSOLVER and the kernels are loaded."""
 
 
 def compute_dtype(entries: Iterable[ManifestEntry], device: torch.device) -> torch.dtype:
     """float32 on a CPU or for a small model. Otherwise float16 for a float16 checkpoint, and bfloat16 for the rest."""
-    chosen = [entry for entry in entries if entry.qspec]
-    # Quantizing the embeddings as well must not change how the blocks are calibrated.
-    quantized = [e.source for e in chosen if not is_head(e)] or [e.source for e in chosen]
-    if device.type != "cuda" or sum(tensor.size for tensor in quantized) < _SMALL_MODEL_WEIGHTS:
+    chosen = deciding_entries(entries)
+    if runs_in_float32(chosen, device.type):
         return torch.float32
-    return torch.float16 if quantized[0].dtype == "F16" else torch.bfloat16
+    return torch.float16 if chosen[0].source.dtype == "F16" else torch.bfloat16
+
+
+def _hidden_state_budget(plan: Plan, device: torch.device, uses_text: bool) -> int | None:
+    """The bytes of hidden states to keep on a GPU. None on the CPU, where there is nowhere else to keep them."""
+    if device.type != "cuda":
+        return None
+    free = free_memory(device) - _LIBRARY_BYTES
+    return calibration_memory(plan, device.type, uses_text).room(min(free, plan.max_memory or free))
 
 
 class SequentialRunner:
     def __init__(self, plan: Plan, device: Device, request: CalibrationInputs, progress: Progress | None) -> None:
         self.device, (data, model, trust_remote_code) = device, request
         with self._running():
-            entries = plan.model_entries
+            entries, self._limited = plan.model_entries, plan.max_memory is not None
+            budget = _hidden_state_budget(plan, device.torch, isinstance(data, TextDataset | None))
             dtype = compute_dtype(entries, device.torch)
             empty = build(plan.source, dtype, trust_remote_code) if model is None else meta_copy(model)
             disable_kv_cache(empty)
             # A user's model may read a block's weights from outside the block, so keep all loaded if they are small.
             resident_bytes = min(filter(None, [total_memory(device.torch), plan.max_memory])) // 8
             self._weights = BlockwiseModel(empty, plan.source, entries, device, 0 if model is None else resident_bytes)
+            self._offloader = Offloader(device.torch, budget, empty.buffers(), return_memory=self._limited)
             if data is None or isinstance(data, TextDataset):
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust_remote_code, progress)
             else:
@@ -76,17 +88,27 @@ class SequentialRunner:
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
 
+    @contextmanager
+    def _paused(self, calls: Sequence[Call], with_original: bool) -> Iterator[PausedGroups]:
+        weights, offloader = self._weights, self._offloader
+        with self._running():
+            offloader.restore(weights.embeddings())
+            with run_in_lockstep(weights.model, weights.blocks, calls, self.device.torch, with_original) as paused:
+                yield paused
+            if self._limited:  # the jobs that come next may use all of the limit
+                offloader.evict(weights.embeddings())
+
     def for_each_block(self, jobs: Mapping[str, TensorJob], visit: Visit, with_original: bool) -> list[TensorJob]:
         """Call `visit` on each block that holds some of `jobs`, and return the jobs that it did not complete."""
         weights, remaining = self._weights, dict(jobs)
-        calls, device = self.batches.calls, self.device.torch
         heads = {name for name, job in jobs.items() if is_head(job.entry)}
         unvisited = {entry.name for binding in weights.bindings for entry in binding.source.entries}
-        with self._running(), run_in_lockstep(weights.model, weights.blocks, calls, device, with_original) as paused:
+        with self._paused(self.batches.calls, with_original) as paused:
             for module, pairs in paused:
                 with weights.materialized(module) as block:
                     if pending := {name: job for name, job in remaining.items() if name in block.names}:
-                        visit(block, pairs, pending)
+                        self._offloader.make_room(weights.embeddings())
+                        visit(block, BlockInputs(pairs, self._offloader), pending)
                         remaining = {
                             name: job for name, job in remaining.items() if name in pending or name not in block.names
                         }
@@ -95,10 +117,11 @@ class SequentialRunner:
                     past_heads = heads and heads.isdisjoint(remaining) and unvisited.isdisjoint(remaining)
                     if not remaining or past_heads:
                         break
+                    self._offloader.restore(weights.embeddings())
                     for quantized in (False, True):
                         block.use(quantized)
-                        for thread in filter(None, (pair.quantized if quantized else pair.original for pair in pairs)):
-                            thread.advance()
+                        threads = (pair.quantized if quantized else pair.original for pair in pairs)
+                        self._offloader.advance(list(filter(None, threads)))
                 del block
         if jobs and len(remaining) == len(jobs):
             raise QConvertError("The calibration input reached none of the weights that are to be quantized.")
@@ -113,12 +136,10 @@ class SequentialRunner:
 
     def run_weights_of(self, checkpoint: Checkpoint) -> None:
         """Run every batch through the model, which from now on has the weights of another checkpoint."""
-        weights, device = self._weights, self.device.torch
         calls = [replace(call, keywords={**call.keywords, **self.batches.fewer_logits}) for call in self.batches.calls]
         with self._running():
-            weights.switch_to(checkpoint)
-            with run_in_lockstep(weights.model, weights.blocks, calls, device, with_original=False) as paused:
-                for module, pairs in paused:
-                    with weights.materialized(module):
-                        for pair in pairs:
-                            pair.quantized.advance()
+            self._weights.switch_to(checkpoint)
+        with self._paused(calls, with_original=False) as paused:
+            for module, pairs in paused:
+                with self._weights.materialized(module):
+                    self._offloader.advance([pair.quantized for pair in pairs])

@@ -1,6 +1,7 @@
 """Self-calibration: generates calibration text with the model itself."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -15,16 +16,26 @@ _MAX_BATCH_SIZE = 256
 
 
 def sampling_batch_size(weights: BlockwiseModel, device: torch.device, length: int, limit: int | None) -> int:
-    """How many sequences' KV caches fit beside the model. Uses total memory, not free, to be reproducible."""
-    model: Any = weights.model
+    """How many sequences' KV caches and logits fit beside the model. Uses total memory, to be reproducible."""
+    memory = total_memory(device) if limit is None else min(limit, total_memory(device))
+    spare = memory * _USABLE_MEMORY_FRACTION - weights.nbytes
+    return min(int(spare // _sequence_bytes(weights.model, length)), _MAX_BATCH_SIZE)
+
+
+def sampling_bytes(weights: BlockwiseModel, length: int) -> int:
+    """The least memory in which text can be generated."""
+    return math.ceil((weights.nbytes + _sequence_bytes(weights.model, length)) / _USABLE_MEMORY_FRACTION) + 1
+
+
+def _sequence_bytes(model: Any, length: int) -> float:
     config = model.config.get_text_config()
     if getattr(config, "is_heterogeneous", False):  # as in Gemma 4, whose head size depends on the layer
         kv_width = sum(map(_kv_width, config.per_layer_config))
     else:
         kv_width = _kv_width(config) * (getattr(config, "num_hidden_layers", 1) or 1)
     cache = 3 * kv_width * length * model.dtype.itemsize  # keys, values, and room for both to grow
-    memory = total_memory(device) if limit is None else min(limit, total_memory(device))
-    return min(int((memory * _USABLE_MEMORY_FRACTION - weights.nbytes) // cache), _MAX_BATCH_SIZE)
+    logits = 16 * (getattr(config, "vocab_size", 0) or 0)  # with the probabilities and the sampler's noise
+    return float(cache + logits)
 
 
 def _kv_width(config: Any) -> float:

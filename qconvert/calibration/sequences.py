@@ -9,13 +9,13 @@ from torch import Tensor
 from qconvert.calibration.blockwise_model import BlockwiseModel
 from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.empty_model import FROM_PYTHON
-from qconvert.calibration.sampling import sample, sampling_batch_size
+from qconvert.calibration.sampling import sample, sampling_batch_size, sampling_bytes
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.files import checksum
 from qconvert.errors import QConvertError, transformers_errors
 from qconvert.execution.scheduler import Progress
 from qconvert.fields import Json
-from qconvert.formatting import plural
+from qconvert.formatting import format_at_least, plural
 from qconvert.planning.recipe import CalibrationConfig
 from qconvert.readers.source import model_folder
 
@@ -75,6 +75,7 @@ def text_sequences(
     batch_size, notes = sampling_batch_size(weights, device, length, max_memory) if causal and share else 0, []
     if share and batch_size < 1:
         where = f"on {device}" + (" within --max-memory" if max_memory else "")
+        where += f" (that takes about {format_at_least(sampling_bytes(weights, length))})" if causal else ""
         why = f"{name} is too large to run whole {where}" if causal else f"{name} cannot generate text"
         if dataset is None or options.sampled:
             remedy = "Set the sampled share to 0" if dataset else "Give --calibration FILE"

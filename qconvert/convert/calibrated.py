@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
 
 from qconvert.calibration.blockwise_model import MaterializedBlock
-from qconvert.calibration.forward_threads import BatchPair, Call
-from qconvert.calibration.hessians import collect_hessians
+from qconvert.calibration.forward_threads import Call
+from qconvert.calibration.hessians import BlockInputs, collect_hessians
 from qconvert.calibration.runner import SequentialRunner
 from qconvert.containers.files import new_checksum
 from qconvert.convert.calibrated_head import Attempt, convert_head
@@ -22,15 +23,19 @@ from qconvert.convert.resume import JournalStep, ResumeState
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.methods.activation_stats import ActivationStats, output_error
 from qconvert.methods.awq import Consumer, GqaScaleSharing
+from qconvert.methods.batching import experts_per_batch
 from qconvert.methods.gptq import SingularHessianError
-from qconvert.methods.quantize_matrix import calibrated_scales, quantize_matrix
+from qconvert.methods.options import MethodOptions
+from qconvert.methods.quantize_matrix import calibrated_scales, quantize_matrices, quantize_matrix
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.head_calibration import head_chunk_rows, is_head
 from qconvert.planning.jobs import TensorJob, TensorResult
 from qconvert.planning.plan import Plan
 from qconvert.planning.repacking import REPACK
 from qconvert.weights.measure import decoded_matrix, measure
+from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import InputTransform
+from qconvert.weights.views import FoldScales
 
 _NO_INPUTS_NOTE = "no usable calibration input reached it, so it was rounded without calibration"
 _REJECTED_NOTE = "calibration moved it too far from the original, so it was rounded without calibration"
@@ -49,7 +54,7 @@ def calibrate(
     jobs = {job.entry.name: job for job in plan.jobs if job.calibrated}
     for unreached in runner.for_each_block(jobs, calibrator.visit, with_original=bool(calibrator.drift)):
         if unreached.entry.name not in state.results:
-            state.record(JournalStep([calibrator.convert(unreached, [])]))
+            state.record(JournalStep(calibrator.convert([(unreached, [])])))
 
 
 def _fingerprint(calls: Sequence[Call]) -> dict[str, str]:
@@ -71,6 +76,34 @@ def _changes(before: Mapping[str, Value], after: Mapping[str, Value]) -> dict[st
     return {name: value for name, value in after.items() if before.get(name) != value}
 
 
+def _next_batch(jobs: Sequence[TensorJob], found: Mapping[str, list[ActivationStats]]) -> list[TensorJob]:
+    """The first job. If it is one expert, then also as many like it as the method can solve together."""
+
+    def kind(job: TensorJob) -> object:
+        separate = job.entry.role == "expert" and len(job.source.shape) == 2
+        batched = separate and found[job.entry.name] and METHODS[job.choice.method].batched_function
+        return (job.qspec, job.choice.method) if batched else job.entry.name
+
+    first = kind(jobs[0])
+    return list(islice((job for job in jobs if kind(job) == first), experts_per_batch(*jobs[0].qspec.shape)))
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    job: TensorJob
+    inputs: list[ActivationStats]
+    source: Tensor
+    checksum: str
+    fold: FoldScales | None
+
+    def folded(self, options: MethodOptions) -> tuple[Tensor, MethodOptions]:
+        """The matrix and its statistics, with the folded scales applied."""
+        if not (fold := self.fold):
+            return self.source, options
+        stats = [each.transformed(InputTransform(fold.columns), fold.rows) for each in options.stats]
+        return fold.apply(self.source), replace(options, stats=stats)
+
+
 class _Calibrator:
     def __init__(
         self, plan: Plan, converter: TensorConverter, state: ResumeState, advance: Callable[[int], None]
@@ -84,7 +117,7 @@ class _Calibrator:
         self._used: set[str] = set()
         """The fold vectors of written tensors, which can no longer change."""
 
-    def visit(self, block: MaterializedBlock, pairs: list[BatchPair], pending: dict[str, TensorJob]) -> None:
+    def visit(self, block: MaterializedBlock, batches: BlockInputs, pending: dict[str, TensorJob]) -> None:
         """Quantize a block's pending tensors, or read them back if an interrupted run has finished them."""
         converter, self._visits = self._converter, self._visits + 1
         if step := self._state.restored.get(key := f"block {self._visits}"):
@@ -94,25 +127,26 @@ class _Calibrator:
                 self._install(block, pending.pop(result.entry.name))
             return
         vectors, scales = dict(converter.vectors), dict(converter.outer_scales)
-        results = list(self._solve(block, pairs, pending))
+        results = list(self._solve(block, batches, pending))
         changed = _changes(vectors, converter.vectors), _changes(scales, converter.outer_scales)
         self._state.record(JournalStep(results, *changed), key)
 
     def _solve(
-        self, block: MaterializedBlock, pairs: list[BatchPair], pending: dict[str, TensorJob]
+        self, block: MaterializedBlock, batches: BlockInputs, pending: dict[str, TensorJob]
     ) -> Iterator[TensorResult]:
         """With drift correction, layers are quantized in order, and each sees the quantized layers before it."""
         found = None
         if not self.drift or self._groups(pending):
-            sample = pairs[:: max(1, len(pairs) // _BATCHES_FOR_SCALES)] if self.drift else pairs
+            sample = batches.sample(_BATCHES_FOR_SCALES) if self.drift else batches
             found = collect_hessians(block, sample, pending, staged=False)
             self._refit_folded_scales(found, pending)
             found = None if self.drift else found
-        while pending and (found := found or collect_hessians(block, pairs, pending, staged=bool(self.drift))):
+        while pending and (found := found or collect_hessians(block, batches, pending, staged=bool(self.drift))):
             while found:
-                name = next(iter(found))
-                yield self.convert(pending[name], found.pop(name))
-                self._install(block, pending.pop(name))
+                jobs = _next_batch([pending[name] for name in found], found)
+                yield from self.convert([(job, found.pop(job.entry.name)) for job in jobs])
+                for job in jobs:
+                    self._install(block, pending.pop(job.entry.name))
 
     def _install(self, block: MaterializedBlock, job: TensorJob) -> None:
         if not is_head(job.entry):  # no layer reads a head's output
@@ -168,27 +202,42 @@ class _Calibrator:
                 yield DEFAULT_METHOD, options, f"{excess} its scales were only searched"
         yield DEFAULT_METHOD, replace(data_free, optional_low_rank=True), _REJECTED_NOTE if stats else _NO_INPUTS_NOTE
 
-    def convert(self, job: TensorJob, inputs: list[ActivationStats]) -> TensorResult:
-        """Quantize and write a tensor, with the first attempt that `verify` will accept."""
-        self._converter.fix_shared_scale(self._plan.scale_sets.get(job.entry.name, ()))
+    def convert(self, batch: Sequence[tuple[TensorJob, list[ActivationStats]]]) -> list[TensorResult]:
+        """Quantize and write some tensors, each with the first attempt that `verify` will accept."""
+        for job, _ in batch:
+            self._converter.fix_shared_scale(self._plan.scale_sets.get(job.entry.name, ()))
+        job, inputs = batch[0]
         if rows := head_chunk_rows(job):
             shared = [replace(stats, rows=slice(None)) for stats in inputs[:1]]
-            result = convert_head(self._converter, Chunks(job, self._device, rows), shared, self._attempts(job, shared))
+            chunks = Chunks(job, self._device, rows)
+            results = [convert_head(self._converter, chunks, shared, self._attempts(job, shared))]
         else:
-            result = self._convert_whole(job, inputs)
-        self._advance(job.source.nbytes)
-        return result
+            loaded = [_Loaded(job, inputs, *self._matrix(job), self._converter.fold(job)) for job, inputs in batch]
+            results = list(map(self._convert_whole, loaded, self._first_attempts(loaded)))
+        self._advance(sum(job.source.nbytes for job, _ in batch))
+        return results
 
-    def _convert_whole(self, job: TensorJob, inputs: list[ActivationStats]) -> TensorResult:
+    def _first_attempts(self, batch: Sequence[_Loaded]) -> Sequence[QuantizedWeight | None]:
+        """The results of a batch that is solved together. If a Hessian is singular, each is left to be solved alone."""
+        if len(batch) > 1:
+            job = batch[0].job
+            with self._device.computing(job.entry.name) as kernels, suppress(SingularHessianError):
+                matrices = (each.folded(next(self._attempts(each.job, each.inputs))[1]) for each in batch)
+                return quantize_matrices(matrices, job.qspec, job.choice.method, kernels)
+        return [None] * len(batch)
+
+    def _convert_whole(self, loaded: _Loaded, first_attempt: QuantizedWeight | None) -> TensorResult:
+        job, inputs, source, fold = loaded.job, loaded.inputs, loaded.source, loaded.fold
         entry, converter = job.entry, self._converter
-        source, checksum = self._matrix(job)
         with self._device.computing(entry.name) as kernels:
-            fold = converter.fold(job)
-            matrix = fold.apply(source) if fold else source
-            stats = [s.transformed(InputTransform(fold.columns), fold.rows) for s in inputs] if fold else inputs
-            for method, options, fallback in self._attempts(job, stats):  # noqa: B007
+
+            def quantize(method: str, options: MethodOptions) -> QuantizedWeight:
+                matrix, options = loaded.folded(options)
+                return quantize_matrix(matrix, job.qspec, method, kernels, options)
+
+            for index, (method, options, fallback) in enumerate(self._attempts(job, inputs)):  # noqa: B007
                 with suppress(SingularHessianError):
-                    weight = quantize_matrix(matrix, job.qspec, method, kernels, options)
+                    weight = first_attempt if first_attempt and not index else quantize(method, options)
                     decoded = decoded_matrix(weight, fold, kernels)
                     if (found := measure(source, decoded, weight, fold, entry.rounding, kernels)).acceptable:
                         break
@@ -197,5 +246,5 @@ class _Calibrator:
                 fallback = fallback or _PARTIAL_INPUTS_NOTE
             error = output_error(source, decoded, inputs) if inputs else None
             parts = converter.parts(weight, entry, kernels)
-        result = converter.write(job, parts, checksum, found.error)
+        result = converter.write(job, parts, loaded.checksum, found.error)
         return replace(result, output_error=error, fallback=fallback)

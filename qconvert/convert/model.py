@@ -39,7 +39,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
     plan, executor = make_plan(open_source(src), options.recipe, options.max_memory, options.imatrix), run.executor
     inputs = InputFiles.of([plan.source.path], plan.source.shards, plan.source.side_paths)
     uses_text = isinstance(options.calibration.data, TextDataset | None)
-    check_memory(plan, uses_text)
+    check_memory(plan, uses_text, lambda: executor.device.torch.type)
     name = default_name(plan.source.name, plan.recipe, plan.repacks)
     destination = Destination.choose(output, name, plan.is_folder, plan.deployment.arrangement.container.suffix)
     companions = plan.deployment.companion_files(destination.path)
@@ -49,7 +49,7 @@ def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions,
             _output(destination, inputs, plan, options.overwrite).check()
         with inputs.unchanged():
             plan = _fit_budget(plan, runner, run)
-        check_memory(plan, uses_text)
+        check_memory(plan, uses_text, lambda: executor.device.torch.type)
     if options.write_recipe:
         write_side_output(options.write_recipe, plan.resolved_recipe().to_toml(), options.overwrite)
 

@@ -231,6 +231,11 @@ def total_memory(device: torch.device) -> int:
     return _os.total_ram()
 
 
+def free_memory(gpu: torch.device) -> int:
+    """What torch can still allocate, including the unused memory in its cache."""
+    return int(torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu))
+
+
 def open_device(name: str | torch.device) -> Device:
     text = validate_device_name(name)
     if text == "auto":

@@ -31,6 +31,8 @@ class Method:
     """Whether it uses drift correction and damping, which calibration adjusts if the result is unacceptable."""
     refits_low_rank: bool = True
     """Whether, without calibration, `--rank` alternates between rounding and fitting the low-rank factors."""
+    batched_function: str | None = None
+    """`module:name` of a function `(matrices, qspec, kernels, options of each) -> list`, if that is faster for many."""
 
     @property
     def quantize(self) -> Callable[..., QuantizedWeight]:
@@ -46,7 +48,10 @@ METHODS = {
             "awq", "scales channels by their activations", "qconvert.methods.rounding:search", "required",
             balance=True, column_scales="qconvert.methods.awq:searched_scales",
         ),
-        Method("gptq", "compensates rounding errors", "qconvert.methods.gptq:gptq", "required", error_feedback=True),
+        Method(
+            "gptq", "compensates rounding errors", "qconvert.methods.gptq:gptq", "required", error_feedback=True,
+            batched_function="qconvert.methods.gptq:gptq_many",
+        ),
     )
 }  # fmt: skip
 DEFAULT_METHOD = "search"

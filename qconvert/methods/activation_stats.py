@@ -7,8 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from qconvert.kernels.hadamard import rotate
 from qconvert.weights.transform import InputTransform, reorder_columns
+
+PANEL = 2048
+"""A Hessian can take a gigabyte, so it is updated in place, this many rows or columns at a time."""
+
+
+def panels(size: int) -> list[slice]:
+    return [slice(start, min(start + PANEL, size)) for start in range(0, size, PANEL)]
 
 
 @dataclass(frozen=True)
@@ -27,15 +33,15 @@ class ActivationStats:
     def transformed(self, transform: InputTransform, row_scale: Tensor | None = None) -> ActivationStats:
         """The statistics of the transformed inputs, for a weight whose rows are also multiplied by `row_scale`."""
         hessian, magnitude = self.hessian, self.magnitude
+        if transform:
+            hessian = torch.empty_like(hessian)
+            for rows in panels(len(hessian)):
+                hessian[rows] = transform.apply_to_inputs(self.hessian[rows])
+            for columns in panels(len(hessian)):
+                hessian[:, columns] = transform.apply_to_inputs(hessian[:, columns].T).T
         if transform.column_scale is not None:
-            scale = transform.column_scale.float()
-            hessian, magnitude = (hessian * scale).mul_(scale[:, None]), magnitude * scale
-        if order := transform.column_order:
-            hessian = reorder_columns(reorder_columns(hessian, order).T, order)
-            magnitude = reorder_columns(magnitude, order)
-        if transform.hadamard:
-            hessian = rotate(hessian, transform.hadamard).T.contiguous()
-            hessian = rotate(hessian, transform.hadamard)
+            magnitude = magnitude * transform.column_scale.float()
+        magnitude = reorder_columns(magnitude, transform.column_order)
         drift = None if self.drift is None else transform.apply_to_inputs(self.drift)
         if row_scale is not None and drift is not None:
             drift = drift * row_scale[self.rows, None]

@@ -26,6 +26,34 @@ def quantize_matrix(
     transform: InputTransform | None = None,
 ) -> QuantizedWeight:  # fmt: skip
     """Quantize a finite matrix [out, in]. Give `transform` if the matrix is a chunk of rows, or a stack."""
+    matrix, options, transform = _transformed(matrix, qspec, method, kernels, options, transform)
+    quantize = partial(METHODS[method].quantize, qspec=qspec, kernels=kernels, options=options)
+    if options.stats or not qspec.rank:
+        weight = _with_weighted_low_rank(quantize(matrix), matrix, qspec.rank, kernels, options)
+    else:
+        refits = METHODS[method].refits_low_rank and not options.optional_low_rank
+        weight = round_with_low_rank(matrix.float(), quantize, qspec.rank, _LOW_RANK_ALTERNATIONS * refits, kernels)
+    return replace(weight, transform=transform)
+
+
+def quantize_matrices(
+    matrices: Iterable[tuple[Tensor, MethodOptions]], qspec: QuantSpec, method: str, kernels: Kernels
+) -> list[QuantizedWeight]:
+    """`quantize_matrix` on several matrices with activation statistics, by a method that has a `batched_function`."""
+    prepared = [_transformed(matrix, qspec, method, kernels, options, None) for matrix, options in matrices]
+    targets, options, _ = zip(*prepared, strict=True)
+    weights = resolve_name(str(METHODS[method].batched_function))(targets, qspec, kernels, options)
+    return [
+        replace(_with_weighted_low_rank(weight, target, qspec.rank, kernels, own), transform=transform)
+        for weight, (target, own, transform) in zip(weights, prepared, strict=True)
+    ]
+
+
+def _transformed(
+    matrix: Tensor, qspec: QuantSpec, method: str, kernels: Kernels, options: MethodOptions,
+    transform: InputTransform | None,
+) -> tuple[Tensor, MethodOptions, InputTransform]:  # fmt: skip
+    """The matrix and the options that the method gets, and the transform, which is fitted unless it is given."""
     if transform is None and options.stats and qspec.column_scale:
         consumers, balance = [Consumer(matrix, qspec, options.stats)], column_scales(matrix, kernels)
         scales = calibrated_scales(method, consumers, balance, GqaScaleSharing(), kernels)
@@ -36,19 +64,16 @@ def quantize_matrix(
     if options.stats:
         matrix = matrix.to(torch.float32, copy=True)
         options = replace(options, stats=[stats.transformed(transform) for stats in options.stats])
+    return matrix, options, transform
 
-    quantize = partial(METHODS[method].quantize, qspec=qspec, kernels=kernels, options=options)
-    if not qspec.rank:
-        weight = quantize(matrix)
-    elif options.stats:
-        weight = quantize(matrix)
-        residual = matrix.sub_(weight.decode(kernels))
-        up, down = weighted_low_rank_factors(residual, options.stats, qspec.rank, options.damping)
-        weight = replace(weight, up=up, down=down)
-    else:
-        refits = METHODS[method].refits_low_rank and not options.optional_low_rank
-        weight = round_with_low_rank(matrix.float(), quantize, qspec.rank, _LOW_RANK_ALTERNATIONS * refits, kernels)
-    return replace(weight, transform=transform)
+
+def _with_weighted_low_rank(
+    weight: QuantizedWeight, matrix: Tensor, rank: int, kernels: Kernels, options: MethodOptions
+) -> QuantizedWeight:
+    if not rank:
+        return weight
+    up, down = weighted_low_rank_factors(matrix.sub_(weight.decode(kernels)), options.stats, rank, options.damping)
+    return replace(weight, up=up, down=down)
 
 
 def data_free_transform(

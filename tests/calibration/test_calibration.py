@@ -14,6 +14,7 @@ import qconvert
 from qconvert.calibration import blockwise_model, hessians, observer, sampling
 from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.forward_threads import ForwardThread
+from qconvert.methods import gptq
 from tests.support.optional import require
 from tests.support.text_models import HELD_OUT, WORDS, source, text
 from tests.support.tiny_models import Mixed
@@ -224,12 +225,43 @@ def test_an_expert_that_no_token_reaches_is_rounded_without_data_and_reported(fu
         router = model.model.layers[0].mlp.gate.weight
         router[1], router[3] = -router[0], 0
     model.save_pretrained(folder, **({"save_original_format": False} if fused else {}))
-    monkeypatch.setattr(hessians, "_MAX_HESSIAN_BYTES", 1)  # forces one pass per expert
+    monkeypatch.setattr(hessians, "MAX_HESSIAN_BYTES", 1)  # forces one pass per expert
     report = qconvert.quantize(folder, "out", method="gptq", **SMALL)
     assert len(fallbacks(report)) == (2 if fused else 3)
     assert all(fused or ".experts.3." in name for name in fallbacks(report))
     assert any("no usable calibration input" in note for note in report.notes)
     assert qconvert.verify(report.path, folder).ok
+
+
+@pytest.mark.parametrize(
+    ("fused", "options"), [(False, {"scheme": "int4", "layout": "compressed-tensors"}), (True, {"hadamard": True})]
+)
+def test_experts_that_are_solved_together_get_the_same_codes_as_one_by_one(fused, options, monkeypatch):
+    folder, sizes, solve = source("mixtral", fused, num_hidden_layers=1)[1], [], gptq._solve_together
+    monkeypatch.setattr(gptq, "_solve_together", lambda batch, *rest: sizes.append(len(batch)) or solve(batch, *rest))
+
+    def quantized(experts):
+        sizes.clear()
+        monkeypatch.setattr("qconvert.methods.batching._MAX_EXPERTS", experts)
+        text = {"calibration": "text.txt", "recipe": recipe(sampled=0), "device": "cpu", **SMALL}
+        report = qconvert.quantize(folder, "out", method="gptq", **text, **options)
+        assert max(sizes) == experts
+        return qconvert.load_state_dict(report.path)
+
+    torch.testing.assert_close(quantized(3), quantized(1), atol=0, rtol=0)
+
+
+def test_one_singular_hessian_does_not_affect_the_other_experts(monkeypatch):
+    def spoiled(*arguments, **keywords):
+        found = hessians.collect_hessians(*arguments, **keywords)
+        for name in (name for name in found if "experts.1.w2" in name):
+            found[name][0].hessian[0, 1] = found[name][0].hessian[1, 0] = 1e9
+        return found
+
+    monkeypatch.setattr("qconvert.convert.calibrated.collect_hessians", spoiled)
+    text = {"calibration": "text.txt", "recipe": recipe(sampled=0), **SMALL}
+    report = qconvert.quantize(source("mixtral", num_hidden_layers=1)[1], "out", method="gptq", **text)
+    assert ["experts.1.w2" in name for name in fallbacks(report)] == [True]
 
 
 def test_verify_can_still_fail_a_calibrated_tensor(monkeypatch):

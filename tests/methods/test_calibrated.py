@@ -13,6 +13,7 @@ from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.methods.rounding import round_to_nearest
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec
+from qconvert.weights.transform import InputTransform
 
 
 def activations(tokens, columns):
@@ -48,6 +49,29 @@ def test_error_feedback_matches_the_gptq_paper():
     torch.testing.assert_close(
         decomposition.solve(matrix)[:, order].double() @ hessian, matrix[:, order].double(), atol=1e-2, rtol=0
     )
+
+
+def test_a_hessian_is_transformed_and_factored_alike_in_panels(monkeypatch):
+    inputs, transform = inputs_of(activations(600, 96), 8), InputTransform(torch.rand(96) + 0.5, 64)
+    matrix, damping = transform.apply_to_inputs(torch.eye(96)), inputs.damping_term(0.01)
+    monkeypatch.setattr("qconvert.methods.activation_stats.PANEL", 40)
+    transformed = inputs.transformed(transform)
+    torch.testing.assert_close(transformed.hessian, matrix.T @ inputs.hessian @ matrix, atol=1e-4, rtol=1e-4)
+    found = Decomposition.of(transformed, damping)
+    expected = (transformed.hessian + damping * torch.eye(96))[found.order][:, found.order]
+    torch.testing.assert_close(found.upper * found.roots**2 @ found.upper.T, expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(found.upper, found.upper.triu())
+
+
+def test_the_triton_gptq_kernel_solves_each_expert_as_it_does_alone(triton_kernels, device):
+    original, upper = torch.randn(3, 10, 11, device=device), (torch.randn(3, 10, 10, device=device) / 4).triu()
+    tensors = original, original + 0.01, upper, torch.rand_like(original) / 8 + 0.2, torch.full_like(original, 7.0)
+    grid = parse_scheme("int4").grid
+    together = triton_kernels.gptq_block(*tensors, grid)
+    for expert in range(3):
+        alone = triton_kernels.gptq_block(*(tensor[expert].clone() for tensor in tensors), grid)
+        assert all(torch.equal(both[expert], one) for both, one in zip(together, alone, strict=True))
+    assert torch.equal(together[0], reference.gptq_block(*tensors, grid)[0])
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "int3", "nvfp4"])

@@ -44,7 +44,7 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
     require_intact_weights(path)
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()
-    plans, reports = _plans(pipeline, recipe, options.max_memory)
+    plans, reports = _plans(pipeline, recipe, options.max_memory, run)
     copied, redundant = list(pipeline.side_files), list(pipeline.redundant_weights)
     for component in reports:
         files, others = own_files(pipeline, component)
@@ -97,7 +97,9 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
     )
 
 
-def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[dict[str, Plan], dict[str, Report]]:
+def _plans(
+    pipeline: Pipeline, recipe: Recipe, max_memory: int | None, run: RunContext
+) -> tuple[dict[str, Plan], dict[str, Report]]:
     """A plan for each component that is quantized, and a report for each that is copied."""
     sources = {component: open_source(pipeline.path / component) for component in pipeline.models}
     plans, kept = {}, {}
@@ -107,7 +109,7 @@ def _plans(pipeline: Pipeline, recipe: Recipe, max_memory: int | None) -> tuple[
                 kept[component] = kept_report(sources[component], choice)
             else:
                 plans[component] = make_plan(sources[component], choice, max_memory)
-                check_memory(plans[component], uses_text=False)
+                check_memory(plans[component], uses_text=False, device_type=lambda: run.executor.device.torch.type)
         except NothingQuantizedError:
             kept[component] = kept_report(sources[component], "component with nothing to quantize")
         except QConvertError as error:

@@ -73,7 +73,7 @@ class Kernels(Protocol):
 
         For each column j in turn: quantize `current[j]`, measure its error against `original[j]`, and add that error
         times `upper[j]` to the later columns. `scale` and `offset` (the zero point's value) are per element. Returns
-        the unpacked codes and the errors.
+        the unpacked codes and the errors. All the tensors are contiguous, and may have a leading axis of experts.
         """
 
     def row_error_stats(self, source: Tensor, decoded: Tensor) -> Tensor:

@@ -243,9 +243,13 @@ def choose_multiples(
 def gptq_block(
     original: Tensor, current: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:
-    (columns, rows), size = shape_of(original), original.numel()
+    (columns, rows), size = original.shape[-2:], original.numel()
     if not _is_wide(rows) or columns > _MAX_TILE_ROWS:
         return reference.gptq_block(original, current, upper, scale, offset, grid)
+    if original.dim() == 3:
+        experts = zip(original, current, upper, scale, [None] * len(scale) if offset is None else offset, strict=True)
+        all_codes, all_errors = zip(*(gptq_block(*expert, grid) for expert in experts), strict=True)
+        return torch.stack(all_codes), torch.stack(all_errors)
     codes, errors = _empty(columns, rows, dtype=torch.uint8), _empty(columns, rows)
     _loops().gptq_block(
         rows // _LANES, columns * _LANES * 4, _floats(original, size), _floats(current, size),

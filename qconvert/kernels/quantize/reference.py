@@ -305,10 +305,11 @@ def gptq_block(
     current, factor = current.clone(), safe_reciprocal(scale)
     codes, errors = torch.empty_like(original, dtype=torch.uint8), torch.empty_like(original)
     offset = torch.zeros_like(scale) if offset is None else offset
-    for j in range(len(original)):
-        codes[j] = code = nearest(current[j] * factor[j] + offset[j], grid)
-        torch.sub(original[j], value_of(code, grid).sub_(offset[j]).mul_(scale[j]), out=errors[j])
-        current[j + 1 :].addr_(upper[j, j + 1 :], errors[j])
+    for j in range(original.shape[-2]):
+        column, later = (..., slice(j, j + 1), slice(None)), slice(j + 1, None)
+        codes[column] = code = nearest(current[column] * factor[column] + offset[column], grid)
+        errors[column] = error = original[column] - value_of(code, grid).sub_(offset[column]).mul_(scale[column])
+        current[..., later, :].addcmul_(upper[..., j, later, None], error)
     return codes, errors
 
 

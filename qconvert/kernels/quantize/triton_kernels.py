@@ -367,8 +367,10 @@ def gptq_block(
     BITS: tl.constexpr, LOWEST: tl.constexpr, SHIFT: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weight rows are independent, so each warp takes a few rows through all the columns without synchronizing."""
-    out_row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    row, column = tl.minimum(out_row, rows - 1), tl.arange(0, COLUMNS)[:, None]
+    tiles = (rows + ROWS - 1) // ROWS
+    expert = tl.program_id(0) // tiles
+    out_row = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[None, :]
+    row, column = expert * columns * rows + tl.minimum(out_row, rows - 1), tl.arange(0, COLUMNS)[:, None]
     clamped = tl.minimum(column, columns - 1)
     tile = look_up(current, clamped * rows + row)
     j = 0
@@ -377,7 +379,7 @@ def gptq_block(
         scale, offset = look_up(scales, index), 0.0
         if offsets is not None:
             offset = look_up(offsets, index)
-        target, coefficients = look_up(original, index), look_up(upper, j * columns + clamped)
+        target, coefficients = look_up(original, index), look_up(upper, (expert * columns + j) * columns + clamped)
         x = tl.sum(tl.where(column == j, tile, 0.0), 0, keep_dims=True)
         code = _nearest(x * inverse(scale) + offset, buckets, BITS, LOWEST, SHIFT)
         error = target - (_value(code, values, LOWEST, SHIFT) - offset) * scale

@@ -242,9 +242,10 @@ def gptq_block(
     original: Tensor, current: Tensor, upper: Tensor, scale: Tensor, offset: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:
     codes, errors = torch.empty_like(original, dtype=torch.uint8), torch.empty_like(original)
-    columns, rows = shape_of(original)
+    columns, rows = original.shape[-2:]
+    programs = original.shape[:-2].numel() * ceil_div(rows, 8)
     launch(
-        triton_kernels.gptq_block, ceil_div(rows, 8), original, current, upper, scale, offset, codes, errors,
+        triton_kernels.gptq_block, programs, original, current, upper, scale, offset, codes, errors,
         *_lookups(grid, original.device), columns, rows,
         COLUMNS=GPTQ_BLOCK_COLUMNS, ROWS=8, num_warps=1, **_grid_constants(grid, original.device),
     )  # fmt: skip
