@@ -27,10 +27,6 @@ RUNS = {
     "qconvert, with balance, Hadamard and drift": ("hadamard = true", 0.5, 1.0),
 }
 LIMIT, MAX_SLOWDOWN = 7 * 10**9, 1.5
-MOE = {
-    "hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "head_dim": 128,
-    "num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 151936, "num_hidden_layers": 1,
-}  # fmt: skip
 MOE_LENGTH = 512
 """The experts are measured with qconvert's default length, because routing the tokens takes most of the time."""
 
@@ -48,16 +44,6 @@ def _write_text(scratch: Path, folders: list[Path]) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     for folder in folders:
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=words[0]).save_pretrained(folder)
-
-
-def _write_moe(folder: Path) -> None:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **MOE), dtype=torch.bfloat16)
-    model.save_pretrained(folder)
 
 
 def _quantize(
@@ -185,7 +171,7 @@ def _memory_and_experts(scratch: Path) -> None:
         ("--max-memory", "Time, s", "Peak allocated, GB", "Peak reserved, GB", "Slowdown", "Same bytes", ""),
         _limit_rows(dense),
     )
-    _write_moe(moe := scratch / "moe")
+    synthetic.write(moe := scratch / "moe", 1, moe=True)
     _write_text(scratch, [moe])
     print_table(
         f"GPTQ on one block of Qwen3-30B-A3B, {SEQUENCES} sequences of {MOE_LENGTH} tokens",

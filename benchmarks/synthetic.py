@@ -1,4 +1,7 @@
-"""Write a checkpoint with Llama-3.1-8B's names and shapes, and random values: synthetic.py FOLDER LAYERS"""
+"""Write a checkpoint of random values: synthetic.py FOLDER LAYERS [moe]
+
+It has the names and shapes of Llama-3.1-8B, or with `moe` those of Qwen3-30B-A3B.
+"""
 
 import json
 import sys
@@ -26,6 +29,30 @@ BLOCK = {
     "mlp.up_proj": (INTERMEDIATE, HIDDEN),
     "mlp.down_proj": (HIDDEN, INTERMEDIATE),
 }
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_size": HIDDEN, "vocab_size": VOCAB,
+    "intermediate_size": INTERMEDIATE, "num_attention_heads": 32, "num_key_value_heads": 8,
+}  # fmt: skip
+MOE_HIDDEN, EXPERT_WIDTH, EXPERTS, MOE_VOCAB = 2048, 768, 128, 151936
+EXPERT = {"gate": (EXPERT_WIDTH, MOE_HIDDEN), "up": (EXPERT_WIDTH, MOE_HIDDEN), "down": (MOE_HIDDEN, EXPERT_WIDTH)}
+MOE_BLOCK = {
+    "input_layernorm": (MOE_HIDDEN,),
+    "self_attn.q_proj": (4096, MOE_HIDDEN),
+    "self_attn.k_proj": (512, MOE_HIDDEN),
+    "self_attn.v_proj": (512, MOE_HIDDEN),
+    "self_attn.o_proj": (MOE_HIDDEN, 4096),
+    "self_attn.q_norm": (128,),
+    "self_attn.k_norm": (128,),
+    "post_attention_layernorm": (MOE_HIDDEN,),
+    "mlp.gate": (EXPERTS, MOE_HIDDEN),
+    **{f"mlp.experts.{i}.{name}_proj": shape for i in range(EXPERTS) for name, shape in EXPERT.items()},
+}
+MOE_CONFIG = {
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "hidden_size": MOE_HIDDEN,
+    "vocab_size": MOE_VOCAB, "intermediate_size": 6144, "moe_intermediate_size": EXPERT_WIDTH, "num_experts": EXPERTS,
+    "num_experts_per_tok": 8, "norm_topk_prob": True, "num_attention_heads": 32, "num_key_value_heads": 4,
+    "head_dim": 128,
+}  # fmt: skip
 
 
 def write_tokenizer(folder: Path) -> None:
@@ -43,10 +70,11 @@ def write_tokenizer(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def write(folder: Path, layers: int) -> None:
-    shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (VOCAB, HIDDEN)}
-    shapes |= {f"model.layers.{i}.{name}.weight": shape for i in range(layers) for name, shape in BLOCK.items()}
-    shapes |= {"model.norm.weight": (HIDDEN,), "lm_head.weight": (VOCAB, HIDDEN)}
+def write(folder: Path, layers: int, moe: bool = False) -> None:
+    block, embedding = (MOE_BLOCK, (MOE_VOCAB, MOE_HIDDEN)) if moe else (BLOCK, (VOCAB, HIDDEN))
+    shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": embedding}
+    shapes |= {f"model.layers.{i}.{name}.weight": shape for i in range(layers) for name, shape in block.items()}
+    shapes |= {"model.norm.weight": embedding[1:], "lm_head.weight": embedding}
     sizes = {name: 2 * torch.Size(shape).numel() for name, shape in shapes.items()}
     shards: list[list[str]] = [[]]
     for name in shapes:
@@ -65,22 +93,10 @@ def write(folder: Path, layers: int) -> None:
         weight_map |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "dtype": "bfloat16",
-        "hidden_size": HIDDEN,
-        "intermediate_size": INTERMEDIATE,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "num_hidden_layers": layers,
-        "vocab_size": VOCAB,
-        "eos_token_id": VOCAB - 1,
-        "tie_word_embeddings": False,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    config = {"dtype": "bfloat16", "num_hidden_layers": layers, "eos_token_id": VOCAB - 1, "tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps((MOE_CONFIG if moe else CONFIG) | config))
     write_tokenizer(folder)
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), int(sys.argv[2]))
+    write(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:] == ["moe"])

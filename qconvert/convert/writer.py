@@ -41,8 +41,11 @@ def write_output(
         wait_for_files = copy_files(plan.source.path, plan.copied_files, staging, stage)
         state.journal.check_inputs(run.executor.facts)
         from qconvert.convert.converter import TensorConverter
+        from qconvert.convert.precompile import precompile
         from qconvert.convert.prepass import fold_vectors
 
+        if not run.executor.remote:
+            precompile(plan.jobs, plan.target, run.executor.device)
         if prepass := state.restored.get(PREPASS):
             stage.advance(prepass_bytes)
         else:

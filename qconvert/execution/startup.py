@@ -22,8 +22,10 @@ def _init_cuda(index: int) -> None:
         driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
         if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), index) == 0:
             driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+            from triton.backends.nvidia.driver import CudaUtils
             from triton.runtime.cache import triton_key
 
+            CudaUtils()  # on a first run, this compiles a C module
             triton_key()  # hashes Triton's library for its cache key, and remembers the result
 
 

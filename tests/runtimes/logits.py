@@ -6,11 +6,28 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
+from tokenizers import Tokenizer
 
 from qconvert.containers.gguf import read_gguf
 from tests.runtimes.programs import llama_cpp, run
 
+PROSE = " ".join(
+    f"In {1890 + 7 * number}, the keeper's lamp burned {number} nights, and they'll say we've waited for Rows of them."
+    for number in range(40)
+)
 _EXACT = ("-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-fit", "off", "--no-escape")
+
+
+def text_for(folder, length):
+    """A text of about `length` tokens, and their ids, whose number is a multiple of 4."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_padding(), tokenizer.no_truncation()
+    words = PROSE.split()
+    for count in range(1, len(words)):
+        ids = tokenizer.encode(text := " ".join(words[:count])).ids
+        if len(ids) >= length and len(ids) % 4 == 0:
+            return text, ids
+    raise AssertionError("The text is too short.")
 
 
 def load(folder, model_class):

@@ -9,40 +9,23 @@ import gguf
 import pytest
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import qconvert
 from qconvert.calibration.imatrix import read_imatrix
 from qconvert.containers.gguf import read_gguf
 from qconvert.schemes.gguf import FLOAT_TYPES, GGUF_TYPES
-from tests.runtimes.logits import build_from, error, llama_cpp_embedding, llama_cpp_logits, outputs
+from tests.runtimes.logits import PROSE, build_from, error, llama_cpp_embedding, llama_cpp_logits, outputs, text_for
 from tests.runtimes.programs import llama_cpp, run
 from tests.support import gguf_models
 from tests.support.gguf_models import CASES
 
 FILE = Path("model.gguf")
-PROSE = " ".join(
-    f"In {1890 + 7 * number}, the keeper's lamp burned {number} nights, and they'll say we've waited for Rows of them."
-    for number in range(40)
-)
 CLOSE = 0.001
 """A relative error. In a large batch llama.cpp multiplies in float32, but its GELU is a table of float16 values."""
 CLOSE_WITH_8_BIT_INPUTS = 0.05
 """It rounds the inputs in small batches, experts and narrow layers. Quantizing costs these models about 0.3."""
 VISION = ("mistral3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma3")
-
-
-def text_for(folder, length):
-    """A text of about `length` tokens, and their ids, whose number is a multiple of 4."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.no_padding(), tokenizer.no_truncation()
-    words = PROSE.split()
-    for count in range(1, len(words)):
-        ids = tokenizer.encode(text := " ".join(words[:count])).ids
-        if len(ids) >= length and len(ids) % 4 == 0:
-            return text, ids
-    raise AssertionError("The text is too short.")
 
 
 def decoded(name):

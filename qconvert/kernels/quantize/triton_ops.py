@@ -4,7 +4,6 @@ Tile sizes are computed from the shapes. There is no autotuning.
 """
 
 import math
-import threading
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from qconvert.kernels.quantize.blocks import (
     to_blocks,
 )
 from qconvert.kernels.quantize.reference import MANTISSA_BITS, largest_finite, minmax_scale
+from qconvert.kernels.quantize.triton_launch import launch
 from qconvert.kernels.tables import tables
 from qconvert.schemes.grids import Grid, IntGrid
 from qconvert.schemes.scheme import WHOLE, Scheme, Shape2, ceil_div, next_power_of_2, packed_width
@@ -38,15 +38,6 @@ _SEARCH_TILE = 128 * _SEARCH_CHUNK
 _AFFINE_TILE = 2048
 
 Constants = dict[str, int]
-
-_launch_lock = threading.Lock()
-"""Multi-GPU runs launch from several threads, and Triton's setup, compiler and caches are not thread-safe."""
-
-
-def launch(kernel: Any, count: int, *arguments: Tensor | float | None, **constants: float) -> None:
-    # Without fused multiply-adds, results match the torch reference bit for bit.
-    with _launch_lock:
-        kernel[(count,)](*arguments, **{"enable_fp_fusion": False, **constants})
 
 
 def _grid_constants(grid: Grid, device: torch.device) -> Constants:

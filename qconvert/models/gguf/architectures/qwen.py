@@ -94,7 +94,8 @@ class _Deepstack(MultimodalRope):
     def metadata(self) -> Json:
         features = self.config.section("vision_config").get("deepstack_visual_indexes", [8, 16, 24])
         count = self.config.count(_DEEPSTACK_KEY, len(features) if isinstance(features, list) else 0, least=0)
-        return super().metadata() | {_DEEPSTACK_KEY: count}
+        # Without this key, Ollama assumes that the file has a vision tower, and crashes.
+        return super().metadata() | {_DEEPSTACK_KEY: count, "vision.block_count": 0}
 
     @classmethod
     def recover(cls, file: Settings, shapes: Mapping[str, Shape]) -> Json:
