@@ -8,8 +8,9 @@ from benchmarks import calibration, conversion, decoding
 
 SUITES = {
     "kernels": "the quantization kernels (GPU)",
-    "conversion": "an 8B checkpoint converted end to end (GPU; needs 30 GB of disk)",
+    "conversion": "a dense and an MoE checkpoint of 16 GB converted end to end (GPU; needs 45 GB of disk)",
     "inference": "the matmul kernels (GPU)",
+    "experts": "a layer of routed experts (GPU)",
     "switchback": "the int8 training layer, forward and backward (GPU)",
     "optimizers": "an AdamW step on 100M parameters (GPU)",
     "decoding": "generation speed of an 8B model at batch size 1 (GPU with 40 GB; needs 30 GB of disk)",
@@ -49,7 +50,7 @@ def main() -> None:
     # Suites that import torch into this process go last, so that they do not inflate a child's peak RSS.
     for suite in sorted(options.suites, key=list(SUITES).index):
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-            if suite in ("kernels", "inference", "switchback", "optimizers"):
+            if suite in ("kernels", "inference", "experts", "switchback", "optimizers"):
                 subprocess.run([sys.executable, "-c", f"from benchmarks import {suite}; {suite}.run()"], check=True)
             elif suite == "calibration":
                 calibration.run(Path(scratch))

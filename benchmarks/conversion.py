@@ -3,7 +3,6 @@
 This process never imports torch, because a child's peak RSS starts from its parent's.
 """
 
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -20,6 +19,7 @@ from qconvert.checkpoint.source import locate
 
 QCONVERT = ("-m", "qconvert_cli")
 PEERS = {"bitsandbytes": "transformers + bitsandbytes NF4", "llmcompressor": "llm-compressor model_free_ptq W4A16"}
+CONVERT, VERIFY, FOR_VLLM = "qconvert", "qconvert verify", "qconvert --layout compressed-tensors"
 HEADINGS = ("Run", "Wall, s", "Peak RSS, GB", "Peak GPU, GB")
 CPU_HEADINGS = ("Run", "Wall, s", "CPU time, s", "Peak RSS, GB", "Speed, by wall time", "Speed, by CPU time")
 
@@ -88,56 +88,57 @@ class _Bench:
         return measure("-m", "benchmarks.peers", name, source, self.output, self._device, **environment)
 
 
-def _torch_has_bytecode() -> bool:
-    spec = importlib.util.find_spec("torch")
-    return bool(spec and spec.origin and Path(spec.origin).with_name("__pycache__").is_dir())
+def _our_runs(bench: _Bench, source: Path, environment: dict[str, str]) -> dict[str, Usage]:
+    """Medians of three runs, so the one that compiles new kernels does not count."""
+    results = {CONVERT: bench.ours(source, runs=3, **environment)}
+    results[VERIFY] = sorted(measure(*QCONVERT, "verify", bench.output, source, **environment) for _ in range(3))[1]
+    return results | {FOR_VLLM: bench.ours(source, "--layout", "compressed-tensors", runs=3, **environment)}
+
+
+def _target(name: str, value: float, limit: float, unit: str = "x", at_least: bool = False) -> tuple[str, ...]:
+    return name, f"{value:.2f}{unit}", f"{limit}{unit}", verdict(value >= limit if at_least else value <= limit)
 
 
 def run_on_gpu(scratch: Path) -> None:
-    bench, large, small = _Bench(scratch, "cuda:0"), scratch / "8b", scratch / "3-layers"
+    bench, large, small, moe = _Bench(scratch, "cuda:0"), scratch / "8b", scratch / "3-layers", scratch / "moe"
     bytecode = os.environ.get("PYTHONPYCACHEPREFIX") or str(scratch / "bytecode")
     compiled = {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
     cached = compiled | {"TRITON_CACHE_DIR": str(scratch / "triton")}
-    for folder, layers in ((large, 32), (small, 3)):
-        measure("-m", "benchmarks.synthetic", folder, layers)
-    # A warm-up run of each library fills the page cache and compiles its imports to bytecode.
+    for arguments in ((large, 32), (small, 3), (moe, 12, "moe")):
+        measure("-m", "benchmarks.synthetic", *arguments, **compiled)
+    # A warm-up run of each library compiles its imports to bytecode.
     bench.ours(small, runs=1, **compiled)
     for name in PEERS:
         bench.peer(name, small, **compiled)
 
-    results = {"qconvert, cold kernel cache": bench.ours(large, runs=1, **cached)}
-    ours = results["qconvert"] = bench.ours(large, runs=3, **cached)
-    verify_runs = sorted(measure(*QCONVERT, "verify", bench.output, large, **cached) for _ in range(3))
-    verify = results["qconvert verify"] = verify_runs[1]
-    three_layers = results["qconvert, 3 of 32 layers"] = bench.ours(small, runs=1, **cached)
-    bench.ours(small, "-s", "Q4_K_M", **cached)  # compiles the kernels
-    gguf = results["qconvert -s Q4_K_M"] = bench.ours(large, "-s", "Q4_K_M", runs=3, **cached)
-    peers = {title: bench.peer(name, large, **compiled) for name, title in PEERS.items()}
-    print_table(
-        "End-to-end conversion: Llama-3.1-8B's shapes, 16.06 GB, default options",
-        HEADINGS,
-        (usage.row(name) for name, usage in (peers | results).items()),
-    )
+    dense = {title: bench.peer(name, large, **compiled) for name, title in PEERS.items()}
+    fastest_peer = min(dense.values())
+    empty_caches = [compiled | {"TRITON_CACHE_DIR": str(scratch / name)} for name in ("empty-1", "empty-2")]
+    first = sorted(bench.ours(large, runs=1, **environment) for environment in (*empty_caches, cached))[1]
+    dense |= {"qconvert, first run": first, **_our_runs(bench, large, cached)}
+    three_layers = dense["qconvert, 3 of 32 layers"] = bench.ours(small, runs=1, **cached)
+    gguf = dense["qconvert -s Q4_K_M"] = bench.ours(large, "-s", "Q4_K_M", runs=3, **cached)
+    print_table("Llama-3.1-8B's shapes, 16.06 GB", HEADINGS, (usage.row(name) for name, usage in dense.items()))
+    experts = {PEERS["llmcompressor"]: bench.peer("llmcompressor", moe, **compiled), **_our_runs(bench, moe, cached)}
+    print_table("12 layers of Qwen3-30B-A3B, 16.2 GB", HEADINGS, (usage.row(name) for name, usage in experts.items()))
 
-    speed = min(peers.values()).seconds / ours.seconds
-    growth = max(ours.ram / three_layers.ram, ours.gpu / three_layers.gpu)
-    gguf_ratio = gguf.seconds / ours.seconds
+    ours = dense[CONVERT]
     targets = [
-        ("Speedup over the faster peer", f"{speed:.2f}x", "2.5x", verdict(speed >= 2.5)),
-        ("Peak RSS", f"{ours.ram:.2f} GB", "2.5 GB", verdict(ours.ram <= 2.5)),
-        ("Peak GPU", f"{ours.gpu:.2f} GB", "3 GB", verdict(ours.gpu <= 3)),
-        ("Verify time / conversion time", f"{verify.seconds / ours.seconds:.2f}x", "1x", verdict(verify <= ours)),
-        ("Peak memory, 32 layers / 3 layers", f"{growth:.2f}x", "1.2x", verdict(growth <= 1.2)),
-        ("GGUF time / default time", f"{gguf_ratio:.2f}x", "2x", verdict(gguf_ratio <= 2)),
+        _target("Speedup over the faster peer", fastest_peer.seconds / ours.seconds, 2.5, at_least=True),
+        _target("Peak RSS", ours.ram, 2.5, " GB"),
+        _target("Peak GPU", ours.gpu, 3, " GB"),
+        _target("Verify time / conversion time", dense[VERIFY].seconds / ours.seconds, 1),
+        _target(
+            "Peak memory, 32 layers / 3 layers", max(ours.ram / three_layers.ram, ours.gpu / three_layers.gpu), 1.2
+        ),
+        _target("First run / later run", first.seconds / ours.seconds, 1.5),
+        _target("GGUF time / default time", gguf.seconds / ours.seconds, 2),
+        *(
+            _target(f"MoE / dense: {run}", experts[run].seconds / dense[run].seconds, 1.5)
+            for run in (CONVERT, VERIFY, FOR_VLLM)
+        ),
     ]
     print_table("Targets", ("", "Measured", "Target", ""), targets)
-
-    if not _torch_has_bytecode():
-        no_bytecode = cached | {"PYTHONPYCACHEPREFIX": "", "PYTHONDONTWRITEBYTECODE": "1"}
-        runs = {title: bench.peer(name, large, **no_bytecode) for name, title in PEERS.items()}
-        runs["qconvert"] = bench.ours(large, runs=1, **no_bytecode)
-        rows = (usage.row(name) for name, usage in runs.items())
-        print_table("Without cached bytecode, as installed on this machine", HEADINGS, rows)
 
 
 def cpu_row(name: str, usage: Usage, peer: Usage) -> tuple[str, ...]:

@@ -17,7 +17,9 @@ def bitsandbytes(source: str, output: str, device: str) -> None:
 def llmcompressor(source: str, output: str, device: str) -> None:
     from llmcompressor import model_free_ptq
 
-    model_free_ptq(source, output, scheme="W4A16", ignore=["lm_head", "model.embed_tokens"], device=device)
+    model_free_ptq(
+        source, output, scheme="W4A16", ignore=["lm_head", "model.embed_tokens", r"re:.*\.gate$"], device=device
+    )
 
 
 if __name__ == "__main__":

@@ -181,7 +181,7 @@ def _by_storage(tensors: Iterable[Tensor]) -> _Aliases:
 
 def _references(storage: UntypedStorage) -> int:
     """The number of tensors that use a storage. Moving only some of them would break their aliasing."""
-    unused = UntypedStorage()
+    unused = torch.empty(0).untyped_storage()
     return int(torch._C._storage_Use_Count(storage._cdata) - torch._C._storage_Use_Count(unused._cdata))
 
 

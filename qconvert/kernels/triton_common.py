@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 # Adding 1.5 * 2^23 rounds a small float to an integer, ties to even, and leaves that in the low bits.
 ROUND_MAGIC = tl.constexpr(12582912.0)
@@ -24,6 +25,20 @@ def look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
         word = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [table + index], tl.int32, True, 1)
         entry = word.to(table.dtype.element_ty, bitcast=True)
     return entry
+
+
+@triton.jit
+def stack(items: tl.tuple) -> tl.tensor:
+    """Join 2 ** n tensors, in order, along n new axes of size 2. Each thread keeps its own elements."""
+    HALF: tl.constexpr = len(items) // 2
+    if HALF == 0:
+        whole = items[0]
+    else:
+        pairs = ()
+        for i in tl.static_range(HALF):
+            pairs += (tl.join(items[i], items[i + HALF]),)
+        whole = stack(pairs)
+    return whole
 
 
 @triton.jit
@@ -50,3 +65,19 @@ def load_rows(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.ten
     """Load a tile as float32, with zeros where it is out of bounds."""
     mask = (row[:, None] < rows) & (column < columns)
     return tl.load(matrix + row[:, None] * columns + column, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def wait_for_prior_kernel() -> None:
+    """On Hopper and later, kernels use programmatic dependent launch and must call this before any memory access."""
+    if not INTERPRETED:  # noqa: SIM102 (Triton prunes one condition at a time)
+        if cuda_capability_geq(9, 0):
+            tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def allow_next_kernel() -> None:
+    """Let the next kernel start, and run as far as its `wait_for_prior_kernel`."""
+    if not INTERPRETED:  # noqa: SIM102
+        if cuda_capability_geq(9, 0):
+            tl.extra.cuda.gdc_launch_dependents()

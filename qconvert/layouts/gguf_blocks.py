@@ -77,7 +77,7 @@ def _moved(values: Tensor, bits: int, start: int, to: int) -> Tensor:
     """Only `bits` bits of each byte, moved from position `start` to position `to`. Whole bytes are not copied."""
     if bits == 8:
         return values
-    mask = (2**bits - 1) << to
+    mask = ((1 << bits) - 1) << to
     if start == to:
         return values & mask
     return (values >> start - to if start > to else values << to - start).bitwise_and_(mask)

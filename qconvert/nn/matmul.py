@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,6 @@ from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.quantize import kernels_for, numba_ops, runs_triton
 from qconvert.layouts.native import NATIVE
-from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.quantized import QuantizedWeight
 from qconvert.weights.transform import InputTransform
@@ -31,8 +31,8 @@ MAX_IN_FEATURES = 2**16
 """The largest input dimension for the Triton kernels, some of which hold a whole input row in registers."""
 _GEMV_WORK = 2**25
 """The work (tokens * weights) that the gemv kernel completes within the gemm kernel's fixed overhead."""
-_GEMM_TOKENS = 256
-"""Above this, dequantizing the weight once and calling cuBLAS is faster than the fused gemm kernel."""
+_GEMV_TOKENS_PER_EXPERT = 2
+"""Above this mean, sorting the tokens for the grouped gemm kernel is faster than reading a weight for each token."""
 _CPU_TOKENS = 128
 """Above this, dequantizing the weight once and calling torch's matmul is faster than the Numba kernel."""
 _MAX_GRID_SIZE = 2**16 - 1
@@ -61,8 +61,6 @@ class Matmul:
         self._stored_as_8bit = is_8bit_operand(qspec)
         self._8bit_above = 1 if self._stored_as_8bit else REQUANTIZE_ABOVE
         self._gemv_tokens = min(max(_GEMV_WORK // (qspec.shape[0] * qspec.shape[1]), 1), _MAX_GRID_SIZE)
-        large_table = isinstance(qspec.scheme.grid, TableGrid) and qspec.scheme.grid.bits > 4
-        self._gemm_tokens = 0 if large_table else _GEMM_TOKENS
 
     def _kernels_of(self, stack: ExpertStrides) -> TritonMatmul:
         from qconvert.kernels.matmul.triton_ops import TritonMatmul
@@ -128,8 +126,8 @@ class Matmul:
                 return kernels.gemm_8bit(x, tokens, parts, bias, activations, codes, scale)
             if self._uses_gemv(tokens):
                 return kernels.gemv(x, tokens, parts, bias, None)
-            if self._fused and tokens <= self._gemm_tokens and dtype in _16BIT_FLOATS:
-                return kernels.gemm(x, tokens, parts, bias)
+            if dtype in _16BIT_FLOATS and (gemm := kernels.fused_gemm(tokens)):
+                return gemm(x, tokens, parts, bias)
         flat, compute_dtype = x.reshape(tokens, columns), torch.float32 if activations else dtype
         with torch.autocast(self._device.type, enabled=False):
             if kernels and self._has_dequantize_kernel:
@@ -177,14 +175,18 @@ class Matmul:
         return grad_x.to(dtype).view(*gradient.shape[:-1], self._qspec.shape[1])
 
     def routed(self, x: Tensor, expert: Tensor, parts: Parts, backward: bool) -> Tensor:
-        """A few tokens take one gemv launch. Many are sorted by expert, which synchronizes with the host."""
+        """A few tokens take one gemv launch, and many one grouped gemm. Other cases run each expert in turn."""
         count, (rows, columns) = len(parts.codes), self._qspec.shape
         capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-        few = len(x) <= max(2, 4 * self._gemv_tokens) * min(count, len(x))
-        fused = self._kernels and self._fused and x.dtype in _FLOATS and 0 < len(x) <= _MAX_GRID_SIZE
-        if fused and not backward and (few or capturing):
-            stack = ExpertStrides(*(0 if part is None else part.stride(0) for part in parts))
-            return self._kernels_of(stack).gemv(x.contiguous(), len(x), parts, None, expert.contiguous())
+        if self._kernels and self._fused and x.dtype in _FLOATS and len(x) and not backward:
+            kernels = self._kernels_of(ExpertStrides(*(0 if part is None else part.stride(0) for part in parts)))
+            x, expert = x.contiguous(), expert.contiguous()
+            groups = x.dtype in _16BIT_FLOATS and not (self._qspec.rank or self._activations)
+            per_expert = _GEMV_TOKENS_PER_EXPERT if groups else max(2, 4 * self._gemv_tokens)
+            if len(x) <= _MAX_GRID_SIZE and (len(x) <= per_expert * count or (capturing and not groups)):
+                return kernels.gemv(x, len(x), parts, None, expert)
+            if groups:
+                return kernels.grouped_gemm(x, parts, expert, *_sorted_by_expert(expert, count))
 
         def run_expert(index: int, inputs: Tensor) -> Tensor:
             selected = select_parts(parts, index)
@@ -195,13 +197,17 @@ class Matmul:
             for index in range(count):
                 y = torch.where((expert == index)[:, None], run_expert(index, x), y)
             return y
-        ordered, order = expert.sort(stable=True)
-        edges = torch.searchsorted(ordered, torch.arange(count + 1, device=x.device, dtype=expert.dtype)).tolist()
-        for index in range(count):
-            if edges[index] < edges[index + 1]:
-                chosen = order[edges[index] : edges[index + 1]]
-                y[chosen] = run_expert(index, x[chosen])
+        order, edges = _sorted_by_expert(expert, count)
+        for index, (start, stop) in enumerate(pairwise(edges.tolist())):
+            if start < stop:
+                y[order[start:stop]] = run_expert(index, x[order[start:stop]])
         return y
+
+
+def _sorted_by_expert(expert: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The token indices in the order of their experts, and where each expert's start and the last one's end."""
+    ordered, order = expert.sort(stable=True)
+    return order, torch.searchsorted(ordered, torch.arange(count + 1, device=expert.device, dtype=expert.dtype))
 
 
 def select_parts(parts: Parts, index: int) -> Parts:

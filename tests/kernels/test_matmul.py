@@ -19,6 +19,10 @@ FUSED_SCHEMES = [
     "nf4", "fp4:16", "int4", "int4:96", "int4-sym:row", "nvfp4", "mxfp4", "nf4:7x32", "int8", "int8-row",
     "int8-global", "fp8", "fp8-e5m2", "fp8-block", "mxfp8",
 ]  # fmt: skip
+ODD_WIDTH_SCHEMES = [
+    "int2", "int3", "int3-sym:16", "int5:row", "int6", "int7:96", "fp3-e2m0", "fp5-e2m2", "fp6-e2m3", "fp7-e3m3",
+    "fp3-e2m1", "fp4-e2m2", "fp5-e2m3", "fp6-e3m3", "fp7-e3m4",
+]  # fmt: skip
 EXTRAS = [
     {"column_scale": True},
     {"hadamard": 32},
@@ -46,7 +50,7 @@ def kernels(device, gpu):
 def worst_error(y, expected):
     """The largest relative error of any output row or column, so that a bad tile edge is not averaged away."""
     error, expected = y.double() - expected, expected.double()
-    errors = [error.norm(dim=axis) / expected.norm(dim=axis) for axis in (0, 1) if error.shape[axis] >= 16]
+    errors = [error.norm(dim=axis) / (expected.norm(dim=axis) + 1e-30) for axis in (0, 1) if error.shape[axis] >= 16]
     return torch.cat(errors).max().item() if errors else (error.norm() / expected.norm()).item()
 
 
@@ -57,7 +61,7 @@ def make_inputs(matrix, tokens, dtype):
     return x, bias, x.double() @ matrix.T + bias.double()
 
 
-@pytest.mark.parametrize("scheme", [*FUSED_SCHEMES, "dynamic8"])
+@pytest.mark.parametrize("scheme", [*FUSED_SCHEMES, *ODD_WIDTH_SCHEMES, "dynamic8"])
 def test_gemv(scheme, kernels, device):
     qspec, parts, matrix = quantized(scheme, SHAPE, device)
     x, bias, expected = make_inputs(matrix, 2, torch.float32)
@@ -72,6 +76,24 @@ def test_gemm(scheme, dtype, kernels, device):
     assert worst_error(kernels(qspec).gemm(x, 19, parts, bias), expected) < TOLERANCES[dtype]
 
 
+@needs_gpu
+@pytest.mark.parametrize("capability", [None, (8, 0)], ids=["native", "ampere"])
+@pytest.mark.parametrize(
+    ("scheme", "extras"),
+    [*((name, {}) for name in FUSED_SCHEMES[:8] + ODD_WIDTH_SCHEMES), *(("int3", extras) for extras in EXTRAS)],
+    ids=str,
+)
+def test_pipelined_gemm(scheme, extras, capability, gpu, device):
+    """Gluon has no interpreter. Ampere's instructions also run on later GPUs."""
+    from qconvert.kernels.matmul.triton_ops import TritonMatmul
+
+    qspec, parts, matrix = quantized(scheme, SHAPE, device, **extras)
+    kernels = TritonMatmul(qspec, device, GpuInfo(gpu.sm_count, capability or gpu.capability), ExpertStrides())
+    for tokens, dtype in ((19, torch.float16), (150, torch.bfloat16)):
+        x, bias, expected = make_inputs(matrix, tokens, dtype)
+        assert worst_error(kernels.pipelined_gemm(x, tokens, parts, bias), expected) < TOLERANCES[dtype]
+
+
 @pytest.mark.parametrize("extras", EXTRAS, ids=str)
 def test_column_scales_rotation_and_the_low_rank_branch(extras, kernels, device):
     qspec, parts, matrix = quantized("nf4", SHAPE, device, **extras)
@@ -84,7 +106,10 @@ def test_column_scales_rotation_and_the_low_rank_branch(extras, kernels, device)
 
 @pytest.mark.parametrize(
     ("scheme", "extras"),
-    [("int4", {}), ("fp8-block", {}), *(("nf4", extras) for extras in EXTRAS if extras.get("hadamard") != 256)],
+    [
+        *((name, {}) for name in ("int4", "fp8-block", "int3", "fp6-e3m3", "fp5-e2m2")),
+        *(("nf4", extras) for extras in EXTRAS if extras.get("hadamard") != 256),
+    ],
     ids=str,
 )
 def test_fused_dequantize(scheme, extras, kernels, device):
@@ -166,6 +191,18 @@ def test_each_token_is_routed_to_its_expert(scheme, with_triton, gpu, device):
         torch.testing.assert_close(y.double(), torch.einsum(formula, x.double(), weights), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize(("scheme", "extras"), [("nf4", EXTRAS[2]), ("int3", {}), ("fp8-block", {})], ids=str)
+def test_many_tokens_take_one_grouped_gemm(scheme, extras, dtype, gpu, device, monkeypatch):
+    qspecs, all_parts, matrices = zip(*(quantized(scheme, (70, 160), device, **extras) for _ in range(4)), strict=True)
+    expert = torch.tensor([2] * 37 + [0, 4, -1, 3, 0], device=device)[torch.randperm(42)]
+    x, matmul = torch.randn(42, 160, device=device).to(dtype), Matmul(qspecs[0], device, gpu)
+    monkeypatch.delattr(Matmul, "linear")
+    y, routed = matmul.routed(x, expert, stacked(all_parts), False), (expert >= 0) & (expert < 4)
+    expected = torch.einsum("tk,tnk->tn", x[routed].double(), torch.stack(matrices)[expert[routed]])
+    assert worst_error(y[routed], expected) < TOLERANCES[dtype] and not y[~routed].any()
+
+
 @pytest.mark.parametrize("scheme", ["nf4", "int3", "nvfp4", "int8-global", "nf4:5x7", "int4:column"])
 def test_embedding_lookup(scheme, device):
     qspec, parts, matrix = quantized(scheme, (23, 75), device, column_scale=True, hadamard=16, rank=2)
@@ -200,11 +237,13 @@ def test_wrong_input_shape_or_dtype_raises(device):
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("shape", [(10001, 2080), (1024, 4096), (4096, 14336)])
 @pytest.mark.parametrize(
-    ("scheme", "extras"), [("int4:128", {}), ("nf4", EXTRAS[0]), ("nvfp4", EXTRAS[-1]), ("int8-row", {})], ids=str
+    ("scheme", "extras"),
+    [("int4:128", {}), ("nf4", EXTRAS[0]), ("nvfp4", EXTRAS[-1]), ("int8-row", {}), ("int3", EXTRAS[0]), ("int7", {})],
+    ids=str,
 )
 def test_every_tile_size_is_accurate_and_deterministic_on_large_weights(scheme, extras, shape, dtype, device):
     qspec, parts, matrix = quantized(scheme, shape, device, **extras)
-    for tokens in (1, 7, 16, 31, 64, 100, 250, 300, 600):
+    for tokens in (1, 7, 16, 31, 64, 100, 250, 300, 600, 1100):
         x, bias, expected = make_inputs(matrix, tokens, dtype)
         first, *again = (Operators(qspec).linear(x, parts, bias) for _ in range(5))
         assert worst_error(first, expected) < TOLERANCES[dtype] * 1.5, tokens
@@ -289,7 +328,7 @@ def test_cached_launch_passes_the_same_arguments_as_a_regular_launch(launches, g
 @pytest.mark.parametrize(
     ("scheme", "options", "tokens", "step"),
     [
-        ("nf4", {"rank": 5}, 1, 1), ("nf4", {}, 2000, 1), ("nf4", {}, 1, 2), ("int3", {}, 1, 1),
+        ("nf4", {"rank": 5}, 1, 1), ("nf4", {}, 2000, 1), ("nf4", {}, 1, 2), ("int4:24", {}, 1, 1),
         ("int8-row", {"activations": "int8"}, 2, 1),
     ],
 )  # fmt: skip

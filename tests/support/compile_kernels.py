@@ -16,7 +16,7 @@ from qconvert.kernels.matmul import launcher
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.optim import triton_ops as optim_ops
 from qconvert.kernels.optim.rules import Hyperparameters, UpdateStep
-from qconvert.kernels.quantize import triton_ops
+from qconvert.kernels.quantize import triton_launch, triton_ops
 from qconvert.kernels.switchback.triton_ops import TritonSwitchBack
 from qconvert.methods.balance import column_scales
 from qconvert.methods.rounding import round_to_nearest, round_with_search
@@ -54,7 +54,7 @@ def compile_only(function, grid, *arguments, **constants):
 
 
 driver.set_active(FakeDriver())
-triton_ops.launch = launcher.dispatch = compile_only
+triton_ops.launch = triton_launch.launch = launcher.dispatch = compile_only
 gpu = GpuInfo(1, divmod(int(sys.argv[1]), 10))
 weight = torch.zeros(16, 1024, dtype=torch.bfloat16)
 schemes = [parse_scheme(name) for name in ("nf4", "int8-row", "int8-global", "mxfp4", "fp5-e2m3:5x7")]

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from qconvert.schemes.grids import E4M3, FloatGrid, IntGrid
+from qconvert.schemes.grids import E4M3, FloatGrid, Grid, IntGrid
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, Shape2, packed_width
 
 _UNBOUNDED = 2**30
 """A block size larger than any matrix dimension."""
+
+
+def grid_kind(grid: Grid) -> str:
+    """How the kernels find a code's value. Minifloats without a sign are looked up like tables."""
+    return "int" if isinstance(grid, IntGrid) else "float" if isinstance(grid, FloatGrid) and grid.signed else "table"
+
+
+def codes_per_thread(bits: int) -> int:
+    """The number of consecutive codes that a thread loads. They fill whole 32-bit words."""
+    return 16 if bits == 8 else 32
 
 
 @dataclass(frozen=True)
@@ -29,10 +39,9 @@ class CodeFormat:
     @classmethod
     def of(cls, scheme: Scheme, shape: Shape2) -> CodeFormat:
         grid, blocks = scheme.grid, scheme.scale_shape(shape)[1]
-        kind = "int" if isinstance(grid, IntGrid) else "float" if isinstance(grid, FloatGrid) else "table"
         height, width = (_UNBOUNDED if side == WHOLE else min(side, _UNBOUNDED) for side in scheme.block)
         lowest, mantissa = getattr(grid, "lowest", 0), getattr(grid, "mantissa", 0)
-        return cls(kind, grid.bits, lowest, mantissa, height, width, blocks, packed_width(blocks, grid.bits))
+        return cls(grid_kind(grid), grid.bits, lowest, mantissa, height, width, blocks, packed_width(blocks, grid.bits))
 
 
 @dataclass(frozen=True)
@@ -69,15 +78,19 @@ class MatmulConstants:
 
 
 def supports_fused_matmul(qspec: QuantSpec) -> bool:
-    """Whether the fused kernels support this weight: 4- or 8-bit codes, with a group size that is a multiple of 16."""
+    """Whether the fused kernels support this weight: rows of whole words, and groups that are multiples of 16."""
     scheme, group_size = qspec.scheme, qspec.scheme.block[1]
     return (
-        scheme.grid.bits in (4, 8)
-        and qspec.shape[1] % 32 == 0
+        qspec.shape[1] % 32 == 0
         and (group_size == WHOLE or group_size % 16 == 0)
-        and (not scheme.zero or isinstance(scheme.grid, IntGrid))
         and (not isinstance(scheme.scale, Scheme) or scheme.scale.grid.bits == 8)
     )
+
+
+def supports_gemm(scheme: Scheme) -> bool:
+    """Whether `triton_kernels.gemm`, which decodes byte by byte, supports a scheme that the other fused kernels do."""
+    kind, bits = grid_kind(scheme.grid), scheme.grid.bits
+    return (bits == 4 or (bits == 8 and kind != "table")) and (kind == "int" or not scheme.zero)
 
 
 def supports_cpu_matmul(qspec: QuantSpec) -> bool:

@@ -76,7 +76,7 @@ def _signature(arguments: tuple[Any, ...]) -> tuple[object, ...]:
             signature.append(None)
         elif isinstance(argument, tuple):
             signature += _signature(argument)
-        elif type(argument) is not int and type(argument) is not float:
+        elif isinstance(argument, Tensor):
             tensor: Tensor = argument
             signature += tensor.dtype, tensor.data_ptr() & 15 == 0
     return tuple(signature)

@@ -1,11 +1,17 @@
 """Tile sizes, computed from the shapes and the GPU by heuristics fitted on an H100. There is no autotuning."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from qconvert.kernels.matmul.constants import codes_per_thread
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import QuantSpec, ceil_div, next_power_of_2
+
+MAX_GEMM_TOKENS, MAX_PIPELINED_TOKENS = 256, 1024
+"""Above these, dequantizing the weight once and calling cuBLAS is faster than the gemm and the pipelined gemm."""
+MAX_4BIT_GEMM_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -40,13 +46,19 @@ class Tile:
     columns: int
     warps: int
     stages: int = 1
+    wgmma: bool = False
+    """Whether the pipelined kernel uses Hopper's asynchronous matmul instruction."""
+    order: int = 0
+    tma: bool = False
+    fence: bool = False
+    early: bool = True
 
 
 def for_gemv(qspec: QuantSpec) -> Tile:
     """Each thread loads 16 bytes per row. Taller tiles amortize the input load, and shorter ones raise occupancy."""
     (rows, columns), grid = qspec.shape, qspec.scheme.grid
-    per_warp = 32 * 128 // grid.bits
-    tall = grid.bits == 4 and rows > 2048
+    per_warp = 32 * codes_per_thread(grid.bits)
+    tall = grid.bits <= 4 and rows > 2048
     integers = isinstance(grid, IntGrid)
     height = 8 if tall and (not integers or qspec.column_scale or qspec.hadamard) else 4
     if tall and rows > 10_000:
@@ -68,10 +80,35 @@ def for_gemm(rows: int, tokens: int, gpu: GpuInfo) -> Tile:
     return Tile(64, 128, 128, 4, 3)
 
 
+def for_grouped_gemm(tokens_per_expert: int) -> Tile:
+    """A tile holds more than the mean number of tokens, so that most experts are decoded once."""
+    return Tile(64, min(max(next_power_of_2(tokens_per_expert * 3 // 2), 16), 128), 128, 4, 3)
+
+
 def steps_per_split(tile: Tile, programs: int, columns: int, gpu: GpuInfo) -> int:
     """The number of column tiles in each split-K partition, chosen so that every SM gets eight warps."""
     splits = min(max(8 * gpu.sm_count // (programs * tile.warps), 1), 8)
     return max(ceil_div(columns, splits * tile.columns), min(2, ceil_div(columns, tile.columns)))
+
+
+def for_pipelined_gemm(qspec: QuantSpec, tokens: int, gpu: GpuInfo) -> tuple[Tile, int]:
+    """The tile, and the number of column tiles in each split-K partition."""
+    tile = Tile(64, min(max(next_power_of_2(tokens), 16), 64), 128, 4, 3, gpu.is_hopper)
+    programs = ceil_div(qspec.shape[0], tile.rows) * ceil_div(tokens, tile.tokens)
+    return tile, steps_per_split(tile, programs, qspec.shape[1], gpu)
+
+
+class PrepareTile(NamedTuple):
+    """A program takes either `rows` x `spans` scales, or `columns` of one token."""
+
+    rows: int
+    spans: int
+    columns: int
+    warps: int
+
+
+def for_prepare_pipeline(qspec: QuantSpec, spans: int) -> PrepareTile:
+    return PrepareTile(32, 32, max(2048, qspec.hadamard), 4)
 
 
 def for_dequantize(qspec: QuantSpec) -> Tile:

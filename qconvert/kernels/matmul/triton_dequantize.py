@@ -7,7 +7,7 @@ scale grid. A chunk is CHUNK consecutive columns that one thread holds and that 
 import triton
 import triton.language as tl
 
-from qconvert.kernels.triton_common import INTERPRETED
+from qconvert.kernels.triton_common import INTERPRETED, stack
 
 TWO_TO_23 = tl.constexpr(8388608.0)
 TWO_TO_23_BITS = tl.constexpr(0x4B000000)
@@ -66,6 +66,17 @@ def _block_index(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_code(stream: tl.tensor, index: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Code number `index` of a packed row."""
+    BITS: tl.constexpr = FORMAT.bits
+    bit = index * BITS
+    window = _fetch(stream + (bit >> 3)).to(tl.int32)
+    if 8 % BITS != 0:  # the code may end in the next byte
+        window |= _fetch(stream + ((bit + BITS - 1) >> 3)).to(tl.int32) << 8
+    return (window >> (bit & 7)) & ((1 << BITS) - 1)
+
+
+@triton.jit
 def scales_and_zeros(
     parts: tl.tuple, luts: tl.tuple, expert: tl.tensor, row: tl.tensor, column: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -88,47 +99,60 @@ def scales_and_zeros(
     if parts.zero is None:
         zero = tl.full(scale.shape, -FORMAT.lowest, tl.int32)
     else:
-        bit = j * FORMAT.bits
-        byte = _fetch(parts.zero + expert * SPEC.strides.zero + i * FORMAT.zero_row_bytes + (bit >> 3))
-        zero = (byte.to(tl.int32) >> (bit & 7)) & ((1 << FORMAT.bits) - 1)
+        zero = _load_code(parts.zero + expert * SPEC.strides.zero + i * FORMAT.zero_row_bytes, j, FORMAT)
     return scale, zero
 
 
 @triton.jit
-def _nibble(word: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
-    """Bits SHIFT to SHIFT + 3 as a float, by masking them into a mantissa in which bit SHIFT is worth 1."""
+def zero_value(zero: tl.tensor, parts: tl.tuple, luts: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
+    """The float32 that is subtracted from decoded codes. Integer codes are decoded as unsigned."""
+    FORMAT: tl.constexpr = SPEC.weights
+    if FORMAT.kind == "int":
+        value = zero.to(tl.float32)
+    elif parts.zero is None:
+        value = tl.zeros(zero.shape, tl.float32)
+    else:
+        value = _value(zero, luts[0], FORMAT)
+    return value
+
+
+@triton.jit
+def _bit_field(word: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """BITS bits from bit SHIFT on as a float, by masking them into a mantissa in which bit SHIFT is worth 1."""
+    MASK: tl.constexpr = ((1 << BITS) - 1) << SHIFT
     MAGIC: tl.constexpr = TWO_TO_23_BITS - (SHIFT << 23)
     if INTERPRETED:
-        raw = (word & (15 << SHIFT)) | MAGIC
+        raw = (word & MASK) | MAGIC
     else:
-        operands = [word, tl.full((), 15 << SHIFT, tl.int32), tl.full((), MAGIC, tl.int32)]
+        operands = [word, tl.full((), MASK, tl.int32), tl.full((), MAGIC, tl.int32)]
         raw = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
     return raw.to(tl.float32, bitcast=True) - TWO_TO_23 / (1 << SHIFT)
 
 
 @triton.jit
-def _shuffle_lookup(code: tl.tensor, table: tl.tensor) -> tl.tensor:
-    """`table[code % 16]` as a warp shuffle: each lane holds one entry in a register."""
+def _shuffle_lookup(code: tl.tensor, table: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """`table[code % SIZE]` as a warp shuffle: each lane holds one of up to 32 entries in a register."""
     if INTERPRETED:
-        value = tl.load(table + (code & 15))
+        value = tl.load(table + (code & (SIZE - 1)))
     else:
         lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
         SHUFFLE: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
-        value = tl.inline_asm_elementwise(SHUFFLE, "=r,r,r", [_fetch(table + (lane & 15)), code], tl.float32, True, 1)
+        entry = _fetch(table + (lane & (SIZE - 1)))
+        value = tl.inline_asm_elementwise(SHUFFLE, "=r,r,r", [entry, code], tl.float32, True, 1)
     return value
 
 
 @triton.jit
 def _decode_words(word: tl.tensor, table: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Decode all the codes packed in 32-bit words. Integer codes stay unsigned: the caller subtracts the zero point."""
+    """Decode the 4- or 8-bit codes in 32-bit words. Integers stay unsigned: the caller subtracts the zero point."""
     word = tl.interleave(word, word >> 16)
     if FORMAT.bits == 4 and FORMAT.kind == "int":
-        even = tl.interleave(_nibble(word, 0), _nibble(word, 8))
-        value = tl.interleave(even, tl.interleave(_nibble(word, 4), _nibble(word, 12)))
+        even = tl.interleave(_bit_field(word, 0, 4), _bit_field(word, 8, 4))
+        value = tl.interleave(even, tl.interleave(_bit_field(word, 4, 4), _bit_field(word, 12, 4)))
     else:
         code = tl.interleave(word, word >> 8)
         if FORMAT.bits == 4:
-            value = _shuffle_lookup(tl.interleave(code, code >> 4), table)
+            value = _shuffle_lookup(tl.interleave(code, code >> 4), table, 16)
         elif FORMAT.kind == "int":
             value = _plus_two_to_23(code & 255) - TWO_TO_23
         else:
@@ -137,35 +161,77 @@ def _decode_words(word: tl.tensor, table: tl.tensor, FORMAT: tl.constexpr) -> tl
 
 
 @triton.jit
+def _decode_stream(words: tl.tuple, table: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Like `_decode_words` for other widths, whose codes cross words. A tuple of `bits` words holds 32 codes."""
+    BITS: tl.constexpr = FORMAT.bits
+    windows = ()  # one starts at every 16th bit, so each code lies in the low 23 bits of some window
+    for i in tl.static_range(BITS):
+        high = (words[i].to(tl.uint32) >> 16).to(tl.int32)
+        if i + 1 < BITS:
+            high |= words[i + 1] << 16
+        windows += (words[i], high)
+    values = ()
+    for bit in tl.static_range(0, 32 * BITS, BITS):
+        if FORMAT.kind == "int":
+            values += (_bit_field(windows[bit // 16], bit % 16, BITS),)
+        else:
+            values += (windows[bit // 16] >> (bit % 16),)
+    value = tl.reshape(stack(values), (words[0].shape[0], 32 * words[0].shape[1]))
+    if FORMAT.kind != "int":
+        if BITS <= 5:
+            value = _shuffle_lookup(value, table, 1 << BITS)
+        else:
+            value = _value(value & ((1 << BITS) - 1), table, FORMAT)
+    return value
+
+
+@triton.jit
 def load_chunks(
     parts: tl.tuple, luts: tl.tuple, expert: tl.tensor, row: tl.tensor, start: tl.tensor,
     SPEC: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Unscaled values [rows, CHUNKS, CHUNK] from column `start` on, with scales and zero points [rows, CHUNKS]."""
+    """Unscaled values [rows, CHUNKS, CHUNK] from column `start` on, with scales and `zero_value`s [rows, CHUNKS]."""
     FORMAT: tl.constexpr = SPEC.weights
-    PER_WORD: tl.constexpr = 32 // FORMAT.bits
+    BITS: tl.constexpr = FORMAT.bits
+    ROW_WORDS: tl.constexpr = SPEC.columns * BITS // 32
+    EVEN: tl.constexpr = SPEC.columns % (CHUNKS * CHUNK) == 0
     words = (parts.codes + expert * SPEC.strides.codes).to(tl.pointer_type(tl.int32))
-    index = start // PER_WORD + tl.arange(0, CHUNKS * CHUNK // PER_WORD)[None, :]
-    words += row[:, None] * (SPEC.columns // PER_WORD) + index
-    first = start + tl.arange(0, CHUNKS) * CHUNK
-    if SPEC.columns % (CHUNKS * CHUNK) == 0:
-        word = tl.load(words, eviction_policy="evict_first")
+    if BITS % 4 == 0:
+        PER_WORD: tl.constexpr = 32 // BITS
+        index = start // PER_WORD + tl.arange(0, CHUNKS * CHUNK // PER_WORD)[None, :]
+        words += row[:, None] * ROW_WORDS + index
+        if EVEN:
+            word = tl.load(words, eviction_policy="evict_first")
+        else:
+            word = tl.load(words, index < ROW_WORDS, other=0, eviction_policy="evict_first")
     else:
-        word = tl.load(words, index < SPEC.columns // PER_WORD, other=0, eviction_policy="evict_first")
+        index = start // 32 + tl.arange(0, CHUNKS * CHUNK // 32)[None, :]
+        if not EVEN:
+            index = tl.minimum(index, SPEC.columns // 32 - 1)
+        words += row[:, None] * ROW_WORDS + index * BITS
+        flat = tl.reshape(words, (words.numel,))  # in 2-D, Triton would give consecutive threads different rows
+        stream = ()
+        for i in tl.static_range(BITS):
+            stream += (tl.reshape(tl.load(flat + i), words.shape),)
+    first = start + tl.arange(0, CHUNKS) * CHUNK
+    if not EVEN:
         first = tl.minimum(first, SPEC.columns - CHUNK)
     scale, zero = scales_and_zeros(parts, luts, expert, row[:, None], first[None, :], SPEC)
-    value = _decode_words(word, luts[0], FORMAT)
-    return tl.reshape(value, (row.shape[0], CHUNKS, CHUNK)), scale, zero.to(tl.float32)
+    if BITS % 4 == 0:
+        value = _decode_words(word, luts[0], FORMAT)
+    else:
+        value = _decode_stream(stream, luts[0], FORMAT)
+    return tl.reshape(value, (row.shape[0], CHUNKS, CHUNK)), scale, zero_value(zero, parts, luts, SPEC)
 
 
 @triton.jit
 def load_weight(
-    parts: tl.tuple, luts: tl.tuple, row: tl.tensor, start: tl.tensor,
+    parts: tl.tuple, luts: tl.tuple, expert: tl.tensor, row: tl.tensor, start: tl.tensor,
     SPEC: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A float32 tile of `(grid[codes] - grid[zero]) * scale`. Out-of-bounds columns are finite, but not zero."""
-    value, scale, zero = load_chunks(parts, luts, 0, row, start, SPEC, CHUNKS, CHUNK)
-    if SPEC.weights.kind == "int":
+    value, scale, zero = load_chunks(parts, luts, expert, row, start, SPEC, CHUNKS, CHUNK)
+    if SPEC.weights.kind == "int" or parts.zero is not None:
         value -= zero[:, :, None]
     return tl.reshape(value * scale[:, :, None], (row.shape[0], CHUNKS * CHUNK))
 

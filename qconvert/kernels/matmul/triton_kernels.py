@@ -6,7 +6,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 from qconvert.kernels.matmul.triton_dequantize import (
     decode_tile,
@@ -14,17 +13,10 @@ from qconvert.kernels.matmul.triton_dequantize import (
     load_weight,
     pack_scale_zero,
     scales_and_zeros,
+    zero_value,
 )
 from qconvert.kernels.matmul.triton_inputs import load_input, quantize_8bit, rotate
-from qconvert.kernels.triton_common import INTERPRETED
-
-
-@triton.jit
-def _wait_for_prior_kernel() -> None:
-    """On Hopper and later, kernels use programmatic dependent launch and must call this before any memory access."""
-    if not INTERPRETED:  # noqa: SIM102 (Triton prunes one condition at a time)
-        if cuda_capability_geq(9, 0):
-            tl.extra.cuda.gdc_wait()
+from qconvert.kernels.triton_common import INTERPRETED, allow_next_kernel, wait_for_prior_kernel
 
 
 @triton.jit
@@ -45,7 +37,7 @@ def prepare_input(
     num_experts: tl.tensor, SPEC: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Transform one token into `out`, quantized to 8 bits if `scales` is given. Grid axis 1 computes `x_down`."""
-    _wait_for_prior_kernel()
+    wait_for_prior_kernel()
     token, rank = tl.program_id(0).to(tl.int64), tl.program_id(1)
     expert, _ = _expert_of(experts, token, num_experts)
     column = tl.arange(0, COLUMNS)
@@ -72,16 +64,16 @@ def gemv(
     token = tl.program_id(1).to(tl.int64)
     # The last tile overlaps the previous one, so that no tile needs a mask.
     row = tl.minimum(tl.program_id(0) * ROWS, rows - ROWS).to(tl.int64) + tl.arange(0, ROWS)
-    _wait_for_prior_kernel()
+    wait_for_prior_kernel()
     expert, valid = _expert_of(experts, token, num_experts)
-    VECTOR: tl.constexpr = 128 // SPEC.weights.bits
+    VECTOR: tl.constexpr = 16 if SPEC.weights.bits == 8 else 32
     acc = tl.zeros((ROWS, CHUNKS), tl.float32)
     for start in range(0, SPEC.columns, CHUNKS * CHUNK):
         value, scale, zero = load_chunks(parts, luts, expert, row, start, SPEC, CHUNKS, CHUNK)
         x_tile = load_input(x + token * SPEC.columns, parts, expert, start, SPEC, CHUNKS * CHUNK // VECTOR, VECTOR)
         x_tile = tl.reshape(x_tile, (1, CHUNKS, CHUNK))
         dot = tl.sum(value * x_tile, 2)
-        if SPEC.weights.kind == "int":
+        if SPEC.weights.kind == "int" or parts.zero is not None:
             dot -= zero * tl.sum(x_tile, 2)
         acc += dot * scale
     if x_down is not None:
@@ -162,7 +154,7 @@ def gemm(
     out_token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     row, token = tl.minimum(out_row, rows - 1).to(tl.int64), tl.minimum(out_token, tokens - 1)
 
-    _wait_for_prior_kernel()
+    wait_for_prior_kernel()
     scratch += row[:, None] * (SPLIT_K * STEPS * SPANS)
     for first in tl.range(0, STEPS * SPANS, 16, num_stages=1, loop_unroll_factor=min(4, (STEPS * SPANS + 15) // 16)):
         index = first + tl.arange(0, 16)[None, :]
@@ -186,12 +178,81 @@ def gemm(
     tl.store(y, acc, (out_row[:, None] < rows) & (out_token[None, :] < tokens))
 
 
+@triton.jit
+def grouped_gemm(
+    x: tl.tensor, order: tl.tensor, edges: tl.tensor, parts: tl.tuple, luts: tl.tuple, y: tl.tensor, rows: tl.tensor,
+    SPEC: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Multiply transformed tokens by their experts' weights. Grid axis 1 is the expert.
+
+    The tokens of expert e are `order[edges[e] : edges[e + 1]]`.
+    """
+    COLUMNS: tl.constexpr = CHUNKS * CHUNK
+    expert, out_row = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    row = tl.minimum(out_row, rows - 1).to(tl.int64)
+    wait_for_prior_kernel()
+    first, end = tl.load(edges + expert), tl.load(edges + expert + 1)
+    while first < end:
+        slot = first + tl.arange(0, TOKENS)
+        token = tl.load(order + tl.minimum(slot, end - 1))[None, :]
+        acc = tl.zeros((ROWS, TOKENS), tl.float32)
+        for start in range(0, SPEC.columns, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[:, None]
+            x_tile = _masked_load(x + token * SPEC.columns, column, SPEC.columns, SPEC.columns % COLUMNS == 0)
+            weights = load_weight(parts, luts, expert, row, start, SPEC, CHUNKS, CHUNK).to(x_tile.dtype)
+            acc = _wait_for_dot(_dot(weights, x_tile, acc))
+        tl.store(y + token * rows + out_row[:, None], acc, (out_row[:, None] < rows) & (slot[None, :] < end))
+        first += TOKENS
+
+
+@triton.jit
+def _bits_of(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return x.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)
+
+
+@triton.jit
+def prepare_pipeline(
+    x: tl.tensor, parts: tl.tuple, luts: tl.tuple, x_out: tl.tensor, scales: tl.tensor, rows: tl.tensor,
+    SPEC: tl.constexpr, PADDED: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, SPANS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the operands of `gluon_gemm.pipelined_gemm`, for an input dimension that is padded to PADDED.
+
+    The first programs fill `scales` [PADDED / SPAN, rows rounded up to ROWS]. A word has a 16-bit scale in its low
+    half, and in its high half the number to add to a decoded code. The others write `x @ T` to `x_out`
+    [tokens, PADDED], with each 128 columns viewed as [4, 16, 2] and stored as [16, 4, 2].
+    """
+    DTYPE: tl.constexpr = x_out.dtype.element_ty
+    SPAN_TILES: tl.constexpr = (PADDED // SPAN + SPANS - 1) // SPANS
+    COLUMN_TILES: tl.constexpr = (PADDED + COLUMNS - 1) // COLUMNS
+    wait_for_prior_kernel()
+    allow_next_kernel()
+    program, row_tiles = tl.program_id(0), tl.cdiv(rows, ROWS)
+    if program < row_tiles * SPAN_TILES:
+        row = (program // SPAN_TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        span = program % SPAN_TILES * SPANS + tl.arange(0, SPANS)[None, :]
+        column = tl.minimum(span * SPAN, SPEC.columns - 1)
+        scale, zero = scales_and_zeros(parts, luts, 0, tl.minimum(row, rows - 1), column, SPEC)
+        offset = zero_value(zero, parts, luts, SPEC)
+        if SPEC.weights.kind == "int":  # integer codes are decoded into a mantissa whose last bit is worth 1
+            offset += 1 << DTYPE.fp_mantissa_width
+        word = _bits_of(scale, DTYPE) | (_bits_of(-offset, DTYPE) << 16)
+        tl.store(scales + span.to(tl.int64) * (row_tiles * ROWS) + row, word, span < PADDED // SPAN)
+    else:
+        program -= row_tiles * SPAN_TILES
+        token, start = (program // COLUMN_TILES).to(tl.int64), program % COLUMN_TILES * COLUMNS
+        x_tile = load_input(x + token * SPEC.columns, parts, 0, start, SPEC, COLUMNS // 8, 8).to(DTYPE)
+        x_tile = tl.reshape(tl.permute(tl.reshape(x_tile, (COLUMNS // 128, 4, 16, 2)), (0, 2, 1, 3)), (COLUMNS,))
+        position = start + tl.arange(0, COLUMNS)
+        tl.store(x_out + token * PADDED + position, x_tile, position < PADDED)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def reduce_split_k(
     splits: tl.tensor, y: tl.tensor, rows: tl.tensor, tokens: tl.tensor, SPLIT_K: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
     """Sum the split-K partial results. Unlike atomic adds, this is deterministic."""
-    _wait_for_prior_kernel()
+    wait_for_prior_kernel()
     size = tokens * rows
     offset = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
     acc = tl.zeros((SIZE,), tl.float32)
@@ -206,7 +267,7 @@ def dequantize(
     SPEC: tl.constexpr, LIMIT: tl.constexpr, ROWS: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Dequantize to a dense matrix in one pass, with the low-rank branch and T folded in, clamped to +-LIMIT."""
-    _wait_for_prior_kernel()
+    wait_for_prior_kernel()
     COLUMN_TILES: tl.constexpr = (SPEC.columns + CHUNKS * CHUNK - 1) // (CHUNKS * CHUNK)
     out_row = (tl.program_id(0) // COLUMN_TILES).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row, start = tl.minimum(out_row, rows - 1), tl.program_id(0) % COLUMN_TILES * (CHUNKS * CHUNK)
@@ -214,7 +275,7 @@ def dequantize(
     mask = column < SPEC.columns
     if parts.column_scale is not None:
         column_scale = tl.load(parts.column_scale + column, mask).to(tl.float32)
-    tile = load_weight(parts, luts, row, start, SPEC, CHUNKS, CHUNK)
+    tile = load_weight(parts, luts, 0, row, start, SPEC, CHUNKS, CHUNK)
     if parts.up is not None:
         for first in tl.range(0, SPEC.rank, 32, num_stages=1):
             rank = first + tl.arange(0, 32)
@@ -235,10 +296,12 @@ def requantize(
     SPEC: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Dequantize one row, and quantize it again to int8 or fp8 with a single scale."""
-    _wait_for_prior_kernel()
+    wait_for_prior_kernel()
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, CHUNKS * CHUNK)
-    row_values = tl.reshape(load_weight(parts, luts, row + tl.arange(0, 1), 0, SPEC, CHUNKS, CHUNK), (CHUNKS * CHUNK,))
+    row_values = tl.reshape(
+        load_weight(parts, luts, 0, row + tl.arange(0, 1), 0, SPEC, CHUNKS, CHUNK), (CHUNKS * CHUNK,)
+    )
     rounded, scale = quantize_8bit(tl.where(column < SPEC.columns, row_values, 0.0), out.dtype.element_ty)
     tl.store(scales + row, scale)
     tl.store(out + row * SPEC.columns + column, rounded, column < SPEC.columns)
@@ -270,7 +333,7 @@ def gemm_8bit(
     row, token = tl.minimum(out_row, rows - 1).to(tl.int64), tl.minimum(out_token, tokens - 1).to(tl.int64)
     EVEN: tl.constexpr = SPEC.columns % COLUMNS == 0
 
-    _wait_for_prior_kernel()
+    wait_for_prior_kernel()
     acc = tl.zeros((ROWS, TOKENS), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, SPEC.columns, COLUMNS):
         column = start + tl.arange(0, COLUMNS)

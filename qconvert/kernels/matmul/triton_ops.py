@@ -7,16 +7,25 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from qconvert.kernels.matmul import tiles, triton_kernels
-from qconvert.kernels.matmul.constants import ExpertStrides, MatmulConstants
+from qconvert.kernels.matmul import gluon_gemm, tiles, triton_kernels
+from qconvert.kernels.matmul.constants import (
+    ExpertStrides,
+    MatmulConstants,
+    codes_per_thread,
+    supports_fused_matmul,
+    supports_gemm,
+)
 from qconvert.kernels.matmul.launcher import CachedLaunch, Launcher
 from qconvert.kernels.matmul.parts import Parts
-from qconvert.kernels.matmul.ptx import unpack_ptx
+from qconvert.kernels.matmul.ptx import stream_ptx, unpack_ptx
 from qconvert.kernels.matmul.reference import ACTIVATION_DTYPES
 from qconvert.kernels.matmul.tiles import GpuInfo, Tile
 from qconvert.kernels.quantize.reference import largest_finite
 from qconvert.kernels.tables import tables
+from qconvert.kernels.triton_common import INTERPRETED
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div, next_power_of_2
 
 _MAX_LOW_RANK_PROGRAMS = 1024
@@ -35,6 +44,7 @@ class TritonMatmul:
         self._luts = tuple(tables(grid, device).values for grid in grids)
         self._launcher: Callable[..., Launcher] = partial(Launcher, pdl=gpu.has_pdl)
         self._launchers: dict[tuple[object, ...], Launcher] = {}
+        self._pipelines: dict[tuple[object, ...], tuple[Launcher, Launcher]] = {}
         self._row_size = max(next_power_of_2(self._columns), 1024)
 
     def _span(self, columns: int) -> int:
@@ -50,7 +60,7 @@ class TritonMatmul:
     @cached_property
     def _gemv(self) -> tuple[int, Launcher]:
         tile = tiles.for_gemv(self._qspec)
-        chunk = self._span(128 // self._qspec.scheme.grid.bits)
+        chunk = self._span(codes_per_thread(self._qspec.scheme.grid.bits))
         constants = {"SPEC": self._constants, "ROWS": tile.rows, "CHUNKS": tile.columns // chunk, "CHUNK": chunk}
         return ceil_div(self._rows, tile.rows), self._launcher(triton_kernels.gemv, tile.warps, 1, **constants)
 
@@ -87,6 +97,16 @@ class TritonMatmul:
     def _new_x_down(self, x: Tensor, tokens: int) -> Tensor | None:
         return x.new_empty((tokens, self._qspec.rank)) if self._qspec.rank else None
 
+    def fused_gemm(self, tokens: int) -> Callable[[Tensor, int, Parts, Tensor | None], Tensor] | None:
+        """The fastest tensor-core matmul for this many tokens. None if that is cuBLAS on the dequantized weight."""
+        scheme = self._qspec.scheme
+        if not supports_fused_matmul(self._qspec):
+            return None
+        if scheme.grid.bits < 8 and tokens <= tiles.MAX_PIPELINED_TOKENS and not INTERPRETED:
+            if not (supports_gemm(scheme) and tokens <= tiles.MAX_4BIT_GEMM_TOKENS):
+                return self.pipelined_gemm
+        return self.gemm if supports_gemm(scheme) and tokens <= tiles.MAX_GEMM_TOKENS else None
+
     def _gemm(self, tile: Tile, steps: int, dtype: torch.dtype) -> Launcher:
         if (key := (tile, steps, dtype)) not in self._launchers:
             grid = self._qspec.scheme.grid
@@ -119,11 +139,71 @@ class TritonMatmul:
             self._reduce_split_k(out, y, tokens)
         return y
 
+    def grouped_gemm(self, x: Tensor, parts: Parts, experts: Tensor, order: Tensor, edges: Tensor) -> Tensor:
+        """The tensor-core matmul for a stack of experts without low-rank branches, on float16 and bfloat16 inputs."""
+        count, y = len(parts.codes), x.new_zeros((len(x), self._rows))
+        if parts.column_scale is not None or self._qspec.hadamard:
+            raw, x = x, torch.empty_like(x)
+            self._prepare((len(x), 1, 1), raw, experts, parts, x, None, None, count)
+        tile = tiles.for_grouped_gemm(ceil_div(len(x), count))
+        if (key := (tile,)) not in self._launchers:
+            chunk = self._span(codes_per_thread(self._qspec.scheme.grid.bits))
+            self._launchers[key] = self._launcher(
+                triton_kernels.grouped_gemm, tile.warps, tile.stages, SPEC=self._constants, ROWS=tile.rows,
+                TOKENS=tile.tokens, CHUNKS=tile.columns // chunk, CHUNK=chunk,
+            )  # fmt: skip
+        self._launchers[key](
+            (ceil_div(self._rows, tile.rows), count, 1), x, order, edges, parts, self._luts, y, self._rows
+        )
+        return y
+
+    def _pipeline(self, tile: Tile, steps: int, padded: int, dtype: torch.dtype) -> tuple[Launcher, Launcher]:
+        if (key := (tile, steps, dtype)) not in self._pipelines:
+            scheme, span = self._qspec.scheme, self._span(gluon_gemm.BLOCK.value)
+            spec = replace(self._constants, hadamard_stages=0) if self._qspec.rank else self._constants
+            part = tiles.for_prepare_pipeline(self._qspec, padded // span)
+            prepare = self._launcher(
+                triton_kernels.prepare_pipeline, part.warps, SPEC=spec, PADDED=padded, SPAN=span, ROWS=part.rows,
+                SPANS=part.spans, COLUMNS=part.columns,
+            )  # fmt: skip
+            self._pipelines[key] = prepare, self._launcher(
+                gluon_gemm.pipelined_gemm, tile.warps, SPEC=replace(spec, hadamard_stages=0),
+                DECODE=stream_ptx(scheme.grid, scheme.zero, dtype), TILE=tile, PADDED=padded, SPAN=span, STEPS=steps,
+            )  # fmt: skip
+        return self._pipelines[key]
+
+    def pipelined_gemm(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None) -> Tensor:
+        """Like `gemm`, for codes of 2 to 7 bits. It takes one more launch, but decodes while the tensor cores work."""
+        rows, x_down = self._rows, self._new_x_down(x, tokens)
+        if x_down is not None:
+            x, parts = self.transform(x, tokens, parts, x_down), parts._replace(column_scale=None)
+        tile, steps = tiles.for_pipelined_gemm(self._qspec, tokens, self._gpu)
+        row_tiles, token_tiles = ceil_div(rows, tile.rows), ceil_div(tokens, tile.tokens)
+        splits = ceil_div(self._columns, steps * tile.columns)
+        padded = splits * steps * tile.columns
+        spans = padded // self._span(gluon_gemm.BLOCK.value)
+        part = tiles.for_prepare_pipeline(self._qspec, spans)
+        scale_tiles = ceil_div(rows, part.rows)
+        x_in = x.new_empty((token_tiles * tile.tokens, padded))
+        scales = x.new_empty((spans, scale_tiles * part.rows), dtype=torch.int32)
+        y = x.new_empty((*x.shape[:-1], rows))
+        out = y if splits == 1 else x.new_empty((splits, tokens, rows), dtype=torch.float32)
+        prepare, gemm = self._pipeline(tile, steps, padded, x.dtype)
+        programs = scale_tiles * ceil_div(spans, part.spans) + tokens * ceil_div(padded, part.columns)
+        prepare((programs, 1, 1), x, parts, self._luts, x_in, scales, rows)
+        if tile.tma:
+            x_in = TensorDescriptor.from_tensor(x_in, [tile.tokens, 64], NVMMASharedLayout(128, 16))
+        arguments = x_in, scales, parts, self._luts[0], x_down, bias, out, rows, scales.shape[1], tokens
+        gemm((row_tiles * token_tiles, splits, 1), *arguments)
+        if splits > 1:
+            self._reduce_split_k(out, y, tokens)
+        return y
+
     def dequantize(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         """Dequantize to a dense [rows, columns] matrix, with the low-rank branch and T folded in."""
         tile = tiles.for_dequantize(self._qspec)
         if (key := (dtype,)) not in self._launchers:
-            chunk = self._span(128 // self._qspec.scheme.grid.bits)
+            chunk = self._span(codes_per_thread(self._qspec.scheme.grid.bits))
             self._launchers[key] = self._launcher(
                 triton_kernels.dequantize, tile.warps, SPEC=self._constants, LIMIT=largest_finite(dtype),
                 ROWS=tile.rows, CHUNKS=tile.columns // chunk, CHUNK=chunk,
@@ -135,7 +215,7 @@ class TritonMatmul:
 
     @cached_property
     def _requantize(self) -> Launcher:
-        chunk, warps = self._span(128 // self._qspec.scheme.grid.bits), min(self._row_size // 1024, 32)
+        chunk, warps = self._span(codes_per_thread(self._qspec.scheme.grid.bits)), min(self._row_size // 1024, 32)
         return self._launcher(
             triton_kernels.requantize, warps, SPEC=self._constants, CHUNKS=self._row_size // chunk, CHUNK=chunk
         )

@@ -10,7 +10,7 @@ from qconvert.kernels.matmul.constants import ExpertStrides
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.matmul.triton_ops import TritonMatmul
-from qconvert.kernels.quantize import triton_ops
+from qconvert.kernels.quantize import triton_launch
 from qconvert.kernels.quantize.blocks import shape_of
 from qconvert.kernels.switchback import triton_kernels
 from qconvert.kernels.switchback.reference import absmax_to_scale
@@ -24,7 +24,7 @@ _WIDE, _SQUARE = (32, 256), (64, 128)
 def _launch(kernel: Any, tile: Shape2, matrix: Tensor, *others: Tensor, **constants: bool) -> None:
     rows, columns = shape_of(matrix)
     count = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
-    triton_ops.launch(kernel, count, matrix, *others, rows, columns, ROWS=tile[0], COLUMNS=tile[1], **constants)
+    triton_launch.launch(kernel, count, matrix, *others, rows, columns, ROWS=tile[0], COLUMNS=tile[1], **constants)
 
 
 @cache
