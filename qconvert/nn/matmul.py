@@ -126,7 +126,7 @@ class Matmul:
                 return kernels.gemm_8bit(x, tokens, parts, bias, activations, codes, scale)
             if self._uses_gemv(tokens):
                 return kernels.gemv(x, tokens, parts, bias, None)
-            if dtype in _16BIT_FLOATS and (gemm := kernels.fused_gemm(tokens)):
+            if dtype in _16BIT_FLOATS and (gemm := kernels.fused_gemm(tokens, dtype)):
                 return gemm(x, tokens, parts, bias)
         flat, compute_dtype = x.reshape(tokens, columns), torch.float32 if activations else dtype
         with torch.autocast(self._device.type, enabled=False):

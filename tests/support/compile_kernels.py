@@ -23,7 +23,7 @@ from qconvert.methods.rounding import round_to_nearest, round_with_search
 from qconvert.nn.matmul import Matmul
 from qconvert.schemes.gguf import GGUF_TYPES
 from qconvert.schemes.presets import parse_scheme
-from tests.support.weights import quantized
+from tests.support.weights import quantized, stacked
 
 
 class FakeDriver:
@@ -42,13 +42,16 @@ def compile_only(function, grid, *arguments, **constants):
     assert kernel.asm["cubin"]
     assert f".target sm_{sys.argv[1]}" in kernel.asm["ptx"]
     assert kernel.metadata.shared <= (227 if gpu.is_hopper else 99) * 1024
-    if re.search(r"warp_group_dot %[^:]*(: i32[^:]*)*: tensor<", kernel.asm["ttgir"]):  # an operand in registers
+    is_gluon = function.__name__ == "pipelined_gemm"  # it waits for its matmuls itself, and prefetches the weight
+    # A left operand in registers must not be overwritten while a matmul reads it.
+    if re.search(r"warp_group_dot %[^:]*(: i32[^:]*)*: tensor<", kernel.asm["ttgir"]) and not is_gluon:
         assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d+)", kernel.asm["ptx"])) == {"0"}
         print("wgmma_wait")
     before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
     assert bool(waits) == kernel.metadata.launch_pdl
     if waits:
-        assert not re.search(r"(ld|st|atom|shared)\.global", before)
+        early = "st|atom" if is_gluon else "ld|st|atom|shared"
+        assert not re.search(rf"({early})\.global", before)
         print("pdl")
     print(function.__name__)
 
@@ -69,8 +72,11 @@ float_weight = weight.float()
 triton_ops.gptq_block(float_weight, float_weight, float_weight, float_weight, None, schemes[0].grid)
 
 for scheme, dtype, batch_sizes, options in [
-    ("nf4", torch.bfloat16, (1, 16, 256, 600), {"column_scale": True, "hadamard": 64, "rank": 8}),
-    ("int4", torch.float16, (32, 128), {}),
+    ("nf4", torch.bfloat16, (1, 16, 256, 2000), {"column_scale": True, "hadamard": 64, "rank": 8}),
+    ("int4", torch.float16, (16, 128), {}),
+    ("int3", torch.bfloat16, (1, 16), {}),
+    ("int7:16", torch.bfloat16, (512,), {}),
+    ("fp5-e2m3", torch.float16, (64,), {}),
     ("int8-row", torch.bfloat16, (16, 256), {"activations": "int8"}),
     ("nvfp4", torch.bfloat16, (512,), {"activations": "fp8"}),
     ("int4", torch.float16, (512,), {"activations": "int8"}),
@@ -80,6 +86,8 @@ for scheme, dtype, batch_sizes, options in [
     matmul._gemv_tokens = 1
     for tokens in batch_sizes:
         matmul.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
+qspec, parts, _ = quantized("nf4", (64, 1024), "cpu")
+Matmul(qspec, weight.device, gpu).routed(weight, torch.zeros(16, dtype=torch.int32), stacked([parts] * 2), False)
 
 steps = TritonSwitchBack(gpu)
 for rowwise in (False, True):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from qconvert.schemes.grids import E4M3, FloatGrid, Grid, IntGrid
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, Shape2, packed_width
 
+PIPELINE_BLOCK = 128
+"""The number of columns that the pipelined gemm decodes at a time."""
 _UNBOUNDED = 2**30
 """A block size larger than any matrix dimension."""
 
@@ -91,6 +93,11 @@ def supports_gemm(scheme: Scheme) -> bool:
     """Whether `triton_kernels.gemm`, which decodes byte by byte, supports a scheme that the other fused kernels do."""
     kind, bits = grid_kind(scheme.grid), scheme.grid.bits
     return (bits == 4 or (bits == 8 and kind != "table")) and (kind == "int" or not scheme.zero)
+
+
+def supports_pipelined_gemm(scheme: Scheme, dtype: torch.dtype) -> bool:
+    """That kernel keeps scales in `dtype`. In float16, those of a grid with very large values would underflow."""
+    return scheme.grid.bits < 8 and (dtype == torch.bfloat16 or max(scheme.grid.values) <= 128)
 
 
 def supports_cpu_matmul(qspec: QuantSpec) -> bool:

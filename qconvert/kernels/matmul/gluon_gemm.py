@@ -16,11 +16,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
+from qconvert.kernels.matmul.constants import PIPELINE_BLOCK
 from qconvert.kernels.triton_common import allow_next_kernel, stack, wait_for_prior_kernel
 
-BLOCK = gl.constexpr(128)
+BLOCK = gl.constexpr(PIPELINE_BLOCK)
 _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # Triton 3.6's name
-_tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
 
 
 @gluon.constexpr_function
@@ -137,9 +137,10 @@ def _load_table(
 
 @gluon.jit
 def _decode(
-    operands: gl.tuple, HALF: gl.constexpr, DTYPE: gl.constexpr, DECODE: gl.constexpr, TILE: gl.constexpr
+    scale: gl.tensor, words: gl.tuple, HALF: gl.constexpr, DTYPE: gl.constexpr, DECODE: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tensor:
     """Half a block of weights [rows, 64], as the left operand."""
+    operands = (scale,) + words  # noqa: RUF005 (Triton has no starred expressions)
     values = gl.inline_asm_elementwise(DECODE.halves[HALF], DECODE.constraints, operands, _sixteen(DTYPE), True, 1)
     tile = gl.permute(gl.reshape(stack(values), (TILE.rows, 4, 8, 2)), (0, 2, 1, 3))
     return gl.convert_layout(gl.reshape(tile, (TILE.rows, 64)), gl.DotOperandLayout(0, _mma_layout(TILE), 2), True)
@@ -196,24 +197,10 @@ def _copy_scales(
 
 
 @gluon.jit
-def _copy_input(
-    buffers, x, arrived, first_token, first_block, step, FIRST: gl.constexpr, LAST: gl.constexpr, TILE: gl.constexpr
-) -> None:
+def _copy_input(buffers: gl.shared_memory_descriptor, x: gl.tensor, step: gl.tensor, TILE: gl.constexpr) -> None:
     HALVES: gl.constexpr = TILE.columns // 64
-    if TILE.tma:
-        barrier = arrived.index(step % TILE.stages)
-        if FIRST == 0:
-            hopper.mbarrier.expect(barrier, TILE.tokens * TILE.columns * 2)
-        for i in gl.static_range(FIRST, LAST):
-            _tma_load(
-                x,
-                [first_token, first_block * BLOCK + (step * HALVES + i) * 64],
-                barrier,
-                buffers.index(step % TILE.stages * HALVES + i),
-            )
-    else:
-        for i in gl.static_range(FIRST, LAST):
-            _async_load(buffers.index(step % TILE.stages * HALVES + i), x + (step * HALVES + i) * 64)
+    for i in gl.static_range(HALVES):
+        _async_load(buffers.index(step % TILE.stages * HALVES + i), x + (step * HALVES + i) * 64)
 
 
 @gluon.jit
@@ -251,13 +238,13 @@ def pipelined_gemm(
     That kernel must come directly before this one. It lets this one start only when all earlier kernels have ended,
     so the weight can be read before waiting for it.
     """
-    DTYPE: gl.constexpr = x.dtype if TILE.tma else x.dtype.element_ty
+    DTYPE: gl.constexpr = x.dtype.element_ty
     BITS: gl.constexpr = SPEC.weights.bits
     WORDS: gl.constexpr = _padded_bits(BITS)
     BLOCKS: gl.constexpr = TILE.columns // BLOCK
     SLOTS: gl.constexpr = TILE.stages * BLOCKS
     SPANS: gl.constexpr = BLOCK // SPAN
-    AHEAD: gl.constexpr = TILE.stages - 1 - (TILE.order == 2 and TILE.wgmma)
+    AHEAD: gl.constexpr = TILE.stages - 1
     token_tiles, split = gl.cdiv(tokens, TILE.tokens), gl.program_id(1)
     first_row, first_token = gl.program_id(0) // token_tiles * TILE.rows, gl.program_id(0) % token_tiles * TILE.tokens
     first_block = split * STEPS * BLOCKS
@@ -276,75 +263,37 @@ def pipelined_gemm(
         _copy_codes(code_buffers, codes, word, first_block, step, SPEC, TILE, PADDED)
     registers = _load_table(table, DTYPE, 1 << BITS, DECODE, TILE)
 
-    if TILE.tma:
-        arrived = gl.allocate_shared_memory(gl.int64, [TILE.stages, 1], hopper.mbarrier.MBarrierLayout())
-        STAGES: gl.constexpr = TILE.stages
-        for stage in gl.static_range(STAGES):
-            hopper.mbarrier.init(arrived.index(stage), 1)
-        hopper.fence_async_shared()
-    else:
-        arrived = 0
-        token, column = _indices(TILE.tokens, 64, _row_major(64, 8, TILE.warps))
-        x += first_token.to(gl.int64) * PADDED + first_block * BLOCK
-        x += token * PADDED + column
+    token, column = _indices(TILE.tokens, 64, _row_major(64, 8, TILE.warps))
+    x += first_token.to(gl.int64) * PADDED + first_block * BLOCK
+    x += token * PADDED + column
     span, scale_row = _indices(SPANS, TILE.rows, _row_major(TILE.rows, 4, TILE.warps))
     scales += (first_block * SPANS + span).to(gl.int64) * scale_rows + first_row + scale_row
     scale_stride = scale_rows.to(gl.int64) * SPANS
     wait_for_prior_kernel()
     for step in range(AHEAD):
         if step < STEPS:
-            _copy_input(x_buffers, x, arrived, first_token, first_block, step, 0, 2 * BLOCKS, TILE)
+            _copy_input(x_buffers, x, step, TILE)
             _copy_scales(scale_buffers, scales, scale_stride, step, TILE)
         async_copy.commit_group()
 
     acc = gl.full((TILE.rows, TILE.tokens), 0, gl.float32, _mma_layout(TILE))
     for step in range(STEPS):
         async_copy.wait_group(AHEAD - 1)
-        if TILE.fence:
-            hopper.fence_async_shared()
         tl.debug_barrier()
-        if TILE.order == 2:
-            if step + AHEAD < STEPS:
-                _copy_codes(code_buffers, codes, word, first_block, step + AHEAD, SPEC, TILE, PADDED)
-                _copy_scales(scale_buffers, scales, scale_stride, step + AHEAD, TILE)
-                _copy_input(x_buffers, x, arrived, first_token, first_block, step + AHEAD, 0, 2 * BLOCKS, TILE)
         for i in gl.static_range(BLOCKS):
             slot = step % TILE.stages * BLOCKS + i
             words = registers + _read_codes(code_buffers.index(slot), BITS, TILE)
             scale_words = _read_scales(scale_buffers.index(slot), TILE)
             for half in gl.static_range(2):  # one half is decoded while the tensor cores multiply the other
-                weights = _decode((scale_words[half],) + words, half, DTYPE, DECODE, TILE)
-                if TILE.tma and i + half == 0:
-                    hopper.mbarrier.wait(arrived.index(step % TILE.stages), step // TILE.stages % 2)
-                acc = _multiply(weights, x_buffers.index(2 * slot + half), acc, TILE)
-                if TILE.order == 1 and i == BLOCKS - 1:
-                    if step + AHEAD < STEPS:
-                        if half == 0:
-                            _copy_codes(code_buffers, codes, word, first_block, step + AHEAD, SPEC, TILE, PADDED)
-                            _copy_scales(scale_buffers, scales, scale_stride, step + AHEAD, TILE)
-                        else:
-                            tl.debug_barrier()
-                        _copy_input(
-                            x_buffers,
-                            x,
-                            arrived,
-                            first_token,
-                            first_block,
-                            step + AHEAD,
-                            half * BLOCKS,
-                            (half + 1) * BLOCKS,
-                            TILE,
-                        )
-                acc = _wait(acc, 1, TILE)
-        if TILE.order == 0:
-            if step + AHEAD < STEPS:
-                tl.debug_barrier()  # every warp has finished the previous step, so its buffers are free
-                _copy_input(x_buffers, x, arrived, first_token, first_block, step + AHEAD, 0, 2 * BLOCKS, TILE)
-                _copy_codes(code_buffers, codes, word, first_block, step + AHEAD, SPEC, TILE, PADDED)
-                _copy_scales(scale_buffers, scales, scale_stride, step + AHEAD, TILE)
+                weights = _decode(scale_words[half], words, half, DTYPE, DECODE, TILE)
+                acc = _wait(_multiply(weights, x_buffers.index(2 * slot + half), acc, TILE), 1, TILE)
+        if step + AHEAD < STEPS:
+            tl.debug_barrier()  # every warp has finished the previous step, so its buffers are free
+            _copy_input(x_buffers, x, step + AHEAD, TILE)
+            _copy_codes(code_buffers, codes, word, first_block, step + AHEAD, SPEC, TILE, PADDED)
+            _copy_scales(scale_buffers, scales, scale_stride, step + AHEAD, TILE)
         async_copy.commit_group()
-    if TILE.early:
-        allow_next_kernel()
+    allow_next_kernel()
     acc = _wait(acc, 0, TILE)
     tl.debug_barrier()
     x_buffers._keep_alive()

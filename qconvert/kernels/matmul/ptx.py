@@ -93,7 +93,7 @@ class StreamPtx:
     """Decodes 32 codes of 2 to 7 bits, which one thread holds in `bits` words."""
 
     halves: tuple[str, str]
-    """Each computes 16 weights $0-$15 from a word of `prepare_pipeline`'s scales, the table's registers and the codes."""
+    """Each computes 16 weights $0-$15 from a word of prepared scales, the table's registers and the codes."""
     constraints: str
     table_registers: int
     """Register r of lane l must hold the table's entries 64r + l and 64r + 32 + l, both modulo its size."""

@@ -48,10 +48,6 @@ class Tile:
     stages: int = 1
     wgmma: bool = False
     """Whether the pipelined kernel uses Hopper's asynchronous matmul instruction."""
-    order: int = 0
-    tma: bool = False
-    fence: bool = False
-    early: bool = True
 
 
 def for_gemv(qspec: QuantSpec) -> Tile:

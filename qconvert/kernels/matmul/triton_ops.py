@@ -7,16 +7,16 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from qconvert.kernels.matmul import gluon_gemm, tiles, triton_kernels
+from qconvert.kernels.matmul import tiles, triton_kernels
 from qconvert.kernels.matmul.constants import (
+    PIPELINE_BLOCK,
     ExpertStrides,
     MatmulConstants,
     codes_per_thread,
     supports_fused_matmul,
     supports_gemm,
+    supports_pipelined_gemm,
 )
 from qconvert.kernels.matmul.launcher import CachedLaunch, Launcher
 from qconvert.kernels.matmul.parts import Parts
@@ -31,6 +31,7 @@ from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div, next_pow
 _MAX_LOW_RANK_PROGRAMS = 1024
 """Each program transforms its token again. Above this many, a separate matmul computes `x_down` faster."""
 _REDUCE_TILE = 512
+Gemm = Callable[[Tensor, int, Parts, Tensor | None], Tensor]
 
 
 class TritonMatmul:
@@ -97,15 +98,15 @@ class TritonMatmul:
     def _new_x_down(self, x: Tensor, tokens: int) -> Tensor | None:
         return x.new_empty((tokens, self._qspec.rank)) if self._qspec.rank else None
 
-    def fused_gemm(self, tokens: int) -> Callable[[Tensor, int, Parts, Tensor | None], Tensor] | None:
+    def fused_gemm(self, tokens: int, dtype: torch.dtype) -> Gemm | None:
         """The fastest tensor-core matmul for this many tokens. None if that is cuBLAS on the dequantized weight."""
         scheme = self._qspec.scheme
         if not supports_fused_matmul(self._qspec):
             return None
-        if scheme.grid.bits < 8 and tokens <= tiles.MAX_PIPELINED_TOKENS and not INTERPRETED:
-            if not (supports_gemm(scheme) and tokens <= tiles.MAX_4BIT_GEMM_TOKENS):
-                return self.pipelined_gemm
-        return self.gemm if supports_gemm(scheme) and tokens <= tiles.MAX_GEMM_TOKENS else None
+        can_pipeline = supports_pipelined_gemm(scheme, dtype) and not INTERPRETED
+        if supports_gemm(scheme) and tokens <= (tiles.MAX_4BIT_GEMM_TOKENS if can_pipeline else tiles.MAX_GEMM_TOKENS):
+            return self.gemm
+        return self.pipelined_gemm if can_pipeline and tokens <= tiles.MAX_PIPELINED_TOKENS else None
 
     def _gemm(self, tile: Tile, steps: int, dtype: torch.dtype) -> Launcher:
         if (key := (tile, steps, dtype)) not in self._launchers:
@@ -159,7 +160,9 @@ class TritonMatmul:
 
     def _pipeline(self, tile: Tile, steps: int, padded: int, dtype: torch.dtype) -> tuple[Launcher, Launcher]:
         if (key := (tile, steps, dtype)) not in self._pipelines:
-            scheme, span = self._qspec.scheme, self._span(gluon_gemm.BLOCK.value)
+            from qconvert.kernels.matmul import gluon_gemm
+
+            scheme, span = self._qspec.scheme, self._span(PIPELINE_BLOCK)
             spec = replace(self._constants, hadamard_stages=0) if self._qspec.rank else self._constants
             part = tiles.for_prepare_pipeline(self._qspec, padded // span)
             prepare = self._launcher(
@@ -181,7 +184,7 @@ class TritonMatmul:
         row_tiles, token_tiles = ceil_div(rows, tile.rows), ceil_div(tokens, tile.tokens)
         splits = ceil_div(self._columns, steps * tile.columns)
         padded = splits * steps * tile.columns
-        spans = padded // self._span(gluon_gemm.BLOCK.value)
+        spans = padded // self._span(PIPELINE_BLOCK)
         part = tiles.for_prepare_pipeline(self._qspec, spans)
         scale_tiles = ceil_div(rows, part.rows)
         x_in = x.new_empty((token_tiles * tile.tokens, padded))
@@ -191,8 +194,6 @@ class TritonMatmul:
         prepare, gemm = self._pipeline(tile, steps, padded, x.dtype)
         programs = scale_tiles * ceil_div(spans, part.spans) + tokens * ceil_div(padded, part.columns)
         prepare((programs, 1, 1), x, parts, self._luts, x_in, scales, rows)
-        if tile.tma:
-            x_in = TensorDescriptor.from_tensor(x_in, [tile.tokens, 64], NVMMASharedLayout(128, 16))
         arguments = x_in, scales, parts, self._luts[0], x_down, bias, out, rows, scales.shape[1], tokens
         gemm((row_tiles * token_tiles, splits, 1), *arguments)
         if splits > 1:

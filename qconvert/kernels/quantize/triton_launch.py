@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.runtime import driver
 
 _lock = threading.Lock()
 """Multi-GPU runs launch from several threads, and Triton's dispatcher is not thread-safe."""
@@ -33,15 +34,18 @@ def compile_only(device: torch.device) -> Iterator[None]:
     The arguments may be CPU tensors, and outputs stay uninitialized. All kernels are ready on exit.
     """
 
-    def load(kernel: Any) -> object:
-        """Triton 3.6 also compiles a C launcher for each kernel, on first use."""
-        with torch.cuda.device(device):
-            return (kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel).run
+    def build_launcher(future: Any) -> None:
+        """Triton 3.6 also compiles a C launcher for each kernel. This only fills the disk cache with it.
+
+        All launchers are modules of one name, so a thread can get another's when they are imported concurrently.
+        """
+        kernel = future.result() if isinstance(future, triton.FutureKernel) else future
+        driver.active.launcher_cls(kernel.src, kernel.metadata)
 
     token = _compiling.set(kernels := set[Any]())
     try:
         with torch.cuda.device(device), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
             yield
-            list(pool.map(load, kernels))
+            list(pool.map(build_launcher, kernels))
     finally:
         _compiling.reset(token)
