@@ -8,15 +8,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.table import print_table, verdict
 
 PROMPT, NEW, LAYERS = 128, 64, 32
-MODES = "eager", "CUDA graph", "compiled"
+MODES = "eager", "CUDA graph", "compiled", "generate()"
 MODELS = "bf16", "bitsandbytes NF4", "qconvert"
-TARGETS = [*((mode, "bitsandbytes NF4", 1.3) for mode in MODES), ("compiled", "bf16", 1.5)]
+TARGETS = [*((mode, "bitsandbytes NF4", 1.3) for mode in MODES[:3]), ("compiled", "bf16", 1.5)]
 READY = "ready"
 
 
@@ -65,16 +66,24 @@ def _worker(name: str, folder: Path) -> None:
     def eager() -> None:
         token.copy_(next_token(token))
 
+    def generate() -> float:
+        """The call in docs/guides/loading.md. Its time includes the prompt's."""
+        inputs, start = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}, time.perf_counter()
+        output = model.generate(**inputs, max_new_tokens=256, cache_implementation="static")
+        return (len(output[0].tolist()) - PROMPT) / (time.perf_counter() - start)
+
     tokens_per_second(eager)
     memory["running"] = torch.cuda.max_memory_allocated()
     compiled, graph = torch.compile(next_token, mode="reduce-overhead", fullgraph=True), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         eager()
-    steps = dict(zip(MODES, (eager, graph.replay, lambda: token.copy_(compiled(token))), strict=True))
-    tokens_per_second(steps["compiled"])
+    steps = eager, graph.replay, lambda: token.copy_(compiled(token))
+    modes = dict(zip(MODES, (*(partial(tokens_per_second, step) for step in steps), generate), strict=True))
+    for mode in ("compiled", "generate()", "generate()"):
+        modes[mode]()
     print(READY, json.dumps(memory), flush=True)
     for line in sys.stdin:
-        print(READY, tokens_per_second(steps[line.strip()]), flush=True)
+        print(READY, modes[line.strip()](), flush=True)
 
 
 def _query(child: "subprocess.Popen[str]", request: str = "") -> Any:

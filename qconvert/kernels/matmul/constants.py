@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 from qconvert.schemes.grids import E4M3, FloatGrid, Grid, IntGrid
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, Shape2, packed_width
 
