@@ -234,7 +234,7 @@ def test_an_expert_that_no_token_reaches_is_rounded_without_data_and_reported(fu
 
 
 @pytest.mark.parametrize(
-    ("fused", "options"), [(False, {"scheme": "int4", "layout": "compressed-tensors"}), (True, {"hadamard": True})]
+    ("fused", "options"), [(False, {"scheme": "int4-sym", "layout": "compressed-tensors"}), (True, {"hadamard": True})]
 )
 def test_experts_that_are_solved_together_get_the_same_codes_as_one_by_one(fused, options, monkeypatch):
     folder, sizes, solve = source("mixtral", fused, num_hidden_layers=1)[1], [], gptq._solve_together

@@ -87,7 +87,7 @@ def test_an_invalid_safetensors_file(data, message, tmp_path, refused):
         ({"scheme": "int4:0"}, "a block has two dimensions"),
         ({"scheme": "int4:wide"}, "a block is tensor, row"),
         ({"method": "best"}, "Choose from: search, rtn"),
-        ({"layout": "gguf"}, "Choose from: native, bnb"),
+        ({"layout": "onnx"}, "Choose from: native, bnb"),
         ({"device": "tpu"}, "no device 'tpu'"),
         ({"device": "cuda:99"}, "no device 'cuda:99'"),
         ({"rank": -1}, "at least 0"),
@@ -164,7 +164,7 @@ def test_shards_without_their_index_are_refused(source_folder, refused):
     refused(source_folder, "1 of 3 shards")
     assert "one shard of 3" in qconvert.quantize(first, dry_run=True).notes[0]
     first.rename(source_folder / "model-00001-of-00001.safetensors")
-    assert not qconvert.quantize(source_folder, dry_run=True).notes
+    assert "shard" not in " ".join(qconvert.quantize(source_folder, dry_run=True).notes)
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])

@@ -118,7 +118,10 @@ def test_an_outlier_leaves_other_rows_alone(name, method):
 
 
 SUPPORTED = [
-    (layout, name) for layout in TARGETS for name in NAMES if not TARGETS[layout].check_scheme(parse_scheme(name))
+    (layout, name)
+    for layout in TARGETS
+    for name in NAMES
+    if layout != "gguf" and not TARGETS[layout].check_scheme(parse_scheme(name))  # GGUF needs a whole model
 ]
 EXPECTED_REFUSALS = (
     "cannot hold|cannot be stored|beyond float|NaN or Inf|Nothing would be quantized|--max-memory is|does not divide"

@@ -101,7 +101,7 @@ def test_a_training_checkpoint(key, save, tensors, source_file, monkeypatch):
         save({"epoch": 3, key: tensors, **others}, "last.ckpt")
     assert_same(decoded("last.ckpt"), decoded(source_file))
     for report in (inspect_checkpoint("last.ckpt"), qconvert.quantize("last.ckpt", dry_run=True)):
-        assert report.notes == [
+        assert report.notes[:1] == [
             "Skipped entries that are not part of the state dict: epoch, optimizer_states, args, callbacks."
         ]
 

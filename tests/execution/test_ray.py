@@ -82,7 +82,8 @@ def in_workers(cluster, monkeypatch):
 
 
 def local(source, output="local", **options):
-    return contents(qconvert.quantize(source, output, device="cpu", **options).path)
+    qconvert.quantize(source, output, device="cpu", **options)
+    return contents(Path(output))
 
 
 def same_as(expected, source, **options):

@@ -89,7 +89,7 @@ def test_pipelined_gemm(scheme, extras, capability, gpu, device):
 
     qspec, parts, matrix = quantized(scheme, SHAPE, device, **extras)
     kernels = TritonMatmul(qspec, device, GpuInfo(gpu.sm_count, capability or gpu.capability), ExpertStrides())
-    for tokens, dtype in ((19, torch.float16), (150, torch.bfloat16)):
+    for tokens, dtype in ((19, torch.float16), (100, torch.bfloat16), (300, torch.bfloat16)):
         x, bias, expected = make_inputs(matrix, tokens, dtype)
         assert worst_error(kernels.pipelined_gemm(x, tokens, parts, bias), expected) < TOLERANCES[dtype]
 

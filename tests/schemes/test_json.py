@@ -11,7 +11,7 @@ INT4 = PRESETS["int4"].to_json()
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"offset": 1}, "unknown field `offset`"),
+        ({"shift": 1}, "unknown field `shift`"),
         ({"zero": 1}, r"Expected `bool`.*\.zero"),
         ({"block": [1, 2, 3]}, r"length 2.*\.block"),
         ({"block": [True, 64]}, r"Expected `int`.*\.block"),

@@ -13,7 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from qconvert.kernels.matmul import launcher
+from qconvert.kernels.matmul.constants import ExpertStrides
 from qconvert.kernels.matmul.tiles import GpuInfo
+from qconvert.kernels.matmul.triton_ops import TritonMatmul
 from qconvert.kernels.optim import triton_ops as optim_ops
 from qconvert.kernels.optim.rules import Hyperparameters, UpdateStep
 from qconvert.kernels.quantize import triton_launch, triton_ops
@@ -75,7 +77,6 @@ for scheme, dtype, batch_sizes, options in [
     ("nf4", torch.bfloat16, (1, 16, 256, 2000), {"column_scale": True, "hadamard": 64, "rank": 8}),
     ("int4", torch.float16, (16, 128), {}),
     ("int3", torch.bfloat16, (1, 16), {}),
-    ("int7:16", torch.bfloat16, (512,), {}),
     ("fp5-e2m3", torch.float16, (64,), {}),
     ("int8-row", torch.bfloat16, (16, 256), {"activations": "int8"}),
     ("nvfp4", torch.bfloat16, (512,), {"activations": "fp8"}),
@@ -83,9 +84,13 @@ for scheme, dtype, batch_sizes, options in [
 ]:
     qspec, parts, _ = quantized(scheme, (64, 1024), "cpu", **options)
     matmul = Matmul(qspec, weight.device, replace(gpu, sm_count=132) if scheme == "int4" else gpu)
-    matmul._gemv_tokens = 1
+    matmul._gemv_tokens, matmul._numba = 1, None
     for tokens in batch_sizes:
         matmul.linear(torch.zeros(tokens, 1024, dtype=dtype), parts, torch.zeros(64, dtype=dtype))
+for scheme in ("mxfp4", "nvfp4", "int7:16"):  # these need the most shared memory
+    qspec, parts, _ = quantized(scheme, (64, 1024), "cpu", rank=8)
+    kernels = TritonMatmul(qspec, weight.device, gpu, ExpertStrides())
+    kernels.pipelined_gemm(weight.new_zeros(512, 1024), 512, parts, weight.new_zeros(64))
 qspec, parts, _ = quantized("nf4", (64, 1024), "cpu")
 Matmul(qspec, weight.device, gpu).routed(weight, torch.zeros(16, dtype=torch.int32), stacked([parts] * 2), False)
 

@@ -300,4 +300,5 @@ def test_verify_applies_a_runtimes_limits(third_party):
     assert messages() == messages(runtime="vllm") == messages(runtime="sglang") == []
     assert "each rank's 320 inputs" in messages(runtime="vllm", tensor_parallel=2)[0]
     assert "down_proj.weight must not be quantized" in messages(runtime="sglang", tensor_parallel=2)[-1]
-    assert messages(runtime="comfyui") == ["ComfyUI does not load the compressed-tensors layout. Use --layout comfyui."]
+    expected = "ComfyUI does not load the compressed-tensors layout. Use --layout comfyui or gguf."
+    assert messages(runtime="comfyui") == [expected]

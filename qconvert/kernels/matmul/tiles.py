@@ -1,17 +1,16 @@
-"""Tile sizes, computed from the shapes and the GPU by heuristics fitted on an H100. There is no autotuning."""
+"""Tile sizes, computed from the shapes and the GPU by heuristics fitted on Hopper GPUs. There is no autotuning."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from qconvert.kernels.matmul.constants import codes_per_thread
+from qconvert.kernels.matmul.constants import codes_per_thread, supports_gemm
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import QuantSpec, ceil_div, next_power_of_2
 
-MAX_GEMM_TOKENS, MAX_PIPELINED_TOKENS = 256, 1024
-"""Above these, dequantizing the weight once and calling cuBLAS is faster than the gemm and the pipelined gemm."""
-MAX_4BIT_GEMM_TOKENS = 16
+MAX_GEMM_TOKENS = 256
+"""Above this, dequantizing the weight once and calling cuBLAS is faster than the gemm kernel."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +53,13 @@ def for_gemv(qspec: QuantSpec) -> Tile:
     """Each thread loads 16 bytes per row. Taller tiles amortize the input load, and shorter ones raise occupancy."""
     (rows, columns), grid = qspec.shape, qspec.scheme.grid
     per_warp = 32 * codes_per_thread(grid.bits)
-    tall = grid.bits <= 4 and rows > 2048
+    tall = grid.bits < 8 and rows > 2048
     integers = isinstance(grid, IntGrid)
-    height = 8 if tall and (not integers or qspec.column_scale or qspec.hadamard) else 4
+    int4 = integers and grid.bits == 4
+    height = 8 if tall and (not int4 or qspec.column_scale or qspec.hadamard) else 4
     if tall and rows > 10_000:
-        height = 8 if integers else 16
-    width = max(min((2 if tall and integers else 4) * per_warp, next_power_of_2(columns)), per_warp, qspec.hadamard)
+        height = 16 if grid.bits == 4 and not integers else 8
+    width = max(min((2 if tall and int4 else 4) * per_warp, next_power_of_2(columns)), per_warp, qspec.hadamard)
     return Tile(min(height, 1 << rows.bit_length() - 1), 1, width, width // per_warp)
 
 
@@ -83,15 +83,39 @@ def for_grouped_gemm(tokens_per_expert: int) -> Tile:
 
 def steps_per_split(tile: Tile, programs: int, columns: int, gpu: GpuInfo) -> int:
     """The number of column tiles in each split-K partition, chosen so that every SM gets eight warps."""
-    splits = min(max(8 * gpu.sm_count // (programs * tile.warps), 1), 8)
-    return max(ceil_div(columns, splits * tile.columns), min(2, ceil_div(columns, tile.columns)))
+    return _steps(tile, columns, 8 * gpu.sm_count // (programs * tile.warps))
 
 
-def for_pipelined_gemm(qspec: QuantSpec, tokens: int, gpu: GpuInfo) -> tuple[Tile, int]:
-    """The tile, and the number of column tiles in each split-K partition."""
-    tile = Tile(64, min(max(next_power_of_2(tokens), 16), 64), 128, 4, 3, gpu.is_hopper)
-    programs = ceil_div(qspec.shape[0], tile.rows) * ceil_div(tokens, tile.tokens)
-    return tile, steps_per_split(tile, programs, qspec.shape[1], gpu)
+def _steps(tile: Tile, columns: int, splits: int) -> int:
+    return max(ceil_div(columns, min(max(splits, 1), 8) * tile.columns), min(2, ceil_div(columns, tile.columns)))
+
+
+def prefers_pipelined_gemm(qspec: QuantSpec, tokens: int, gpu: GpuInfo) -> bool:
+    """Whether it is faster than both the gemm kernel and cuBLAS on the dequantized weight."""
+    large = gpu.is_hopper and qspec.shape[0] * qspec.shape[1] >= 2**23
+    if supports_gemm(qspec.scheme) and (tokens <= 16 or not large):
+        return False
+    return tokens <= (512 if large and qspec.scheme.grid.bits <= 4 else 128)
+
+
+def for_pipelined_gemm(qspec: QuantSpec, span: int, tokens: int, gpu: GpuInfo) -> tuple[Tile, int]:
+    """The tile, and the number of column tiles in each split-K partition. `span` columns share a scale.
+
+    The partitions fill every SM with as many programs as fit on it. A kernel that starts early is not spread evenly,
+    so with fewer programs some SMs would stay idle.
+    """
+    (rows, columns), bits = qspec.shape, qspec.scheme.grid.bits
+    if tokens <= 64 or not gpu.is_hopper:
+        width = min(max(next_power_of_2(tokens), 16), 64)
+        tile, per_sm = Tile(64, width, 128, 4, 4 if gpu.is_hopper else 3, gpu.is_hopper), 7 if width < 64 else 2
+    elif tokens > 128 and bits <= 4 and span >= 32:  # more codes or scales would not fit in shared memory
+        tile, per_sm = Tile(128, 256, 128, 8, 3, True), 1
+    elif bits == 4 and span >= 64:
+        tile, per_sm = Tile(64, 128, 128, 4, 3, True), 2
+    else:
+        tile, per_sm = Tile(128, 128, 128, 8, 4, True), 1
+    programs = ceil_div(rows, tile.rows) * ceil_div(tokens, tile.tokens)
+    return tile, _steps(tile, columns, per_sm * gpu.sm_count // programs)
 
 
 class PrepareTile(NamedTuple):
@@ -104,7 +128,7 @@ class PrepareTile(NamedTuple):
 
 
 def for_prepare_pipeline(qspec: QuantSpec, spans: int) -> PrepareTile:
-    return PrepareTile(32, 32, max(2048, qspec.hadamard), 4)
+    return PrepareTile(16, min(next_power_of_2(spans), 64), max(2048, qspec.hadamard), 4)
 
 
 def for_dequantize(qspec: QuantSpec) -> Tile:

@@ -104,9 +104,9 @@ class TritonMatmul:
         if not supports_fused_matmul(self._qspec):
             return None
         can_pipeline = supports_pipelined_gemm(scheme, dtype) and not INTERPRETED
-        if supports_gemm(scheme) and tokens <= (tiles.MAX_4BIT_GEMM_TOKENS if can_pipeline else tiles.MAX_GEMM_TOKENS):
-            return self.gemm
-        return self.pipelined_gemm if can_pipeline and tokens <= tiles.MAX_PIPELINED_TOKENS else None
+        if can_pipeline and tiles.prefers_pipelined_gemm(self._qspec, tokens, self._gpu):
+            return self.pipelined_gemm
+        return self.gemm if supports_gemm(scheme) and tokens <= tiles.MAX_GEMM_TOKENS else None
 
     def _gemm(self, tile: Tile, steps: int, dtype: torch.dtype) -> Launcher:
         if (key := (tile, steps, dtype)) not in self._launchers:
@@ -180,21 +180,23 @@ class TritonMatmul:
         rows, x_down = self._rows, self._new_x_down(x, tokens)
         if x_down is not None:
             x, parts = self.transform(x, tokens, parts, x_down), parts._replace(column_scale=None)
-        tile, steps = tiles.for_pipelined_gemm(self._qspec, tokens, self._gpu)
+        span = self._span(PIPELINE_BLOCK)
+        tile, steps = tiles.for_pipelined_gemm(self._qspec, span, tokens, self._gpu)
         row_tiles, token_tiles = ceil_div(rows, tile.rows), ceil_div(tokens, tile.tokens)
         splits = ceil_div(self._columns, steps * tile.columns)
         padded = splits * steps * tile.columns
-        spans = padded // self._span(PIPELINE_BLOCK)
+        spans = padded // span
         part = tiles.for_prepare_pipeline(self._qspec, spans)
         scale_tiles = ceil_div(rows, part.rows)
         x_in = x.new_empty((token_tiles * tile.tokens, padded))
-        scales = x.new_empty((spans, scale_tiles * part.rows), dtype=torch.int32)
+        scale_rows = scale_tiles * part.rows
+        scales = x.new_empty(spans * scale_rows + tile.rows, dtype=torch.int32)  # the last row tile reads past `rows`
         y = x.new_empty((*x.shape[:-1], rows))
         out = y if splits == 1 else x.new_empty((splits, tokens, rows), dtype=torch.float32)
         prepare, gemm = self._pipeline(tile, steps, padded, x.dtype)
         programs = scale_tiles * ceil_div(spans, part.spans) + tokens * ceil_div(padded, part.columns)
         prepare((programs, 1, 1), x, parts, self._luts, x_in, scales, rows)
-        arguments = x_in, scales, parts, self._luts[0], x_down, bias, out, rows, scales.shape[1], tokens
+        arguments = x_in, scales, parts, self._luts[0], x_down, bias, out, rows, scale_rows, tokens
         gemm((row_tiles * token_tiles, splits, 1), *arguments)
         if splits > 1:
             self._reduce_split_k(out, y, tokens)
