@@ -52,6 +52,7 @@ HARMLESS_DIFFERENCES = {
         "attention.q_lora_rank": (0, None), "expert_group_count": (None, 1), "expert_group_used_count": (None, 1),
     },
     "qwen3_5": {"attention.recurrent_layers": (None, [True, False]), "full_attention_interval": (2, 4)},
+    **{name: {"vision.block_count": (0, None)} for name in ("qwen3_vl", "qwen3_vl_moe")},
     "qwen3_5-text": {"attention.recurrent_layers": (None, [True, True, True, False])},
 }  # fmt: skip
 KEYS_THAT_STATE_A_DEFAULT = {"vocab_size", "attention.key_length", "attention.value_length", "rope.dimension_count"}
