@@ -23,6 +23,15 @@ def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
+def library_keywords(context: typer.Context) -> dict[str, Any]:
+    """A command's arguments as keywords for the library function, whose parameters have the same names."""
+    return {name: value for name, value in context.params.items() if value is not None and name != "as_json"}
+
+
+def examples(*commands: str) -> str:
+    return "\n\n".join(["[bold]Examples[/bold]", *(f"qconvert {command}" for command in commands)])
+
+
 MODEL = "A weights file, a model or pipeline folder, or a Hugging Face Hub id."
 _device = partial(option, EXECUTION, metavar="DEVICE", completions=("auto", "cpu", "cuda"))
 Device = Annotated[str, _device("auto, cpu, cuda or cuda:N. Default: auto.", "--device")]

@@ -10,22 +10,20 @@ from rich.text import Text
 
 from qconvert.formatting import format_bytes, plural
 from qconvert.reports.catalogue import SchemeInfo
-from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport, VerifyReport
+from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport
 from qconvert_cli.terminal import console, escaped
 
-_PROBLEMS_SHOWN = 20
 
-
-def _line(label: str, text: object, style: str = "") -> None:
+def print_line(label: str, text: object, style: str = "") -> None:
     console().print(Text.assemble((f"  {label:<10}", "bold"), escaped(text, style)), soft_wrap=True)
 
 
-def _lines(label: str, texts: Iterable[object], style: str = "") -> None:
+def print_lines(label: str, texts: Iterable[object], style: str = "") -> None:
     for index, text in enumerate(texts):
-        _line("" if index else label, text, style)
+        print_line("" if index else label, text, style)
 
 
-def _title(text: str, style: str = "bold") -> None:
+def print_title(text: str, style: str = "bold") -> None:
     console().print(escaped(text, style), soft_wrap=True)
 
 
@@ -63,10 +61,10 @@ def _tensor_table(report: Report) -> None:
 def _sizes(report: Report) -> None:
     ratio = report.source_bytes / max(1, report.stored_bytes)
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else "larger than before"
-    _line("Size", f"{format_bytes(report.source_bytes)} -> {format_bytes(report.stored_bytes)}, {change}")
+    print_line("Size", f"{format_bytes(report.source_bytes)} -> {format_bytes(report.stored_bytes)}, {change}")
     schemes = ", ".join(f"{n} as {name}" for name, n in Counter(t.scheme for t in report.quantized).most_common())
     if report.quantized:
-        _line(
+        print_line(
             "Quantized",
             f"{report.quantized_share:.1%} of the bytes, at {report.bits_per_weight:.3f} bits per weight: {schemes}",
         )
@@ -74,102 +72,83 @@ def _sizes(report: Report) -> None:
         f"{reason}: {plural(len(group), 'tensor')}, {format_bytes(sum(tensor.stored_bytes for tensor in group))}"
         for reason, group in report.kept().items()
     ]
-    _lines("Kept", kept)
+    print_lines("Kept", kept)
 
 
-def _errors(report: Report) -> None:
+def print_errors(report: Report) -> None:
     if (error := report.error) and not error.relative:
-        _line("Error", "none")
+        print_line("Error", "none")
     elif error:
         metrics = f"SNR {error.snr_db:.1f} dB, cosine {error.cosine:.5f}, max abs {error.largest:.3g}"
-        _line("Error", f"{error.relative:.4f} relative, {metrics}")
+        print_line("Error", f"{error.relative:.4f} relative, {metrics}")
         worst = [
             f"{t.error.relative:.4f}{'' if t.limit is None else f' (limit {t.limit:.4f})'}  {t.name}"
             for t in report.worst()
             if t.error
         ]
-        _lines("Worst", worst)
+        print_lines("Worst", worst)
         tensor = next(t for t in report.quantized if t.error and t.error.worst_row_relative is error.worst_row_relative)
-        _line("Worst row", f"{error.worst_row_relative:.4f}  row {error.worst_row} of {tensor.name}")
+        print_line("Worst row", f"{error.worst_row_relative:.4f}  row {error.worst_row} of {tensor.name}")
     if outputs := [(t.output_error, t.name) for t in report.quantized if t.output_error is not None]:
         (median, _), (highest, name) = sorted(outputs)[len(outputs) // 2], max(outputs)
-        _line("Outputs", f"{median:.4f} median relative error of layer outputs, worst {highest:.4f} in {name}")
+        print_line("Outputs", f"{median:.4f} median relative error of layer outputs, worst {highest:.4f} in {name}")
 
 
-def _notes(report: Report) -> None:
-    _lines("Note", report.notes, "yellow")
+def print_notes(report: Report) -> None:
+    print_lines("Note", report.notes, "yellow")
 
 
 def quantized(report: QuantizeReport, source: str) -> None:
     if report.dry_run:
         _tensor_table(report)
-        _title(f"Would write {report.path} in the {report.layout} layout")
+        print_title(f"Would write {report.path} in the {report.layout} layout")
     else:
-        _title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
+        print_title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
     _sizes(report)
     if report.layout == "gguf" and report.file_bytes:
-        _line("File", f"{format_bytes(report.file_bytes)}, with its metadata")
-    _errors(report)
-    _notes(report)
+        print_line("File", f"{format_bytes(report.file_bytes)}, with its metadata")
+    print_errors(report)
+    print_notes(report)
     if not report.dry_run and report.layout:
-        _line("Verify", shlex.join(["qconvert", "verify", str(report.path), source]))
-        _lines("Load", report.loading)
+        print_line("Verify", shlex.join(["qconvert", "verify", str(report.path), source]))
+        print_lines("Load", report.loading)
 
 
 def tuned(report: TuneReport, original: str) -> None:
     if report.ok:
-        _title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
+        print_title(f"Wrote {report.path} in {report.seconds:.1f} s ({report.device})", "bold green")
         change = f"{report.kl_before:.4f} -> {report.kl_after:.4f}, after {plural(report.steps, 'step')}"
-        _line("Held out", f"KL {change}, over {report.held_back_tokens:,} tokens")
+        print_line("Held out", f"KL {change}, over {report.held_back_tokens:,} tokens")
         _sizes(report)
-        _errors(report)
+        print_errors(report)
     else:
-        _title(f"Nothing was written: training did not improve on {report.path}", "bold red")
-        _line("Held out", f"KL {report.kl_before:.4g}, over {report.held_back_tokens:,} tokens")
-        _line("Try", "more text, a lower --learning-rate, or --train-weights")
-    _notes(report)
+        print_title(f"Nothing was written: training did not improve on {report.path}", "bold red")
+        print_line("Held out", f"KL {report.kl_before:.4g}, over {report.held_back_tokens:,} tokens")
+        print_line("Try", "more text, a lower --learning-rate, or --train-weights")
+    print_notes(report)
     if report.ok:
-        _line("Verify", shlex.join(["qconvert", "verify", str(report.path), original]))
-
-
-def verified(report: VerifyReport) -> None:
-    if report.ok:
-        what = "are intact and within their error limits" if report.compared else "are intact"
-        _title(f"OK: all {len(report.tensors)} tensors of {report.path} {what}", "bold green")
-    else:
-        _title(f"FAILED: {report.path} has {plural(len(report.problems), 'problem')}", "bold red")
-        if any(problem.kind == "original" for problem in report.problems):
-            _line("Cause", "This is not the original that was converted, or it has changed since.", "red")
-        for problem in report.problems[:_PROBLEMS_SHOWN]:
-            _line(problem.kind, problem.message, "red")
-        if hidden := report.problems[_PROBLEMS_SHOWN:]:
-            _line("", f"and {len(hidden)} more, which --json lists")
-    _errors(report)
-    if text := report.divergence:
-        _line("Text", f"KL {text.kl:.4f}, top-1 agreement {text.top1_agreement:.1%}, over {text.tokens:,} tokens")
-        _line("", f"perplexity {text.original_perplexity:.2f} -> {text.perplexity:.2f}")
-    _notes(report)
+        print_line("Verify", shlex.join(["qconvert", "verify", str(report.path), original]))
 
 
 def inspected(report: Report) -> None:
     _tensor_table(report)
     kind = f"the {report.layout} layout" if report.layout else "as stored"
     values = sum(tensor.source.size for tensor in report.tensors)
-    _title(f"{report.path}: {plural(len(report.tensors), 'tensor')}, {values:,} values, {kind}")
+    print_title(f"{report.path}: {plural(len(report.tensors), 'tensor')}, {values:,} values, {kind}")
     if report.layout:
         _sizes(report)
-        _errors(report)
+        print_errors(report)
     else:
-        _line("Size", format_bytes(report.stored_bytes))
-    _notes(report)
+        print_line("Size", format_bytes(report.stored_bytes))
+    print_notes(report)
 
 
 def dequantized(report: Report) -> None:
-    _title(
+    print_title(
         f"Wrote {report.path}: {plural(len(report.tensors), 'tensor')}, {format_bytes(report.stored_bytes)}",
         "bold green",
     )
-    _notes(report)
+    print_notes(report)
 
 
 def schemes(entries: Sequence[SchemeInfo], gguf_mixes: dict[str, str]) -> None:
