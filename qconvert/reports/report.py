@@ -10,6 +10,7 @@ from pathlib import Path
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorSpec
 from qconvert.fields import Json
+from qconvert.reports.outputs import OutputComparison
 from qconvert.schemes.error_bounds import CALIBRATED, ErrorMetrics, Histogram, json_number
 
 
@@ -176,7 +177,7 @@ class TuneReport(Report):
 @dataclass(frozen=True)
 class Problem:
     kind: str
-    """One of: damaged, checksum, missing, extra, original, kept, config, error, kl, runtime."""
+    """One of: damaged, checksum, missing, extra, original, kept, config, error, kl, outputs, runtime."""
     message: str
     tensor: str | None = None
 
@@ -199,6 +200,14 @@ class VerifyReport(Report):
     compared: bool
     """False if no original was given, and only integrity was checked."""
     divergence: Divergence | None = None
+    outputs: OutputComparison | None = None
+    """None if the models were not run. For a language model on text, it repeats the figures of `divergence`."""
+    output_check: str | None = None
+    """If only the weights were checked: the command, or the Python call, that checks the outputs too."""
+    runtimes: Sequence[str] = ()
+    """The programs that the checkpoint is meant for, and whose limits it meets."""
+    loading: Sequence[str] = ()
+    """Commands or code that load the checkpoint."""
 
     @property
     def ok(self) -> bool:
@@ -209,4 +218,6 @@ class VerifyReport(Report):
             key: value if isinstance(value, int) else json_number(value) for key, value in vars(self.divergence).items()
         }
         problems = [vars(problem) for problem in self.problems]
-        return {"ok": self.ok, "compared": self.compared, "problems": problems, "text": text, **super().to_dict()}
+        verdict = {"ok": self.ok, "compared": self.compared, "problems": problems, "text": text}
+        outputs = {"outputs": self.outputs and self.outputs.to_dict(), "output_check": self.output_check}
+        return verdict | outputs | {"runtimes": list(self.runtimes), "loading": list(self.loading)} | super().to_dict()
