@@ -21,9 +21,9 @@ class OutOfMemory(QConvertError):
     """The device is out of memory. The same work may succeed in smaller chunks, or later."""
 
 
-def require_extra(extra: str, purpose: str) -> None:
-    """Raise unless an optional dependency is installed. Each pip extra is named after its main package."""
-    for package in (extra, *_EXTRA_DEPENDENCIES.get(extra, ())):
+def require_extra(extra: str, purpose: str, packages: Iterable[str] = ()) -> None:
+    """Raise unless an optional dependency is installed. Without `packages`, the pip extra is named after its own."""
+    for package in packages or (extra, *_EXTRA_DEPENDENCIES.get(extra, ())):
         if importlib.util.find_spec(package) is None:
             raise QConvertError(f'{purpose} needs {package}: pip install "qconvert[{extra}]"')
 

@@ -47,7 +47,12 @@ Overwrite = Annotated[bool, option(EXECUTION, "Replace an earlier output once th
 AsJson = Annotated[bool, option(EXECUTION, "Print one JSON object instead of the summary.", "--json")]
 CalibrationText = Annotated[
     str | None,
-    option(CALIBRATION, "A text or JSON Lines dataset. With self, the model generates one.", metavar="FILE|self"),
+    option(
+        CALIBRATION, "A dataset: a file, a folder or a Hub id. With self, the model generates one.", metavar="DATA|self"
+    ),
+]
+Column = Annotated[
+    str | None, option(CALIBRATION, "The dataset's column that holds the text, if several could.", metavar="NAME")
 ]
 TrustRemoteCode = Annotated[
     bool, option(CALIBRATION, "Allow running Python code that ships with the model.", "--trust-remote-code")

@@ -23,6 +23,7 @@ from qconvert_cli.options import (
     SELECTION,
     AsJson,
     CalibrationText,
+    Column,
     Devices,
     Overwrite,
     Ray,
@@ -111,6 +112,7 @@ def quantize(
     hadamard: Annotated[bool, option(ALGORITHM, "Apply a Hadamard rotation to spread outliers.", "--hadamard")] = False,
     rank: Annotated[int | None, option(ALGORITHM, "Add a low-rank (SVD) correction of this rank.", metavar="N")] = None,
     calibration: CalibrationText = None,
+    column: Column = None,
     calibration_windows: Annotated[
         int | None, option(CALIBRATION, f"Number of sequences. Default: {CalibrationConfig.windows}.", metavar="N")
     ] = None,

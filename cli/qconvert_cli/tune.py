@@ -12,6 +12,7 @@ from qconvert_cli.options import (
     TRAINING,
     AsJson,
     CalibrationText,
+    Column,
     Device,
     Overwrite,
     TrustRemoteCode,
@@ -50,6 +51,7 @@ def tune(
     ] = Schedule.learning_rate,
     seed: Annotated[int, option(TRAINING, "Seed for sampling and shuffling. Default: 0.", metavar="N")] = 0,
     calibration: CalibrationText = None,
+    column: Column = None,
     calibration_windows: Annotated[
         int, option(CALIBRATION, f"Number of sequences. Default: {TUNING_SEQUENCES}.", metavar="N")
     ] = TUNING_SEQUENCES,

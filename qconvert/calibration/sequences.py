@@ -21,6 +21,9 @@ from qconvert.readers.source import model_folder
 
 _SAMPLED_SHARE = 0.5
 _MIN_TOKENS = 64
+_MIN_EVALUATION_TOKENS = 8
+_EVALUATION_POOL_TOKENS = 2**16
+"""Evaluation picks its sequences from at least this much text, so that an ordinary file is tokenized whole."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ def text_sequences(
     wanted = options.windows - round(options.windows * share)
     given = torch.empty(0, length, dtype=torch.long)
     if dataset and wanted:
+        notes.insert(0, dataset.description)
         given = _cut_sequences(dataset, tokenizer, bos, wanted, length, vocab_size)
         if given.numel() < wanted * length:
             notes.append(f"The calibration text has only {given.numel():,} of the {wanted * length:,} tokens wanted.")
@@ -99,6 +103,18 @@ def text_sequences(
 
     mask = tokenizer.mask_token_id if tokenizer and not (causal or encoder_decoder) else None
     return TokenSequences(given, sampled, encoder_decoder, mask, notes)
+
+
+def evaluation_windows(dataset: TextDataset, tokenizer: Any, length: int, count: int, bos: int | None = None) -> Tensor:
+    """Token ids [sequences, length] of up to `count` evenly spaced sequences. `bos` is put before each, as one more."""
+    with transformers_errors("The tokenizer failed"):
+        tokens = torch.tensor(dataset.tokens(tokenizer, max(count * length, _EVALUATION_POOL_TOKENS)), dtype=torch.long)
+    if len(tokens) < _MIN_EVALUATION_TOKENS:
+        raise QConvertError(f"The text gives {len(tokens)} tokens, and at least {_MIN_EVALUATION_TOKENS} are needed.")
+    length = min(length, len(tokens))
+    whole = tokens[: len(tokens) // length * length].view(-1, length)
+    chosen = whole[:: max(1, len(whole) // count)][:count]
+    return chosen.clone() if bos is None else torch.nn.functional.pad(chosen, (1, 0), value=bos)
 
 
 def _tokenizer(source: Checkpoint, trust_remote_code: bool, needed: bool) -> Any:
@@ -120,7 +136,7 @@ def _cut_sequences(
     with transformers_errors("The tokenizer failed"):
         tokens = torch.tensor(dataset.tokens(tokenizer, count * length), dtype=torch.long)
     if len(tokens) < _MIN_TOKENS:
-        raise QConvertError(f"{dataset.file} gives {len(tokens)} tokens, and calibration needs {_MIN_TOKENS} or more.")
+        raise QConvertError(f"{dataset.name} gives {len(tokens)} tokens, and calibration needs {_MIN_TOKENS} or more.")
     if (highest := int(tokens.max())) >= vocab_size:
         raise QConvertError(f"The tokenizer gives token id {highest}, but the model's vocabulary size is {vocab_size}.")
     size = min(length - len(bos), len(tokens))

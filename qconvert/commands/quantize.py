@@ -40,6 +40,7 @@ def quantize(
     hadamard: bool | None = None,
     rank: int | None = None,
     calibration: PathLike | Iterable[object] | None = None,
+    column: str | None = None,
     calibration_windows: int | None = None,
     calibration_length: int | None = None,
     imatrix: PathLike | None = None,
@@ -100,7 +101,7 @@ def quantize(
         merged = merged.with_calibration(calibration is not None, calibration_windows, calibration_length)
         if model is not None and not merged.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
-        inputs = CalibrationInputs.of(calibration, model, trust_remote_code)
+        inputs = CalibrationInputs.of(calibration, model, trust_remote_code, column)
         limit = None if max_memory is None else parse_size(max_memory)
         recipe_file = None if write_recipe is None else Path(write_recipe)
         options = QuantizeOptions(

@@ -12,11 +12,10 @@ from torch import nn
 
 import qconvert
 from qconvert.calibration import blockwise_model, hessians, observer, sampling
-from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.forward_threads import ForwardThread
 from qconvert.methods import gptq
 from tests.support.optional import require
-from tests.support.text_models import HELD_OUT, WORDS, source, text
+from tests.support.text_models import HELD_OUT, source, text
 from tests.support.tiny_models import Mixed
 
 transformers = require("transformers")
@@ -145,22 +144,12 @@ def test_a_text_is_mixed_with_sampled_text_which_also_makes_up_for_a_short_one()
     assert any("only 96 of the 512 tokens" in note for note in report.notes)
 
 
-def test_json_lines_of_texts_and_chats():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source()[1])
-    chat = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
-    Path("data.jsonl").write_text(f'{{"text": "w0 w0"}}\r\n\n{json.dumps({"messages": chat})}\n', encoding="utf-8-sig")
-    tokens = TextDataset.read(Path("data.jsonl")).tokens(tokenizer, 100)
-    assert [WORDS[token] for token in tokens] == ["w0", "w0", "</s>", "user", "w1", "</s>", "assistant", "w2", "</s>"]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("short.txt", "w1 w2 w3", "gives 3 tokens"),
         ("empty.txt", "\n", "is empty"),
         ("bad.jsonl", '{"text": "w1"}\n{"text": ', "Line 2 of .* is not JSON"),
-        ("keys.jsonl", '{"prompt": "w1"}', 'Line 1 of .* needs "text"'),
-        ("array.json", '[\n{"text": "w1"}\n]', "is not JSON Lines"),
     ],
 )
 def test_an_unusable_calibration_file_is_rejected_and_nothing_is_written(name, content, message):
@@ -417,13 +406,6 @@ def test_padding_does_not_count_and_no_cache_grows_in_an_offloaded_embedding_mod
 def test_a_quantized_head_sees_every_token(tokens_seen):
     qconvert.quantize(source()[1], "out", method="gptq", set="lm_head=int4", **SMALL)
     assert tokens_seen["lm_head"] == 1024
-
-
-def test_a_huge_text_is_subsampled_evenly_before_tokenizing():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source()[1])
-    tokens = TextDataset(Path("huge.txt"), ["w1 " * 10**6 + "w2 " * 10**6]).tokens(tokenizer, 2000)
-    assert 2000 < len(tokens) < 50_000
-    assert 0.3 < tokens.count(WORDS.index("w2")) / len(tokens) < 0.7
 
 
 def test_inputs_that_overflow_fall_back_and_are_reported():

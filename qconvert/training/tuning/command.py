@@ -51,6 +51,7 @@ def tune(
     output: PathLike,
     *,
     calibration: PathLike | None = None,
+    column: str | None = None,
     calibration_windows: int = TUNING_SEQUENCES,
     calibration_length: int = CalibrationConfig.length,
     sampled: float | None = None,
@@ -74,7 +75,7 @@ def tune(
     schedule = Schedule(steps, batch_size, learning_rate, train_weights, seed)
     options = CalibrationConfig(calibration_windows, calibration_length, sampled)
     with explained_os_errors():
-        dataset = CalibrationInputs.of(calibration, None, trust_remote_code).data
+        dataset = CalibrationInputs.of(calibration, None, trust_remote_code, column).data
         if not isinstance(dataset, TextDataset | None):
             raise QConvertError("tune takes a text file or 'self' as `calibration`, not batches.")
         converted, source = _open_inputs(path, original)
