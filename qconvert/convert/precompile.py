@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from qconvert.checkpoint.entry import ROWS_FIRST
-from qconvert.errors import QConvertError
 from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
 from qconvert.methods.balance import column_scales
@@ -50,7 +49,7 @@ def request_kernels(jobs: Iterable[TensorJob], target: Target, kernels: Kernels)
             seed=job.seed if job.entry.rounding == "stochastic" else None,
             importance=None if job.importance is None else ones,
         )
-        with np.errstate(all="ignore"), suppress(QConvertError):
+        with np.errstate(all="ignore"), suppress(Exception):  # checks may fail on the kernels' uninitialized outputs
             if folds_columns:
                 column_scales(source, kernels)
             weight = quantize_matrix(fold.apply(source) if fold else source, qspec, method, kernels, options)

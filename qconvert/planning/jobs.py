@@ -54,7 +54,7 @@ class TensorJob:
     seed: int
     chunking: Chunking
     importance: Importance | None = field(default=None, compare=False)
-    """From `--imatrix`."""
+    """From `--imatrix`, or for a head from the final norm."""
     stacking: Stacking = ALONE
 
     @property

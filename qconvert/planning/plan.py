@@ -20,8 +20,9 @@ from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.models.transformers_limits import IMPORT_HINT
 from qconvert.planning.chunking import IO_FRACTION, chunking_for
-from qconvert.planning.embeddings import kept_embeddings_note
+from qconvert.planning.embeddings import kept_embeddings_note, selected_embeddings
 from qconvert.planning.gguf import choose_gguf, with_file_type
+from qconvert.planning.head_importance import head_importance
 from qconvert.planning.importance import ImportanceSource, match_importance
 from qconvert.planning.jobs import ScaleJob, TensorJob, shared_scale_sets
 from qconvert.planning.recipe import Recipe, TensorSettings
@@ -142,6 +143,7 @@ def make_plan(
     else:
         choices, notes = choose(deployment, recipe)
     importance, importance_notes = match_importance(imatrix, choices) if imatrix else ({}, [])
+    importance = head_importance(selected_embeddings(deployment, recipe), choices, model, source.tensors) | importance
     choices |= {name: replace(choices[name], rounding=CALIBRATED) for name in importance}
     smoothing = SmoothingPlan()
     if not target.stores_transforms:

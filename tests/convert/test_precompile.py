@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 import qconvert
 from qconvert.convert.precompile import request_kernels
+from tests.support import gguf_models
 from tests.support.checkpoints import llama_config, llama_tensors, write_folder
+from tests.support.optional import require
 
 
 def variant(kernel, arguments, constants):
@@ -30,3 +34,13 @@ def test_every_kernel_of_a_conversion_is_requested_beforehand(options, triton_ke
     monkeypatch.setattr(triton_kernels, "launch", lambda kernel, _, *a, **c: requested.add(variant(kernel, a, c)))
     request_kernels(*plans[0][:2], triton_kernels)
     assert len(launched) > 5 and launched == requested
+
+
+def test_checks_that_fail_on_uninitialized_outputs_stop_nothing(triton_kernels, monkeypatch):
+    require("transformers")
+    plans, launches = [], []
+    monkeypatch.setattr("qconvert.convert.precompile.precompile", lambda *arguments: plans.append(arguments))
+    qconvert.quantize(gguf_models.save("qwen3_moe", Path("moe")), "out", layout="mlx", scheme="nvfp4")
+    monkeypatch.setattr(triton_kernels, "launch", lambda kernel, *_, **__: launches.append(kernel))
+    request_kernels(*plans[0][:2], triton_kernels)
+    assert launches

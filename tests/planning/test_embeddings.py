@@ -115,3 +115,30 @@ def test_bad_values_are_refused(source_file):
         qconvert.quantize(WITH_TOKENIZER, layout="gguf", embeddings="Q4_K_M", dry_run=True)
     with pytest.raises(qconvert.QConvertError, match="found no token embedding"):
         qconvert.quantize(ROOT / "formats/v1/schemes/source.safetensors", embeddings="int8", dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("layout", "scheme", "tied"),
+    [
+        ("mlx", "int4", True),
+        ("mlx", "nvfp4", False),
+        ("compressed-tensors", "int4-sym", False),
+        ("native", "int3", True),
+    ],
+)
+def test_the_heads_columns_are_weighted_by_the_final_norm(layout, scheme, tied):
+    config = llama_config(layers=1, hidden=128, inner=128, vocab=256) | {"tie_word_embeddings": tied}
+    tensors = {name: tensor for name, tensor in llama_tensors(config).items() if not (tied and name == HEAD)}
+    head, options = EMBEDDING if tied else HEAD, {"layout": layout, "embeddings": scheme, "balance": False}
+    errors = []
+    for gain in (1, 100):
+        tensors["model.norm.weight"][5::64] = gain
+        source = write_folder(Path(f"source-{gain}"), tensors, config)
+        whole, chunked = (
+            qconvert.quantize(source, f"{gain}-{limit}", max_memory=limit, **options).path for limit in (None, "1MB")
+        )
+        assert qconvert.verify(whole, source).ok
+        decoded = qconvert.load_state_dict(whole)[head]
+        assert decoded.equal(qconvert.load_state_dict(chunked)[head])
+        errors.append(relative_error(decoded[:, 5::64], tensors[head][:, 5::64]))
+    assert errors[1] < 0.6 * errors[0]
