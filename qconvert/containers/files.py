@@ -4,6 +4,7 @@ import json
 import re
 import struct
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -31,6 +32,10 @@ class ChecksummedLocation(TensorLocation):
     """A tensor whose checksum is known. Reading it fails if its bytes have changed."""
 
     checksum: str
+
+
+def failed_crc(file: Path, name: str) -> QConvertError:
+    return QConvertError(f"{file} is damaged: {name} fails its CRC check. Download or copy it again.")
 
 
 _scratch = threading.local()
@@ -67,7 +72,7 @@ def stream_all(
     for path, in_file in groupby(tensors, lambda tensor: tensor.file):
         with path.open("rb") as file:
             for tensor in in_file:
-                digest, unread = new_checksum(), tensor.nbytes
+                digest, crc, unread = new_checksum(), 0, tensor.nbytes
                 file.seek(tensor.offset)
                 while unread:
                     if not unfilled:
@@ -76,6 +81,7 @@ def stream_all(
                     if file.readinto(piece) < len(piece):
                         raise QConvertError(f"{path} got shorter while {tensor.name} was being read.")
                     digest.update(piece)
+                    crc = zlib.crc32(piece, crc) if tensor.crc else 0
                     unread -= len(piece)
                     if not unfilled:
                         if sink:
@@ -84,6 +90,8 @@ def stream_all(
                 checksums.append(digest.hexdigest())
                 if isinstance(tensor, ChecksummedLocation) and tensor.checksum != checksums[-1]:
                     raise IntegrityError(f"{tensor.name} in {path} fails its checksum: the file is damaged.")
+                if crc != tensor.crc:
+                    raise failed_crc(path, tensor.name)
     return checksums
 
 
@@ -144,7 +152,8 @@ def json_bytes(document: Json) -> bytes:
 def safe_relative_path(name: str, named_by: Path) -> str:
     """Return a relative path from an index or a manifest, or raise if it leads out of the folder."""
     path = PurePosixPath(name)
-    if not path.parts or path.is_absolute() or ".." in path.parts or _INVALID_PATH_CHARS.search(name):
+    rooted = Path(name).anchor  # on Windows, this includes a drive such as "C:"
+    if not path.parts or rooted or ".." in path.parts or _INVALID_PATH_CHARS.search(name):
         raise QConvertError(f"{named_by} names '{name}', which is outside the checkpoint's folder.")
     return name
 

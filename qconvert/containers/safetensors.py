@@ -5,7 +5,7 @@ import math
 import os
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,18 +49,38 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class ZipMember:
+    """The bytes of a file that one CRC-32 covers."""
+
+    offset: int
+    nbytes: int
+    crc: int
+
+
+@dataclass(frozen=True)
 class TensorLocation(TensorSpec):
     """A tensor and the location of its bytes. `offset` is in bytes from the start of the file."""
 
     file: Path
     offset: int
+    member: ZipMember | None = field(default=None, kw_only=True)
+    """In a file of `torch.save`, the member that holds it."""
+
+    @property
+    def crc(self) -> int:
+        """The CRC-32 that its bytes must have, or 0 if none covers exactly them."""
+        member = self.member
+        return member.crc if member and (member.offset, member.nbytes) == (self.offset, self.nbytes) else 0
 
 
 FileStamp = tuple[int, int, int]
 
 
 def file_stamp(file: Path) -> FileStamp | None:
-    """A value that changes whenever a file is written or replaced, even if its modification time is restored."""
+    """A value that changes whenever a file is written or replaced.
+
+    Except on Windows, it does so even if the modification time is restored.
+    """
     try:
         status = file.stat()
     except OSError:

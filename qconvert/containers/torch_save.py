@@ -1,7 +1,8 @@
 """Reading `torch.save` files with `weights_only`, and describing them as a safetensors header would.
 
 Most tensors are contiguous and uncompressed, and are streamed directly from the file. The others are unpacked into a
-temporary file. This module imports torch, so it is imported only when needed.
+temporary file. A tensor that is a whole zip member has its CRC checked as it is streamed, and other members are checked
+when the file is opened. This module imports torch, so it is imported only when needed.
 """
 
 import itertools
@@ -13,7 +14,8 @@ import tempfile
 import warnings
 import weakref
 import zipfile
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +26,8 @@ from torch import Tensor
 
 from qconvert import _os
 from qconvert.containers import dtypes, limits
-from qconvert.containers.safetensors import ZIP_MAGIC, Header, TensorLocation, file_stamp
+from qconvert.containers.files import CHUNK_BYTES, failed_crc
+from qconvert.containers.safetensors import ZIP_MAGIC, Header, TensorLocation, ZipMember, file_stamp
 from qconvert.errors import QConvertError, first_line
 
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network", "params")
@@ -58,22 +61,23 @@ class _Stub:
 def read_pickle(file: Path) -> PickleHeader:
     stamp, records = file_stamp(file), _uncompressed_members(file)
     tensors, left_out = _find_state_dict(_load(file, "meta" if records else "cpu"), file)
-    offsets = {name: _offset(tensor, records) for name, tensor in tensors.items()}
-    locations, views, unpacked = {}, dict[object, int](), None
-    if None in offsets.values():
+    locations = {name: _location(name, tensor, file, records) for name, tensor in tensors.items()}
+    others = {_storage_offset(tensors[name]) for name, at in locations.items() if not (at and at.crc)}
+    if records and others:
+        _check_crcs(file, [member for start, member in records.items() if start in others or None in others])
+    located, views, unpacked = {name: at for name, at in locations.items() if at}, dict[object, int](), None
+    if len(located) < len(tensors):
         values = _find_state_dict(_load(file, "cpu", mmap=True), file)[0] if records else tensors
         unpacked = _temporary_file(file)
-    for name, tensor in tensors.items():
-        data_file, offset = file, offsets[name]
-        if offset is None:
-            assert unpacked
+        for name in (name for name in tensors if name not in located):
             value = values[name]
             view = value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
             if view not in views:  # tied tensors share one location
                 views[view] = _unpack(name, value, file, unpacked)
-            data_file, offset = Path(unpacked.name), views[view]
-        locations[name] = TensorLocation(name, dtypes.from_torch(tensor.dtype), tuple(tensor.shape), data_file, offset)
-    return PickleHeader(file, locations, {}, tuple(left_out), stamp, unpacked)
+            dtype, shape = dtypes.from_torch(value.dtype), tuple(value.shape)
+            located[name] = TensorLocation(name, dtype, shape, Path(unpacked.name), views[view])
+        unpacked.close()
+    return PickleHeader(file, {name: located[name] for name in tensors}, {}, tuple(left_out), stamp, unpacked)
 
 
 def _temporary_file(file: Path) -> IO[bytes]:
@@ -84,15 +88,18 @@ def _temporary_file(file: Path) -> IO[bytes]:
                 with _os.try_lock(Path(f"{stale}.lock"), if_unsupported=False) as abandoned:
                     if abandoned:
                         stale.unlink()
-    scratch = tempfile.NamedTemporaryFile(prefix=_TEMP_PREFIX, suffix=f"-{file.name[-64:]}")  # noqa: SIM115
-    lock = ExitStack()
-    lock.enter_context(_os.try_lock(Path(f"{scratch.name}.lock")))
-    weakref.finalize(scratch, lock.close)
+    # On Windows, a file that is deleted when it is closed cannot be opened a second time.
+    scratch = tempfile.NamedTemporaryFile(prefix=_TEMP_PREFIX, suffix=f"-{file.name[-64:]}", delete=False)  # noqa: SIM115
+    cleanup = ExitStack()
+    weakref.finalize(scratch, cleanup.close)
+    cleanup.enter_context(_os.try_lock(Path(f"{scratch.name}.lock")))
+    cleanup.callback(Path(scratch.name).unlink, missing_ok=True)
+    cleanup.callback(scratch.file.close)
     return scratch
 
 
-def _uncompressed_members(file: Path) -> dict[int, int]:
-    """Map each zip member's data offset to its size. Empty unless all members can be read in place."""
+def _uncompressed_members(file: Path) -> dict[int, zipfile.ZipInfo]:
+    """The zip members by the offset of their data. If any cannot be read in place, all are checked and left out."""
     with file.open("rb") as stream:
         if stream.read(4) != ZIP_MAGIC:  # the format before torch 1.6
             return {}
@@ -106,6 +113,7 @@ def _uncompressed_members(file: Path) -> dict[int, int]:
             if (size := members["data.pkl"].file_size) > limits.MAX_HEADER_BYTES:
                 raise QConvertError(f"{file} has a pickle of {size:,} bytes; the limit is {limits.MAX_HEADER_BYTES:,}.")
             if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
+                _check_crcs(file, members.values())
                 return {}
             if members["data.pkl"].CRC:  # torch can be configured to omit the CRC
                 archive.read(members["data.pkl"])  # verifies the CRC
@@ -115,14 +123,27 @@ def _uncompressed_members(file: Path) -> dict[int, int]:
                 stream.seek(member.header_offset + 26)  # the lengths of the name and of the extra field
                 start = stream.seek(sum(struct.unpack("<HH", stream.read(4))), os.SEEK_CUR)
                 if name == "byteorder" and stream.read(6) != b"little":
+                    _check_crcs(file, members.values())
                     return {}
-                records[start] = member.file_size
+                records[start] = member
             following = [*sorted(member.header_offset for member in members.values())[1:], archive.start_dir]
-            if any(start + records[start] > end for start, end in zip(sorted(records), following, strict=True)):
+            if any(at + records[at].file_size > end for at, end in zip(sorted(records), following, strict=True)):
                 raise ValueError("its members overlap")
         except (zipfile.BadZipFile, struct.error, ValueError, RuntimeError, EOFError, OverflowError, OSError):
             raise QConvertError(f"{file} is cut off or damaged. Download or copy it again.") from None
     return records
+
+
+def _check_crcs(file: Path, members: Iterable[zipfile.ZipInfo]) -> None:
+    """Read members of an archive to their end, where zipfile checks the CRC. torch checks none."""
+    with zipfile.ZipFile(file) as archive:
+        for member in filter(lambda member: member.CRC, members):
+            try:
+                with archive.open(member) as data:
+                    while data.read(CHUNK_BYTES):
+                        pass
+            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+                raise failed_crc(file, member.filename) from None
 
 
 def _load(file: Path, device: str, mmap: bool = False, stubbed: tuple[str, ...] = ()) -> object:
@@ -195,13 +216,21 @@ def _flatten(value: object, path: tuple[str, ...], visits: Iterator[int]) -> Ite
         yield from _flatten(inner, (*path, str(key)), visits)
 
 
-def _offset(tensor: Tensor, records: Mapping[int, int]) -> int | None:
-    """The tensor's byte offset in the file, or None if it is not stored contiguously there."""
-    start: int | None = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+def _storage_offset(tensor: Tensor) -> int | None:
+    """The byte offset in the file of a tensor's storage. torch knows it for tensors that it loaded as meta tensors."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def _location(name: str, tensor: Tensor, file: Path, records: Mapping[int, zipfile.ZipInfo]) -> TensorLocation | None:
+    """None if the tensor is not stored contiguously in the file."""
+    start = _storage_offset(tensor)
     if start is None or start not in records or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return None
-    within = int(tensor.storage_offset()) * tensor.itemsize
-    return start + within if within + tensor.nbytes <= records[start] == tensor.untyped_storage().nbytes() else None
+    member, within = records[start], int(tensor.storage_offset()) * tensor.itemsize
+    if not within + tensor.nbytes <= member.file_size == tensor.untyped_storage().nbytes():
+        return None
+    dtype, whole = dtypes.from_torch(tensor.dtype), ZipMember(start, member.file_size, member.CRC)
+    return TensorLocation(name, dtype, tuple(tensor.shape), file, start + within, member=whole)
 
 
 def _unpack(name: str, tensor: Tensor, file: Path, unpacked: IO[bytes]) -> int:

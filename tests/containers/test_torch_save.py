@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import threading
 import types
 import zipfile
 from pathlib import Path
@@ -23,6 +24,7 @@ import qconvert
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.commands.dequantize import dequantize
 from qconvert.commands.inspect import inspect_checkpoint
+from qconvert.containers import files
 from tests.support.checkpoints import llama_config, write_folder
 from tests.support.optional import require
 from tests.support.paths import child_environment
@@ -50,10 +52,11 @@ def without_checksums(saved, file):
 
 
 def rezipped(saved, file):
+    """The members are deflated at level 0, which leaves their bytes recognizable."""
     torch.save(saved, "plain.pt")
-    with zipfile.ZipFile("plain.pt") as plain, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as packed:
+    with zipfile.ZipFile("plain.pt") as plain, zipfile.ZipFile(file, "w") as packed:
         for name in plain.namelist():
-            packed.writestr(name, plain.read(name))
+            packed.writestr(name, plain.read(name), zipfile.ZIP_DEFLATED, compresslevel=0)
 
 
 @pytest.mark.parametrize(
@@ -197,6 +200,46 @@ def test_a_file_cut_off_anywhere(save):
         Path("a.pt").write_bytes(data[:length])
         with pytest.raises(qconvert.QConvertError, match=r"a\.pt "):
             qconvert.quantize("a.pt")
+
+
+def damage(file, tensor):
+    """Flip the lowest bit of a tensor's first value, which leaves it a plausible weight."""
+    data = bytearray(Path(file).read_bytes())
+    data[data.index(bytes(tensor.untyped_storage()))] ^= 1
+    Path(file).write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("save", "view", "options"),
+    [
+        (torch.save, lambda weight: weight, {}),
+        (torch.save, lambda weight: weight, {"skip": "fc.weight"}),
+        (torch.save, lambda weight: weight[:16], {}),
+        (torch.save, lambda weight: weight.T, {}),
+        (rezipped, lambda weight: weight, {}),
+    ],
+    ids=["quantized", "copied", "slice", "transposed", "deflated"],
+)
+def test_a_damaged_member_is_refused(save, view, options):
+    weight = torch.randn(64, 64).bfloat16()
+    save({"fc.weight": view(weight), "other.weight": torch.randn(64, 64)}, "a.bin")
+    output = qconvert.quantize("a.bin", "good", method="rtn", **options).path
+    damage("a.bin", weight)
+    for command in (lambda: qconvert.quantize("a.bin", "out", **options), lambda: qconvert.verify(output, "a.bin")):
+        with pytest.raises(qconvert.QConvertError, match=r"a\.bin is damaged: .* fails its CRC"):
+            command()
+    assert not Path("out").exists()
+
+
+def test_damage_is_found_in_a_tensor_that_is_read_in_chunks(monkeypatch):
+    monkeypatch.setattr(files, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(files, "_scratch", threading.local())
+    torch.save({"fc.weight": (weight := torch.randn(64, 64))}, "a.bin")
+    location = open_checkpoint("a.bin").tensors["fc.weight"]
+    assert files.read_bytes(location) == weight.numpy().tobytes()
+    damage("a.bin", weight)
+    with pytest.raises(qconvert.QConvertError, match="fails its CRC"):
+        files.stream(location)
 
 
 @pytest.mark.parametrize("save", [torch.save, legacy])
