@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from qconvert.checkpoint import folder, hub
+from qconvert.checkpoint.hub_cache import origin
 from qconvert.containers.files import is_lfs_pointer, read_json
 from qconvert.containers.gguf import GgufFile
 from qconvert.containers.limits import MAX_TENSORS, TOO_MANY_TENSORS
@@ -90,13 +91,13 @@ def local_path(where: PathLike) -> Path:
 
 
 def locate(where: PathLike, subfolder: PathLike = "", **download_options: object) -> Path:
-    """The local path of a file, a folder or a Hub id, which is downloaded with any of `hub.DOWNLOAD_OPTIONS`."""
+    """The local path of a file, a folder, or a Hub id or URL, which is downloaded with `hub.DOWNLOAD_OPTIONS`."""
     text = os.fspath(where)
     path = local_path(text)
     if text and path.exists():
         return path / subfolder
-    if hub.looks_like_id(text):
-        return hub.fetch(text, PurePosixPath(subfolder), download_options)
+    if hub.looks_like_id(text) or hub.looks_like_url(text):
+        return hub.fetch(text, PurePosixPath(Path(subfolder).as_posix()), download_options)
     raise QConvertError(f"'{text}' does not exist.")
 
 
@@ -126,8 +127,8 @@ def read_config(root: Path) -> Json | None:
 
 def folder_name(path: Path) -> str:
     whole = Path(os.path.normpath(path.absolute()))
-    if whole.parent.name == "snapshots" and whole.parent.parent.name.startswith("models--"):
-        return whole.parent.parent.name.rpartition("--")[2]
+    if (cached := origin(whole)) and cached.snapshot == whole:
+        return cached.repo.rpartition("/")[2]
     return whole.name or "model"
 
 

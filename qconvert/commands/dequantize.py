@@ -13,6 +13,7 @@ from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, PathLike, locate, read_config
 from qconvert.checkpoint.staging import SINGLE_FILE, Staging
+from qconvert.commands.hub_notes import with_hub_notes
 from qconvert.commands.pipelines.reading import dequantize_pipeline
 from qconvert.containers.dtypes import DTYPE_NAMES, FLOAT_DTYPES
 from qconvert.containers.files import json_bytes
@@ -30,6 +31,7 @@ from qconvert.reports.report import Report, TensorReport
 _WEIGHTS = "model.safetensors"
 
 
+@with_hub_notes
 def dequantize(
     src: PathLike,
     output: PathLike,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.source import PathLike, locate, open_checkpoint
+from qconvert.commands.hub_notes import with_hub_notes
 from qconvert.commands.pipelines.reading import inspect_pipeline
 from qconvert.containers.dtypes import DTYPE_BITS
 from qconvert.containers.gguf import read_gguf
@@ -16,6 +17,7 @@ from qconvert.readers.detection import UnreadableError
 from qconvert.reports.report import Report, TensorReport
 
 
+@with_hub_notes
 def inspect_checkpoint(path: PathLike) -> Report:
     with explained_os_errors():
         if is_pipeline(path := locate(path)):

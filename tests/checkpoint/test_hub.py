@@ -1,163 +1,224 @@
-"""Hub ids, tested against a mock of huggingface_hub."""
+"""Hub ids and URLs, tested with huggingface_hub itself against a server on the loopback address."""
 
 import json
 import shutil
+import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub import errors, save_torch_state_dict
+from huggingface_hub import constants, save_torch_state_dict
+from huggingface_hub.utils import _http
 
 import qconvert
+from qconvert.checkpoint.hub_cache import origin
 from qconvert.checkpoint.source import locate
+from qconvert.commands.inspect import inspect_checkpoint
+from tests.support.mock_hub import REPO, MockHub
 from tests.support.optional import require
 
-
-@pytest.fixture
-def mock_hub(monkeypatch):
-    """Mock a repository that has a folder's files, and also lists `others`. Returns the requests and the files."""
-
-    def start(folder, others=()):
-        names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
-        info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=name) for name in [*names, *others]])
-        requested = {}
-
-        def download(repo, name, revision, **options):
-            start.download_options = options
-            requested.setdefault(name, (repo, revision))
-            return folder / name
-
-        def model_info(repo, revision, token):
-            start.listed_with = revision, token
-            return info
-
-        monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        return requested, set(names)
-
-    return start
+UNAVAILABLE = 503, {}
 
 
-def test_only_the_needed_files_are_downloaded(source_folder, mock_hub):
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """huggingface_hub talks only to this server, and has an empty cache. `waits` are its pauses before retries."""
+    with MockHub() as server:
+        server.waits = []
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": server.waits.append}))
+        huggingface_hub.close_session()
+        yield server
+        huggingface_hub.close_session()
+        server.stopped.set()
+        server.shutdown()
+
+
+def convert(source=REPO, **options):
+    return qconvert.quantize(source, **{"method": "rtn", "overwrite": True} | options)
+
+
+def hub_notes(report):
+    return [note for note in report.notes if "cached copy" in note]
+
+
+def test_only_the_needed_files_are_downloaded(source_folder, hub):
     others = ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "original/consolidated.00.pth"]
-    requested, needed = mock_hub(source_folder, others)
-    qconvert.quantize("owner/name@v2", dry_run=True)
-    assert requested.keys() == needed
-    assert set(requested.values()) == {("owner/name", "v2"), ("owner/name", "abc")}
+    needed = hub.push(source_folder, others, branch="v2")
+    report = convert(f"{REPO}@v2")
+    assert sorted(hub.downloads) == [(hub.refs["v2"], name) for name in sorted(needed)]
+    assert report.path.name == "name.nf4" and not hub_notes(report)
 
 
-def test_a_model_that_has_only_bin_files(tensors, mock_hub):
+def test_a_model_that_has_only_bin_files(tensors, hub):
     (old := Path("old")).mkdir()
     save_torch_state_dict(tensors, old, safe_serialization=False, max_shard_size="60KB")
-    requested, needed = mock_hub(old, ["tf_model.h5", "flax_model.msgpack", "optimizer.pt"])
-    assert len(qconvert.quantize("owner/name", dry_run=True).tensors) == len(tensors)
-    assert requested.keys() == needed
+    needed = hub.push(old, ["tf_model.h5", "flax_model.msgpack", "optimizer.pt"])
+    assert len(convert(dry_run=True).tensors) == len(tensors)
+    assert hub.downloaded == needed
 
 
-def test_each_model_of_a_pipeline_is_downloaded_once(source_folder, mock_hub):
+def test_each_model_of_a_pipeline_is_downloaded_once(source_folder, hub):
     shutil.copytree(source_folder, "pipeline/text_encoder")
     Path("pipeline/model_index.json").write_text(json.dumps({"text_encoder": ["transformers", "LlamaModel"]}))
     copies = ["model.fp16.safetensors", "model.safetensors.index.fp16.json", "pytorch_model.bin", "model.onnx"]
     others = ["v1-5.safetensors", "v1-5.ckpt", "vae_1_0/diffusion_pytorch_model.safetensors"]
-    requested, needed = mock_hub(Path("pipeline"), [*others, *(f"text_encoder/{name}" for name in copies)])
-    locate("owner/name")
-    assert requested.keys() == needed
+    needed = hub.push("pipeline", [*others, *(f"text_encoder/{name}" for name in copies)])
+    locate(REPO)
+    assert hub.downloaded == needed
 
 
-def test_a_converted_model_comes_with_its_manifest(source_folder, mock_hub):
-    requested, needed = mock_hub(qconvert.quantize(source_folder, method="rtn").path)
-    assert qconvert.verify("owner/name").ok
-    assert requested.keys() == needed
+def test_a_converted_model_comes_with_its_manifest(source_folder, hub):
+    needed = hub.push(convert(source_folder).path)
+    assert qconvert.verify(REPO).ok
+    assert hub.downloaded == needed
 
 
-def test_nothing_is_downloaded_if_the_weights_file_is_ambiguous(mock_hub):
-    requested, _ = mock_hub(Path(), ["a.safetensors", "b.safetensors"])
-    with pytest.raises(qconvert.QConvertError, match=r"a\.safetensors, b\.safetensors.*hf download"):
-        qconvert.quantize("owner/name")
-    assert not requested
-
-
-def failure(kind, status=None):
-    error = kind.__new__(kind)
-    error.response = SimpleNamespace(status_code=status)
-    return error
+@pytest.mark.parametrize("suffix", [".safetensors", ".gguf"])
+def test_nothing_is_downloaded_if_the_weights_file_is_ambiguous(suffix, hub):
+    hub.push(".", [f"a{suffix}", f"b{suffix}"])
+    with pytest.raises(qconvert.QConvertError, match=rf"a\{suffix}.*Give its URL"):
+        convert()
+    assert not hub.downloads
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "message"),
+    ("source", "where", "answer", "message"),
     [
-        ("model_info", failure(errors.RepositoryNotFoundError), "not a model on the Hub"),
-        ("model_info", failure(errors.GatedRepoError), "is gated"),
-        ("model_info", failure(errors.RevisionNotFoundError), "no revision"),
-        ("model_info", failure(errors.HfHubHTTPError, 503), "HTTP 503. Try again later"),
-        ("model_info", failure(errors.HfHubHTTPError, 403), "HTTP 403. Check the name"),
-        ("model_info", ConnectionError(), "not in the Hub cache. The Hub cannot be reached"),
-        ("hf_hub_download", failure(errors.GatedRepoError), "is gated"),
-        ("hf_hub_download", OSError(28, "No space left"), "index.json of owner/name. .* No space left. Set HF_HOME"),
+        ("owner/other", "", None, "not a model on the Hub"),
+        ("owner/a--b", "", None, "not a model on the Hub"),
+        (f"{REPO}@v9", "", None, "no revision 'v9'"),
+        (REPO, "/api/", (403, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        (REPO, "/api/", UNAVAILABLE, "not in the Hub cache. The Hub answered with HTTP 503. Try again later"),
+        (REPO, "/api/", (429, {}), "HTTP 429. Try again later"),
+        (REPO, "/api/", (403, {}), "HTTP 403. Check the name"),
+        (REPO, "/api/", (200, {}, b"<html>Log in to use this network"), "The Hub cannot be reached"),
+        (REPO, "/resolve/", (403, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        (REPO, "/resolve/", UNAVAILABLE, "index.json of owner/name. The Hub answered with HTTP 503"),
+        ("https://example.com/owner/name", "", None, "not the URL of a model on the Hub"),
+        ("https://huggingface.co/owner", "", None, "not the URL of a model on the Hub"),
+        ("https://huggingface.co/datasets/owner/name", "", None, "not the URL of a model on the Hub"),
+        (f"https://huggingface.co/{REPO}/blob/main/b.gguf", "", None, "has no folder or weights file 'b.gguf'"),
+        (f"https://huggingface.co/{REPO}/tree/main/unet", "", None, "has no folder or weights file 'unet'"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_failure_gets_a_plain_message(call, error, message, source_folder, mock_hub, monkeypatch):
-    def fail(*_, **__):
-        raise error
-
-    mock_hub(source_folder)
-    monkeypatch.setattr(huggingface_hub, call, fail)
+def test_a_failure_gets_a_plain_message(source, where, answer, message, source_folder, hub):
+    hub.push(source_folder)
+    hub.fail(*[answer] * 20, where=where)
     with pytest.raises(qconvert.QConvertError, match=message):
-        qconvert.quantize("owner/name")
+        convert(source)
 
 
-def test_offline_mode_is_named(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+def test_a_full_cache(source_folder, hub, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(28, "No space left")
+
+    hub.push(source_folder)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    with pytest.raises(qconvert.QConvertError, match=r"index.json of owner/name. .* No space left. Set HF_HOME"):
+        convert()
+
+
+def test_offline_mode(source_folder, hub, monkeypatch):
+    hub.push(source_folder)
+    locate(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert not hub_notes(report := convert()) and (report.path / "tokenizer.json").exists()
     with pytest.raises(qconvert.QConvertError, match="HF_HUB_OFFLINE is set"):
-        qconvert.quantize("owner/name")
+        convert(f"{REPO}@v2")
+    assert len(hub.listings) == 1
 
 
-def test_the_cache_is_used_without_a_network(source_folder, tmp_path, monkeypatch):
-    def offline(*_, **__):
-        raise ConnectionError
-
-    cached = tmp_path / "cache/models--owner--name"
-    shutil.copytree(source_folder, cached / "blobs")
-    (cached / "snapshots/abc").mkdir(parents=True)
-    for file in source_folder.iterdir():
-        (cached / "snapshots/abc" / file.name).symlink_to(f"../../blobs/{file.name}")
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text("abc")
-    (tmp_path / "owner").mkdir()
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "model_info", offline)
-    assert qconvert.quantize("owner/name").path.name == "name.nf4"
+@pytest.mark.parametrize("where", ["/api/", "/resolve/"])
+def test_a_rate_limit_is_waited_for(where, source_folder, hub):
+    needed = hub.push(source_folder)
+    # huggingface_hub repeats a file's first request at once, and waits after that.
+    hub.fail(*[(429, {"Retry-After": 17})] * (1 if where == "/api/" else 2), where=where)
+    assert not hub_notes(convert()) and hub.downloaded == needed
+    [wait] = hub.waits
+    assert 17 <= wait <= 18
 
 
-@pytest.mark.parametrize("subfolder", ["small", "small/"])
-def test_from_pretrained_passes_its_download_options_on(subfolder, source_folder, mock_hub):
+def test_a_server_error_is_retried_if_nothing_is_cached(source_folder, hub):
+    needed = hub.push(source_folder)
+    hub.fail(UNAVAILABLE)
+    assert not hub_notes(convert()) and hub.downloaded == needed
+
+
+def test_an_unfinished_update_leaves_the_earlier_copy_in_use(source_folder, hub):
+    hub.push(source_folder)
+    earlier = locate(REPO)
+    hub.push(source_folder)
+    hub.fault = lambda path: UNAVAILABLE if "tokenizer" in path else None
+    with pytest.raises(qconvert.QConvertError, match=r"Could not download tokenizer\.json"):
+        locate(REPO)
+    assert locate(REPO, local_files_only=True) == earlier
+
+
+@pytest.mark.parametrize(
+    ("url", "branch", "within"),
+    [
+        ("https://huggingface.co/owner/name", "main", ""),
+        ("huggingface.co/owner/name/?library=transformers#usage", "main", ""),
+        ("hf://owner/name@v2", "v2", ""),
+        ("https://hf.co/owner/name/tree/refs%2Fpr%2F3", "refs/pr/3", ""),
+        ("https://huggingface.co/owner/name/tree/v2/my%20model", "v2", "my model"),
+        ("https://huggingface.co/owner/name/blob/v2/small/config.json", "v2", "small"),
+    ],
+)
+def test_the_url_of_a_folder(url, branch, within, source_folder, hub):
+    shutil.copytree(source_folder, Path("repo", within))
+    needed = hub.push("repo", branch=branch)
+    assert len(inspect_checkpoint(url).tensors) == 21 and hub.downloaded == needed
+    found = origin(path := locate(url, local_files_only=True))
+    assert (found.repo, found.commit, found.snapshot / within) == (REPO, hub.refs[branch], path)
+    assert origin(source_folder) is None
+
+
+@pytest.mark.parametrize(
+    "route", ["blob/main/files/model.safetensors", "resolve/main/files/model.safetensors?download=true"]
+)
+def test_the_url_of_a_file(route, source_file, hub):
+    shutil.copytree(source_file.parent, "repo/files")
+    Path("repo/files/config.json").write_text("{}")
+    needed = hub.push("repo", ["files/other.safetensors", "files/picture.png", "config.json"])
+    output = convert(url := f"https://huggingface.co/{REPO}/{route}").path
+    assert output.name == "model.nf4.safetensors" and hub.downloaded == needed
+    hub.fault = lambda path: UNAVAILABLE
+    assert qconvert.verify(output, url).ok
+
+
+def test_the_url_of_one_shard_of_a_gguf_file_fetches_them_all(hub):
+    shards = [f"m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    hub.push(".", [*shards, "m-Q4_0-00001-of-00002.gguf", "m-Q8_0.gguf"])
+    assert locate(f"https://huggingface.co/{REPO}/blob/main/{shards[1]}").name == shards[1]
+    assert hub.downloaded == set(shards)
+
+
+def test_from_pretrained_passes_its_download_options_on(source_folder, hub):
     require("transformers")
-    qconvert.quantize(source_folder, "repo/small", method="rtn")
-    requested, needed = mock_hub(Path("repo"), ["model.safetensors", "smaller/model.safetensors"])
-    options = {"token": "secret", "cache_dir": "elsewhere", "force_download": True}
-    assert qconvert.from_pretrained("owner/name@v1", revision="v2", subfolder=subfolder, **options).config.vocab_size
-    assert requested.keys() == needed
-    assert set(requested.values()) == {("owner/name", "v2"), ("owner/name", "abc")}
-    assert mock_hub.listed_with == ("v2", "secret") and mock_hub.download_options == options
-
-
-def test_from_pretrained_with_a_cache_of_its_own(source_folder, monkeypatch):
-    def offline(*_, **__):
-        calls.append(1)
-        raise ConnectionError
-
-    require("transformers")
-    calls, cached = [], Path("cache/models--owner--name")
-    qconvert.quantize(source_folder, cached / "snapshots/abc/small", method="rtn")
-    (cached / "refs").mkdir()
-    (cached / "refs/v2").write_text("abc")
-    monkeypatch.setattr(huggingface_hub, "model_info", offline)
-    options = {"cache_dir": "cache", "subfolder": "small"}
-    assert qconvert.from_pretrained("owner/name@v2", local_files_only=True, **options).config.vocab_size
+    convert(source_folder, output="repo/small")
+    needed = hub.push("repo", ["model.safetensors", "smaller/model.safetensors"], branch="v2")
+    options = {"cache_dir": "elsewhere", "subfolder": "small/", "token": "secret"}
     with pytest.raises(qconvert.QConvertError, match=r"not in the Hub cache\. Drop local_files_only"):
-        qconvert.from_pretrained("owner/name@v3", local_files_only=True, **options)
-    assert not calls
-    with pytest.raises(qconvert.QConvertError, match="cannot be reached"):
-        qconvert.from_pretrained("owner/name@v2", force_download=True, **options)
+        qconvert.from_pretrained(f"{REPO}@v2", local_files_only=True, **options)
+    assert qconvert.from_pretrained(f"{REPO}@v1", revision="v2", **options).config.vocab_size
+    assert qconvert.from_pretrained(f"{REPO}@v2", local_files_only=True, **options).config.vocab_size
+    assert hub.downloaded == needed and hub.listings == ["v2"] and hub.tokens == {"Bearer secret"}
+    assert not Path("cache").exists()
+    qconvert.from_pretrained(f"{REPO}@v2", force_download=True, **options)
+    assert len(hub.downloads) == 2 * len(needed)
+    hub.fault = lambda path: UNAVAILABLE
+    with pytest.raises(qconvert.QConvertError, match="Could not download owner/name"):
+        qconvert.from_pretrained(f"{REPO}@v2", force_download=True, **options)
