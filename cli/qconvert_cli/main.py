@@ -1,5 +1,6 @@
 """The entry point, and the commands that have few options. Each command is one library call and one summary."""
 
+import io
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from typing import Annotated
 import typer
 
 import qconvert
+from qconvert import _os
 from qconvert.commands.dequantize import dequantize as dequantize_checkpoint
 from qconvert.commands.inspect import inspect_checkpoint
 from qconvert.containers.dtypes import DTYPE_NAMES
@@ -103,11 +105,14 @@ def schemes(as_json: AsJson = False) -> None:
 
 def run() -> None:
     """The entry point of the process."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` stops a run as Ctrl-C does
+    for number in _os.STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)  # so that `kill` stops a run as Ctrl-C does
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, piped output has an encoding that lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Threads copy kept tensors while torch is imported. By default, each read would wait 5 ms for the GIL.
     sys.setswitchinterval(0.0003)
     try:
-        app(prog_name="qconvert")
+        app(prog_name="qconvert", windows_expand_args=False)  # globs name tensors, not files
     except SystemExit as stop:
         if "torch" not in sys.modules or stop.code:  # an error's traceback may hold temporary files
             raise

@@ -57,26 +57,33 @@ class Destination:
         `names` are the files that a new output folder will hold.
         """
         real = self.path.resolve()
-        for source in sources:
-            if real == source.resolve() or real in source.resolve().parents:
-                raise QConvertError(f"The output {self.path} is the source, or contains it. Choose another with -o.")
-        if self.is_folder and (real == Path.cwd() or os.path.ismount(real)):
+        inputs = {path for source in map(Path.resolve, sources) for path in (source, *source.parents)}
+        if any(_same_path(real, path) for path in inputs):
+            raise QConvertError(f"The output {self.path} is the source, or contains it. Choose another with -o.")
+        if self.is_folder and (_same_path(real, Path.cwd()) or os.path.ismount(real)):
             raise QConvertError(
                 f"The output cannot be the current folder or a mount point. Name a new folder in {self.path}."
             )
 
         present = [self.path] if self.is_folder else [self.path, manifest_beside(self.path)]
         present = [path for path in present if path.exists() or (path.is_symlink() and not self.is_folder)]
-        if not present or (self.is_folder and self.path.is_dir() and not any(self.path.iterdir())):
+        if not present:
             return False
+        if self._is_empty_folder():
+            return any(self.path.iterdir())
         if unknown := self.unknown_file(names):
             raise _not_ours(unknown)
         if not overwrite:
             raise OutputExistsError(f"{present[0]} exists. Replace it with --overwrite, or choose another with -o.")
         return True
 
+    def _is_empty_folder(self) -> bool:
+        """Whether it looks empty in a file manager."""
+        return self.is_folder and self.path.is_dir() and all(map(_is_file_managers, self.path.iterdir()))
+
     def check_space(self, needed: int) -> None:
-        disk = next(folder for folder in self.path.resolve().parents if folder.exists())
+        real = self.path.resolve()
+        disk = next(filter(Path.exists, real.parents), real)  # on Windows even the drive may be missing
         free = shutil.disk_usage(disk).free
         with suppress(OSError):  # files that an interrupted run staged are either reused or deleted
             free += sum(_os.disk_usage(file) for file in self.work.rglob("*") if file.is_file())
@@ -91,6 +98,8 @@ class Destination:
                 return manifest
             damaged = self.path.is_file() and _manifest_files(manifest) and written_by_qconvert(self.path) is None
             return self.path if self.path.exists() and not (written_by_qconvert(self.path) or damaged) else None
+        if self._is_empty_folder():
+            return None
 
         # A dequantized folder has no manifest. It is recognized by holding only files that the new output also has.
         listed = _manifest_files(self.path / FOLDER_MANIFEST)
@@ -98,7 +107,17 @@ class Destination:
             return self.path
         known = {self.path / name for name in (*(listed or names), FOLDER_MANIFEST)}
         files = (file for file in sorted(self.path.rglob("*")) if file.is_symlink() or not file.is_dir())
-        return next((file for file in files if file not in known and file.name != ".DS_Store"), None)
+        return next((file for file in files if file not in known and not _is_file_managers(file)), None)
+
+
+def _is_file_managers(file: Path) -> bool:
+    return file.name in _os.FILE_MANAGER_FILES and not file.is_dir()
+
+
+def _same_path(first: Path, second: Path) -> bool:
+    """Whether two resolved paths are one. On macOS they can differ in letter case."""
+    alike = str(first).casefold() == str(second).casefold()
+    return first == second or (alike and first.exists() and second.exists() and first.samefile(second))
 
 
 def check_side_output(file: Path, suffix: str, overwrite: bool) -> None:
@@ -133,7 +152,7 @@ def _require_replaceable(file: Path, overwrite: bool) -> None:
 
 def write_side_output(file: Path, text: str, overwrite: bool) -> None:
     """Without `overwrite`, a file that has appeared since `check_side_output` is an error."""
-    with file.open("w" if overwrite else "x", encoding="utf-8", errors="replace") as opened:
+    with file.open("w" if overwrite else "x", encoding="utf-8", errors="replace", newline="\n") as opened:
         opened.write(text)
 
 

@@ -24,7 +24,7 @@ class Journal:
         """The entries of earlier runs, up to the first incomplete line."""
         self._end = 0
         self._lock = threading.Lock()
-        self._descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor = _os.open_for_writing(file)
         with open(self._descriptor, "rb", closefd=False) as lines:
             for line in lines:
                 line_checksum, _, text = line.partition(b" ")
@@ -58,7 +58,7 @@ class Journal:
 
 def stamps(root: Path, files: Iterable[Path]) -> Json:
     """Each file's size and modification time, for `Journal.check_inputs`."""
-    return {os.path.relpath(file, root): [(now := file.stat()).st_size, now.st_mtime_ns] for file in files}
+    return {_os.relative_name(file, root): [(now := file.stat()).st_size, now.st_mtime_ns] for file in files}
 
 
 def resume_error(key: str, detail: str) -> QConvertError:

@@ -4,7 +4,6 @@ The work folder `.NAME.partial` is beside the output. It holds the staged files,
 the final renames, the earlier output that is being replaced.
 """
 
-import shutil
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -64,20 +63,20 @@ class Output:
         for folder in (new, *(path for path in new.rglob("*") if path.is_dir())):
             _os.fsync(folder)
         if self.check():
-            target.rename(old)
+            _os.rename_folder(target, old)
             # Nothing can be added under its old name now, so this look is final. A refusal puts the folder back.
             if added := replace(self.destination, path=old).unknown_file(self.names):
                 raise OutputExistsError(f"{target / added.relative_to(old)} has appeared in the output. Move it.")
-        new.rename(target)  # this replaces an empty folder, and fails on anything else
+        _os.rename_folder(new, target)
 
     def _publish_file(self, work: Path, target: Path) -> None:
         self.check()
         # Weights load without a manifest, but not beside the wrong one, so the old manifest goes first.
         with suppress(FileNotFoundError):
-            manifest_beside(target).replace(work / _OLD_MANIFEST)
-        (work / _NEW / SINGLE_FILE).replace(target)
+            _os.replace_file(manifest_beside(target), work / _OLD_MANIFEST)
+        _os.replace_file(work / _NEW / SINGLE_FILE, target)
         if (manifest := work / _NEW / FOLDER_MANIFEST).exists():
-            manifest.replace(manifest_beside(target))
+            _os.replace_file(manifest, manifest_beside(target))
 
 
 @contextmanager
@@ -129,18 +128,18 @@ def _restore_earlier_output(work: Path, target: Path) -> None:
     """Finish or undo the renames of a run that stopped between them. An output that was replaced is deleted."""
     if (old := work / _OLD).exists():
         if not target.exists():
-            old.rename(target)
+            _os.rename_folder(old, target)
         elif not (work / _NEW).exists():
-            shutil.rmtree(old)
+            _os.remove_folder(old)
     if (old := work / _OLD_MANIFEST).exists():
         # A single file gets the manifest of whichever weights have its name.
         own = old if (work / _NEW / SINGLE_FILE).exists() else work / _NEW / FOLDER_MANIFEST
         if own.exists() and target.exists() and not manifest_beside(target).exists():
-            own.replace(manifest_beside(target))
+            _os.replace_file(own, manifest_beside(target))
         old.unlink(missing_ok=True)
 
 
 def _clear(work: Path) -> None:
     (work / _JOURNAL).unlink(missing_ok=True)
     if (work / _NEW).exists() and not (work / _OLD).exists():  # together they show that `old` was not replaced
-        shutil.rmtree(work / _NEW)
+        _os.remove_folder(work / _NEW)

@@ -67,10 +67,10 @@ class StagedFiles:
 
     def _open(self, file: Path) -> int:
         try:
-            return os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
+            return _os.open_for_writing(file)
         except FileNotFoundError:
             file.parent.mkdir(parents=True, exist_ok=True)
-            return os.open(file, os.O_WRONLY | os.O_CREAT, 0o666)
+            return _os.open_for_writing(file)
 
     @contextmanager
     def writing(self, name: Path, offset: int = 0) -> Iterator[Sink]:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
+from qconvert import _os
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Progress = Callable[[int, int], None]
@@ -92,7 +94,9 @@ class Scheduler:
             return result
 
         def results() -> list[Result]:
-            wait(self._futures, return_when=FIRST_EXCEPTION)
+            done, running = set[Future[Any]](), set(self._futures)
+            while running and not any(future.exception() for future in done):
+                done, running = wait(running, _os.MAX_WAIT_SECONDS, FIRST_EXCEPTION)
             for future in self._futures:
                 if future.done():
                     future.result()

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from qconvert import _os
+
 if TYPE_CHECKING:
     import torch
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 def _init_cuda(index: int) -> None:
     """Initialize the driver, the primary context and Triton. Errors are ignored, since torch reports them later."""
     with suppress(Exception):
-        driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
+        driver, device, context = ctypes.CDLL(_os.CUDA_DRIVER), ctypes.c_int(), ctypes.c_void_p()
         if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), index) == 0:
             driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
             from triton.backends.nvidia.driver import CudaUtils

@@ -155,6 +155,14 @@ def test_an_invalid_output_path(output, source_file):
         qconvert.quantize(source_file, output)
 
 
+@pytest.mark.parametrize("name", [".DS_Store", "Thumbs.db", "desktop.ini"])
+def test_a_folder_that_a_file_manager_has_shown(name, source_folder):
+    Path("out").mkdir()
+    for overwrite in (False, True):
+        Path("out", name).touch()
+        assert qconvert.verify(qconvert.quantize(source_folder, "out", method="rtn", overwrite=overwrite).path).ok
+
+
 def test_an_unknown_file_in_the_work_folder_is_left_there(source_folder):
     Path(".out.partial").mkdir()
     (theirs := Path(".out.partial/.DS_Store")).touch()
