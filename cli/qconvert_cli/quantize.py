@@ -112,9 +112,14 @@ def quantize(
     hadamard: Annotated[bool, option(ALGORITHM, "Apply a Hadamard rotation to spread outliers.", "--hadamard")] = False,
     rank: Annotated[int | None, option(ALGORITHM, "Add a low-rank (SVD) correction of this rank.", metavar="N")] = None,
     calibration: CalibrationText = None,
+    samples: Annotated[
+        str | None,
+        option(CALIBRATION, "Images, audio or short texts to calibrate on: a folder or a file.", metavar="PATH"),
+    ] = None,
     column: Column = None,
     calibration_windows: Annotated[
-        int | None, option(CALIBRATION, f"Number of sequences. Default: {CalibrationConfig.windows}.", metavar="N")
+        int | None,
+        option(CALIBRATION, f"Number of sequences or samples. Default: {CalibrationConfig.windows}.", metavar="N"),
     ] = None,
     calibration_length: Annotated[
         int | None, option(CALIBRATION, f"Tokens per sequence. Default: {CalibrationConfig.length}.", metavar="N")

@@ -1,4 +1,4 @@
-"""Calibration batches, as calls of the model: token sequences, or the user's own batches."""
+"""Calibration batches, as calls of the model: token sequences, samples, or the user's own batches."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -11,14 +11,17 @@ from torch.utils._pytree import tree_map_only
 from qconvert.calibration.blockwise_model import BlockwiseModel
 from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.forward_threads import Call
-from qconvert.calibration.sampling import last_logits_only
+from qconvert.calibration.samples import Samples
+from qconvert.calibration.sampling import decoder_inputs, last_logits_only
 from qconvert.calibration.sequences import batched, text_sequences
 from qconvert.errors import QConvertError
 from qconvert.execution.scheduler import Progress
 from qconvert.fields import Json
+from qconvert.formatting import plural
 from qconvert.planning.calibration_memory import TOKENS_PER_BATCH
 from qconvert.planning.plan import Plan
 from qconvert.planning.recipe import CalibrationConfig
+from qconvert.readers.source import model_folder
 
 
 @dataclass
@@ -59,6 +62,24 @@ def user_batches(model: torch.nn.Module, given: Iterable[object], plan: Plan, de
     if not calls:
         raise QConvertError("`calibration` contains no batches.")
     return Batches(calls, {"batches": len(calls)}, notes)
+
+
+def sample_batches(
+    weights: BlockwiseModel, plan: Plan, samples: Samples, device: torch.device, trust_remote_code: bool
+) -> Batches:
+    model, options = weights.model, plan.recipe.calibration or CalibrationConfig()
+    with model_folder(plan.source) as folder:
+        inputs = samples.batches(folder, options.windows, trust_remote_code)
+        if (needed := getattr(model, "main_input_name", None)) and needed not in inputs[0]:
+            raise QConvertError(f"{type(model).__name__} takes {needed}, which {samples.kind} samples do not give.")
+        batches = user_batches(model, inputs, plan, device)
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            keywords = [call.keywords for call in batches.calls]
+            generated = decoder_inputs(weights, keywords, folder, options.length, device, plan.max_memory)
+            for given, more in zip(keywords, generated, strict=True):
+                given.update(more)
+    batches.notes += [f"Calibrated on {plural(len(inputs), f'{samples.kind} sample')}.", samples.description]
+    return batches
 
 
 def text_batches(

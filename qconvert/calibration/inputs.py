@@ -2,26 +2,36 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from qconvert.calibration.dataset import TextDataset
+from qconvert.calibration.samples import Samples
+from qconvert.checkpoint.source import PathLike
 from qconvert.errors import QConvertError
 
 SELF = "self"
 
 
 class CalibrationInputs(NamedTuple):
-    data: TextDataset | Iterable[object] | None
+    data: TextDataset | Samples | Iterable[object] | None
     """None means that the model generates its own calibration text."""
     model: object
     trust_remote_code: bool
 
     @classmethod
     def of(
-        cls, calibration: object, model: object, trust_remote_code: bool, column: str | None = None
-    ) -> "CalibrationInputs":
+        cls, calibration: object, model: object, trust_remote_code: bool, column: str | None = None,
+        samples: PathLike | None = None,
+    ) -> "CalibrationInputs":  # fmt: skip
+        if samples is not None:
+            if calibration is not None:
+                raise QConvertError("Give --calibration or --samples, not both.")
+            if not isinstance(samples, str | os.PathLike):
+                raise QConvertError("`samples` takes a file or a folder. Give batches as `calibration`.")
+            return cls(Samples.read(samples, column), model, trust_remote_code)
         data: TextDataset | Iterable[object] | None
-        if calibration is None or (isinstance(calibration, str) and calibration == SELF):
+        if calibration is None or _names_self(calibration):
             data = None
         elif isinstance(calibration, str | os.PathLike):
             data = TextDataset.read(calibration, column)
@@ -34,3 +44,8 @@ class CalibrationInputs(NamedTuple):
         if column is not None and not isinstance(data, TextDataset):
             raise QConvertError("--column picks a column of a dataset. Give the dataset with --calibration.")
         return cls(data, model, trust_remote_code)
+
+
+def _names_self(value: object) -> bool:
+    """In another letter case, the word yields to a file of that name."""
+    return isinstance(value, str) and (value == SELF or (value.lower() == SELF and not Path(value).exists()))

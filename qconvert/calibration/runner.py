@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from qconvert.calibration.batches import text_batches, user_batches
+from qconvert.calibration.batches import sample_batches, text_batches, user_batches
 from qconvert.calibration.blockwise_model import BlockwiseModel, MaterializedBlock
 from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.empty_model import build, disable_kv_cache, meta_copy
@@ -14,6 +14,7 @@ from qconvert.calibration.forward_threads import Call, PausedGroups, run_in_lock
 from qconvert.calibration.hessians import BlockInputs
 from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.calibration.offloading import Offloader
+from qconvert.calibration.samples import Samples
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.errors import OutOfMemory, QConvertError
@@ -63,6 +64,8 @@ class SequentialRunner:
             self._offloader = Offloader(device.torch, budget, empty.buffers(), return_memory=self._limited)
             if data is None or isinstance(data, TextDataset):
                 self.batches = text_batches(self._weights, plan, data, device.torch, trust_remote_code, progress)
+            elif isinstance(data, Samples):
+                self.batches = sample_batches(self._weights, plan, data, device.torch, trust_remote_code)
             else:
                 self.batches = user_batches(empty, data, plan, device.torch)
             methods = {job.choice.method for job in plan.jobs if job.calibrated}

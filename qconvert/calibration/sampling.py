@@ -1,18 +1,23 @@
-"""Self-calibration: generates calibration text with the model itself."""
+"""Self-calibration: generates calibration text, or the inputs of a decoder, with the model itself."""
 
 import inspect
 import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qconvert.calibration.blockwise_model import BlockwiseModel
+from qconvert.errors import QConvertError, transformers_errors
 from qconvert.execution.device import total_memory
 from qconvert.execution.scheduler import Progress
+from qconvert.formatting import format_at_least
 
 _USABLE_MEMORY_FRACTION = 0.8
 _MAX_BATCH_SIZE = 256
+_MAX_DECODER_TOKENS = 128
 
 
 def sampling_batch_size(weights: BlockwiseModel, device: torch.device, length: int, limit: int | None) -> int:
@@ -70,6 +75,30 @@ def sample(
     if starts.is_cuda:
         torch.cuda.empty_cache()  # a growing KV cache fragments the allocator's memory
     return torch.cat(sequences)
+
+
+def decoder_inputs(
+    weights: BlockwiseModel, inputs: Sequence[Mapping[str, Any]], folder: Path, length: int, device: torch.device,
+    limit: int | None,
+) -> list[dict[str, Tensor]]:  # fmt: skip
+    """For each input of an encoder-decoder model, the tokens that its decoder reads: the model's own greedy output."""
+    import transformers
+
+    model: Any = weights.model
+    name, length = type(model).__name__, min(length, _MAX_DECODER_TOKENS)
+    if not model.can_generate():  # DETR, for example, whose decoder reads learned queries
+        return [{} for _ in inputs]
+    if sampling_batch_size(weights, device, length, limit) < 1:
+        raise QConvertError(
+            f"{name} must run whole to generate its decoder's inputs, which takes about "
+            f"{format_at_least(sampling_bytes(weights, length))} on {device}. Raise --max-memory, or change --device."
+        )
+    with transformers_errors(f"Generating with {name} from the samples failed"), weights.materialized(model):
+        if (folder / "generation_config.json").is_file():  # Whisper's names its language and task tokens
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        greedy = {"do_sample": False, "num_beams": 1, "max_length": length, "use_cache": True}
+        outputs = (model.generate(**keywords, **greedy, return_dict_in_generate=True) for keywords in inputs)
+        return [{"decoder_input_ids": output.sequences[:, :-1]} for output in outputs]
 
 
 def last_logits_only(model: Any) -> dict[str, int]:

@@ -62,7 +62,7 @@ def text_sequences(
     model: Any = weights.model
     name = type(model).__name__
     if getattr(model, "main_input_name", None) != "input_ids":
-        raise QConvertError(f"{name} does not take text, so it needs its own calibration inputs. {FROM_PYTHON}.")
+        raise QConvertError(f"{name} does not take text. Give images or audio with --samples PATH. {FROM_PYTHON}.")
     encoder_decoder = bool(getattr(model.config, "is_encoder_decoder", False))
     causal = model.can_generate() and not encoder_decoder
     tokenizer = _tokenizer(weights.source, trust_remote_code, needed=dataset is not None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.calibration.inputs import CalibrationInputs
@@ -40,6 +39,7 @@ def quantize(
     hadamard: bool | None = None,
     rank: int | None = None,
     calibration: PathLike | Iterable[object] | None = None,
+    samples: PathLike | None = None,
     column: str | None = None,
     calibration_windows: int | None = None,
     calibration_length: int | None = None,
@@ -75,10 +75,11 @@ def quantize(
     """
     started = time.perf_counter()
     with explained_os_errors():
-        if write_recipe is not None:
+        recipe_file = None if write_recipe is None else local_path(write_recipe)
+        if recipe_file is not None:
             if not dry_run:
                 raise QConvertError("--write-recipe goes with --dry-run. A real run keeps its recipe in the manifest.")
-            check_side_output(Path(write_recipe), ".toml", overwrite)
+            check_side_output(recipe_file, ".toml", overwrite)
         settings = TensorSettings(scheme, group_size, method, balance, hadamard, rank, activations=activations)
         if layout is None and _names_gguf(output, src):
             layout = "gguf"
@@ -98,12 +99,12 @@ def quantize(
         merged.check_runtime()
         if merged.layout != "gguf" and _names_gguf(output):
             raise QConvertError(f"{output} names a GGUF file, but the layout is {merged.layout}. Choose another name.")
-        merged = merged.with_calibration(calibration is not None, calibration_windows, calibration_length)
+        has_data = calibration is not None or samples is not None
+        merged = merged.with_calibration(has_data, calibration_windows, calibration_length)
         if model is not None and not merged.calibration:
             raise QConvertError("`model` is only run for calibration. Give its inputs as `calibration`.")
-        inputs = CalibrationInputs.of(calibration, model, trust_remote_code, column)
+        inputs = CalibrationInputs.of(calibration, model, trust_remote_code, column, samples)
         limit = None if max_memory is None else parse_size(max_memory)
-        recipe_file = None if write_recipe is None else Path(write_recipe)
         options = QuantizeOptions(
             merged, inputs, limit, dry_run, recipe_file, resume, overwrite, _importance(imatrix, merged)
         )
@@ -114,7 +115,9 @@ def quantize(
 
 
 def _names_gguf(*paths: PathLike | None) -> bool:
-    return any(Path(path or "").suffix.lower() == GGUF_SUFFIX and not Path(path or "").is_dir() for path in paths)
+    return any(
+        path.suffix.lower() == GGUF_SUFFIX and not path.is_dir() for path in map(local_path, filter(None, paths))
+    )
 
 
 def _importance(file: PathLike | None, recipe: Recipe) -> ImportanceSource | None:
