@@ -1,6 +1,8 @@
-"""Formatting of sizes, counts and lists for messages."""
+"""Formatting of sizes, counts, lists and shell commands for messages."""
 
-from collections.abc import Sequence
+import os
+import shlex
+from collections.abc import Iterable, Sequence
 
 
 def format_at_least(size: int) -> str:
@@ -22,3 +24,22 @@ def plural(count: int, noun: str) -> str:
 
 def short_list(names: Sequence[str], limit: int) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
+
+
+def shell_path(path: str | os.PathLike[str]) -> str:
+    """A path that a program does not take for an option."""
+    text = os.fspath(path)
+    return f"./{text}" if text.startswith("-") else text
+
+
+def shell_command(words: Iterable[str]) -> str:
+    """A command to paste. A word with an invisible character, such as a no-break space, is written as $'...'."""
+    return " ".join(shlex.quote(word) if word.isprintable() else _quote_invisible(word) for word in words)
+
+
+def _quote_invisible(word: str) -> str:
+    def escape(character: str) -> str:
+        plain = character.isprintable() and character not in "'\\"
+        return character if plain else "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
+
+    return f"$'{''.join(map(escape, word))}'"

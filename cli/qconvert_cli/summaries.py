@@ -1,14 +1,13 @@
 """The human-readable summary that each command prints."""
 
 import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from rich.table import Table
 from rich.text import Text
 
-from qconvert.formatting import format_bytes, plural
+from qconvert.formatting import format_bytes, plural, shell_command, shell_path
 from qconvert.reports.catalogue import SchemeInfo
 from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport
 from qconvert_cli.terminal import console, escaped
@@ -98,6 +97,10 @@ def print_notes(report: Report) -> None:
     print_lines("Note", report.notes, "yellow")
 
 
+def _verify_command(report: Report, original: str) -> None:
+    print_line("Verify", shell_command(["qconvert", "verify", shell_path(report.path), shell_path(original)]))
+
+
 def quantized(report: QuantizeReport, source: str) -> None:
     if report.dry_run:
         _tensor_table(report)
@@ -110,7 +113,7 @@ def quantized(report: QuantizeReport, source: str) -> None:
     print_errors(report)
     print_notes(report)
     if not report.dry_run and report.layout:
-        print_line("Verify", shlex.join(["qconvert", "verify", str(report.path), source]))
+        _verify_command(report, source)
         print_lines("Load", report.loading)
 
 
@@ -127,7 +130,7 @@ def tuned(report: TuneReport, original: str) -> None:
         print_line("Try", "more text, a lower --learning-rate, or --train-weights")
     print_notes(report)
     if report.ok:
-        print_line("Verify", shlex.join(["qconvert", "verify", str(report.path), original]))
+        _verify_command(report, original)
 
 
 def inspected(report: Report) -> None:

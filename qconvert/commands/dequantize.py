@@ -41,6 +41,7 @@ def dequantize(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Report:
+    dtype = None if dtype is None else str(dtype).lower()
     if dtype is not None and dtype not in DTYPE_NAMES:
         raise QConvertError(f"There is no dtype '{dtype}'. Choose from: {', '.join(DTYPE_NAMES)}.")
     with explained_os_errors():

@@ -34,10 +34,15 @@ class ModelInfo:
         return str(self.setting("model_type")) in ARCHITECTURES
 
     def setting(self, *keys: str) -> object:
-        """The value of the first of `keys` that is set in the config, or else in its `text_config`."""
+        """The value of the first of `keys` that is set in the config, or else in its `text_config`.
+
+        A whole number is an int, even if it is written as 64.0 or "64".
+        """
         text = self.config.get("text_config")
         scopes = [self.config, text if isinstance(text, dict) else {}]
-        return next((scope[key] for scope in scopes for key in keys if scope.get(key) is not None), None)
+        value = next((scope[key] for scope in scopes for key in keys if scope.get(key) is not None), None)
+        whole = re.fullmatch(r"([0-9]{1,15})(\.0*)?", str(value).strip()) if isinstance(value, float | str) else None
+        return int(whole[1]) if whole else value
 
     @cached_property
     def has_conv1d(self) -> bool:

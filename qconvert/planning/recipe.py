@@ -21,6 +21,7 @@ from qconvert.schemes.gguf import is_gguf_name
 from qconvert.schemes.grids import TableGrid
 from qconvert.schemes.presets import PRESETS, parse_scheme, with_block
 from qconvert.schemes.scheme import ACTIVATIONS, Scheme
+from qconvert.schemes.spellings import respell
 from qconvert.targets import TARGETS
 from qconvert.targets.runtimes import RUNTIMES, check_runtime_options
 
@@ -40,6 +41,13 @@ def check_option(name: str, value: object, kind: type, low: float | None = None,
         raise QConvertError(f"The option '{name}' must be at least {low} (and below 2^31), not {value}.")
     if among and value not in among:
         raise QConvertError(f"There is no {name} '{value}'. Choose from: {', '.join(among)}.")
+
+
+def _lower_case(options: object, *names: str) -> None:
+    """Accept these fields of a frozen dataclass in any letter case."""
+    for name in names:
+        if isinstance(value := getattr(options, name), str):
+            object.__setattr__(options, name, value.strip().lower())
 
 
 def parse_size(size: int | str) -> int:
@@ -64,6 +72,7 @@ class TensorSettings:
     activations: str | None = None
 
     def __post_init__(self) -> None:
+        _lower_case(self, "method", "rounding", "activations")
         check_option("scheme", self.scheme, str)
         check_option("group_size", self.group_size, int, low=1)
         check_option("method", self.method, str, among=METHODS)
@@ -133,6 +142,7 @@ class Recipe:
     """The scheme of the token embedding and the output head, or KEEP. None is the layout's default."""
 
     def __post_init__(self) -> None:
+        _lower_case(self, "layout", "runtime", "kv_cache")
         check_option("layout", self.layout, str, among=TARGETS)
         check_option("embeddings", self.embeddings, str)
         check_option("runtime", self.runtime, str, among=RUNTIMES)
@@ -141,6 +151,7 @@ class Recipe:
             object.__setattr__(self, "layout", "gguf")
         elif self.runtime and not self.layout_given and self.layout not in RUNTIMES[self.runtime].layouts:
             object.__setattr__(self, "layout", RUNTIMES[self.runtime].layouts[0])
+        self._respell_schemes()
         check_option("kv_cache", self.kv_cache, str, among=KV_CACHE_FORMATS)
         check_option("seed", self.seed, int, low=0)
         check_option("target_bits", self.target_bits, float, low=1)
@@ -160,6 +171,23 @@ class Recipe:
                         f"A group size does not apply to {settings.scheme}, which already sets its block. "
                         "Choose a grouped scheme, such as nf4, int4 or int8."
                     )
+
+    def _respell_schemes(self) -> None:
+        """Give each scheme the one name by which layouts know it."""
+        overrides = tuple(replace(o, settings=self._respelled(o.settings)) for o in self.overrides)
+        object.__setattr__(self, "overrides", overrides)
+        object.__setattr__(self, "settings", self._respelled(self.settings))
+        object.__setattr__(self, "embeddings", self._respelled(TensorSettings(self.embeddings)).scheme)
+
+    def _respelled(self, settings: TensorSettings) -> TensorSettings:
+        name = (settings.scheme or "").strip().lower()
+        if name in self.tables or name == KEEP:
+            return replace(settings, scheme=name)
+        _refuse_other_option(name)
+        scheme, activations = respell(name, settings.activations)
+        if not name or self.layout == "gguf" or is_gguf_name(name):
+            return settings
+        return replace(settings, scheme=scheme, activations=activations)
 
     @property
     def _all_settings(self) -> list[TensorSettings]:
@@ -303,6 +331,19 @@ class Recipe:
 
 def _names_gguf_type(settings: TensorSettings, tables: Collection[str]) -> bool:
     return is_gguf_name(settings.scheme) and str(settings.scheme).strip().lower() not in tables
+
+
+def _refuse_other_option(name: str) -> None:
+    """Explain a method or a layout that was given as a scheme."""
+    if name in METHODS and name in TARGETS:
+        raise QConvertError(
+            f"'{name}' is not a scheme. --method {name} is the algorithm, and --layout {name} is the file format that "
+            f"{name.upper()} loaders read. Give either or both, and -s only for the number format, "
+            f"such as {TARGETS[name].default_scheme}."
+        )
+    for flag, names in (("method", METHODS), ("layout", TARGETS), ("runtime", RUNTIMES)):
+        if name in names:
+            raise QConvertError(f"'{name}' is a {flag}, not a scheme. Use --{flag} {name}.")
 
 
 def _reject_unknown_keys(document: Json, *known: str) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qconvert.checkpoint.entry import KV_SCALE, ManifestEntry
 from qconvert.errors import QConvertError
+from qconvert.formatting import shell_path
 from qconvert.models.experts import experts_module, has_unloadable_experts
 from qconvert.models.fused import FusedSet, fused_sets
 from qconvert.models.module_names import vocabulary_layer
@@ -151,7 +152,7 @@ class Deployment:
 
     def load_commands(self, path: str, entries: Entries) -> list[str]:
         """The lines that load the output at `path`, for each runtime that can, or else for qconvert's loader."""
-        loading = self._loading(self.refusals(entries))
+        loading, path = self._loading(self.refusals(entries)), shell_path(path)
         lines = [line for runtime in loading for line in runtime.load_commands(path, entries, self)]
         return lines or self.qconvert_commands(path)
 

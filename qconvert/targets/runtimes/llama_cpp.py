@@ -1,11 +1,11 @@
 """llama.cpp, and Ollama, which is built on it."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.formatting import shell_command
 from qconvert.models.gguf.modelfile import modelfile
 from qconvert.models.roles import ModelInfo
 from qconvert.schemes.scheme import Scheme
@@ -34,10 +34,10 @@ class LlamaCpp(Runtime):
 
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
         if _embeds(deployment):
-            return [shlex.join(["llama-server", "-m", path, "--embeddings"])]
+            return [shell_command(["llama-server", "-m", path, "--embeddings"])]
         if "tokenizer.chat_template" in gguf_keys(deployment.arrangement):
-            return [shlex.join(["llama-cli", "-m", path])]
-        return [shlex.join(["llama-completion", "-m", path, "-n", "64", "-p", "Once upon a time"])]
+            return [shell_command(["llama-cli", "-m", path])]
+        return [shell_command(["llama-completion", "-m", path, "-n", "64", "-p", "Once upon a time"])]
 
 
 class Ollama(LlamaCpp):
@@ -55,8 +55,8 @@ class Ollama(LlamaCpp):
 
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
         name = re.sub(r"[^a-z0-9_.]+", "-", Path(path).stem.lower()).strip("-._")[:80] or "model"
-        create = shlex.join(["ollama", "create", name, "-f", str(_modelfile_path(Path(path)))])
-        run = shlex.join(["ollama", "run", name, *["Some text"] * _embeds(deployment)])
+        create = shell_command(["ollama", "create", name, "-f", str(_modelfile_path(Path(path)))])
+        run = shell_command(["ollama", "run", name, *["Some text"] * _embeds(deployment)])
         return [f"{create} && {run}", *super().load_commands(path, entries, deployment)]
 
 

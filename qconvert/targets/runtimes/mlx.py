@@ -1,8 +1,7 @@
 """mlx-lm."""
 
-import shlex
-
 from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.formatting import shell_command
 from qconvert.models.mlx import FAMILIES, family_of
 from qconvert.models.mlx_config import has_irregular_layers
 from qconvert.schemes.scheme import Scheme
@@ -40,4 +39,4 @@ class MlxLm(Runtime):
         return self.check_source(deployment) if deployment.has_config else None
 
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
-        return [f"mlx_lm.generate --model {shlex.quote(path)} --prompt Hello"]
+        return [shell_command(["mlx_lm.generate", "--model", path, "--prompt", "Hello"])]

@@ -1,9 +1,9 @@
 """SGLang. tests/runtimes checks these limits against its loaders."""
 
 import re
-import shlex
 
 from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.formatting import shell_command
 from qconvert.models.experts import experts_module, is_ungated_up
 from qconvert.models.parallel import is_row_parallel, rank_slice
 from qconvert.models.roles import ModelInfo
@@ -91,7 +91,7 @@ class SGLang(Server):
         words += ["--disable-shared-experts-fusion"] * _shared_experts_differ(entries)
         if max_rank(entries):
             words += ["--lora-paths", f"corrected={path}/adapter"]
-        return [shlex.join(words)]
+        return [shell_command(words)]
 
 
 def _lacks_fused_scales(name: str, model: ModelInfo) -> bool:

@@ -1,9 +1,9 @@
 """vLLM. tests/runtimes checks these limits against its loaders."""
 
-import shlex
 from collections.abc import Iterator
 
 from qconvert.checkpoint.entry import ManifestEntry
+from qconvert.formatting import shell_command
 from qconvert.layouts.compressed_tensors import FP8_BLOCK
 from qconvert.models.experts import experts_module
 from qconvert.models.module_names import EMBEDDING
@@ -61,4 +61,4 @@ class VLLM(Server):
         if rank := max_rank(entries):
             words += ["--enable-lora", "--max-lora-rank", str(max(8, 1 << (rank - 1).bit_length()))]
             words += ["--lora-modules", f"corrected={path}/adapter"]
-        return [shlex.join(words)]
+        return [shell_command(words)]
