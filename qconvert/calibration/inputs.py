@@ -31,7 +31,7 @@ class CalibrationInputs(NamedTuple):
                 raise QConvertError("`samples` takes a file or a folder. Give batches as `calibration`.")
             return cls(Samples.read(samples, column), model, trust_remote_code)
         data: TextDataset | Iterable[object] | None
-        if calibration is None or _names_self(calibration):
+        if calibration is None or names_self(calibration):
             data = None
         elif isinstance(calibration, str | os.PathLike):
             data = TextDataset.read(calibration, column)
@@ -46,6 +46,6 @@ class CalibrationInputs(NamedTuple):
         return cls(data, model, trust_remote_code)
 
 
-def _names_self(value: object) -> bool:
+def names_self(value: object) -> bool:
     """In another letter case, the word yields to a file of that name."""
     return isinstance(value, str) and (value == SELF or (value.lower() == SELF and not Path(value).exists()))
