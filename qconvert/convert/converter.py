@@ -16,6 +16,7 @@ from qconvert.convert.shared_scales import shared_scales
 from qconvert.errors import QConvertError
 from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
+from qconvert.layouts import quantized_tensor
 from qconvert.layouts.placement import kept_parts
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.stacks import split_parts
@@ -184,7 +185,7 @@ class TensorConverter:
                 sink(0, memoryview(constant.data))
         # Chunks are not read or written in byte order, so the checksums need a second read.
         checksums = {key: stream(staging.location(target)) for key, target in job.outputs.items()}
-        return job.finished(stream(job.source), checksums, found.error), found
+        return job.finished(quantized_tensor.source_checksum(job.source), checksums, found.error), found
 
     def _repacked(self, job: TensorJob) -> tuple[dict[str, Tensor], str, ErrorMetrics]:
         assert isinstance(job.source, QuantizedTensor) and job.entry.qspec is not None

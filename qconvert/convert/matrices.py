@@ -16,6 +16,7 @@ from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import OutOfMemory, QConvertError
 from qconvert.execution.device import Device
 from qconvert.kernels.quantize import Kernels
+from qconvert.layouts.merged_tensor import BASE, MergedTensor
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.stacks import stacked
 from qconvert.weights.quantized import TORCH_DTYPES
@@ -86,16 +87,22 @@ class Chunks:
         _require_no_underflow(absmax, self.job.source)
 
     def read(self, start: int) -> Tensor:
-        source, (rows, columns) = self.job.source, self.job.qspec.shape
+        return self._read(self.job.source, start)
+
+    def _read(self, source: TensorLocation, start: int) -> Tensor:
+        if isinstance(source, MergedTensor):
+            parts = {key: self.device.load(part)[0] for key, part in source.parts.items() if key != BASE}
+            return source.update.merged(self._read(source.parts[BASE], start), parts, start, self.job.entry.view)
+        rows, columns = self.job.qspec.shape
         count = min(self.rows, rows - start)
         if self.job.entry.view == TRANSPOSED:
-            return self._transposed(start, start + count)
+            return self._transposed(source, start, start + count)
         offset = source.offset + start * (source.nbytes // rows)
         return self.device.load(TensorLocation(source.name, source.dtype, (count, columns), source.file, offset))[0]
 
-    def _transposed(self, start: int, stop: int) -> Tensor:
+    def _transposed(self, source: TensorLocation, start: int, stop: int) -> Tensor:
         """Rows of the matrix, which are columns of one or more [in, out] slices in the file."""
-        source, dtype = self.job.source, TORCH_DTYPES[self.job.source.dtype]
+        dtype = TORCH_DTYPES[source.dtype]
         (inputs, outputs), width, pieces = source.shape[-2:], dtype.itemsize, []
         with source.file.open("rb", buffering=0) as file:
             while start < stop:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from qconvert.calibration.dataset import TextDataset
 from qconvert.checkpoint.destination import Destination, check_companion, write_side_output
 from qconvert.checkpoint.inputs import InputFiles
+from qconvert.checkpoint.merged import input_files
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike
 from qconvert.convert.options import QuantizeOptions
@@ -35,9 +36,11 @@ if TYPE_CHECKING:
     from qconvert.calibration.runner import SequentialRunner
 
 
-def quantize_model(src: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext) -> QuantizeReport:
-    plan, executor = make_plan(open_source(src), options.recipe, options.max_memory, options.imatrix), run.executor
-    inputs = InputFiles.of([plan.source.path], plan.source.shards, plan.source.side_paths)
+def quantize_model(
+    src: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext, base: PathLike | None = None
+) -> QuantizeReport:
+    source, executor = open_source(src, base), run.executor
+    plan, inputs = make_plan(source, options.recipe, options.max_memory, options.imatrix), input_files(source)
     uses_text = isinstance(options.calibration.data, TextDataset | None)
     check_memory(plan, uses_text, lambda: executor.device.torch.type)
     name = default_name(plan.source.name, plan.recipe, plan.repacks)

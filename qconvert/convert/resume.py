@@ -8,13 +8,13 @@ from pathlib import Path
 
 from qconvert.checkpoint.gguf import GgufContainer, settings_checksum
 from qconvert.checkpoint.journal import resume_error, stamps
+from qconvert.checkpoint.merged import MergedCheckpoint
 from qconvert.checkpoint.staging import StagedFiles, Staging
-from qconvert.containers.files import checksum, json_bytes, stream
-from qconvert.containers.safetensors import TensorLocation
+from qconvert.containers.files import checksum, json_bytes
 from qconvert.execution.context import RunContext, Stage
 from qconvert.execution.executor import TaskBatch
 from qconvert.fields import Json
-from qconvert.layouts.quantized_tensor import QuantizedTensor
+from qconvert.layouts.quantized_tensor import source_checksum
 from qconvert.planning.jobs import JobGroup, TensorJob, TensorResult, group_jobs
 from qconvert.planning.plan import Plan
 from qconvert.planning.recipe import Recipe
@@ -116,7 +116,7 @@ class ResumeState:
 def _is_intact(staging: StagedFiles, item: tuple[TensorJob, Json]) -> bool:
     """Whether a job's staged bytes have the recorded checksums. Raises if its source does not."""
     job, recorded = item
-    if _source_checksum(job.source) != recorded["source"]:
+    if source_checksum(job.source) != recorded["source"]:
         raise resume_error("the source", job.entry.name)
     return all(staging.rewrite(output) == recorded["parts"][key] for key, output in job.outputs.items())
 
@@ -125,6 +125,7 @@ def _source_stamps(plan: Plan) -> Json:
     source = plan.source
     root = source.path if source.path.is_dir() else source.path.parent
     files = [*(shard.file for shard in source.shards), *(source.path / name for name in plan.copied_files)]
+    files += source.adapter_inputs if isinstance(source, MergedCheckpoint) else []
     return stamps(root, files) | {"its config": checksum(json_bytes({"config": source.config} | _gguf_settings(plan)))}
 
 
@@ -134,10 +135,3 @@ def _gguf_settings(plan: Plan) -> Json:
     return (
         {"gguf": settings_checksum(container.keys, container.constants)} if isinstance(container, GgufContainer) else {}
     )
-
-
-def _source_checksum(tensor: TensorLocation) -> str:
-    """The checksum that `Device.load` returns."""
-    if isinstance(tensor, QuantizedTensor):
-        return checksum("".join(_source_checksum(part) for _, part in sorted(tensor.parts.items())).encode())
-    return stream(tensor)

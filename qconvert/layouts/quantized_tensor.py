@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import ROWS_FIRST
+from qconvert.containers.files import checksum, stream
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.schemes.scheme import QuantSpec
@@ -67,3 +68,10 @@ class QuantizedTensor(TensorLocation):
         if isinstance(self.coding, OpaqueFormat):
             return self.coding.decode(parts, kernels)
         return self.weight(parts, kernels).decode(kernels)
+
+
+def source_checksum(tensor: TensorLocation) -> str:
+    """The checksum that `Device.load` returns."""
+    if isinstance(tensor, QuantizedTensor):
+        return checksum("".join(source_checksum(part) for _, part in sorted(tensor.parts.items())).encode())
+    return stream(tensor)

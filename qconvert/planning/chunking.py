@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.safetensors import TensorLocation
+from qconvert.layouts.merged_tensor import readable_by_rows
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.schemes.scheme import WHOLE, QuantSpec, Scheme, ceil_div
 from qconvert.targets import Target
@@ -54,7 +55,7 @@ def chunking_for(
 
 
 def _row_step(source: TensorLocation, entry: ManifestEntry, target: Target) -> int:
-    if (qspec := entry.qspec) is None or qspec.rank or isinstance(source, QuantizedTensor):
+    if (qspec := entry.qspec) is None or qspec.rank or not readable_by_rows(source, entry.view):
         return 0
     height, nested = qspec.scheme.block[0], qspec.scheme.scale
     # A scale that spans all rows is computed in a prepass, so it does not prevent splitting.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from qconvert.errors import QConvertError
 from qconvert.formatting import format_at_least, format_bytes
+from qconvert.layouts.merged_tensor import MergedTensor, readable_by_rows, without_updates
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.calibration_memory import calibration_memory
 from qconvert.planning.chunking import IO_FRACTION, bytes_per_weight
@@ -40,8 +41,10 @@ def _min_memory(job: TensorJob) -> tuple[int, str, str]:
     name, qspec, weights, remedy = job.entry.name, job.entry.qspec, job.source.size, ""
     if qspec and job.chunking.step:
         cause, weights = f"The smallest chunk of {name}", job.chunking.step * qspec.shape[1]
-    elif isinstance(job.source, QuantizedTensor):
+    elif isinstance(without_updates(job.source), QuantizedTensor):
         cause = f"{name} is already quantized, and is dequantized whole. That"
+    elif isinstance(job.source, MergedTensor) and not (qspec and readable_by_rows(job.source, job.entry.view)):
+        cause = f"{name} is loaded whole to merge the adapter into it. That"
     elif qspec is None and not job.entry.fold:
         cause = f"{name} is loaded whole to convert it to {job.entry.kept_dtype}. That"
     elif qspec is None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from qconvert.checkpoint.entry import KEPT_PART, PLACEHOLDER_CHECKSUM, ManifestEntry, Part
 from qconvert.checkpoint.folder import index_bytes, skipped_weights_notes
 from qconvert.checkpoint.manifest import Manifest
+from qconvert.checkpoint.merged import MergedCheckpoint
 from qconvert.checkpoint.placement import TensorSlice, locate_part, stored_tensors
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.checkpoint.staging import SINGLE_FILE
@@ -275,6 +276,8 @@ def _written_files(
     if manifest.shards and config is not None:
         hint = IMPORT_HINT if target.stores_transforms and "model_type" in config else {}
         written[CONFIG] = json_bytes(config | hint | target.config_entries(manifest.entries))
+    if manifest.shards and isinstance(source, MergedCheckpoint):
+        written |= {name: file.read_bytes() for name, file in source.adapter_files.items()}
     if manifest.shards and source.index:
         written[source.index] = index_bytes({shard.file: shard.specs for shard in shards})
     if manifest.adapter:

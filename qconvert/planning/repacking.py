@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.containers.files import read_bytes
+from qconvert.layouts.merged_tensor import MergedTensor, without_updates
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.experts import split_prefixes
 from qconvert.models.module_names import vocabulary_layer
@@ -26,7 +27,12 @@ def repacked_qspecs(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, Q
     The mapping is empty if the source must be quantized again.
     """
     model, target = deployment.model, deployment.target
-    quantized = [tensor for tensor in model.tensors.values() if isinstance(tensor, QuantizedTensor)]
+    quantized = [
+        tensor for tensor in model.tensors.values()
+        if isinstance(tensor, QuantizedTensor) and isinstance(without_updates(tensor), QuantizedTensor)
+    ]  # fmt: skip
+    if any(isinstance(tensor, MergedTensor) for tensor in quantized):
+        return {}, [requantized_note("the adapter changes the weights of a quantized base")]
     qspecs: dict[str, QuantSpec | str] = {}
     for tensor in quantized:
         if (qspec := _repacked_qspec(tensor, deployment, recipe.settings.activations)) is None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from qconvert.checkpoint.entry import VIEWS, ManifestEntry
 from qconvert.checkpoint.gguf import GgufContainer, model_keys, read_constants
+from qconvert.checkpoint.merged import config_folder
 from qconvert.checkpoint.source import Checkpoint
 from qconvert.containers.gguf import GgufFile
 from qconvert.fields import Json
@@ -59,11 +60,12 @@ def describe_source(model: ModelInfo, source: Checkpoint, with_tokenizer: bool =
     """What a GGUF file of this source holds."""
     if source.gguf:
         return _as_in_file(source.gguf)
-    folder = source.path if source.is_folder else source.path.parent
-    described = describe(model, folder)
-    if is_for_comfyui(described.metadata) or not with_tokenizer:
-        return described
-    tokenizer = read_tokenizer(folder, model.config, described.architecture, described.shapes["token_embd.weight"][0])
+    with config_folder(source) as folder:
+        described = describe(model, folder)
+        if is_for_comfyui(described.metadata) or not with_tokenizer:
+            return described
+        tokens = described.shapes["token_embd.weight"][0]
+        tokenizer = read_tokenizer(folder, model.config, described.architecture, tokens)
     general = {"general.type": "model", "general.name": model_name(source.name, tokenizer.metadata)}
     metadata = described.metadata | tokenizer.metadata | general
     return replace(described, metadata=metadata, notes=described.notes + tokenizer.notes)

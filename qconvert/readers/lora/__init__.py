@@ -1,0 +1,1 @@
+"""Opening a peft LoRA adapter and its base model as one source."""
