@@ -28,6 +28,7 @@ from qconvert.planning.recipe import Recipe
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import scheme_name_for
 from qconvert.readers.source import open_source
+from qconvert.reports.quality import expected_loss_warning
 from qconvert.reports.report import QuantizeReport, TensorReport
 from qconvert.schemes.error_bounds import error_limit
 from qconvert.targets import TARGETS
@@ -85,7 +86,7 @@ def quantize_model(
         layout=plan.target.name,
         loading=plan.deployment.load_commands(str(destination.path), plan.manifest.entries),
         tensors=tensors,
-        notes=[*notes, *_repacking_note(plan, results), *_too_coarse_warning(results)],
+        notes=[*notes, *_repacking_note(plan, results), *_too_coarse_warning(results), *expected_loss_warning(tensors)],
         dry_run=options.dry_run,
         device=device,
         file_bytes=None if plan.is_folder else plan.weights_bytes,

@@ -52,7 +52,7 @@ def test_the_output_is_that_of_the_merged_model(model, lora, options, monkeypatc
     found = qconvert.load_state_dict(report.path)
     assert found.keys() == expected.keys()
     for name, tensor in found.items():  # a last bit of a merged weight may round the other way
-        assert_near(tensor, expected[name], 0.01)
+        assert (tensor - expected[name]).norm() <= 0.01 * tensor.norm(), name
     assert qconvert.verify(report.path, "adapter").ok
     assert not qconvert.verify(report.path, "original").ok
 

@@ -16,7 +16,13 @@ from tests.support.tiny_models import CONFIGS, assert_near, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EXPERTS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+}
 LLAVA = {"text_config": CONFIGS["llama"] | {"model_type": "llama"}, "vision_config": VISION}
 
 

@@ -71,15 +71,15 @@ class Adapter:
     def recorded_base(self) -> str | None:
         return self.config.base_model_name_or_path or None
 
-    def locate_base(self, given: PathLike | None, **download_options: object) -> Path:
+    def locate_base(self, given: PathLike | None, **download_options: Any) -> Path:
         if given is not None:
             path = locate(given, **download_options)
         elif not (name := self.recorded_base):
             raise QConvertError(f"{self.path / CONFIG} does not name the adapter's base model. Give it with --base.")
         else:
-            revision = {"revision": self.config.revision} if self.config.revision else {}
+            revision: dict[str, Any] = {"revision": self.config.revision} if self.config.revision else {}
             try:
-                path = locate(name, **download_options, **revision)
+                path = locate(name, **download_options | revision)
             except QConvertError as error:
                 raise QConvertError(
                     f"{self.path} is an adapter, and its base model cannot be opened: {error} "
