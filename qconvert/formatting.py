@@ -1,8 +1,7 @@
-"""Formatting of sizes, counts, lists and shell commands for messages."""
+"""Formatting of sizes, counts, lists and paths for messages."""
 
 import os
-import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 
 def format_at_least(size: int) -> str:
@@ -30,16 +29,3 @@ def shell_path(path: str | os.PathLike[str]) -> str:
     """A path that a program does not take for an option."""
     text = os.fspath(path)
     return f"./{text}" if text.startswith("-") else text
-
-
-def shell_command(words: Iterable[str]) -> str:
-    """A command to paste. A word with an invisible character, such as a no-break space, is written as $'...'."""
-    return " ".join(shlex.quote(word) if word.isprintable() else _quote_invisible(word) for word in words)
-
-
-def _quote_invisible(word: str) -> str:
-    def escape(character: str) -> str:
-        plain = character.isprintable() and character not in "'\\"
-        return character if plain else "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
-
-    return f"$'{''.join(map(escape, word))}'"

@@ -47,10 +47,14 @@ EXAMPLES = examples(
 
 def quantize(
     context: typer.Context,
-    src: Annotated[str, argument("SRC", MODEL)],
+    src: Annotated[str, argument("SRC", f"{MODEL} A LoRA adapter is merged into its base model.")],
     output: Annotated[
         str | None,
         typer.Option("--output", "-o", metavar="OUT", help="Output path. Default: ./NAME.SCHEME"),
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="For a LoRA adapter: its base model, in place of the one that it records."),
     ] = None,
     runtime: Annotated[
         str | None,
@@ -179,4 +183,4 @@ def quantize(
     if as_json:
         print_json(report.to_dict())
     else:
-        summaries.quantized(report, src)
+        summaries.quantized(report, src, base)

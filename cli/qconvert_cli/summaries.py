@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from qconvert.formatting import format_bytes, plural, shell_command, shell_path
+from qconvert._os import shell_command
+from qconvert.formatting import format_bytes, plural, shell_path
 from qconvert.reports.catalogue import SchemeInfo
 from qconvert.reports.report import QuantizeReport, Report, TensorReport, TuneReport
 from qconvert_cli.terminal import console, escaped
@@ -97,11 +98,12 @@ def print_notes(report: Report) -> None:
     print_lines("Note", report.notes, "yellow")
 
 
-def _verify_command(report: Report, original: str) -> None:
-    print_line("Verify", shell_command(["qconvert", "verify", shell_path(report.path), shell_path(original)]))
+def _verify_command(report: Report, original: str, base: str | None = None) -> None:
+    words = ["qconvert", "verify", shell_path(report.path), shell_path(original)]
+    print_line("Verify", shell_command([*words, "--base", shell_path(base)] if base else words))
 
 
-def quantized(report: QuantizeReport, source: str) -> None:
+def quantized(report: QuantizeReport, source: str, base: str | None) -> None:
     if report.dry_run:
         _tensor_table(report)
         print_title(f"Would write {report.path} in the {report.layout} layout")
@@ -113,7 +115,7 @@ def quantized(report: QuantizeReport, source: str) -> None:
     print_errors(report)
     print_notes(report)
     if not report.dry_run and report.layout:
-        _verify_command(report, source)
+        _verify_command(report, source, base)
         print_lines("Load", report.loading)
 
 

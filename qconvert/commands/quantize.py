@@ -12,6 +12,7 @@ from qconvert.checkpoint.destination import check_side_output
 from qconvert.checkpoint.manifest import GGUF_SUFFIX
 from qconvert.checkpoint.pipeline import is_pipeline
 from qconvert.checkpoint.source import PathLike, local_path, locate
+from qconvert.commands.hub_notes import with_hub_notes
 from qconvert.commands.pipelines.quantize import quantize_pipeline
 from qconvert.convert.model import quantize_model
 from qconvert.convert.options import QuantizeOptions
@@ -20,16 +21,19 @@ from qconvert.execution.context import open_run
 from qconvert.execution.scheduler import Progress
 from qconvert.planning.importance import ImportanceSource, require_imatrix_applies
 from qconvert.planning.recipe import Recipe, TensorSettings, parse_size
+from qconvert.readers.source import require_no_base
 from qconvert.reports.report import QuantizeReport
 
 if TYPE_CHECKING:
     import torch
 
 
+@with_hub_notes
 def quantize(
     src: PathLike,
     output: PathLike | None = None,
     *,
+    base: PathLike | None = None,
     scheme: str | None = None,
     group_size: int | None = None,
     activations: str | None = None,
@@ -66,7 +70,8 @@ def quantize(
 ) -> QuantizeReport:
     """Quantize a weights file, the folder of a model or a pipeline, or a Hub id, and return a report.
 
-    A source that is already quantized keeps its codes where the layout can hold them.
+    A source that is already quantized keeps its codes where the layout can hold them. A LoRA adapter is merged
+    into the base model that it records, or into `base`.
 
     The keywords are the flags of `qconvert quantize`. A keyword that is None takes its value from the recipe
     file, or else its default: the layout's default scheme (nf4), the method "search", the layout "native".
@@ -109,8 +114,11 @@ def quantize(
             merged, inputs, limit, dry_run, recipe_file, resume, overwrite, _importance(imatrix, merged)
         )
         with open_run(device, ray, progress) as run:
-            convert = quantize_pipeline if is_pipeline(src := locate(src)) else quantize_model
-            report = convert(src, output, options, run)
+            if is_pipeline(src := locate(src)):
+                require_no_base(src, base)
+                report = quantize_pipeline(src, output, options, run)
+            else:
+                report = quantize_model(src, output, options, run, base)
     return replace(report, seconds=time.perf_counter() - started)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import qconvert
-from qconvert.formatting import shell_command
+from qconvert._os import shell_command
 from tests.cli.test_cli import run
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from qconvert._os import shell_command
 from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.formatting import shell_command
 from qconvert.models.gguf.modelfile import modelfile
 from qconvert.models.roles import ModelInfo
 from qconvert.schemes.scheme import Scheme

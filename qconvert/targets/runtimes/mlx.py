@@ -1,7 +1,7 @@
 """mlx-lm."""
 
+from qconvert._os import shell_command
 from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.formatting import shell_command
 from qconvert.models.mlx import FAMILIES, family_of
 from qconvert.models.mlx_config import has_irregular_layers
 from qconvert.schemes.scheme import Scheme

@@ -2,8 +2,8 @@
 
 import re
 
+from qconvert._os import shell_command
 from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.formatting import shell_command
 from qconvert.models.experts import experts_module, is_ungated_up
 from qconvert.models.parallel import is_row_parallel, rank_slice
 from qconvert.models.roles import ModelInfo

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from qconvert._os import shell_command
 from qconvert.checkpoint.entry import ManifestEntry
-from qconvert.formatting import shell_command
 from qconvert.layouts.compressed_tensors import FP8_BLOCK
 from qconvert.models.experts import experts_module
 from qconvert.models.module_names import EMBEDDING

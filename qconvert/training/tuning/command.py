@@ -17,10 +17,12 @@ from qconvert.calibration.runner import compute_dtype
 from qconvert.calibration.sequences import TokenSequences, text_sequences
 from qconvert.checkpoint.destination import Destination
 from qconvert.checkpoint.inputs import InputFiles
+from qconvert.checkpoint.merged import input_files
 from qconvert.checkpoint.pipeline import was_pipeline
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate
 from qconvert.checkpoint.staging import SINGLE_FILE
+from qconvert.commands.hub_notes import with_hub_notes
 from qconvert.commands.verify import verify
 from qconvert.errors import OutOfMemory, QConvertError, explained_os_errors, transformers_errors
 from qconvert.execution.device import Device, open_device
@@ -45,6 +47,7 @@ class _NoImprovement(Exception):
     """Discards the staged output."""
 
 
+@with_hub_notes
 def tune(
     path: PathLike,
     original: PathLike,
@@ -84,7 +87,7 @@ def tune(
         reader = TensorReader(converted, opened)
 
         with suppress(_NoImprovement), _running(opened), planned.staged() as staging:
-            measured = _verify_input(converted, source, opened)
+            measured = _verify_input(converted, original, opened)
             weights = _load_original(converted, source, opened, trust_remote_code)
             sequences = text_sequences(weights, dataset, options, seed, None, opened.torch, trust_remote_code, progress)
             total_work = len(sequences.given) + len(sequences.sampled) + _TRAINING_COST * steps * batch_size
@@ -142,15 +145,15 @@ def _output(converted: QuantizedCheckpoint, source: Checkpoint, output: PathLike
     is_folder = converted.path.is_dir()
     destination = Destination.choose(output, f"{converted.path.stem}.tuned", is_folder)
     names = [*converted.shard_names, *converted.own_files, *side_files(converted)]
-    own, original = converted.input_files(names), InputFiles.of([source.path], source.shards, source.side_paths)
+    own, original = converted.input_files(names), input_files(source)
     inputs = InputFiles(own.roots + original.roots, {**own.stamps, **original.stamps})
     files = [converted.path / name for name in {*names}] if is_folder else [converted.path]
     return Output(destination, inputs, names, sum(file.stat().st_size for file in files if file.exists()), overwrite)
 
 
-def _verify_input(converted: QuantizedCheckpoint, source: Checkpoint, device: Device) -> VerifyReport:
+def _verify_input(converted: QuantizedCheckpoint, original: PathLike, device: Device) -> VerifyReport:
     """Verify the checkpoint, to get each tensor's error. A large error is allowed, but any other problem raises."""
-    report = verify(converted.path, source.path, device=device.torch)
+    report = verify(converted.path, original, device=device.torch)
     for problem in report.problems:
         if problem.kind != "error":
             raise QConvertError(f"{problem.message} `qconvert verify` lists every problem.")
