@@ -45,10 +45,10 @@ def open_run(device: object, ray: str | None, progress: Progress | None) -> Iter
         yield RunContext(LocalExecutor(device_names(device)), progress)
         return
     require_extra("ray", "--ray")
-    if str(device) not in ("auto", "cpu", "cuda"):
+    if str(device).lower() not in ("auto", "cpu", "cuda"):
         raise QConvertError(f"Ray assigns the GPUs, so with --ray, --device is auto, cpu or cuda, not '{device}'.")
     from qconvert.execution.cluster.connection import validate_address
     from qconvert.execution.cluster.driver import RayExecutor
 
     with ExitStack() as cleanup:
-        yield RunContext(RayExecutor(validate_address(ray), str(device), cleanup), progress)
+        yield RunContext(RayExecutor(validate_address(ray), str(device).lower(), cleanup), progress)

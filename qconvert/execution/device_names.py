@@ -7,14 +7,14 @@ from qconvert.errors import QConvertError
 
 def validate_device_name(name: object) -> str:
     """Validate the syntax of a device name."""
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text := str(name)):
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text := str(name).lower()):
         raise QConvertError(f"There is no device '{text}'. Choose from: auto, cpu, cuda, cuda:N.")
     return text
 
 
 def device_names(device: object) -> list[str]:
     """The devices that `--device` lists. Their existence is checked when they are opened."""
-    names = [name.strip() for name in str(device).split(",")]
+    names = [name.strip() for name in str(device).lower().split(",")]
     if not names[1:]:
         return [validate_device_name(names[0])]
     if not all(re.fullmatch(r"cuda:[0-9]{1,3}", name) for name in names):

@@ -10,6 +10,7 @@ import torch
 import qconvert
 from qconvert.execution import executor, scheduler
 from qconvert.execution.device import Device
+from qconvert.execution.device_names import device_names
 from tests.support.checkpoints import contents, flip_in_tensor
 from tests.support.optional import require
 
@@ -138,3 +139,8 @@ def test_devices_of_different_models_are_refused(source_file, pair, monkeypatch)
     monkeypatch.setattr(Device, "kind", property(id))
     with pytest.raises(qconvert.QConvertError, match="devices differ"):
         qconvert.quantize(source_file, "out", device=pair)
+
+
+def test_device_names_in_any_letter_case(source_file):
+    assert device_names("CUDA:0, Cuda:1") == ["cuda:0", "cuda:1"]
+    assert qconvert.quantize(source_file, method="rtn", device="CPU").device.startswith("cpu")

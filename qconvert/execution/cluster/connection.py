@@ -24,7 +24,7 @@ _CONNECT_TIMEOUT = 10
 
 
 def validate_address(address: object) -> str:
-    match = _HOST_AND_PORT.fullmatch(text := str(address))
+    match = _HOST_AND_PORT.fullmatch(text := str(address).lower())
     if not (text in (LOCAL, AUTO) or (match and int(match[2]) < 2**16)):
         raise QConvertError(f"--ray takes local, auto, or the head's HOST:PORT, not '{address}'.")
     return text
