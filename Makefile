@@ -33,10 +33,12 @@ test-oldest:
 	$(VENV)-oldest/bin/pip install --quiet torch==2.11.0 triton==3.6.0 transformers==5.17.0
 	$(MAKE) VENV=$(VENV)-oldest test
 
+# The benchmarks run only on Linux, so they are not checked for other systems.
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	printf '%s\n' win32 darwin | xargs -P 2 -I {} $(BIN)/mypy --platform {} --cache-dir .mypy_cache/{} qconvert cli/qconvert_cli
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench

@@ -137,8 +137,8 @@ def _when_closed(change: Callable[[], object]) -> None:
 
 def disk_usage(file: Path) -> int:
     """The bytes that a file takes on disk, which differ from its size if it is sparse or preallocated."""
-    status = file.stat()
-    return 512 * status.st_blocks if hasattr(status, "st_blocks") else status.st_size
+    blocks: int | None = getattr(status := file.stat(), "st_blocks", None)
+    return status.st_size if blocks is None else 512 * blocks
 
 
 def relative_name(file: Path, root: Path) -> str:
