@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from qconvert.checkpoint.hub import DOWNLOAD_OPTIONS
@@ -11,7 +12,11 @@ from qconvert.containers.dtypes import DTYPE_NAMES
 from qconvert.errors import QConvertError, explained_os_errors, require_extra
 from qconvert.execution.scheduler import Scheduler
 from qconvert.execution.startup import start_device
-from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
+from qconvert.fields import Json
+from qconvert.readers.checkpoint import NotQuantizedError, QuantizedCheckpoint, open_quantized
+from qconvert.readers.lora.adapter import Adapter, adapter_folder, needs_peft, open_adapter
+from qconvert.readers.lora.folds import foreign_folds
+from qconvert.readers.source import require_no_base
 
 if TYPE_CHECKING:
     import torch
@@ -61,24 +66,29 @@ def load_into(model: Model, path: PathLike, *, device: str | torch.device | int 
     return model
 
 
-def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
+def from_pretrained(path: PathLike, *, base: PathLike | None = None, **kwargs: Any) -> Any:
     """Load a quantized checkpoint as a transformers model, a diffusers model or a diffusers pipeline.
 
     Its weights stay quantized. The keywords, such as `dtype` and `device_map`, go to that library's `from_pretrained`.
+    A peft adapter is loaded as a PeftModel, on the quantized base that it records or on `base`.
     """
     download_options = {key: value for key in DOWNLOAD_OPTIONS if (value := kwargs.pop(key, None)) is not None}
     with explained_os_errors():
         location = locate(path, kwargs.pop("subfolder", None) or "", **download_options)
+        if adapter := adapter_folder(location):
+            download_options.pop("revision", None)
+            opened = open_adapter(adapter)
+            return _with_adapter(opened, opened.locate_base(base, **download_options), base, kwargs)
+        require_no_base(location, base)
+        if needs_peft(location):
+            return _with_adapter(open_adapter(location), location, None, kwargs)
         if is_pipeline(location):
             require_intact_weights(location)
             require_extra("diffusers", str(location))
             import diffusers
 
             return diffusers.DiffusionPipeline.from_pretrained(location, **kwargs)
-        checkpoint = open_quantized(location)
-        _require_runnable(checkpoint)
-        folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
-        config = read_config(folder) or {}
+        checkpoint, folder, config = _open_model(location)
 
     if "_class_name" in config:
         require_extra("diffusers", str(location))
@@ -93,6 +103,36 @@ def from_pretrained(path: PathLike, **kwargs: Any) -> Any:
     raise QConvertError(
         f"{folder} has no {CONFIG} that names a model of transformers or diffusers. Build the model, and use load_into."
     )
+
+
+def _open_model(path: Path) -> tuple[QuantizedCheckpoint, Path, Json]:
+    """A checkpoint that can run, with its folder and its config."""
+    checkpoint = open_quantized(path)
+    _require_runnable(checkpoint)
+    folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
+    return checkpoint, folder, read_config(folder) or {}
+
+
+def _with_adapter(adapter: Adapter, path: Path, base: PathLike | None, kwargs: Json) -> Any:
+    """`path` is the base's location, and `base` what the user gave for it."""
+    try:
+        checkpoint, folder, config = _open_model(path)
+    except NotQuantizedError:
+        raise QConvertError(
+            f"{adapter.path} is an adapter, and its base {path} is not quantized. "
+            "Pass a quantized one as `base=`, or merge and quantize the two with qconvert.quantize."
+        ) from None
+    if foreign_folds(adapter, base, path):
+        raise QConvertError(
+            f"{base} has column scales folded into its layers, so it does not fit an adapter that was trained on "
+            f"{adapter.recorded_base}. Quantize the base with --no-balance, or in the native layout."
+        )
+    if "model_type" not in config:
+        raise QConvertError(f"{folder} is not a transformers model. Load it first, and then add the adapter with peft.")
+    require_extra("peft", str(adapter.path))
+    from qconvert.integrations import peft_load
+
+    return peft_load.from_pretrained(adapter, checkpoint, folder, config, kwargs)
 
 
 def _require_runnable(checkpoint: QuantizedCheckpoint) -> None:

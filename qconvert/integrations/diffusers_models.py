@@ -15,6 +15,7 @@ from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.checkpoint.folder import index_bytes
 from qconvert.checkpoint.source import CONFIG
 from qconvert.containers.files import json_bytes
+from qconvert.containers.safetensors import TensorSpec, build_header
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.integrations.library import Library, require_no_missing_keys
@@ -93,8 +94,9 @@ def from_pretrained(checkpoint: QuantizedCheckpoint, config: Json, options: dict
         folder, shards = Path(scratch), {}
         (folder / CONFIG).write_bytes(json_bytes(config | {"quantization_config": {"quant_method": "qconvert"}}))
         for number, header in enumerate(checkpoint.headers):
-            shards[file := Path(f"{number}.safetensors")] = header.tensors.values()
-            (folder / file).symlink_to(header.file.absolute())
+            # The quantizer reads the real shard, so this one needs only its names.
+            shards[file := Path(f"{number}.safetensors")] = [TensorSpec(key, "U8", (0,)) for key in header.tensors]
+            (folder / file).write_bytes(build_header(file, shards[file], {"format": "pt"})[0])
         (folder / diffusers.utils.SAFE_WEIGHTS_INDEX_NAME).write_bytes(index_bytes(shards))
         model, info = getattr(diffusers, name).from_pretrained(scratch, output_loading_info=True, **options)
     require_no_missing_keys(checkpoint, model, info["missing_keys"])

@@ -1,4 +1,4 @@
-"""An import hook that registers our quantizers when transformers or diffusers is imported. Does not import torch."""
+"""An import hook that extends transformers, diffusers and peft when they are imported. Does not import torch."""
 
 import importlib
 import sys
@@ -12,13 +12,14 @@ from typing import Any
 _QUANTIZERS = {
     "transformers.quantizers.auto": "qconvert.integrations.transformers_quantizer",
     "diffusers.quantizers.auto": "qconvert.integrations.diffusers_quantizer",
+    "peft.tuners.lora": "qconvert.integrations.peft_experts",
 }
-"""Maps each library's quantizer registry to our module that registers itself there on import."""
+"""Maps a library's module, such as its quantizer registry, to ours that registers itself there on import."""
 
 
 def _register(registry: str) -> None:
     # A library version that lacks our base classes must still be importable. It just cannot load our checkpoints.
-    with suppress(ImportError):
+    with suppress(ImportError, AttributeError):
         importlib.import_module(_QUANTIZERS[registry])
 
 

@@ -1,6 +1,7 @@
 """`qconvert.from_pretrained` for transformers: picks the model class and loads any layout with our quantizer."""
 
 import copy
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.weights.quantized import TORCH_DTYPES
 
 
-def from_pretrained(checkpoint: QuantizedCheckpoint, folder: Path, options: dict[str, Any]) -> Any:
+def from_pretrained(
+    checkpoint: QuantizedCheckpoint, folder: Path, options: dict[str, Any], provided: Collection[str] | None = None
+) -> Any:
     dtype_options = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     trust_remote_code = options.pop("trust_remote_code", False)
     if (config := options.pop("config", None)) is None or isinstance(config, str | Path):
@@ -27,11 +30,19 @@ def from_pretrained(checkpoint: QuantizedCheckpoint, folder: Path, options: dict
             raise QConvertError(f"transformers cannot open the config of {folder}: {first_line(error)}") from error
         options.pop("name_or_path", None)
     cls = _model_class(config, folder, trust_remote_code)
-    return load_model(checkpoint, cls, config, trust_remote_code=trust_remote_code, **dtype_options, **options)
+    return load_model(
+        checkpoint, cls, config, provided, trust_remote_code=trust_remote_code, **dtype_options, **options
+    )
 
 
-def load_model(checkpoint: QuantizedCheckpoint, cls: Any, config: Any, **options: Any) -> Any:
-    """`cls.from_pretrained` for a file or folder in any layout. Missing weights are an error."""
+def load_model(
+    checkpoint: QuantizedCheckpoint, cls: Any, config: Any, provided: Collection[str] | None = None, **options: Any
+) -> Any:
+    """`cls.from_pretrained` for a file or folder in any layout. Missing weights are an error.
+
+    `provided` names the tensors of an adapter that the caller adds. Those may be missing, and an adapter in the
+    checkpoint's own folder is then not applied.
+    """
     config = copy.deepcopy(config)
     config.quantization_config = {"quant_method": "qconvert"}
     if config.dtype is None:  # otherwise transformers might infer the model's dtype from a scale
@@ -41,11 +52,11 @@ def load_model(checkpoint: QuantizedCheckpoint, cls: Any, config: Any, **options
         (checkpoint.path / name).is_file() for name in STANDARD_WEIGHT_FILES
     )  # not a variant such as fp16
     with loading_from(checkpoint):
-        if standard_names and not _has_adapter(checkpoint):
+        if standard_names and not _has_adapter(checkpoint) and provided is None:
             model, info = cls.from_pretrained(str(checkpoint.path), config=config, output_loading_info=True, **options)
         else:
             model, info = _load_without_files(checkpoint, cls, config, options)
-    require_no_missing_keys(checkpoint, model, info["missing_keys"])
+    require_no_missing_keys(checkpoint, model, {*info["missing_keys"]} - {*(provided or ())})
     return (model, info) if return_info else model
 
 

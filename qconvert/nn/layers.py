@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qconvert.checkpoint.entry import TRANSPOSED
+from qconvert.nn.lora import lora_of
 from qconvert.nn.packed import FusedExperts, Packed, StackedExperts
 
 
@@ -68,6 +69,8 @@ class Experts(nn.Module):
     def _project(self, name: str, x: Tensor, expert: Tensor) -> Tensor:
         packed = self._packed[name]
         y: Tensor = packed.routed(self, x, expert)
+        for factors in lora_of(self, name):
+            y = y + (factors.transposed() if self.is_transposed else factors).routed(x, expert)
         if self.has_bias:  # the index `num_experts` means no expert, and has a routing weight of zero
             y = y + getattr(self, f"{name}_bias")[expert.clamp(max=packed.shape[0] - 1)]
         return y

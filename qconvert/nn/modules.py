@@ -20,8 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import QConvertError
-from qconvert.nn.layers import layer_for
+from qconvert.nn.layers import Experts, layer_for
 from qconvert.nn.lazy_weight import LazyWeight
+from qconvert.nn.lora import lora_of
 from qconvert.nn.packed import Packed
 
 
@@ -97,6 +98,9 @@ class Quantized(nn.Module):
 def _weight_property(name: str) -> property:
     def get(self: Quantized) -> Tensor:
         packed = self._packed[name]
+        if lora := lora_of(self, name):
+            updates = ((factors.left @ factors.right).view(packed.shape).to(packed.dtype) for factors in lora)
+            return sum(updates, packed.decode(self, packed.dtype))
         if torch.compiler.is_compiling():  # the compiler removes the decode if only its dtype or shape is used
             return packed.decode(self, packed.dtype)
         return LazyWeight(self, name, packed)
@@ -132,6 +136,11 @@ def _blank(*recipe: Any) -> Quantized:
 
 def packed_of(module: nn.Module) -> dict[str, Packed]:
     return module._packed if isinstance(module, Quantized) else {}
+
+
+def takes_lora(module: nn.Module) -> bool:
+    """Whether the module's `forward` applies `lora_of`. peft wraps the other kinds of layer as a whole."""
+    return isinstance(module, Quantized) and module._recipe[1] in (Experts, None)
 
 
 def tensors_of(module: nn.Module, name: str) -> dict[str, Tensor]:

@@ -10,8 +10,10 @@ import torch
 
 import qconvert
 from qconvert.convert.matrices import Chunks
+from tests.checkpoint.test_hub import hub as hub
 from tests.convert.test_resume import counted, resumes, stop
 from tests.support.adapters import base_model, edit_config, fine_tune
+from tests.support.mock_hub import REPO
 from tests.support.paths import child_environment
 from tests.support.tiny_models import assert_near, logits
 from tests.support.tokenizers import VOCAB_SIZE, save_tokenizer
@@ -78,6 +80,18 @@ def test_the_adapters_tokenizer_replaces_the_bases():
     assert json.loads((out / "tokenizer_config.json").read_text()) == {"chat_template": "new"}
     assert [name for name in old if (out / name).exists()] == ["tokenizer.json", "preprocessor_config.json"]
     assert not list(out.glob("adapter*")) and qconvert.verify(out).ok
+
+
+def test_an_adapter_and_its_base_come_from_the_hub(hub):
+    fine_tune(base_model())
+    expected = qconvert.load_state_dict(qconvert.quantize("adapter", "local", method="rtn").path)
+    hub.push("original", branch="base")
+    elsewhere = f"/elsewhere/hub/models--owner--name/snapshots/{hub.refs['base']}"
+    for name, revision in ((REPO, "base"), (elsewhere, None)):
+        edit_config(base_model_name_or_path=name, revision=revision)
+        hub.push("adapter", ["checkpoint-5/adapter_model.safetensors", "optimizer.pt"])
+        report = qconvert.quantize(REPO, "out", method="rtn", overwrite=True)
+        torch.testing.assert_close(qconvert.load_state_dict(report.path), expected)
 
 
 def test_resuming_needs_the_same_adapter():

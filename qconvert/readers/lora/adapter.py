@@ -10,8 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from qconvert.checkpoint import folder
+from qconvert.checkpoint.hub_cache import origin
 from qconvert.checkpoint.manifest import ADAPTER_KEY
-from qconvert.checkpoint.source import PathLike, locate, open_checkpoint
+from qconvert.checkpoint.source import PathLike, local_path, locate, open_checkpoint
 from qconvert.containers.files import read_json
 from qconvert.containers.safetensors import Header
 from qconvert.errors import QConvertError
@@ -59,6 +60,12 @@ def adapter_folder(path: Path) -> Path | None:
     return path if all(name in _WEIGHT_FILES or name.endswith("adapters.safetensors") for name in weights) else None
 
 
+def needs_peft(model: Path) -> bool:
+    """Whether a model's folder has an adapter with parts that transformers' own `from_pretrained` leaves out."""
+    config = read_json(model / CONFIG) if (model / CONFIG).is_file() else {}
+    return any(map(config.get, ("use_dora", "modules_to_save", "trainable_token_indices")))
+
+
 @dataclass(frozen=True)
 class Adapter:
     path: Path
@@ -69,7 +76,10 @@ class Adapter:
 
     @property
     def recorded_base(self) -> str | None:
-        return self.config.base_model_name_or_path or None
+        """A folder in another machine's Hub cache stands for that model and commit."""
+        name = self.config.base_model_name_or_path or ""
+        cached = None if local_path(name).exists() else origin(Path(name.replace("\\", "/")))
+        return f"{cached.repo}@{cached.commit}" if cached else name or None
 
     def locate_base(self, given: PathLike | None, **download_options: Any) -> Path:
         if given is not None:

@@ -18,7 +18,7 @@ from qconvert.layouts.quantized_tensor import source_checksum
 from qconvert.models.module_names import HEAD, vocabulary_layer
 from qconvert.models.roles import ModelInfo, is_vocabulary_matrix, rule_for
 from qconvert.readers.lora.adapter import Adapter
-from qconvert.readers.lora.names import ModelNames, candidate_names
+from qconvert.readers.lora.names import HEAD_WEIGHT, ModelNames, candidate_names
 from qconvert.readers.lora.updates import Merger, MismatchError
 
 _VOCABULARY_FILES = re.compile(r"tokenizer\.(json|model.*)|tekken\.json|vocab\.\w+|merges\.txt|s\w*piece[\w.]*\.model")
@@ -26,7 +26,6 @@ _TOKENIZER_FILES = re.compile(r"tokenizer(_config)?\.json|special_tokens_map\.js
 _CHAT_FILES = re.compile(r"chat_template\.\w+|additional_chat_templates/.+")
 _OTHER_FILES = re.compile(r"(generation|\w*processor)_config\.json")
 _ADAPTER_FILES = re.compile(r"adapter_(config|model)\.\w+")
-_CLASSIFIER = re.compile(r"(^|\.)(score|classifier)(\.out_proj)?\.weight$")
 
 
 def merge_adapter(adapter: Adapter, base: Checkpoint, base_id: str, notes: list[str]) -> MergedCheckpoint:
@@ -146,7 +145,7 @@ def _resize(base: ModelInfo, tensors: Mapping[str, TensorLocation], config: Json
         _set(config, "vocab_size", tokens)
     for name, tensor in tensors.items():
         is_new = name not in base.tensors or base.tensors[name].shape != tensor.shape
-        if is_new and _CLASSIFIER.search(name) and len(config.get("id2label") or ()) != tensor.shape[0]:
+        if is_new and HEAD_WEIGHT.search(name) and len(config.get("id2label") or ()) != tensor.shape[0]:
             config["id2label"] = {str(label): f"LABEL_{label}" for label in range(tensor.shape[0])}
             config["label2id"] = {text: int(label) for label, text in config["id2label"].items()}
 

@@ -1,5 +1,6 @@
 """Finding the checkpoint's tensors for the names in an adapter, which are those of a loaded model."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,12 +12,15 @@ from qconvert.errors import require_extra, transformers_errors
 from qconvert.fields import Json
 from qconvert.readers.lora.adapter import AdapterConfig
 
+HEAD_WEIGHT = re.compile(r"(^|\.)(score|classifier)(\.out_proj)?\.weight$")
+"""The last matrix of a classification head, which has a row for each label."""
 _AUTO_CLASSES = {
-    "CAUSAL_LM": "CAUSAL_LM",
-    "SEQ_2_SEQ_LM": "SEQ_TO_SEQ_CAUSAL_LM",
-    "SEQ_CLS": "SEQUENCE_CLASSIFICATION",
-    "TOKEN_CLS": "TOKEN_CLASSIFICATION",
-    "QUESTION_ANS": "QUESTION_ANSWERING",
+    "CAUSAL_LM": "FOR_CAUSAL_LM_MAPPING",
+    "SEQ_2_SEQ_LM": "FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "SEQ_CLS": "FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "TOKEN_CLS": "FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "QUESTION_ANS": "FOR_QUESTION_ANSWERING_MAPPING",
+    "FEATURE_EXTRACTION": "MAPPING",
 }
 """For each of peft's task types, the name of transformers' table of model classes."""
 
@@ -81,7 +85,7 @@ def trained_class(config: Json, adapter: AdapterConfig) -> str | None:
     from transformers.models.auto import modeling_auto
 
     if task := _AUTO_CLASSES.get(str(adapter.task_type)):
-        name: str | None = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").get(config.get("model_type"))
+        name: str | None = getattr(modeling_auto, f"MODEL_{task}_NAMES").get(config.get("model_type"))
         return name
     return (adapter.auto_mapping or {}).get("base_model_class")
 

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from qconvert.checkpoint.destination import Destination
+from qconvert.checkpoint.folder import SUFFIX
 from qconvert.checkpoint.source import PathLike
 from qconvert.commands.quantize import quantize
 from qconvert.errors import QConvertError, explained_os_errors
@@ -27,6 +29,7 @@ from qconvert.readers.source import open_source
 from qconvert.reports.report import QuantizeReport
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.training.layers.base import Layer
+from qconvert.training.layers.peft_base import is_peft_model, without_adapters
 from qconvert.training.layers.rounding import scheme_of
 from qconvert.training.layers.swapping import parameter_aliases, parent_module, set_class
 from qconvert.training.layers.wrappers import without_wrappers
@@ -105,14 +108,22 @@ def save_quantized(
     """Write a checkpoint in which each training layer's weight is quantized as it is during training.
 
     A transformers or diffusers model is saved as a folder, with the `tokenizer` or processor if given. Any other model
-    is saved as a single file. A temporary float checkpoint is written beside `output`, and then quantized.
+    is saved as a single file. A PeftModel is saved as its base's folder, with the adapter in it, unless `output` ends
+    in .safetensors. A temporary float checkpoint is written beside `output`, and then quantized.
     """
     with without_wrappers(model, "save_quantized") as inner:
         return _save(inner, output, tokenizer, overwrite)
 
 
-def _save(model: nn.Module, output: PathLike, tokenizer: Any, overwrite: bool) -> QuantizeReport:
-    layers, is_folder = _quantized_layers(model), type(library_of(model)) is not Library
+def _has_folder(model: nn.Module) -> bool:
+    return type(library_of(model)) is not Library
+
+
+def _save(model: Any, output: PathLike, tokenizer: Any, overwrite: bool) -> QuantizeReport:
+    has_adapter = is_peft_model(model) and _has_folder(model.get_base_model()) and Path(output).suffix != SUFFIX
+    as_base = without_adapters if has_adapter else nullcontext
+    with as_base(model) as base:
+        layers, is_folder = _quantized_layers(base), _has_folder(base)
     if loaded := [path for path, module in model.named_modules() if packed_of(module)]:
         raise QConvertError(
             f"The model has quantized layers ({format_names(loaded)}). Call qconvert.dequantize_model first."
@@ -124,7 +135,10 @@ def _save(model: nn.Module, output: PathLike, tokenizer: Any, overwrite: bool) -
         destination.check([], [], overwrite)
         parent = next(folder for folder in destination.target.parents if folder.is_dir())
         with tempfile.TemporaryDirectory(prefix=".qconvert-", dir=parent) as scratch:
-            source = _save_floats(model, Path(scratch, "model"), is_folder)
+            with as_base(model) as base:
+                source = _save_floats(base, Path(scratch, "model"), is_folder)
+            if has_adapter:
+                model.save_pretrained(str(source), save_embedding_layers=False)
             if tokenizer is not None:
                 tokenizer.save_pretrained(source)
             recipe = Path(scratch, "recipe.toml")
