@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from qconvert.calibration.records import Document, RecordParser, plain_text
-from qconvert.calibration.streaming import BUILDERS, COMPRESSED, HUB_ID, Stream, refuse_lfs_pointer
+from qconvert.calibration.streaming import BUILDERS, COMPRESSED, HUB_ID, PLAIN_TEXT, Stream, refuse_lfs_pointer
 from qconvert.checkpoint.source import PathLike, local_path
 from qconvert.containers.limits import MAX_TEXT_BYTES
 from qconvert.errors import QConvertError, first_line
@@ -46,7 +46,7 @@ class TextDataset:
         path = local_path(source)
         suffix = path.suffix.lower()
         if not os.fspath(source) or not path.exists():
-            names_file = suffix in (*BUILDERS, *COMPRESSED, ".txt", ".md") or path.parent.is_dir()
+            names_file = suffix in (*BUILDERS, *COMPRESSED, *PLAIN_TEXT) or path.parent.is_dir()
             if names_file or not (match := HUB_ID.fullmatch(path.as_posix())):
                 raise QConvertError(f"'{source}' does not exist. Give a file, a folder or a Hub dataset's OWNER/NAME.")
             return _from_stream(Stream.of_hub(match), column)
@@ -129,7 +129,7 @@ def _from_text_file(file: Path, column: str | None) -> TextDataset:
     if not start:
         raise QConvertError(f"{file} is empty.")
     is_json_lines = start.lstrip().startswith("{") and _is_object(next(filter(str.strip, lines())))
-    is_json_lines |= suffix in (".jsonl", ".ndjson")
+    is_json_lines |= suffix in (".jsonl", ".ndjson") and not re.match(r"\s*\[\s*\n", start)
     if not is_json_lines and (suffix == ".json" or _JSON_DOCUMENT.match(start)):
         return _from_stream(Stream.of_file(file, "json"), column)
     is_huge = file.stat().st_size > MAX_TEXT_BYTES

@@ -74,6 +74,8 @@ class RecordParser:
                 f"{where} has several columns that could be the text: {_names(candidates)}. "
                 "Pick one with --column NAME."
             )
+        if re.search("[;\t]", candidates[0]):
+            raise QConvertError(f"{where} is not split into columns: {candidates[0]!r}. Give one uncompressed file.")
         if self._used:
             raise QConvertError(f"{where} has only {_names(record)}, but the records before it are {self.description}.")
         self._only_column = candidates[0]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from qconvert.calibration.dataset import TextDataset, spread
-from qconvert.calibration.streaming import refuse_lfs_pointer
+from qconvert.calibration.streaming import refuse_lfs_pointer, visible_files
 from qconvert.checkpoint.source import PathLike, local_path
 from qconvert.errors import QConvertError, require_extra, transformers_errors
 from qconvert.formatting import plural
@@ -39,7 +38,7 @@ class Samples:
     def read(cls, path: PathLike, column: str | None = None) -> Samples:
         """Open an image or audio file, a folder of either with its subfolders, or anything that `TextDataset` reads."""
         root = local_path(path)
-        files = sorted(_visible_files(root)) if path and root.is_dir() else [root] if root.is_file() else []
+        files = visible_files(root) if path and root.is_dir() else [root] if root.is_file() else []
         by_kind = {kind: [f for f in files if f.suffix.lower() in suffixes] for kind, suffixes in _SUFFIXES.items()}
         if all(by_kind.values()):
             raise QConvertError(f"{root} holds both images and audio. Give a folder with only what the model takes.")
@@ -73,12 +72,6 @@ class Samples:
             with transformers_errors(f"{file} cannot be used as a sample"):
                 batches.append(dict(prepare(processor, file)))
         return batches
-
-
-def _visible_files(folder: Path) -> Iterator[Path]:
-    for file in folder.rglob("*"):
-        if not any(part.startswith(".") for part in file.relative_to(folder).parts) and file.is_file():
-            yield file
 
 
 def _image_inputs(processor: Any, file: Path) -> Any:

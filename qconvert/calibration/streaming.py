@@ -18,6 +18,7 @@ BUILDERS = {
     ".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet",
     ".arrow": "arrow",
 }  # fmt: skip
+PLAIN_TEXT = (".txt", ".md")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]*))?(:(?P<split>[\w.]+))?(@(?P<revision>.+))?")
 _ROWS_AT_ONCE = 64
@@ -34,11 +35,16 @@ class Stream:
 
     @classmethod
     def of_file(cls, file: Path, builder: str) -> "Stream":
-        options = _csv_options(file) if builder == "csv" else {"encoding": "utf-8-sig"} if builder == "text" else {}
+        options = _file_options(file, builder)
         return cls._open(str(file), None, builder, data_files=glob.escape(str(file.absolute())), **options)
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Stream":
+        files = [file for file in visible_files(folder) if file.name != "README.md"]
+        suffixes = {file.suffix.lower() for file in files}
+        if ".md" in suffixes and suffixes.isdisjoint((*BUILDERS, *COMPRESSED)):  # datasets does not take it for text
+            texts = [glob.escape(str(file.absolute())) for file in files if file.suffix.lower() in PLAIN_TEXT]
+            return cls._open(str(folder), None, "text", data_files=texts, encoding="utf-8-sig")
         return cls._open(str(folder), None, str(folder.absolute()))
 
     @classmethod
@@ -61,6 +67,8 @@ class Stream:
                     if Path(files[0]).is_file():
                         refuse_lfs_pointer(Path(files[0]))
                 splits, kind = builder.as_streaming_dataset(), builder.info.builder_name
+            if kind in ("imagefolder", "audiofolder"):
+                raise QConvertError(f"{source} holds images or audio, and no text. Give it with --samples.")
             split = split or ("train" if "train" in splits else next(iter(splits)))
             if split not in splits:
                 raise QConvertError(f"{source} has no split '{split}'. Choose from: {', '.join(splits)}.")
@@ -81,22 +89,29 @@ class Stream:
             yield from ({column: _without_nulls(value) for column, value in row.items()} for row in batch)
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """The files in a folder and its subfolders, in order, without hidden ones."""
+    found = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
+    return sorted(filter(Path.is_file, found))
+
+
 def refuse_lfs_pointer(file: Path) -> None:
     if is_lfs_pointer(file):
         raise QConvertError(f"{file} is a Git LFS pointer, not the data itself. Fetch it with `git lfs pull`.")
 
 
-def _csv_options(file: Path) -> Json:
-    """Spreadsheets save UTF-16 as well as UTF-8, and separate columns with semicolons in many locales."""
-    options: Json = {"keep_default_na": False, "na_values": [""]}  # "None" and "NA" are text
-    if file.suffix.lower() in COMPRESSED:
-        return options | {"sep": "\t" if Path(file.stem).suffix.lower() == ".tsv" else ","}
+def _file_options(file: Path, builder: str) -> Json:
+    """Windows saves UTF-16 as well as UTF-8, and spreadsheets separate columns with semicolons in many locales."""
     with file.open("rb") as opened:
-        header = opened.readline(2**16)
-    return options | {
-        "sep": max(",;\t", key=lambda c: header.count(c.encode())),
-        "encoding": json.detect_encoding(header),
-    }
+        header = b"" if file.suffix.lower() in COMPRESSED else opened.readline(2**16)
+    encoding = json.detect_encoding(header)
+    if builder == "csv":
+        separators = "\t" if ".tsv" in file.name.lower() else ",;\t"
+        separator = max(separators, key=lambda character: header.count(character.encode()))
+        return {"encoding": encoding, "sep": separator, "keep_default_na": False, "na_values": [""]}  # "NA" is text
+    if builder == "json" and not encoding.startswith("utf-8"):
+        return {"encoding": encoding}
+    return {"encoding": "utf-8-sig"} if builder == "text" else {}
 
 
 def _without_media(rows: Any) -> Any:

@@ -147,6 +147,15 @@ def test_folders_give_their_train_split(tokenizer):
     Path("notes").mkdir()
     Path("notes/a.txt").write_text(ASKED), Path("notes/b.txt").write_text("w3\nw4")
     assert words("notes", tokenizer) == "w1 w2 w3 w4"
+    Path("notes/c.md").write_text("w5"), Path("notes/d.md").write_text("w6")
+    assert words("notes", tokenizer) == "w1 w2 w3 w4 w5 w6"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_json_list_as_windows_saves_it(encoding, tokenizer):
+    Path("a.json").write_text(json.dumps([RECORDS["alpaca"]], indent=1), encoding=encoding, newline="\r\n")
+    assert words("a.json", tokenizer) == AS_CHAT
+    assert words(Path("a.json").rename("misnamed.jsonl"), tokenizer) == AS_CHAT
 
 
 def test_a_hub_id_names_a_subset_a_split_and_a_revision(tokenizer, monkeypatch):
@@ -186,6 +195,8 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
         ("a.jsonl", b'{"text": {"en": "w1"}}', "neither text nor a list"),
         ("a.csv", b"messages\n\"[{'role': 'user', 'content': 'w1'}]\"\n", "not valid JSON"),
         ("a.csv", b"id,text\n1,\n", "has no text"),
+        ("folder/a.csv", b"id;text\n1;w1\n", "not split into columns"),
+        ("folder/a.png", b"pixels", "Give it with --samples"),
         ("a.txt", b'[\n {"a": "w1", "b": "w2"}\n]', "several columns"),
     ],
 )
