@@ -22,6 +22,8 @@ from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 from torch import Tensor
 
+from qconvert import _os
+
 # The annotations of a loop's parameters, other than `int` and `float`. Each is a pointer to a contiguous tensor.
 Floats = Annotated[Any, types.float32, torch.float32]
 Doubles = Annotated[Any, types.float64, torch.float64]
@@ -36,7 +38,7 @@ _MIN_TASK_WEIGHTS = 2**15
 inlined = register_jitable(forceinline=True, error_model="numpy")
 """Marks a function that loops may call."""
 
-_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for  # part of torch's stable ABI; it releases the GIL
+_parallel_for = _os.torch_library(torch._C.__file__).torch_parallel_for  # in torch's stable ABI; it releases the GIL
 _parallel_for.argtypes = *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p
 
 

@@ -5,13 +5,12 @@ one unpacked uint8 zero point per block.
 """
 
 import importlib.util
-import os
-import shutil
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from qconvert import _os
 from qconvert.kernels.quantize import reference
 from qconvert.kernels.quantize.blocks import ErrorWeights, Multiples, ScaleCandidates
 from qconvert.schemes.grids import Grid
@@ -100,7 +99,7 @@ def runs_triton(device: torch.device) -> bool:
         and torch.version.cuda
         and importlib.util.find_spec("triton")
         and torch.cuda.get_device_capability(device) >= (8, 0)
-        and (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+        and _os.triton_has_compiler()
     )
 
 
