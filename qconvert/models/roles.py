@@ -15,6 +15,7 @@ from qconvert.fields import Json
 from qconvert.models.architectures import ARCHITECTURES, CONV1D_MODULES, architecture_of
 
 _SMALL_CONVOLUTION, _SMALL_FRACTION = 2**17, 0.03
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
 class ModelInfo:
@@ -24,6 +25,8 @@ class ModelInfo:
         self.tensors = tensors
         self.config = config or {}
         self.architecture = architecture_of({"model_type": self.setting("model_type")})
+        self.rules: dict[object, Rule] = {}
+        """The cache of `rule_for`."""
 
     @property
     def known(self) -> bool:
@@ -210,7 +213,10 @@ RULES = (
 
 
 def rule_for(tensor: TensorSpec, model: ModelInfo) -> Rule:
-    return next(rule for rule in RULES if rule.test(tensor, model))
+    key = _EXPERT_NUMBER.sub("", tensor.name), tensor.dtype, tensor.shape  # a layer's experts share their rule
+    if key not in model.rules:
+        model.rules[key] = next(rule for rule in RULES if rule.test(tensor, model))
+    return model.rules[key]
 
 
 def is_vocabulary_matrix(tensor: TensorSpec, model: ModelInfo) -> bool:

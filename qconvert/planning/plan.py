@@ -21,6 +21,7 @@ from qconvert.methods import DEFAULT_METHOD
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.models.transformers_limits import IMPORT_HINT
 from qconvert.planning.chunking import IO_FRACTION, chunking_for
+from qconvert.planning.collector import collector_paused
 from qconvert.planning.embeddings import kept_embeddings_note, selected_embeddings
 from qconvert.planning.gguf import choose_gguf, with_file_type
 from qconvert.planning.head_importance import head_importance
@@ -121,6 +122,7 @@ class Plan:
         return headers
 
 
+@collector_paused()
 def make_plan(
     source: Checkpoint, recipe: Recipe, max_memory: int | None = None, imatrix: ImportanceSource | None = None
 ) -> Plan:

@@ -1,0 +1,17 @@
+"""Pausing Python's garbage collector, which takes a quarter of the time when a checkpoint has 100,000 tensors."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For code that builds many small objects, and no tensors."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
