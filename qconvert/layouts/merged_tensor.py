@@ -131,7 +131,8 @@ class MergedTensor(QuantizedTensor):
             coding = OpaqueFormat(base.scheme_name, base.bits, update)
         else:
             coding = OpaqueFormat(base.dtype, DTYPE_BITS[base.dtype], update)
-        return cls(base.name, update.dtype, base.shape, base.file, -1, {BASE: base, **parts}, coding)
+        file = next(iter(parts.values()), base).file  # errors name it, and a NaN more likely comes from the adapter
+        return cls(base.name, update.dtype, base.shape, file, -1, {BASE: base, **parts}, coding)
 
     @property
     def update(self) -> Update:

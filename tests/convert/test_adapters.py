@@ -68,6 +68,26 @@ def test_a_quantized_base_is_rounded_again_and_runs_as_it_was_trained():
     assert qconvert.verify("out", "adapter").ok
 
 
+def test_a_gguf_file_can_be_the_base():
+    tuned = fine_tune(base_model(vocab_size=VOCAB_SIZE))
+    save_tokenizer(Path("original"))
+    qconvert.quantize("original", "base.gguf", scheme="Q8_0", method="rtn", balance=False)
+    edit_config(base_model_name_or_path="base.gguf")
+    qconvert.quantize("adapter", "out.gguf", scheme="Q8_0", method="rtn", balance=False)
+    expected = tuned.merge_and_unload().state_dict()
+    for name, tensor in qconvert.load_state_dict("out.gguf", dtype=torch.float32).items():
+        assert_near(tensor, expected[name], 0.02)
+
+
+def test_a_diverged_adapter_is_named():
+    tuned = fine_tune(base_model())
+    with torch.no_grad():
+        tuned.get_base_model().model.layers[0].mlp.up_proj.lora_B["default"].weight[0] = torch.nan
+    tuned.save_pretrained("adapter")
+    with pytest.raises(qconvert.QConvertError, match=r"adapter_model\.safetensors: .*up_proj.* NaN"):
+        qconvert.quantize("adapter", "out", method="rtn")
+
+
 def test_the_adapters_tokenizer_replaces_the_bases():
     fine_tune(base_model())
     old = "tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "preprocessor_config.json"
