@@ -38,7 +38,7 @@ def inject_adapter(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> An
 @wraps(_activate_lora)
 def activate_lora(self: Any, active_adapters: Sequence[str]) -> AbstractContextManager[object]:
     is_quantized = self.parameter_name in _quantized_names(self.get_base_layer())
-    return (_with_factors if is_quantized else _activate_lora)(self, active_adapters)  # type: ignore[no-any-return]
+    return (_with_factors if is_quantized else _activate_lora)(self, active_adapters)
 
 
 @contextmanager
