@@ -62,7 +62,7 @@ def test_names_arguments_and_flags_are_as_pinned():
     assert list(interface()) == PINNED.read_text().splitlines()
 
 
-@pytest.mark.parametrize(("command", "own"), [("quantize", {"progress", "model"}), ("verify", {"progress"})])
+@pytest.mark.parametrize(("command", "own"), [("quantize", {"progress", "model"}), ("verify", {"progress", "model"})])
 def test_each_flag_is_a_keyword(command, own):
     parameters = typer.main.get_command(app).commands[command].params
     flags = {parameter.opts[0].lstrip("-").replace("-", "_").lower() for parameter in parameters} - {"json"}

@@ -22,7 +22,10 @@ from qconvert_cli.options import (
 from qconvert_cli.terminal import VERIFICATION_FAILED, handle_errors, print_json, progress_bar
 from qconvert_cli.verify_summary import verified
 
-EXAMPLES = examples("verify ./model.nf4 ./model --text sample.txt --report report.html")
+EXAMPLES = examples(
+    "verify ./model.nf4 ./model --text self --report report.html",
+    "verify ./whisper.nf4 openai/whisper-tiny --samples ./recordings --min-agreement 0.95",
+)
 
 
 def verify(
@@ -31,13 +34,37 @@ def verify(
     original: Annotated[
         str | None, argument("ORIGINAL", "The unquantized model. Without it, only integrity is checked.")
     ] = None,
+    base: Annotated[
+        str | None, option(CHECKS, "If ORIGINAL is a LoRA adapter: a base model other than its own.", metavar="MODEL")
+    ] = None,
     max_error: Annotated[
         float | None, option(CHECKS, "Maximum relative error per tensor. Default: set by its scheme.", metavar="X")
     ] = None,
     text: Annotated[
-        Path | None, option(CHECKS, "Measure KL divergence, perplexity and top-1 agreement on a text.", metavar="FILE")
+        str | None,
+        option(CHECKS, "Run both models on a text or dataset. With self, no file is needed.", metavar="FILE|self"),
     ] = None,
-    max_kl: Annotated[float | None, option(CHECKS, "Maximum KL divergence on --text.", metavar="X")] = None,
+    samples: Annotated[
+        str | None, option(CHECKS, "Run both models on images, audio or texts: a file or a folder.", metavar="PATH")
+    ] = None,
+    column: Annotated[
+        str | None, option(CHECKS, "The dataset's column that holds the text or the chat.", metavar="NAME")
+    ] = None,
+    max_samples: Annotated[
+        int | None, option(CHECKS, "Number of sequences, samples or prompts to run.", metavar="N")
+    ] = None,
+    max_kl: Annotated[
+        float | None, option(CHECKS, "Maximum KL divergence of the outputs. Default: 1.", metavar="X")
+    ] = None,
+    min_similarity: Annotated[
+        float | None, option(CHECKS, "Minimum cosine similarity of embeddings. Default: 0.9.", metavar="X")
+    ] = None,
+    min_agreement: Annotated[
+        float | None, option(CHECKS, "Minimum agreement of predictions, rankings or words, up to 1.", metavar="X")
+    ] = None,
+    max_output_error: Annotated[
+        float | None, option(CHECKS, "Maximum relative error of a denoiser's output. Default: 0.5.", metavar="X")
+    ] = None,
     report: Annotated[Path | None, option(CHECKS, "Write an HTML report.", metavar="FILE.html")] = None,
     runtime: Annotated[
         str | None,

@@ -67,14 +67,15 @@ class OutputComparison:
 
     def figures(self) -> dict[str, str]:
         """The measures that apply, by label and formatted for people."""
-        formats = [
-            ("KL divergence", "{:.4f}", self.kl),
-            ("Perplexity", "{:.2f} -> {:.2f}", self.original_perplexity, self.perplexity),
-            ("Cosine similarity", "{:.4f} (lowest {:.4f})", self.similarity, self.worst_similarity),
-            (AGREEMENTS[self.kind], "{:.3f}" if self.kind in ("embedding", "reranker") else "{:.1%}", self.agreement),
-            ("Output error", "{:.4f}", self.error),
+        is_ranking = self.kind in ("embedding", "reranker")
+        formats: list[tuple[str, str, list[float | None]]] = [
+            ("KL divergence", "{:.4f}", [self.kl]),
+            ("Perplexity", "{:.2f} -> {:.2f}", [self.original_perplexity, self.perplexity]),
+            ("Cosine similarity", "{:.4f} (lowest {:.4f})", [self.similarity, self.worst_similarity]),
+            (AGREEMENTS[self.kind], "{:.3f}" if is_ranking else "{:.1%}", [self.agreement]),
+            ("Output error", "{:.4f}", [self.error]),
         ]
-        return {label: text.format(*values) for label, text, *values in formats if None not in values}
+        return {label: text.format(*values) for label, text, values in formats if None not in values}
 
     def to_dict(self) -> Json:
         """Everything but the images."""

@@ -1,5 +1,6 @@
 """HTML reports, rendered from templates/. A page is a single file with no scripts and no network requests."""
 
+import base64
 import math
 import re
 from collections import defaultdict
@@ -10,6 +11,7 @@ from pathlib import Path
 from qconvert.checkpoint.destination import check_side_output, write_side_output
 from qconvert.errors import QConvertError
 from qconvert.formatting import format_bytes, plural
+from qconvert.reports.quality import REFERENCE_KL, REFERENCE_SETUP
 from qconvert.reports.report import TensorReport, VerifyReport
 from qconvert.schemes.error_bounds import HISTOGRAM_REACH, ErrorMetrics, Histogram
 
@@ -70,12 +72,25 @@ def _svg_paths(histogram: Histogram, width: int, height: int) -> tuple[str, str]
     return outline(histogram.before), outline(histogram.after)
 
 
+def _visible(value: object) -> object:
+    """Text with control and right-to-left characters escaped, since they could disguise it. Markup is left alone."""
+    if not isinstance(value, str) or hasattr(value, "__html__"):
+        return value
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in value)
+
+
+def _png_url(data: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
 def render_template(template: str, **context: object) -> str:
     import jinja2
 
     loader = jinja2.PackageLoader("qconvert.reports")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(f=format, bytes=format_bytes, plural=plural)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=_visible
+    )
+    environment.filters.update(f=format, bytes=format_bytes, plural=plural, png_url=_png_url)
     environment.tests.update(finite=math.isfinite)
     environment.globals.update(SIGNATURE=SIGNATURE, HISTOGRAM_REACH=HISTOGRAM_REACH, svg_paths=_svg_paths)
     return environment.get_template(template).render(context)
@@ -94,6 +109,8 @@ def render(report: VerifyReport) -> str:
         "verify.html",
         name=report.path.name or str(report.path),
         report=report,
+        reference_setup=REFERENCE_SETUP,
+        references=REFERENCE_KL,
         modules=_group_by(measured, _module),
         layers=layers,
         low=min(errors, default=0.0),
@@ -106,7 +123,7 @@ def render(report: VerifyReport) -> str:
 def check_file(file: Path) -> None:
     """Refuse a path that holds anything other than an earlier report."""
     check_side_output(file, ".html", overwrite=True)
-    if file.exists() and not file.read_text(errors="replace").startswith(SIGNATURE):
+    if file.exists() and not file.read_text(encoding="utf-8", errors="replace").startswith(SIGNATURE):
         raise QConvertError(f"{file} exists, and is not an earlier report. Choose another name.")
 
 

@@ -28,7 +28,9 @@ _FEW_BITS = 3.5
 
 
 def large_kl_warning(kl: float | None) -> list[str]:
-    warning = "WARNING: the loss of quality is large: the KL divergence is above that of every common 4-bit format."
+    warning = (
+        f"WARNING: the loss of quality is large. The KL divergence of most 4-bit formats is far below {_LARGE_KL}."
+    )
     return [warning] if kl is not None and kl > _LARGE_KL else []
 
 

@@ -16,7 +16,8 @@ from qconvert.models.roles import ModelInfo
 from qconvert.readers.checkpoint import QuantizedCheckpoint, from_gguf_contents
 from qconvert.readers.gguf import read_contents
 from qconvert.reports.report import Problem
-from qconvert.targets.gguf import describe_source
+from qconvert.targets.gguf import describe_source, is_for_comfyui
+from qconvert.verification.config_differences import problems_and_notes
 
 _MAY_DIFFER = ("vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
 """The tensors and the tokenizer are compared by themselves."""
@@ -43,9 +44,20 @@ def align_with_original(
         *_config_differences(restore_file(checkpoint.gguf).config, expected),
         *_tokenizer_differences(checkpoint.gguf.metadata, expected.metadata),
     ]
-    problems = [Problem("config", message) for message, matters in differences if matters]
-    notes += [f"WARNING: {message}" for message, matters in differences if not matters]
+    problems, warnings = problems_and_notes(differences)
+    notes += warnings
     return replace(aligned, dropped=tuple(expected.dropped), notes=(*aligned.notes, *notes)), problems
+
+
+def own_file_differences(checkpoint: QuantizedCheckpoint, source: Checkpoint) -> list[tuple[str, bool]]:
+    """qconvert's own file has checksums for its settings, but the original's config may be another one."""
+    if checkpoint.gguf is None or is_for_comfyui(checkpoint.gguf.metadata):
+        return []
+    try:
+        expected = describe_source(ModelInfo(source.tensors, source.config), source, with_tokenizer=False)
+    except QConvertError as error:
+        return [(f"The settings were not compared. {error}", False)]
+    return list(_config_differences(restore_file(checkpoint.gguf).config, expected))
 
 
 def _config_differences(found: Json | None, expected: GgufModel) -> Iterator[tuple[str, bool]]:

@@ -1,85 +1,100 @@
-"""Verifying one model: its structure, its checksums, each tensor's error and, with `--text`, its outputs."""
+"""Verifying one model: its structure, its checksums, its settings, each tensor's error and its outputs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import KEPT_PART, ManifestEntry
-from qconvert.checkpoint.source import Checkpoint, PathLike
-from qconvert.containers.files import read_floats, read_text, stream
+from qconvert.checkpoint.folder import list_files
+from qconvert.checkpoint.source import Checkpoint, PathLike, read_config
+from qconvert.containers.files import read_floats, stream
 from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import QConvertError
 from qconvert.execution.context import RunContext, Stage
-from qconvert.execution.executor import Executor, TaskBatch
+from qconvert.execution.executor import TaskBatch
 from qconvert.formatting import plural
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.stacks import ALONE, plan_stacking, stacked
 from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
 from qconvert.readers.source import open_source
-from qconvert.reports.report import Divergence, Problem, VerifyReport
+from qconvert.reports.report import Problem, VerifyReport
 from qconvert.targets import Target
-from qconvert.verification.gguf import align_with_original
+from qconvert.verification.config_differences import problems_and_notes
+from qconvert.verification.folder_differences import folder_differences
+from qconvert.verification.gguf import align_with_original, own_file_differences
+from qconvert.verification.kinds import output_check_command
 from qconvert.verification.options import VerifyOptions
-from qconvert.verification.pairing import is_head, is_trimmed, match_tensors
+from qconvert.verification.outputs.verdict import with_outputs
+from qconvert.verification.pairing import match_tensors
 from qconvert.verification.result import TensorCheck
-from qconvert.verification.runtime_limits import check_runtime_limits
+from qconvert.verification.runtime_limits import RuntimeCheck, check_runtime_limits
 
 if TYPE_CHECKING:
     from qconvert.execution.device import Device
 
 
 def verify_model(path: Path, original: PathLike | None, options: VerifyOptions, run: RunContext) -> VerifyReport:
-    executor, max_kl = run.executor, options.max_kl
-    checkpoint = open_quantized(path)
-    source = None if original is None else open_source(original)
+    executor, checkpoint = run.executor, open_quantized(path)
+    source = None if original is None else open_source(original, options.base)
     if source and source.path.resolve() == checkpoint.path.resolve():
         raise QConvertError(f"The original, {source.path}, is itself quantized. The order is: OUT ORIGINAL.")
-    differences: list[Problem] = []
+    in_folder = [*folder_differences(checkpoint, source)]
+    is_own = not (checkpoint.third_party or checkpoint.problems)
+    differences, warnings = problems_and_notes(
+        [*in_folder, *(own_file_differences(checkpoint, source) if source and is_own else ())]
+    )
     if source and checkpoint.third_party and checkpoint.gguf:
         checkpoint, differences = align_with_original(checkpoint, source)
-    compare_on_text = (
-        _prepare_comparison(checkpoint, source, options.text, executor) if source and options.text else None
-    )
+    compare_outputs = None
+    if source and options.outputs:
+        device = executor.device  # first, so that the GPU starts while torch is imported
+        from qconvert.verification.outputs.choosing import prepare_check
+
+        compare_outputs = prepare_check(checkpoint, source, options.outputs, device)
 
     stored = {part.file for parts in checkpoint.parts.values() for part in parts.values()}
     executor.require(stored | (source.files if source else set()))
     pairs, unpaired = match_tensors(checkpoint, source) if source else ({}, [])
-    problems = [*checkpoint.problems, *checkpoint.side_file_problems(), *differences, *unpaired]
+    problems = [*checkpoint.problems, *checkpoint.side_file_problems()]
+    problems += [*differences, *unpaired] if not problems else unpaired  # a changed file is reported once
     if checkpoint.third_party:
         checkpoint = _with_folds(checkpoint, pairs, run)
-    checks = _check_tensors(checkpoint, pairs, options, run)
+    checks = _check_tensors(checkpoint, pairs, replace(options, outputs=None), run)  # Ray would send the samples too
     problems += [problem for name in checkpoint.entries for problem in checks[name].problems]
 
-    notes = [*_notes(checkpoint, source is not None, problems), *checkpoint.notes]
-    runtime_problems, runtime_notes = ([], []) if checkpoint.problems else check_runtime_limits(checkpoint, options)
-    divergence = None
-    harmless = ("error", "kept") if checkpoint.third_party else ("error",)
-    if compare_on_text and any(problem.kind not in harmless for problem in problems):
-        notes.append("The models were not run on the text, since the files are not intact.")
-    elif compare_on_text:
-        divergence = compare_on_text()
-        notes += executor.single_device_note("Running the models on the text")
-        if max_kl is not None and not divergence.kl <= max_kl:
-            problems.append(Problem("kl", f"The KL divergence is {divergence.kl:.4g}; --max-kl is {max_kl:.4g}."))
-
+    runtime = RuntimeCheck() if checkpoint.problems else check_runtime_limits(checkpoint, options)
     tensors = [
         replace(checkpoint.tensor_report(entry, found.error), limit=found.limit, histogram=found.histogram)
         for entry, found in ((entry, checks[name]) for name, entry in checkpoint.entries.items())
     ]
-    return VerifyReport(
+    report = VerifyReport(
         path=checkpoint.path,
         layout=checkpoint.layout.name,
         tensors=tensors,
-        notes=notes + runtime_notes,
-        problems=problems + runtime_problems,
+        notes=[*_notes(checkpoint, source is not None, problems), *checkpoint.notes, *warnings, *runtime.notes],
+        problems=[*problems, *runtime.problems],
         compared=source is not None,
-        divergence=divergence,
+        runtimes=runtime.runtimes,
+        loading=runtime.loading,
     )
+    if compare_outputs and options.outputs:
+        report = with_outputs(report, compare_outputs, options.outputs)
+        return replace(report, notes=[*report.notes, *executor.single_device_note("Running the models")])
+    if not report.ok:
+        return report
+    model = source or _settings_of(checkpoint)
+    return replace(report, output_check=output_check_command(checkpoint.path, original, model, options.base))
+
+
+def _settings_of(checkpoint: QuantizedCheckpoint) -> Checkpoint | None:
+    """Enough of a checkpoint to tell its kind of model. None for a GGUF file, most of which are language models."""
+    if not (path := checkpoint.path).is_dir():
+        return None if checkpoint.gguf else Checkpoint(path, path.stem, (), None)
+    return Checkpoint(path, path.name, (), read_config(path), is_folder=True, side_files=tuple(list_files(path)))
 
 
 def _notes(checkpoint: QuantizedCheckpoint, compared: bool, problems: Sequence[Problem]) -> Iterator[str]:
@@ -94,36 +109,6 @@ def _notes(checkpoint: QuantizedCheckpoint, compared: bool, problems: Sequence[P
         yield f"Column scales were found folded into {plural(folded, 'tensor')}, and undone for the comparison."
     if any(problem.kind == "kept" and checkpoint.entries[problem.tensor or ""].role == "norm" for problem in problems):
         yield "Norms differ. If the tool used an unknown scaling or rotation, only --text can compare the models."
-
-
-def _prepare_comparison(
-    checkpoint: QuantizedCheckpoint, source: Checkpoint, text: Path, executor: Executor
-) -> Callable[[], Divergence]:
-    """Prepare the comparison on a text, so that a bad text or architecture is refused before any other work."""
-    content, opened = read_text(text), executor.device
-    from qconvert.execution.device import open_device
-    from qconvert.readers.tensors import read_state_dict
-    from qconvert.verification.divergence import TextEvaluator, compare_models
-
-    evaluator = TextEvaluator(source, opened.torch)
-    sequences = evaluator.windows(content)
-
-    def quantized() -> object:
-        if any(entry.qspec and entry.qspec.activations for entry in checkpoint.entries.values()):
-            from qconvert.integrations.transformers_load import load_model
-
-            return evaluator.loaded(partial(load_model, checkpoint))  # only quantized layers quantize activations
-        weights = read_state_dict(checkpoint, open_device(evaluator.device), evaluator.dtype)
-        # transformers' class may have modules that the layout leaves out, and the embedding's padding may be cut off.
-        padded = [name for name, entry in checkpoint.entries.items() if is_trimmed(entry, checkpoint, source)]
-        dropped = [name for name in checkpoint.dropped if name in source.tensors and not is_head(name)]
-        for name, tensor in evaluator.original_weights({*padded, *dropped} - (weights.keys() - padded)).items():
-            if name in padded:
-                tensor = tensor.to(weights[name]).slice_scatter(weights[name], end=len(weights[name]))
-            weights[name] = tensor
-        return evaluator.model(weights)
-
-    return lambda: compare_models(evaluator, sequences, quantized)
 
 
 def _with_folds(

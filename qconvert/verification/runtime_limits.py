@@ -1,7 +1,7 @@
 """Checks a checkpoint, from any tool, against the limits that planning applies for a runtime. Does not import torch."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from qconvert.checkpoint.gguf import GgufContainer
 from qconvert.checkpoint.source import CONFIG
@@ -22,8 +22,17 @@ from qconvert.verification.options import VerifyOptions
 KIND = "runtime"
 
 
-def check_runtime_limits(checkpoint: QuantizedCheckpoint, options: VerifyOptions) -> tuple[list[Problem], list[str]]:
-    """Problems and notes. The runtime is that of the options, or else the one that the checkpoint was made for.
+@dataclass(frozen=True)
+class RuntimeCheck:
+    problems: Sequence[Problem] = ()
+    notes: Sequence[str] = ()
+    runtimes: Sequence[str] = ()
+    """The titles of the runtimes that can load the checkpoint."""
+    loading: Sequence[str] = ()
+
+
+def check_runtime_limits(checkpoint: QuantizedCheckpoint, options: VerifyOptions) -> RuntimeCheck:
+    """The runtime is that of the options, or else the one that the checkpoint was made for.
 
     Without one, what the layout's usual runtimes would refuse is a warning. What they would misread is a problem.
     """
@@ -31,7 +40,8 @@ def check_runtime_limits(checkpoint: QuantizedCheckpoint, options: VerifyOptions
     runtime = options.runtime or recipe.get("runtime")
     ranks = options.tensor_parallel or (recipe.get("tensor_parallel", 1) if runtime == recipe.get("runtime") else 1)
     if layout not in TARGETS:
-        return [], [f"No runtime's limits are known for the {layout} format."] * (runtime is not None or ranks > 1)
+        unknown = f"No runtime's limits are known for the {layout} format."
+        return RuntimeCheck(notes=[unknown] * (runtime is not None or ranks > 1))
     try:
         check_runtime_options(layout, runtime, ranks)
         model = ModelInfo({name: entry.source for name, entry in checkpoint.model_entries.items()}, _config(checkpoint))
@@ -41,12 +51,16 @@ def check_runtime_limits(checkpoint: QuantizedCheckpoint, options: VerifyOptions
             deployment = replace(deployment, arrangement=arrangement)
         deployment.require_loadable_source()
     except QConvertError as error:
-        return [Problem(KIND, str(error))], []
+        return RuntimeCheck([Problem(KIND, str(error))])
     problems, refused = list(_unshared_scales(checkpoint, deployment)), list(_refusals(checkpoint, deployment))
     problems += _half_precision_vectors(checkpoint)
+    entries = list(checkpoint.entries.values())
+    refusing = deployment.refusals(entries)
+    titles = [other.title for other in deployment.runtimes if not (other in refusing or other.check_source(deployment))]
+    loading = deployment.load_commands(str(checkpoint.path), entries)
     if runtime or ranks > 1:
-        return problems + refused, []
-    return problems, [f"WARNING: {problem.message}" for problem in refused[:3]]
+        return RuntimeCheck(problems + refused, [], titles, loading)
+    return RuntimeCheck(problems, [f"WARNING: {problem.message}" for problem in refused[:3]], titles, loading)
 
 
 def _recipe(checkpoint: QuantizedCheckpoint) -> Json:

@@ -146,7 +146,7 @@ def test_the_real_process_shows_progress_on_stderr_and_keeps_its_exit_code(sourc
     ("typed", "offered"),
     [
         ("qu", {"quantize"}),
-        ("verify --max", {"--max-error", "--max-kl"}),
+        ("verify --max", {"--max-error", "--max-kl", "--max-output-error", "--max-samples"}),
         ("quantize x -s nf", {"nf4", "nf4-f32"}),
         ("quantize x --layout aw", {"awq", "awq-v2"}),
         ("quantize x --method g", {"gptq"}),

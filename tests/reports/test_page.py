@@ -48,3 +48,9 @@ def test_layers_are_in_numeric_order():
 def test_importing_qconvert_does_not_import_jinja2():
     script = "import sys, qconvert; assert 'jinja2' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], env=child_environment(), check=True)
+
+
+def test_control_and_right_to_left_characters_are_shown_escaped():
+    html = verify_page(["a\u202eb\x1b.0.c\x00"], text="d\u2067\ud800")
+    assert r"a\u202eb\x1b.0.c\x00" in html and r"d\u2067\ud800" in html
+    assert html.replace("\n", "").isprintable()

@@ -22,6 +22,9 @@ from qconvert.containers.files import stream
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.readers.checkpoint import NotQuantizedError
 from qconvert.reports.report import Problem, Report, VerifyReport
+from qconvert.targets.runtimes import RUNTIMES
+from qconvert.verification.config_differences import config_differences, problems_and_notes
+from qconvert.verification.folder_differences import pipeline_differences
 
 
 def inspect_pipeline(path: Path, inspect: Callable[[Path], Report]) -> Report:
@@ -50,6 +53,7 @@ def verify_pipeline(
         problems.append(Problem("damaged", str(error)))
 
     reports: dict[str, Report] = {}
+    differences = list(pipeline_differences(path, open_pipeline(original))) if original and not problems else []
     try:
         models = list(open_pipeline(path).models)
     except (QConvertError, FileNotFoundError):
@@ -73,7 +77,11 @@ def verify_pipeline(
             continue
         if copy:
             reports[component] = kept_report(copy, NOT_QUANTIZED)
-            found = list(_differences(copy, open_checkpoint(source), exact=bool(manifest))) if source else []
+            found: list[Problem] = []
+            if source:
+                found += _differences(copy, unchanged_model := open_checkpoint(source), exact=bool(manifest))
+                in_config = config_differences(directory, unchanged_model)
+                differences += [each._replace(message=f"{component}: {each.message}") for each in in_config]
         else:
             prequantized = manifest and component not in manifest.components  # it was quantized in the source
             unchanged = prequantized or (source and source.resolve() == directory.resolve())
@@ -83,7 +91,7 @@ def verify_pipeline(
                 found += _differences(open_checkpoint(directory), open_checkpoint(source), exact=True)
         problems += [replace(problem, tensor=problem.tensor and f"{component}.{problem.tensor}") for problem in found]
 
-    layout = joined_layout(reports.values())
+    layout, (changed, warnings) = joined_layout(reports.values()), problems_and_notes(differences)
     if not (layout or problems):
         raise NotQuantizedError(f"No component of {path} was quantized by qconvert, nor by another tool.")
     notes = [] if manifest else ["The pipeline has no manifest, so only its quantized components have checksums."]
@@ -91,9 +99,13 @@ def verify_pipeline(
         path=path,
         layout=layout,
         tensors=joined_tensors(reports),
-        notes=[*joined_notes(reports), *notes],
-        problems=list(dict.fromkeys(problems)),
+        notes=[*joined_notes(reports), *notes, *warnings],
+        problems=list(dict.fromkeys(problems + changed)),
         compared=original is not None,
+        loading=[f"qconvert.from_pretrained({str(path)!r})"],
+        runtimes=["diffusers"]
+        if all(r.layout in (None, *RUNTIMES["diffusers"].layouts) for r in reports.values())
+        else [],
     )
 
 
