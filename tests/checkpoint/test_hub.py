@@ -9,14 +9,16 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, save_torch_state_dict
+from huggingface_hub import constants, save_torch_state_dict, snapshot_download
 from huggingface_hub.utils import _http
 
 import qconvert
+from qconvert.checkpoint.hub import session
 from qconvert.checkpoint.hub_cache import origin
 from qconvert.checkpoint.source import locate
+from qconvert.commands.dequantize import dequantize
 from qconvert.commands.inspect import inspect_checkpoint
-from tests.support.mock_hub import REPO, MockHub
+from tests.support.mock_hub import HANG, REPO, MockHub
 from tests.support.optional import require
 
 UNAVAILABLE = 503, {}
@@ -140,6 +142,45 @@ def test_offline_mode(source_folder, hub, monkeypatch):
     assert len(hub.listings) == 1
 
 
+@pytest.mark.parametrize("listing_is_cached", [False, True])
+def test_files_that_the_cache_lacks_are_named(listing_is_cached, source_folder, hub, monkeypatch):
+    wanted = [name for name in hub.push(source_folder, ["merges.txt", "model.onnx"]) if name != "tokenizer.json"]
+    if listing_is_cached:
+        snapshot_download(REPO, allow_patterns=wanted)
+    else:  # as transformers fetches a model
+        for name in wanted:
+            huggingface_hub.hf_hub_download(REPO, name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    missing = "merges.txt, tokenizer.json" if listing_is_cached else "tokenizer.json"
+    [note] = hub_notes(convert())
+    assert note.startswith(f"WARNING: the cached copy of owner/name lacks {missing}, and")
+    with pytest.warns(UserWarning, match=f"lacks {missing}"):
+        locate(REPO)
+    with pytest.raises(qconvert.QConvertError) as failure:
+        convert(skip="nothing")
+    assert failure.value.__notes__ == [note]
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(HANG, "cannot be reached (timed out)"), (UNAVAILABLE, "HTTP 503")])
+def test_the_cache_is_used_with_a_note(fault, cause, source_folder, hub, monkeypatch):
+    hub.push(source_folder)
+    locate(REPO)
+    hub.fail(fault)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2 if fault == HANG else 60)
+    [note] = hub_notes(report := convert())
+    assert cause in note and f"owner/name@main was used, which is commit {hub.refs['main']}" in note
+    assert (report.path / "tokenizer.json").exists() and not hub.waits
+
+
+def test_every_command_reports_the_cached_revision(source_folder, hub):
+    hub.push(source_folder)
+    hub.push(output := convert().path, branch="small")
+    locate(small := f"{REPO}@small")
+    hub.fault = lambda path: UNAVAILABLE
+    for report in (inspect_checkpoint(small), dequantize(small, "plain"), qconvert.verify(output, REPO)):
+        assert len(hub_notes(report)) == 1
+
+
 @pytest.mark.parametrize("where", ["/api/", "/resolve/"])
 def test_a_rate_limit_is_waited_for(where, source_folder, hub):
     needed = hub.push(source_folder)
@@ -154,6 +195,30 @@ def test_a_server_error_is_retried_if_nothing_is_cached(source_folder, hub):
     needed = hub.push(source_folder)
     hub.fail(UNAVAILABLE)
     assert not hub_notes(convert()) and hub.downloaded == needed
+
+
+def test_a_branch_that_moves_after_every_request(source_folder, hub):
+    needed, first = hub.push(source_folder), hub.refs["main"]
+
+    def move(_path):
+        if hub.listings:
+            hub.push(source_folder, ["config.json", "tokenizer.json"])
+
+    hub.fault = move
+    output = convert().path
+    assert set(hub.downloads) == {(first, name) for name in needed}
+    assert (output / "tokenizer.json").read_bytes() == (source_folder / "tokenizer.json").read_bytes()
+    hub.fault = lambda path: UNAVAILABLE
+    assert first in hub_notes(convert())[0]
+
+
+def test_a_command_resolves_a_branch_once(source_folder, hub):
+    hub.push(source_folder)
+    with session():
+        first = locate(REPO)
+        hub.push(source_folder)
+        assert locate(f"https://huggingface.co/{REPO}") == first
+    assert locate(REPO) != first
 
 
 def test_an_unfinished_update_leaves_the_earlier_copy_in_use(source_folder, hub):
