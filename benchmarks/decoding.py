@@ -78,7 +78,8 @@ def _worker(name: str, folder: Path) -> None:
     with torch.cuda.graph(graph):
         eager()
     steps = eager, graph.replay, lambda: token.copy_(compiled(token))
-    modes = dict(zip(MODES, (*(partial(tokens_per_second, step) for step in steps), generate), strict=True))
+    timers: list[Callable[[], float]] = [*(partial(tokens_per_second, step) for step in steps), generate]
+    modes = dict(zip(MODES, timers, strict=True))
     for mode in ("compiled", "generate()", "generate()"):
         modes[mode]()
     print(READY, json.dumps(memory), flush=True)

@@ -11,6 +11,8 @@ from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import QConvertError
 from qconvert.formatting import short_list
 
+CARD = "README.md"
+"""The model card. People edit it before they upload a model, so its checksum is never checked."""
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 STANDARD_WEIGHT_FILES = tuple(

@@ -120,7 +120,7 @@ class PipelineManifest:
             if not (path / name).is_file():
                 yield "missing", f"The weights file {path / name} is missing."
         for name, checksum in self.side_files.items():
-            if weights_only and not folder.holds_tensors(name):
+            if name == folder.CARD or (weights_only and not folder.holds_tensors(name)):
                 continue
             if not (file := path / name).is_file():
                 yield "missing", f"{file} is missing."

@@ -26,6 +26,7 @@ from qconvert.readers.checkpoint import QuantizedCheckpoint, from_gguf_contents,
 from qconvert.readers.detection import unquantized
 from qconvert.readers.gguf import read_contents, transformers_files
 from qconvert.readers.source import checked_gguf_contents
+from qconvert.reports.card import dequantized_card
 from qconvert.reports.report import Report, TensorReport
 
 _WEIGHTS = "model.safetensors"
@@ -109,7 +110,7 @@ def _as_transformers_model(
 def _rewritten_files(
     checkpoint: QuantizedCheckpoint, specs: Mapping[Path, Sequence[TensorSpec]], dtype: str | None
 ) -> dict[Path, bytes]:
-    """The contents of a folder's index and config for the dequantized weights."""
+    """The contents of a folder's index, model card and config for the dequantized weights."""
     written = {}
     names = checkpoint.manifest_json["side_files"] if checkpoint.manifest_json else folder.list_files(checkpoint.path)
     indexes = [name for name in names if folder.is_index(name) and "/" not in name]
@@ -117,6 +118,8 @@ def _rewritten_files(
         indexes = [checkpoint.third_party.index] if checkpoint.third_party.index else []
     if indexes or len(specs) > 1:
         written[Path(indexes[0] if indexes else folder.STANDARD_WEIGHT_FILES[0])] = folder.index_bytes(specs)
+    if card := dequantized_card(checkpoint.path / folder.CARD):
+        written[Path(folder.CARD)] = card
     if (config := read_config(checkpoint.path)) is not None:
         config = unquantized(config)
         written[Path(CONFIG)] = json_bytes(

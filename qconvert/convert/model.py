@@ -67,7 +67,7 @@ def quantize_model(
             executor.require([*plan.source.files, staging.path(Path())])
             state = ResumeState(plan, options.recipe, staging, run)
             calibrated = plan.recipe.kv_cache or any(job.calibrated for job in plan.jobs)
-            results = write_output(plan, staging, state, runner() if calibrated else None, run)
+            results = write_output(plan, options, staging, state, runner() if calibrated else None, run)
             if calibrated:
                 notes += [*runner().batches.notes, *_fallbacks(results), *executor.single_device_note("Calibration")]
             notes += [*state.notes, *_out_of_memory_note(executor.out_of_memory & plan.source.tensors.keys())]

@@ -19,3 +19,5 @@ class QuantizeOptions:
     resume: bool = False
     overwrite: bool = False
     imatrix: ImportanceSource | None = None
+    writes_card: bool = True
+    """False for a pipeline's components, which share the pipeline's model card."""

@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.entry import KEPT_PART
+from qconvert.checkpoint.folder import CARD
 from qconvert.checkpoint.manifest import FOLDER_MANIFEST, conversion_id
 from qconvert.checkpoint.staging import StagedFiles, Staging
+from qconvert.convert.card import card_of_plan
+from qconvert.convert.options import QuantizeOptions
 from qconvert.convert.resume import PREPASS, JournalStep, ResumeState
 from qconvert.convert.runtime_scales import write_runtime_scales
 from qconvert.execution.context import RunContext, Stage
 from qconvert.execution.executor import TaskBatch
 from qconvert.fields import Json
+from qconvert.planning.collector import collector_paused
 from qconvert.planning.jobs import JobGroup, TensorResult
 from qconvert.planning.plan import Plan
 from qconvert.targets import Target
@@ -27,8 +31,9 @@ if TYPE_CHECKING:
 
 
 def write_output(
-    plan: Plan, staging: Staging, state: ResumeState, runner: SequentialRunner | None, run: RunContext
-) -> list[TensorResult]:
+    plan: Plan, options: QuantizeOptions, staging: Staging, state: ResumeState, runner: SequentialRunner | None,
+    run: RunContext,
+) -> list[TensorResult]:  # fmt: skip
     """Run every job that is not finished, and write the other files, the headers and the manifest."""
     prepass_bytes = sum(plan.source.tensors[n].nbytes for group in plan.smoothing.groups for n in group.consumers)
     for shard in () if run.executor.remote else plan.shards:
@@ -38,7 +43,9 @@ def write_output(
             stage.advance(sum(result.entry.source.nbytes for result in state.results.values()))
         # Copying needs no torch, so it starts now, and overlaps the seconds that the imports below take.
         wait_for_copies = stage.stream(partial(_copy, staging), state.remaining(job for job in plan.jobs if job.copied))
-        wait_for_files = copy_files(plan.source.path, plan.copied_files, staging, stage)
+        has_card = plan.is_folder and options.writes_card
+        copied = [name for name in plan.copied_files if not (has_card and name == CARD)]
+        wait_for_files = copy_files(plan.source.path, copied, staging, stage)
         state.journal.check_inputs(run.executor.facts)
         from qconvert.convert.converter import TensorConverter
         from qconvert.convert.precompile import precompile
@@ -62,11 +69,13 @@ def write_output(
         convert = partial(_convert, plan.target, vectors, scales, staging)
         stage.compute(convert, state.remaining(job for job in plan.jobs if not job.copied))()
         wait_for_copies()
-        side_files = dict(zip(plan.copied_files, wait_for_files(), strict=True))
+        side_files = dict(zip(copied, wait_for_files(), strict=True))
 
     results = [state.results[job.entry.name] for job in plan.jobs]
     scales_written = [TensorResult(entry) for entry in write_runtime_scales(plan, runner, staging)]
     side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
+    if has_card:
+        side_files[CARD] = staging.write(Path(CARD), card_of_plan(plan, options, results))
     about = runner.batches.about if runner else None
     _write_headers_and_manifest(plan, results + scales_written, vectors, side_files, about, staging)
     return results
@@ -94,6 +103,7 @@ def _convert(
     return converter.convert(group.jobs)
 
 
+@collector_paused()
 def _write_headers_and_manifest(
     plan: Plan, results: Sequence[TensorResult], vectors: Mapping[str, bytes], side_files: Mapping[str, str],
     calibration: Json | None, staging: Staging,

@@ -1,4 +1,4 @@
-"""Opening a quantized checkpoint from its headers, and checking them against its manifest if it has one."""
+"""Opening a quantized checkpoint from its headers, whichever tool wrote it."""
 
 from __future__ import annotations
 
@@ -20,16 +20,14 @@ from qconvert.checkpoint.manifest import (
     KEY,
     Manifest,
     manifest_beside,
-    require_known_version,
 )
 from qconvert.checkpoint.pipeline import is_pipeline, open_pipeline
-from qconvert.checkpoint.placement import locate_part, stored_tensor
 from qconvert.checkpoint.source import CONFIG, Checkpoint, PathLike, locate, open_checkpoint
-from qconvert.containers.files import read_json, safe_relative_path, stream, whole_file
+from qconvert.containers.files import stream, whole_file
 from qconvert.containers.gguf import GgufFile, is_gguf, read_gguf
 from qconvert.containers.safetensors import Header, TensorLocation, TensorSpec, is_pickle, read_header
 from qconvert.errors import IntegrityError, QConvertError
-from qconvert.fields import Json, get_field
+from qconvert.fields import Json
 from qconvert.layouts.placement import RearrangedTensor
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import Importer
@@ -37,6 +35,7 @@ from qconvert.layouts.third_party.gguf import GGUF
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.detection import THIRD_PARTY_CONFIG_FILES, detect_third_party
 from qconvert.readers.gguf import GgufContents, read_contents, shard_headers
+from qconvert.readers.manifest_checks import add_entries, manifest_mismatches, open_adapter, open_shard, read_manifest
 from qconvert.reports.report import Problem, TensorReport
 from qconvert.schemes.error_bounds import ErrorMetrics
 from qconvert.targets import TARGETS, Target, adapter
@@ -46,9 +45,6 @@ if TYPE_CHECKING:
 
     from qconvert.kernels.quantize import Kernels
     from qconvert.weights.quantized import QuantizedWeight
-
-_METRICS = "error", "output_error", "fallback"
-"""The keys that the manifest file adds to an entry in a safetensors header."""
 
 
 class NotQuantizedError(QConvertError):
@@ -115,6 +111,8 @@ class QuantizedCheckpoint:
         if not self.manifest_json or not self.manifest_json["shards"]:
             return
         for name, checksum in self.manifest_json["side_files"].items():
+            if name == folder.CARD:
+                continue
             if not (file := self.path / name).is_file():
                 yield Problem("missing", f"{file} is missing.")
             elif stream(whole_file(file)) != checksum:
@@ -166,7 +164,7 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
         raise QConvertError(f"{path} is a pipeline of several models. Give one of its folders: {parts}.")
     checkpoint = QuantizedCheckpoint(path)
     if path.is_dir() and (path / FOLDER_MANIFEST).exists():
-        manifest_json = _read_manifest(path / FOLDER_MANIFEST, checkpoint)
+        manifest_json = read_manifest(path / FOLDER_MANIFEST, checkpoint)
         files = [path / name for name in manifest_json["shards"]] if manifest_json and manifest_json["shards"] else []
     else:
         manifest_json, files = None, []
@@ -177,11 +175,11 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
         if not has_manifest and is_pickle(files[0]):
             return _open_third_party(open_checkpoint(path))
         if not has_manifest and manifest_beside(files[0]).exists():
-            manifest_json = _read_manifest(manifest_beside(files[0]), checkpoint)
+            manifest_json = read_manifest(manifest_beside(files[0]), checkpoint)
             has_manifest = True
         if not has_manifest and {KEY, CHECKSUM_KEY}.isdisjoint(read_header(files[0]).metadata):
             return _open_third_party(open_checkpoint(path))
-        with suppress(QConvertError):  # `_open_shard` reports the error below
+        with suppress(QConvertError):  # `open_shard` reports the error below
             shards = (manifest := Manifest.from_header(read_header(files[0]))).shards
             if len(shards) > 1 or manifest.adapter:
                 checkpoint.path = files[0].parent
@@ -194,7 +192,7 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
     checkpoint.manifest_json = manifest_json
     conversion_id = manifest_json["id"] if manifest_json else None
     for index, file in enumerate(files):
-        if opened := _open_shard(file, checkpoint):
+        if opened := open_shard(file, checkpoint):
             header, manifest = opened
             conversion_id = conversion_id or manifest.id
             if manifest.id != conversion_id or any(entry.shard != index for entry in manifest.entries):
@@ -205,15 +203,15 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
             checkpoint.vectors.update(manifest.folds)
             checkpoint.dropped = manifest.dropped
             if manifest.adapter and not checkpoint.headers[1:]:
-                _open_adapter(file.parent / manifest.adapter, manifest, checkpoint)
-            checkpoint.problems += _add_entries(header, manifest, checkpoint)
+                open_adapter(file.parent / manifest.adapter, manifest, checkpoint)
+            checkpoint.problems += add_entries(header, manifest, checkpoint)
     if checkpoint.adapter and not checkpoint.problems:
         claimed = {part.name for parts in checkpoint.parts.values() for part in parts.values()}
         for name in sorted(checkpoint.adapter.tensors.keys() - claimed):
             message = f"{checkpoint.adapter.file} holds {name}, which the conversion did not write."
             checkpoint.problems.append(Problem("extra", message, name))
     if manifest_json and not checkpoint.problems:
-        checkpoint.problems += _manifest_mismatches(manifest_json, checkpoint)
+        checkpoint.problems += manifest_mismatches(manifest_json, checkpoint)
     return checkpoint
 
 
@@ -229,7 +227,7 @@ def _open_gguf(path: Path) -> QuantizedCheckpoint:
     header = as_header(file)
     if not header.metadata and not has_manifest:
         return from_gguf_contents(read_contents(file))
-    checkpoint.manifest_json = _read_manifest(manifest_beside(path), checkpoint) if has_manifest else None
+    checkpoint.manifest_json = read_manifest(manifest_beside(path), checkpoint) if has_manifest else None
     try:
         manifest = Manifest.from_header(header)
     except IntegrityError as error:
@@ -239,12 +237,12 @@ def _open_gguf(path: Path) -> QuantizedCheckpoint:
     if manifest.layout != "gguf" or manifest.id != (checkpoint.manifest_json or {}).get("id", manifest.id):
         checkpoint.problems.append(Problem("damaged", f"{path} does not belong with the manifest."))
     else:
-        checkpoint.problems += _add_entries(header, manifest, checkpoint)
+        checkpoint.problems += add_entries(header, manifest, checkpoint)
     if not has_manifest and checkpoint.problems and settings_changed(file):
         # llama-quantize copies qconvert's keys along with the others. Damage would hardly change both keys and tensors.
         return from_gguf_contents(read_contents(file))
     if checkpoint.manifest_json and not checkpoint.problems:
-        checkpoint.problems += _manifest_mismatches(checkpoint.manifest_json, checkpoint)
+        checkpoint.problems += manifest_mismatches(checkpoint.manifest_json, checkpoint)
     return checkpoint
 
 
@@ -290,98 +288,3 @@ def _first_weights_file(path: Path) -> Path:
         return path / item
     shards = sorted(set(folder.weight_map(path / item).values()))
     return path / next((name for name in shards if name in names), shards[0])
-
-
-def _read_manifest(file: Path, checkpoint: QuantizedCheckpoint) -> Json | None:
-    try:
-        try:
-            manifest_json = read_json(file)
-        except QConvertError as error:
-            raise ValueError("it is not a JSON object") from error
-        require_known_version(manifest_json, file)
-        for name in (*get_field(manifest_json, "shards", list[str]), *get_field(manifest_json, "side_files", dict)):
-            safe_relative_path(name, file)
-        for key, kind in (("id", str), ("tensors", dict), ("schemes", dict)):
-            get_field(manifest_json, key, kind)
-    except ValueError as error:
-        message = f"The manifest {file} is damaged: {error}. The weights load without it, once it is removed."
-        checkpoint.problems.append(Problem("damaged", message))
-        return None
-    return manifest_json
-
-
-def _read_header(file: Path, kind: str, problems: list[Problem]) -> Header | None:
-    if not file.is_file():
-        problems.append(Problem("missing", f"The {kind} {file} is missing."))
-        return None
-    try:
-        return read_header(file)
-    except QConvertError as error:
-        problems.append(Problem("damaged", str(error)))
-        return None
-
-
-def _open_shard(file: Path, checkpoint: QuantizedCheckpoint) -> tuple[Header, Manifest] | None:
-    if not (header := _read_header(file, "weights file", checkpoint.problems)):
-        return None
-    try:
-        manifest = Manifest.from_header(header)
-    except IntegrityError as error:
-        checkpoint.problems.append(Problem("damaged", str(error)))
-        return None
-    if manifest.layout not in TARGETS:
-        raise QConvertError(f"{file} has the layout '{manifest.layout}', which is unknown here. Upgrade qconvert.")
-    checkpoint.layout = TARGETS[manifest.layout]
-    return header, manifest
-
-
-def _open_adapter(file: Path, manifest: Manifest, checkpoint: QuantizedCheckpoint) -> None:
-    if not (header := _read_header(file, "adapter", checkpoint.problems)):
-        return
-    if header.metadata != manifest.adapter_metadata():
-        checkpoint.problems.append(Problem("damaged", f"{file} does not belong with the weights."))
-    else:
-        checkpoint.adapter = header
-
-
-def _add_entries(header: Header, manifest: Manifest, checkpoint: QuantizedCheckpoint) -> Iterator[Problem]:
-    """Match a shard's tensors to its manifest entries, and add the complete entries to `checkpoint`."""
-    unclaimed, layout = dict(header.tensors), TARGETS[manifest.layout]
-    for entry in manifest.entries:
-        specs, found = layout.stored_specs(entry) if layout.accepts(entry) else {}, {}
-        named = {key: part.name for key, part in entry.parts.items()}
-        if not specs or named != {key: spec.name for key, spec in specs.items()}:
-            yield Problem("damaged", f"{header.file} has an invalid entry for {entry.name}.", entry.name)
-            continue
-        in_adapter = layout.adapter_specs(entry)
-        for key, spec in specs.items():
-            if (holder := checkpoint.adapter if key in in_adapter else header) is None:
-                continue  # the missing adapter has already been reported
-            unclaimed.pop(spec.name, None)
-            if (part := holder.tensors.get(spec.name)) is None:
-                yield Problem("missing", f"{spec.name} is missing from {holder.file}.", entry.name)
-            elif (part.dtype, part.shape) != ((whole := stored_tensor(spec)).dtype, whole.shape):
-                have, want = (f"{s.dtype} {list(s.shape)}" for s in (part, whole))
-                yield Problem("damaged", f"{spec.name} in {holder.file} is {have}, and should be {want}.", entry.name)
-            else:
-                found[key] = locate_part(spec, holder.tensors)
-        if len(found) == len(specs):
-            checkpoint.entries[entry.name], checkpoint.parts[entry.name] = entry, found
-    for name in unclaimed:
-        yield Problem("extra", f"{header.file} holds {name}, which the conversion did not write.", name)
-
-
-def _manifest_mismatches(manifest_json: Json, checkpoint: QuantizedCheckpoint) -> Iterator[Problem]:
-    listed = manifest_json["tensors"]
-    for name in sorted(listed.keys() - checkpoint.entries.keys()):
-        yield Problem("missing", f"{name} is in the manifest, but not in the weights.", name)
-    for name, entry in checkpoint.entries.items():
-        item = listed.get(name)
-        if item is None:
-            yield Problem("extra", f"{name} is in the weights, but not in the manifest.", name)
-        elif not isinstance(item, dict) or {k: v for k, v in item.items() if k not in _METRICS} != entry.to_json():
-            yield Problem("damaged", f"The manifest and the weights file disagree about {name}.", name)
-    schemes = {e.qspec.scheme.name: e.qspec.scheme for e in checkpoint.entries.values() if e.qspec}
-    expected = {name: scheme.to_json() for name, scheme in schemes.items()}
-    if (manifest_json["schemes"], manifest_json.get("layout")) != (expected, checkpoint.layout.name):
-        yield Problem("damaged", "The manifest and the weights files disagree about schemes or layout.")

@@ -18,6 +18,7 @@ from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging
 from qconvert.commands.pipelines.components import joined_notes, joined_tensors, kept_report, own_files
 from qconvert.containers.files import require_valid_names, stream, whole_file
+from qconvert.convert.card import model_card
 from qconvert.convert.model import default_name, quantize_model
 from qconvert.convert.options import QuantizeOptions
 from qconvert.convert.writer import copy_files
@@ -30,6 +31,7 @@ from qconvert.planning.recipe import Recipe
 from qconvert.planning.selection import NothingQuantizedError
 from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.source import open_source
+from qconvert.reports.card import REPOSITORY
 from qconvert.reports.report import QuantizeReport, Report
 from qconvert.version import __version__
 
@@ -45,7 +47,7 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
     pipeline = open_pipeline(path)
     inputs = pipeline.input_files()
     plans, reports = _plans(pipeline, recipe, options.max_memory, run)
-    copied, redundant = list(pipeline.side_files), list(pipeline.redundant_weights)
+    copied, redundant = [name for name in pipeline.side_files if name != folder.CARD], list(pipeline.redundant_weights)
     for component in reports:
         files, others = own_files(pipeline, component)
         copied, redundant = copied + files, redundant + others
@@ -64,7 +66,7 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
         # With a budget the planned size is only an estimate, so each component checks the free space itself.
         planned = 0 if recipe.has_budget else sum(plan.weights_bytes for plan in plans.values())
         nbytes = planned + sum((path / name).stat().st_size for name in copied)
-        publisher = Output(destination, inputs, [*shards, *copied], nbytes, options.overwrite)
+        publisher = Output(destination, inputs, [*shards, *copied, folder.CARD], nbytes, options.overwrite)
         with publisher.staged(options.resume) as staging:
             device = executor.description
             facts = {
@@ -81,6 +83,11 @@ def quantize_pipeline(path: Path, output: PathLike | None, options: QuantizeOpti
             with Stage(RunContext(executor), 0) as stage:
                 checksums |= dict(zip(copied, copy_files(path, copied, staging, stage)(), strict=True))
             side_files = {name: checksum for name, checksum in checksums.items() if name not in shards}
+            whole = Report(path=path, layout=recipe.layout, tensors=joined_tensors(reports))
+            card = model_card(
+                path, None, plans.values(), options, whole, [_load_command(Path(REPOSITORY), plans, copied)]
+            )
+            side_files[folder.CARD] = staging.write(Path(folder.CARD), card)
             staging.write(Path(FOLDER_MANIFEST), PipelineManifest(list(plans), shards, side_files).to_bytes())
 
     missing = (f"WARNING: {folder.PIPELINE_INDEX} names {c}, which has no folder in {path}." for c in pipeline.absent)
@@ -149,7 +156,8 @@ def _convert_component(
         shutil.rmtree(directory)
     staging.resumable = True
     try:
-        report = quantize_model(plan.source.path, directory, replace(options, recipe=plan.recipe, resume=True), run)
+        own = replace(options, recipe=plan.recipe, resume=True, writes_card=False)
+        report = quantize_model(plan.source.path, directory, own, run)
     except BaseException as error:
         vars(error).pop("__notes__", None)  # they name the component's staging folder, not the pipeline's
         raise

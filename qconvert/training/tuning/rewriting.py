@@ -15,9 +15,11 @@ from qconvert.checkpoint.staging import SINGLE_FILE, Staging
 from qconvert.containers.safetensors import Header, TensorLocation, build_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
+from qconvert.formatting import plural
 from qconvert.planning.jobs import TensorResult
 from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
+from qconvert.reports.card import with_paragraph
 from qconvert.schemes.error_bounds import CALIBRATED, MAX_TUNED_ERROR, ErrorMetrics
 from qconvert.targets import TARGETS
 from qconvert.training.tuning.student import Snapshot
@@ -34,7 +36,8 @@ def side_files(converted: QuantizedCheckpoint) -> list[str]:
     """The checkpoint's files other than weights, including any that were added after quantization."""
     if not converted.path.is_dir():
         return []
-    listed = converted.manifest_json["side_files"] if converted.manifest_json else ()
+    recorded = converted.manifest_json["side_files"] if converted.manifest_json else ()
+    listed = (name for name in recorded if name != folder.CARD)  # the user may have deleted it
     weights = [*converted.shard_names, *converted.own_files[:1]]
     found = (name for name in folder.side_files(converted.path, weights)[0] if name not in weights)
     configs = (name for name in converted.own_files[1:] if (converted.path / name).is_file())
@@ -104,7 +107,14 @@ def rewrite(
         "tuning": [*(tunings if isinstance(tunings, list) else ()), about],
         "quantization_config": TARGETS[manifest.layout].config(entries),
     }
-    copied = {name: staging.copy_file(converted.path / name, Path(name)) for name in side_files(converted)}
+    sentence = f"It was then distilled from the original for {plural(about['steps_kept'], 'step')}, with qconvert tune."
+    card = with_paragraph(converted.path / folder.CARD, "Tuning", sentence, obsolete=("Weights", "Outputs"))
+    copied = {
+        name: staging.write(Path(name), card)
+        if card and name == folder.CARD
+        else staging.copy_file(converted.path / name, Path(name))
+        for name in side_files(converted)
+    }
     measurements = {result.entry.name: result.measurements() for result in results}
     staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(fields, copied, measurements))
     return results
