@@ -69,7 +69,10 @@ def test_a_pipeline_converts_verifies_runs_and_dequantizes(options, original, so
         (source / name).write_text("another copy")
     report = convert(source, **options)
     after = contents(report.path)
-    assert after.keys() - before.keys() == {"qconvert.json", "unet/qconvert.json", "text_encoder/qconvert.json"}
+    manifests = {"qconvert.json", "unet/qconvert.json", "text_encoder/qconvert.json"}
+    assert after.keys() - before.keys() == {"README.md", *manifests}
+    assert b"qconvert.from_pretrained('REPO')" in after["README.md"]
+    (report.path / "README.md").write_bytes(after["README.md"] + b"An edit, which verify accepts.")
     assert {name.partition("/")[0] for name in before if after[name] != before[name]} == {"unet", "text_encoder"}
     assert all(Path(name).name in "".join(report.notes) for name in old)
 
@@ -81,7 +84,7 @@ def test_a_pipeline_converts_verifies_runs_and_dequantizes(options, original, so
 
     for _ in range(2):
         plain = dequantize(report.path, "plain", overwrite=True).path
-    assert contents(plain).keys() == before.keys()
+    assert contents(plain).keys() == before.keys() | {"README.md"} and b"qconvert" not in contents(plain)["README.md"]
     dequantized = diffusers.DiffusionPipeline.from_pretrained(plain)
     if report.layout == "native":  # diffusers wants a GPU for bnb
         quantized = eval(report.loading[0])

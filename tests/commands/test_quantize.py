@@ -98,7 +98,7 @@ def test_a_folder_keeps_its_side_files_but_not_its_old_weights(source_folder):
     assert before.keys() - after.keys() == {*old, ".git/HEAD"}
     assert all(name in report.notes[0] for name in old)
     assert qconvert.verify(report.path).ok
-    assert after.keys() - before.keys() == {"qconvert.json"}
+    assert after.keys() - before.keys() == {"qconvert.json", "README.md"}
     assert after["tokenizer.json"] == before["tokenizer.json"]
     assert json.loads(after["config.json"])["quantization_config"]["quant_method"] == "qconvert"
     weight_map = json.loads(after["model.safetensors.index.json"])["weight_map"]
@@ -161,7 +161,7 @@ def test_loading_casts_floats_only(source_file):
 def test_dequantize_gives_an_ordinary_checkpoint(layout, source_folder):
     converted = qconvert.quantize(source_folder, layout=layout).path
     plain = dequantize(converted, "plain").path
-    assert contents(plain).keys() == contents(source_folder).keys()
+    assert contents(plain).keys() == contents(source_folder).keys() | {"README.md"}
     assert json.loads((plain / "config.json").read_text()) == json.loads((source_folder / "config.json").read_text())
     written = {name: tensor for file in plain.glob("*.safetensors") for name, tensor in load_file(file).items()}
     torch.testing.assert_close(written, qconvert.load_state_dict(converted), rtol=0, atol=0)

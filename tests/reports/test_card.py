@@ -94,7 +94,7 @@ def test_its_command_reproduces_the_output_and_names_no_local_file(options):
 
 def test_users_text_stays_text():
     glob = "*.q_pro[j```\n<!-- /qconvert -->\n# <img src=x>$(x)\u202e]"
-    Path("recipe.toml").write_text('scheme = "a-_b_-c"\n[tables.a-_b_-c]\nvalues = [-1.0, -0.3, 0.3, 1.0]')
+    Path("recipe.toml").write_text('scheme = "a-_b_-c"\n[tables.a-_b_-c]\nvalues = [-1.0, -0.3, 0.0, 1.0]')
     for options, expected in (({"recipe": "recipe.toml"}, "as a-_b_-c"), ({}, "'--skip=*.q_pro[j```")):
         qconvert.quantize(source(None, f"source-{len(options)}"), "out", skip=glob, overwrite=True, **options)
         html = MarkdownIt().render(card_of("out").text)
