@@ -66,6 +66,9 @@ def verify(
         float | None, option(CHECKS, "Maximum relative error of a denoiser's output. Default: 0.5.", metavar="X")
     ] = None,
     report: Annotated[Path | None, option(CHECKS, "Write an HTML report.", metavar="FILE.html")] = None,
+    update_card: Annotated[
+        bool, option(CHECKS, "Add the measured outputs to the model card.", "--update-card")
+    ] = False,
     runtime: Annotated[
         str | None,
         option(

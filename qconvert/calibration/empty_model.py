@@ -27,7 +27,11 @@ def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn
             return model.eval()
     if "model_type" not in config:
         raise QConvertError(f"{source.path} has no {CONFIG} from which to build the model to calibrate. {FROM_PYTHON}.")
-    return _from_transformers(source, dtype, trust_remote_code).eval()  # type: ignore[no-any-return]
+    model = _from_transformers(source, dtype, trust_remote_code)
+    for module in model.modules():
+        if hasattr(module, "masked_spec_embed"):  # wav2vec 2.0 uses it only in training, and is published without it
+            module.register_parameter("masked_spec_embed", None)
+    return model.eval()
 
 
 def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:

@@ -22,7 +22,7 @@ from qconvert.execution.context import RunContext, open_run
 from qconvert.execution.scheduler import Progress
 from qconvert.planning.recipe import check_option
 from qconvert.readers.source import require_no_base
-from qconvert.reports import page
+from qconvert.reports import card, page
 from qconvert.reports.quality import expected_loss_warning
 from qconvert.reports.report import VerifyReport
 from qconvert.targets.runtimes import RUNTIMES
@@ -53,6 +53,7 @@ def verify(
     min_agreement: float | None = None,
     max_output_error: float | None = None,
     report: PathLike | None = None,
+    update_card: bool = False,
     runtime: str | None = None,
     tensor_parallel: int | None = None,
     device: str | torch.device = "auto",
@@ -65,14 +66,15 @@ def verify(
     a tensor's relative error. With `text` (a file, a dataset or "self") or `samples` (a path, or batches for the
     module `model`), both models are run, and the `max_` and `min_` keywords limit how far their outputs may differ.
     `original` may be a LoRA adapter, and `base` its base model. `report` names an HTML page to write.
-    Raises QConvertError on bad input.
+    `update_card` adds the measured outputs to the model card, if every check passes. Raises QConvertError on bad input.
     """
     given = {"max_kl": max_kl, "min_similarity": min_similarity, "min_agreement": min_agreement}
     limits = {
         key: value for key, value in (given | {"max_output_error": max_output_error}).items() if value is not None
     }
     _check_limits(limits if max_error is None else limits | {"max_error": max_error})
-    _check_combination(text, samples, model, {**limits, "column": column, "max_samples": max_samples})
+    others = {"column": column, "max_samples": max_samples, "update_card": update_card or None}
+    _check_combination(text, samples, model, {**limits, **others})
     for keyword, value in (("max_error", max_error), ("base", base), ("text", text), ("samples", samples)):
         if value is not None and original is None:
             raise QConvertError(f"{flag(keyword)} needs the original to measure against: qconvert verify OUT ORIGINAL.")
@@ -87,7 +89,12 @@ def verify(
             outputs = OutputOptions(_inputs(text, samples, column), limits, max_samples, bool(file), model)
         options = VerifyOptions(max_error, outputs, bool(file), runtime, tensor_parallel, base)
         verify_any = _verify_pipeline if was_pipeline(path := locate(path)) else verify_model
+        if update_card:
+            card.require_editable(path)
         result = verify_any(path, original, options, run)
+        if update_card and result.ok and result.outputs:
+            card.add_outputs(path, result.outputs)
+            result = replace(result, notes=[*result.notes, "The model card now gives the measured outputs."])
         if result.outputs is None:
             result = replace(result, notes=[*result.notes, *expected_loss_warning(result.tensors)])
         if file:

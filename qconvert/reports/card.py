@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qconvert import _os
+from qconvert.checkpoint.folder import CARD
+from qconvert.checkpoint.hub_cache import origin
+from qconvert.errors import QConvertError
 from qconvert.formatting import format_bytes, plural
+from qconvert.reports.outputs import OutputComparison
 from qconvert.reports.report import Report
 from qconvert.version import __version__
 
@@ -80,6 +85,21 @@ def with_paragraph(file: Path, title: str, sentence: str, obsolete: Sequence[str
     before, after = card[: end.start()], card[end.start() :]
     before = re.sub(rf"(?m)^\*\*({'|'.join([title, *obsolete])})\.\*\* .*\s*", "", before)
     return f"{before}**{title}.** {_text(sentence)}\n\n{after}".encode(errors="surrogateescape")
+
+
+def require_editable(folder: Path) -> None:
+    if origin(folder):
+        raise QConvertError(f"--update-card does not change files in the Hub cache, and {folder} is in it.")
+    if with_paragraph(folder / CARD, "Outputs", "") is None:
+        raise QConvertError(f"--update-card needs a folder whose {CARD} qconvert wrote, and {folder} has none.")
+
+
+def add_outputs(folder: Path, outputs: OutputComparison) -> None:
+    figures = "; ".join(f"{label}: {value.replace('->', 'to')}" for label, value in outputs.figures().items())
+    sentence = f"qconvert verify compared this model with the original on {outputs.inputs}. {figures}."
+    if card := with_paragraph(folder / CARD, "Outputs", sentence):
+        (new := folder / f".{CARD}.partial").write_bytes(card)
+        _os.replace_file(new, folder / CARD)
 
 
 def _parse(card: str) -> tuple[dict[str, Any], str]:

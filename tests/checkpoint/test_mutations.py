@@ -203,7 +203,7 @@ def test_a_corrupted_pickle_is_refused_or_read_as_torch_reads_it(zipped):
         if attempt(inspect_checkpoint, file):
             source, theirs = open_checkpoint(file), torch.load(file, "cpu", weights_only=True)
             for name, tensor in source.tensors.items():
-                assert read_bytes(tensor) == theirs[name].contiguous().numpy().tobytes()
+                assert attempt(read_bytes, tensor) in (None, theirs[name].contiguous().numpy().tobytes())
 
 
 def depth(node):

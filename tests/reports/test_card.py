@@ -13,6 +13,8 @@ import qconvert
 from qconvert.commands.dequantize import dequantize
 from qconvert_cli.main import app
 from tests.support.checkpoints import contents, llama_config, llama_tensors, write_folder
+from tests.support.text_models import source as text_model
+from tests.support.text_models import text
 
 TEXT = "# Tiny\n\nIt writes *short* stories, même en français.\n"
 ORIGINAL = f"""---
@@ -130,3 +132,20 @@ def test_converting_the_output_again_leaves_nothing_stale():
     assert "gptq" not in card.content and card.text.count("# Quantized") == 1 and card.data.base_model == "someone/tiny"
     dequantize("second", "floats")
     assert "quantized" not in card_of("floats").content.lower() and card_of("floats").text.strip() == TEXT.strip()
+
+
+def test_verify_adds_the_measured_outputs_once_and_only_if_they_pass():
+    Path("private.txt").write_text(text(200))
+    qconvert.quantize(folder := text_model()[1], "out", scheme="int8")
+    Path("out/README.md").write_bytes(before := Path("out/README.md").read_bytes() + b"Caf\xe9\r\n")
+    options = {"text": "private.txt", "update_card": True}
+    assert not qconvert.verify("out", folder, max_kl=0, **options).ok and Path("out/README.md").read_bytes() == before
+    _, report = (qconvert.verify("out", folder, **options) for _ in range(2))
+    card = Path("out/README.md").read_bytes()
+    [added] = re.findall(rb"\*\*Outputs.*\n\n", card)
+    assert card.replace(added, b"") == before and b"private" not in card
+    assert f"KL divergence: {report.outputs.kl:.4f}".encode() in added
+
+    Path("out/README.md").write_text("Mine")
+    with pytest.raises(qconvert.QConvertError, match=r"README\.md qconvert wrote"):
+        qconvert.verify("out", folder, **options)

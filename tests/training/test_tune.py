@@ -171,6 +171,7 @@ def test_a_result_that_is_no_better_is_not_written():
     flags = ["--calibration", "text.txt", "--calibration-windows", "20", "--calibration-length", "16", "--steps", "4"]
     command = ["tune", str(convert(folder).path), str(folder), "-o", "new", *flags]
     assert "Held out  KL" in CliRunner().invoke(app, command).stdout
+    assert "**Tuning.**" in (card := Path("new/README.md").read_text()) and "**Weights.**" not in card
     earlier = contents(Path("new"))
     result = CliRunner().invoke(app, [*command, "--overwrite", "--learning-rate", "50", "--json"])
     assert (result.exit_code, json.loads(result.stdout)["ok"], contents(Path("new"))) == (1, False, earlier)

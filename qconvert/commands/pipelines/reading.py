@@ -21,6 +21,7 @@ from qconvert.commands.pipelines.components import (
 from qconvert.containers.files import stream
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.readers.checkpoint import NotQuantizedError
+from qconvert.reports.card import dequantized_card
 from qconvert.reports.report import Problem, Report, VerifyReport
 from qconvert.targets.runtimes import RUNTIMES
 from qconvert.verification.config_differences import config_differences, problems_and_notes
@@ -137,6 +138,9 @@ def dequantize_pipeline(
     nbytes = sum((path / name).stat().st_size for name in copied)  # each component checks the free space for itself
     with Output(destination, inputs, [*written, *copied], nbytes, overwrite).staged() as staging:
         for name in copied:
-            staging.copy_file(path / name, Path(name))
+            if name == folder.CARD and (card := dequantized_card(path / name)):
+                staging.write(Path(name), card)
+            else:
+                staging.copy_file(path / name, Path(name))
         reports |= {c: dequantize(path / c, staging.path(Path(c))) for c in quantized}
     return Report(path=destination.path, layout=None, tensors=joined_tensors(reports), notes=[*joined_notes(reports)])

@@ -179,9 +179,6 @@ def _empty_model(stored: StoredModel, kind: str) -> nn.Module:
     has_pooler = any("pooler." in name for name in stored.weights.tensors)
     if kind == "embedding" and hasattr(getattr(model, "pooler", None), "dense") and not has_pooler:
         model.pooler = None  # embedding models are often saved without BERT's pooler, which they do not use
-    for module in model.modules():
-        if hasattr(module, "masked_spec_embed"):  # wav2vec 2.0 uses it only in training, and is published without it
-            module.masked_spec_embed = None
     return model  # type: ignore[no-any-return]
 
 
