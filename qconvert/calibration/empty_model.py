@@ -31,7 +31,8 @@ def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn
     for module in model.modules():
         if hasattr(module, "masked_spec_embed"):  # wav2vec 2.0 uses it only in training, and is published without it
             module.register_parameter("masked_spec_embed", None)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:

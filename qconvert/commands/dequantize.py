@@ -22,9 +22,10 @@ from qconvert.errors import IntegrityError, QConvertError, explained_os_errors
 from qconvert.execution.scheduler import Progress, Scheduler
 from qconvert.execution.startup import start_device
 from qconvert.models.gguf import plain_name
-from qconvert.readers.checkpoint import QuantizedCheckpoint, from_gguf_contents, open_quantized
+from qconvert.readers.checkpoint import from_gguf_contents, open_quantized
 from qconvert.readers.detection import unquantized
 from qconvert.readers.gguf import read_contents, transformers_files
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.readers.source import checked_gguf_contents
 from qconvert.reports.card import dequantized_card
 from qconvert.reports.report import Report, TensorReport

@@ -13,9 +13,10 @@ from qconvert.errors import QConvertError, explained_os_errors, require_extra
 from qconvert.execution.scheduler import Scheduler
 from qconvert.execution.startup import start_device
 from qconvert.fields import Json
-from qconvert.readers.checkpoint import NotQuantizedError, QuantizedCheckpoint, open_quantized
+from qconvert.readers.checkpoint import NotQuantizedError, open_quantized
 from qconvert.readers.lora.adapter import Adapter, adapter_folder, needs_peft, open_adapter
 from qconvert.readers.lora.folds import foreign_folds
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.readers.source import require_no_base
 
 if TYPE_CHECKING:

@@ -27,10 +27,10 @@ def card_of_plan(plan: Plan, options: QuantizeOptions, results: Sequence[TensorR
         for job, result in zip(plan.jobs, results, strict=True)
     ]
     report, source = Report(path=Path(), layout=plan.target.name, tensors=tensors), plan.source
-    folders = (source.adapter_path, source.path) if isinstance(source, MergedCheckpoint) else (source.path, None)
-    return model_card(
-        *folders, [plan], options, report, plan.deployment.load_commands(REPOSITORY, plan.manifest.entries)
-    )
+    loading = plan.deployment.load_commands(REPOSITORY, plan.manifest.entries)
+    if isinstance(source, MergedCheckpoint):
+        return model_card(source.adapter_path, source.path, [plan], options, report, loading)
+    return model_card(source.path, None, [plan], options, report, loading)
 
 
 def model_card(
@@ -46,7 +46,7 @@ def model_card(
     command += _data_flags(options.calibration) if options.recipe.calibration else []
     methods = sorted({job.choice.method for plan in plans for job in plan.jobs if job.entry.qspec})
     hub = origin(source)
-    conversion = Conversion(report, hub and hub.repo, methods, command, recipe, loading)
+    conversion = Conversion(report, hub.repo if hub else None, methods, command, recipe, loading)
     return quantized_card(*read_card(*(folder / CARD for folder in (source, base) if folder)), conversion)
 
 

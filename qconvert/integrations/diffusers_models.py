@@ -23,7 +23,7 @@ from qconvert.integrations.load_into import install
 from qconvert.integrations.quantizers import loading_from
 from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.nn.matching import Source
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 
 
 class Diffusers(Library):

@@ -9,7 +9,7 @@ from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import QConvertError
 from qconvert.formatting import short_list
 from qconvert.nn.matching import Match, Source, match
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 
 
 class Library:

@@ -14,7 +14,7 @@ from qconvert.integrations.library import Library, format_names
 from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.nn.matching import Binding, Match
 from qconvert.nn.modules import pack, packed_of, share, unpack, unpack_all
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 
 _CPU = torch.device("cpu")
 _LIBRARIES = {

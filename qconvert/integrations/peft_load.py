@@ -10,9 +10,9 @@ from torch import nn
 from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.integrations import transformers_load
-from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.lora.adapter import Adapter
 from qconvert.readers.lora.names import HEAD_WEIGHT, trained_class
+from qconvert.readers.quantized import QuantizedCheckpoint
 
 _PEFT_OPTIONS = "adapter_name", "is_trainable", "autocast_adapter_dtype"
 

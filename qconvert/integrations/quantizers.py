@@ -6,7 +6,8 @@ from contextvars import ContextVar
 
 from qconvert.checkpoint.source import PathLike
 from qconvert.errors import QConvertError, explained_os_errors
-from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
+from qconvert.readers.checkpoint import open_quantized
+from qconvert.readers.quantized import QuantizedCheckpoint
 
 CANNOT_SAVE = (
     "save_pretrained does not write qconvert's quantized layers, only adapters on top of them. Copy the converted "

@@ -17,7 +17,7 @@ from qconvert.layouts.native import NATIVE
 from qconvert.nn.matching import Binding
 from qconvert.nn.matmul import select_parts
 from qconvert.nn.packed import StackedExperts, chunk_parts
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
 
 

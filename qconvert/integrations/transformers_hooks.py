@@ -18,7 +18,7 @@ from qconvert.integrations.tensor_loader import TensorLoader
 from qconvert.integrations.transformers_models import Transformers
 from qconvert.nn.matching import Binding
 from qconvert.nn.modules import pack, put_float_parameter_first
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 
 _PATTERN = "qconvert"
 

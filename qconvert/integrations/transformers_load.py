@@ -12,7 +12,7 @@ from qconvert.checkpoint.folder import STANDARD_WEIGHT_FILES
 from qconvert.errors import QConvertError, first_line
 from qconvert.integrations.library import require_no_missing_keys
 from qconvert.integrations.quantizers import loading_from
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.weights.quantized import TORCH_DTYPES
 
 

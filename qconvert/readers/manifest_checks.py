@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.manifest import (
     Manifest,
@@ -15,11 +14,9 @@ from qconvert.containers.files import read_json, safe_relative_path
 from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, get_field
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.targets import TARGETS
-
-if TYPE_CHECKING:
-    from qconvert.readers.checkpoint import QuantizedCheckpoint
 
 _METRICS = "error", "output_error", "fallback"
 """The keys that the manifest file adds to an entry in a safetensors header."""

@@ -16,12 +16,13 @@ from qconvert.containers.safetensors import TensorLocation
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.layouts.placement import kept_source_tensor
 from qconvert.layouts.quantized_tensor import KnownFormat, QuantizedTensor
-from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
+from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.detection import detect_third_party, with_tensors
 from qconvert.readers.gguf import GgufContents, read_contents, transformers_files
 from qconvert.readers.lora.adapter import Adapter, adapter_folder, open_adapter
 from qconvert.readers.lora.folds import foreign_folds, without_folds
 from qconvert.readers.lora.merge import merge_adapter
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.targets import Target
 
 

@@ -14,7 +14,7 @@ from qconvert.execution.scheduler import Scheduler
 from qconvert.kernels.quantize import Kernels
 from qconvert.layouts.placement import kept_tensor
 from qconvert.layouts.stacks import join_parts
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.targets import Target
 from qconvert.weights.measure import decoded_matrix

@@ -108,7 +108,7 @@ def _parse(card: str) -> tuple[dict[str, Any], str]:
     from yaml import YAMLError
 
     try:
-        parsed = repocard.RepoCard(card) if repocard.REGEX_YAML_BLOCK.match(card) else None
+        parsed: Any = repocard.RepoCard(card) if repocard.REGEX_YAML_BLOCK.match(card) else None
     except (ValueError, TypeError, YAMLError):
         parsed = None
     return (parsed.data.to_dict(), parsed.text) if parsed else ({}, card)
@@ -117,7 +117,7 @@ def _parse(card: str) -> tuple[dict[str, Any], str]:
 def _serialized(metadata: dict[str, Any], text: str) -> bytes:
     from huggingface_hub import ModelCard, ModelCardData
 
-    return ModelCard(f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n{text}").content.encode()
+    return str(ModelCard(f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n{text}")).encode()
 
 
 def _topic_tags(metadata: dict[str, Any]) -> list[str]:

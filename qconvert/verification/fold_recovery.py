@@ -19,7 +19,7 @@ from qconvert.models.roles import ModelInfo
 from qconvert.models.smoothing import SmoothingGroup
 from qconvert.planning.selection import TensorChoice
 from qconvert.planning.smoothing import SmoothingPlan, plan_smoothing
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.weights.measure import nearly_equal
 from qconvert.weights.views import to_matrix
 

@@ -11,7 +11,7 @@ from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.containers.files import read_json
 from qconvert.errors import QConvertError, transformers_errors
 from qconvert.models.roles import ModelInfo
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.readers.source import model_folder
 from qconvert.targets import adapter
 from qconvert.verification.config_differences import (

@@ -13,8 +13,9 @@ from qconvert.models.gguf import GgufModel, restore
 from qconvert.models.gguf.tokenizer_files import NORMAL
 from qconvert.models.gguf.tokenizer_restore import tokenizer_keys
 from qconvert.models.roles import ModelInfo
-from qconvert.readers.checkpoint import QuantizedCheckpoint, from_gguf_contents
+from qconvert.readers.checkpoint import from_gguf_contents
 from qconvert.readers.gguf import read_contents
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.targets.gguf import describe_source, is_for_comfyui
 from qconvert.verification.config_differences import problems_and_notes

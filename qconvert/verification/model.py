@@ -19,7 +19,8 @@ from qconvert.execution.executor import TaskBatch
 from qconvert.formatting import plural
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.planning.stacks import ALONE, plan_stacking, stacked
-from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
+from qconvert.readers.checkpoint import open_quantized
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.readers.source import open_source
 from qconvert.reports.report import Problem, VerifyReport
 from qconvert.targets import Target

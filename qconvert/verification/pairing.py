@@ -12,7 +12,7 @@ from qconvert.containers.safetensors import TensorLocation, TensorSpec
 from qconvert.layouts.third_party import Importer
 from qconvert.models.architectures import OBSOLETE_BUFFERS
 from qconvert.models.roles import ModelInfo, rule_for
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 
 

@@ -10,7 +10,7 @@ from qconvert.errors import QConvertError
 from qconvert.fields import Json
 from qconvert.formatting import plural
 from qconvert.models.roles import ModelInfo
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.targets import TARGETS
 from qconvert.targets.base import Arrangement

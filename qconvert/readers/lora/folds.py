@@ -14,8 +14,9 @@ from qconvert.checkpoint.source import Checkpoint, PathLike, local_path
 from qconvert.containers.dtypes import DTYPE_BITS
 from qconvert.errors import QConvertError
 from qconvert.layouts.quantized_tensor import OpaqueFormat, QuantizedTensor
-from qconvert.readers.checkpoint import QuantizedCheckpoint, open_quantized
+from qconvert.readers.checkpoint import open_quantized
 from qconvert.readers.lora.adapter import Adapter
+from qconvert.readers.quantized import QuantizedCheckpoint
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -30,7 +30,8 @@ from qconvert.execution.scheduler import Progress
 from qconvert.integrations.library import format_names
 from qconvert.planning.recipe import CalibrationConfig
 from qconvert.planning.tuning import TUNING_SEQUENCES, Schedule
-from qconvert.readers.checkpoint import NotQuantizedError, QuantizedCheckpoint, open_quantized
+from qconvert.readers.checkpoint import NotQuantizedError, open_quantized
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.readers.source import open_source
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.report import TuneReport, VerifyReport

@@ -17,7 +17,7 @@ from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json
 from qconvert.formatting import plural
 from qconvert.planning.jobs import TensorResult
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.readers.tensors import TensorReader
 from qconvert.reports.card import with_paragraph
 from qconvert.schemes.error_bounds import CALIBRATED, MAX_TUNED_ERROR, ErrorMetrics

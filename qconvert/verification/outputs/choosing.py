@@ -6,7 +6,7 @@ from qconvert.calibration.samples import Samples
 from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.errors import QConvertError, require_extra
 from qconvert.execution.device import Device
-from qconvert.readers.checkpoint import QuantizedCheckpoint
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.verification.classes import FROM_PYTHON, is_bare_decoder, model_class
 from qconvert.verification.kinds import kind_of, pooling_mode
 from qconvert.verification.options import OutputOptions

@@ -20,8 +20,8 @@ from qconvert.errors import OutOfMemory, QConvertError, first_line, transformers
 from qconvert.execution.device import Device, free_memory, total_memory
 from qconvert.integrations.load_into import load_checkpoint_into
 from qconvert.models.roles import ModelInfo, rule_for
-from qconvert.readers.checkpoint import QuantizedCheckpoint
 from qconvert.readers.gguf import read_contents
+from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.readers.source import model_folder, open_source
 from qconvert.verification.classes import model_class
 from qconvert.verification.folder_differences import own_folder
