@@ -31,8 +31,7 @@ def build(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> nn
     for module in model.modules():
         if hasattr(module, "masked_spec_embed"):  # wav2vec 2.0 uses it only in training, and is published without it
             module.register_parameter("masked_spec_embed", None)
-    model.eval()
-    return model
+    return model.eval()  # type: ignore[no-any-return]
 
 
 def _from_transformers(source: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
