@@ -10,11 +10,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from qconvert.containers.dtypes import FLOAT_DTYPES
 from qconvert.containers.files import read_floats
 from qconvert.containers.safetensors import TensorLocation
+from qconvert.layouts.merged_tensor import BASE, MergedTensor, Update
+from qconvert.layouts.placement import RearrangedTensor
 from qconvert.layouts.quantized_tensor import QuantizedTensor
-from qconvert.models.architectures import smoothing_of
 from qconvert.models.roles import ModelInfo, is_tied_embedding
 from qconvert.planning.selection import TensorChoice
 
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 _FINAL_NORM = re.compile(
     r"((model|transformer|gpt_neox|backbone|language_model|decoder)\.)*(norm|ln_f|norm_f|final_layer_?norm)\.weight"
 )
+_PLUS_ONE_NORMS = re.compile(
+    r"(gemma[23]?|t5gemma2?|vaultgemma|qwen3_next|qwen3_5(_moe)?|nemotron|minimax_m3_vl|step3p5)(_text)?"
+)
+"""The types of text model whose final norm multiplies by 1 + weight."""
 _MIN_CONTRAST = 2
 """Unless some channel is this many times the mean, the search's usual emphasis on large weights works better."""
 
@@ -51,13 +55,23 @@ def _mean_squares(model: ModelInfo, tensors: Mapping[str, TensorLocation]) -> Im
     norms = [name for name in tensors if _FINAL_NORM.fullmatch(name)]
     if len(norms) != 1:
         return None
-    weight = tensors[norms[0]]
-    bias = tensors.get(weight.name.removesuffix("weight") + "bias")
-    for tensor in filter(None, (weight, bias)):
-        if isinstance(tensor, QuantizedTensor) or tensor.dtype not in FLOAT_DTYPES or tensor.shape != (weight.size,):
-            return None
-    family = smoothing_of(model.config)
+    weight = _values(tensors[norms[0]])
+    bias = _values(tensor) if (tensor := tensors.get(norms[0].removesuffix("weight") + "bias")) else [0.0] * len(weight)
+    if not weight or len(bias) != len(weight):
+        return None
+    text = text if isinstance(text := model.config.get("text_config"), dict) else {}
+    offset = bool(_PLUS_ONE_NORMS.fullmatch(str(text.get("model_type", model.config.get("model_type")))))
     with np.errstate(all="ignore"):
-        squares = (np.array(read_floats(weight), np.float32) + (family.norms[0].offset if family else 0)) ** 2
-        squares += np.array(read_floats(bias), np.float32) ** 2 if bias else 0
-        return squares if squares.size and _MIN_CONTRAST * squares.mean() < squares.max() else None
+        squares: Importance = (np.array(weight, np.float32) + offset) ** 2 + np.array(bias, np.float32) ** 2
+        return squares if _MIN_CONTRAST * squares.mean() < squares.max() else None
+
+
+def _values(vector: TensorLocation) -> list[float]:
+    """Empty if the tensor is not a vector of floats, or if decoding it needs torch."""
+    if vector.shape != (vector.size,):
+        return []
+    if isinstance(vector, MergedTensor) and type(vector.update) is Update:  # an adapter's norm, in another dtype
+        return _values(vector.parts[BASE])
+    if isinstance(vector, RearrangedTensor) and vector.placement and vector.placement.values == "plus-one":
+        return [value - 1 for part in vector.parts.values() for value in read_floats(part)]
+    return [] if isinstance(vector, QuantizedTensor) else read_floats(vector)

@@ -5,10 +5,17 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import qconvert
+from qconvert.planning.plan import make_plan
+from qconvert.planning.recipe import Recipe
+from qconvert.readers.source import open_source
 from qconvert_cli.main import app
+from tests.support import gguf_models
 from tests.support.checkpoints import llama_config, llama_tensors, relative_error, write_folder
 from tests.support.numpy_decoder import decode
 from tests.support.paths import ROOT
@@ -142,3 +149,51 @@ def test_the_heads_columns_are_weighted_by_the_final_norm(layout, scheme, tied):
         assert decoded.equal(qconvert.load_state_dict(chunked)[head])
         errors.append(relative_error(decoded[:, 5::64], tensors[head][:, 5::64]))
     assert errors[1] < 0.6 * errors[0]
+
+
+def head_weighting(source, **options):
+    plan = make_plan(open_source(source), Recipe(**options))
+    [squares] = [job.importance[0] for job in plan.jobs if job.importance is not None]
+    return torch.from_numpy(squares)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "wrapper"),
+    [("nemotron", None), ("vaultgemma", None), ("gemma2", "paligemma"), ("gemma3_text", "gemma3"), ("qwen3_next", None),
+     ("gemma4_text", "gemma4"), ("llama", "llava")],
+)  # fmt: skip
+def test_the_weighting_is_what_the_models_own_norm_multiplies_by(model_type, wrapper):
+    with torch.device("meta"):
+        norm = transformers.AutoModel.from_config(
+            transformers.AutoConfig.for_model(model_type, hidden_size=192, num_hidden_layers=1, num_key_value_heads=1)
+        ).norm
+    config = llama_config(layers=1, hidden=192, inner=128, vocab=64) | {"model_type": model_type}
+    tensors, weight = llama_tensors(config), torch.linspace(-1, 8, 192)
+    tensors["model.norm.weight"] = weight
+    source = write_folder(
+        Path("source"), tensors, {"model_type": wrapper, "text_config": config} if wrapper else config
+    )
+    norm.load_state_dict({key: weight * (key == "weight") for key in norm.state_dict()}, assign=True)
+    expected = norm(torch.tensor([1.0, -1.0]).repeat(96)).detach().square()
+    torch.testing.assert_close(head_weighting(source, layout="mlx"), expected, rtol=1e-3, atol=1e-5)
+
+
+def test_the_weighting_is_the_same_from_a_gguf_file_and_from_an_adapter():
+    source = gguf_models.save("gemma2", "source")
+    tensors = {name: tensor.bfloat16() for name, tensor in load_file(source / "model.safetensors").items()}
+    norm = tensors["model.norm.weight"]
+    norm[5::64] = 50
+    save_file(tensors, source / "model.safetensors")
+    expected = (1 + norm.float()).square()
+    qconvert.quantize(source, "bf16.gguf", scheme="BF16")
+    torch.testing.assert_close(head_weighting(Path("bf16.gguf"), layout="gguf"), expected)
+
+    (adapter := Path("adapter")).mkdir()
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "base_model_name_or_path": str(source.absolute())}
+    (adapter / "adapter_config.json").write_text(json.dumps(config | {"target_modules": ["q_proj"]}))
+    query = "layers.0.self_attn.q_proj"
+    saved = {f"{query}.lora_A": torch.ones(1, 256), f"{query}.lora_B": torch.ones(512, 1), "norm": norm.float().flip(0)}
+    save_file(
+        {f"base_model.model.model.{name}.weight": t for name, t in saved.items()}, adapter / "adapter_model.safetensors"
+    )
+    torch.testing.assert_close(head_weighting(adapter, layout="gguf"), expected.flip(0))
