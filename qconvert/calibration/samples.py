@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -83,11 +84,17 @@ def _image_inputs(processor: Any, file: Path) -> Any:
     image = load_image(str(file.absolute()))  # upright, and in RGB
     if not hasattr(processor, "tokenizer"):
         return processor(images=image, return_tensors="pt")
-    text = _IMAGE_PROMPT
-    if processor.chat_template:
-        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}
-        text = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
-    return processor(images=image, text=text, return_tensors="pt")
+    if processor.chat_template:  # it tokenizes too, so that the template's BOS token is not added a second time
+        turn = {"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": _IMAGE_PROMPT}]}
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return processor.apply_chat_template([turn], **options)
+    # Some processors insert the image's placeholder themselves. The others expect it in the text.
+    placeholder = str(getattr(processor, "image_token", None) or "")
+    with suppress(ValueError):
+        inputs = processor(images=image, text=_IMAGE_PROMPT, return_tensors="pt")
+        if not placeholder or processor.tokenizer.convert_tokens_to_ids(placeholder) in inputs["input_ids"]:
+            return inputs
+    return processor(images=image, text=placeholder + _IMAGE_PROMPT, return_tensors="pt")
 
 
 def _audio_inputs(processor: Any, file: Path) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 import qconvert
 from qconvert.calibration.samples import Samples
+from tests.support import output_models
 from tests.support.optional import require
 from tests.support.text_models import source, text
 
@@ -75,6 +76,30 @@ def test_a_speech_models_decoder_is_calibrated_on_its_own_transcripts():
     tone("sounds/a.wav", 44_100, channels=2), tone("sounds/b.flac", 8000, hertz=900)
     report = qconvert.quantize(whisper(), "out", method="gptq", samples="sounds", calibration_length=20)
     assert {"model.encoder.layers.0.fc1.weight", "model.decoder.layers.0.fc2.weight"} <= calibrated(report)
+
+
+def test_a_ctc_model_is_calibrated_on_audio():
+    convolutions = {"conv_dim": (64, 64), "conv_stride": (20, 10), "conv_kernel": (20, 10)}
+    config = transformers.Wav2Vec2Config(vocab_size=8, num_conv_pos_embeddings=4, **convolutions, **SIZES)
+    transformers.Wav2Vec2ForCTC(config).save_pretrained("source")
+    Path("vocab.json").write_text('{"<pad>": 0, "<unk>": 1, "|": 2}')
+    parts = transformers.Wav2Vec2FeatureExtractor(), transformers.Wav2Vec2CTCTokenizer("vocab.json")
+    transformers.Wav2Vec2Processor(*parts).save_pretrained("source")
+    report = qconvert.quantize("source", "out", method="gptq", samples=tone("a.wav", 16_000))
+    assert "wav2vec2.encoder.layers.0.attention.q_proj.weight" in calibrated(report)
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_a_vision_language_model_is_calibrated_on_images_with_a_prompt(has_template):
+    folder = output_models.vision_language()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_bos_token = True
+    tokenizer.save_pretrained(folder)
+    if not has_template:
+        (folder / "chat_template.jinja").unlink()
+    [batch] = Samples.read(images := output_models.image_folder()).batches(folder, 1)
+    assert tokenizer.convert_ids_to_tokens(batch["input_ids"][0])[:5] == ["<s>", *["<image>"] * 4]
+    assert len(calibrated(qconvert.quantize(folder, "out", method="gptq", samples=images))) == 14
 
 
 def test_an_embedding_model_is_calibrated_on_separate_texts():
