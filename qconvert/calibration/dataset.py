@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -39,17 +39,25 @@ class TextDataset:
     """If true, the documents are consecutive pieces of one text."""
     characters: int | None = None
     """None if the data was not measured, because it may be very large. Then only its start is used."""
+    column: str | None = None
+    """The column that the user chose."""
+    hub_id: str | None = None
+    """If the data is on the Hub: its id as the user gave it, with any subset, split and revision."""
 
     @classmethod
     def read(cls, source: PathLike, column: str | None = None) -> "TextDataset":
         """Open a file, a folder or a Hub dataset id. `column` names the column that holds the text or the chat."""
+        return replace(cls._open(source, column), column=column)
+
+    @staticmethod
+    def _open(source: PathLike, column: str | None) -> "TextDataset":
         path = local_path(source)
         suffix = path.suffix.lower()
         if not os.fspath(source) or not path.exists():
             names_file = suffix in (*BUILDERS, *COMPRESSED, *PLAIN_TEXT) or path.parent.is_dir()
             if names_file or not (match := HUB_ID.fullmatch(path.as_posix())):
                 raise QConvertError(f"'{source}' does not exist. Give a file, a folder or a Hub dataset's OWNER/NAME.")
-            return _from_stream(Stream.of_hub(match), column)
+            return replace(_from_stream(Stream.of_hub(match), column), hub_id=match[0])
         if path.is_dir():
             return _from_stream(Stream.of_folder(path), column)
         if path.is_file():

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.inputs import SELF, CalibrationInputs
 from qconvert.calibration.samples import Samples
 from qconvert.checkpoint.folder import CARD
@@ -74,8 +75,11 @@ def _flags(recipe: Recipe) -> list[str] | None:
 
 
 def _data_flags(inputs: CalibrationInputs) -> Iterator[str]:
+    data = inputs.data.data if isinstance(inputs.data, Samples) else inputs.data
+    hub_id, column = (data.hub_id, data.column) if isinstance(data, TextDataset) else (None, None)
     if isinstance(inputs.data, Samples):
-        yield from ("--samples", "SAMPLES")
+        yield from ("--samples", hub_id or "SAMPLES")
     else:
-        yield from ("--calibration", SELF if inputs.data is None else "DATASET")
+        yield from ("--calibration", SELF if data is None else hub_id or "DATASET")
+    yield from [] if column is None else [f"--column={column}"]
     yield from ["--trust-remote-code"] * inputs.trust_remote_code

@@ -27,6 +27,7 @@ _FORMAT_TAG = re.compile(
     r"|awq|gptq|bitsandbytes|compressed-tensors|comfyui|peft|lora|\d+-?bit|(b?f|fp|int|nf|mxfp|nvfp)\d+|base_model:.*",
     re.IGNORECASE,
 )
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _LAYOUT_TAGS = {"native": [], "bnb": ["bitsandbytes"], "awq-v2": ["awq"]}
 
 
@@ -56,6 +57,9 @@ def quantized_card(metadata: dict[str, Any], text: str, conversion: Conversion) 
     layout = str(conversion.report.layout)
     base_model = conversion.base_model or (metadata.get("base_model") if _SECTION.search(text) else None)
     metadata = {key: value for key, value in metadata.items() if key not in _STALE_KEYS}
+    if datasets := metadata.get("datasets"):  # trainers list local files there, and the Hub refuses those
+        listed = datasets if isinstance(datasets, list) else [datasets]
+        metadata["datasets"] = [name for name in listed if _HUB_ID.fullmatch(str(name))] or None
     if base_model:
         metadata |= {"base_model": base_model, "base_model_relation": "quantized"}
     if layout == "mlx" or metadata.get("library_name") in ("mlx", "peft"):
@@ -107,11 +111,16 @@ def _parse(card: str) -> tuple[dict[str, Any], str]:
     from huggingface_hub import repocard
     from yaml import YAMLError
 
+    card = re.sub(r"\A(\s*---)[ \t]+", r"\1", card)
     try:
         parsed: Any = repocard.RepoCard(card) if repocard.REGEX_YAML_BLOCK.match(card) else None
     except (ValueError, TypeError, YAMLError):
         parsed = None
-    return (parsed.data.to_dict(), parsed.text) if parsed else ({}, card)
+    metadata = parsed.data.to_dict() if parsed else {}
+    if (codes := metadata.get("language")) is not None:  # PyYAML reads Norwegian's code as a boolean
+        named = ["no" if code is False else code for code in (codes if isinstance(codes, list) else [codes])]
+        metadata["language"] = named if isinstance(codes, list) else named[0]
+    return metadata, parsed.text if parsed else card
 
 
 def _serialized(metadata: dict[str, Any], text: str) -> bytes:

@@ -173,6 +173,7 @@ def test_a_hub_id_names_a_subset_a_split_and_a_revision(tokenizer, monkeypatch):
     assert words("owner/corpus:one:test@v1", tokenizer) == AS_TEXTS
     assert words("owner/corpus:two", tokenizer) == "w9 </s>"
     assert asked == [("owner/corpus", "v1"), ("owner/corpus", None)]
+    assert TextDataset.read("owner/corpus:one@v1").hub_id == "owner/corpus:one@v1"
     for name, message in [("owner/corpus", "subsets .*'one', 'two'"), ("owner/corpus:one:dev", "no split 'dev'")]:
         with pytest.raises(qconvert.QConvertError, match=message):
             TextDataset.read(name)

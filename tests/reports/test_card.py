@@ -1,5 +1,6 @@
 """The model card of an output folder."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -115,6 +116,19 @@ def test_a_card_from_windows_gives_the_same_result(saved):
 def test_unusual_metadata_loses_no_text(head):
     qconvert.quantize(source(head + TEXT), "out")
     assert card_of("out").text.endswith(TEXT) and "qconvert" in card_of("out").data.tags
+
+
+def test_metadata_stays_valid_for_the_hub():
+    head = "--- \nlanguage:\n- en\n- no\ndatasets:\n- someone/stories\n- /home/me/train.jsonl\n---\n"
+    qconvert.quantize(source(head + TEXT), "out")
+    assert (card_of("out").data.language, card_of("out").data.datasets) == (["en", "no"], ["someone/stories"])
+
+
+def test_its_command_names_the_calibration_column():
+    Path("private.jsonl").write_text(json.dumps({"text": "a", "my body": text(200)}))
+    options = {"calibration": "private.jsonl", "column": "my body", "calibration_windows": 2, "calibration_length": 32}
+    qconvert.quantize(text_model(num_hidden_layers=1)[1], "out", method="gptq", **options)
+    assert code_blocks(card_of("out"))[1].endswith(" --calibration DATASET '--column=my body'\n")
 
 
 def test_editing_or_removing_it_fails_no_check():
