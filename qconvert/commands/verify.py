@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.calibration.dataset import TextDataset
-from qconvert.calibration.inputs import SELF
+from qconvert.calibration.inputs import names_self
 from qconvert.calibration.samples import Samples
 from qconvert.checkpoint.pipeline import was_pipeline
 from qconvert.checkpoint.source import PathLike, local_path, locate
@@ -122,7 +122,7 @@ def _verify_pipeline(path: Path, original: PathLike | None, options: VerifyOptio
 def _inputs(text: PathLike | None, samples: object, column: str | None) -> Samples | Iterable[object] | None:
     if isinstance(samples, str | os.PathLike):
         return Samples.read(samples, column)
-    if text is not None and text != SELF:
+    if text is not None and not names_self(text):
         dataset = TextDataset.read(text, column)
         return Samples("text", dataset.description, dataset)
     if column is not None:

@@ -60,7 +60,7 @@ class OutputComparison:
     agreement: float | None = None
     """The share of equal predictions, Spearman's correlation of rankings, or 1 minus the word error rate."""
     error: float | None = None
-    """The relative error of the outputs. For a denoiser, the largest of `steps`."""
+    """The relative error of the outputs. For a denoiser, the largest of `steps` and of a quantized VAE's error."""
     steps: Sequence[StepError] = ()
     examples: Sequence[Example] = ()
     images: Sequence[ImagePair] = ()

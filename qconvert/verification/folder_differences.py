@@ -26,7 +26,7 @@ from qconvert.verification.pairing import is_head
 _TOKENIZER = re.compile(r"tokenizer[^/]*|(vocab|chat_template)\.\w+|merges\.txt|[^/]*piece[^/]*\.model|tekken\.json")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
-_OTHER_SETTINGS = re.compile(r"\w+_Pooling/config\.json|scheduler_config\.json")
+_OTHER_SETTINGS = re.compile(r"\w+_(Pooling|Dense)/config\.json|scheduler_config\.json")
 _PROBE = " Hello, World! It's 2048.\n\n\tdef f(x):  return x**2  # naïve Straße 你好 🙂"
 
 
@@ -93,7 +93,7 @@ def file_differences(
         yield Difference(f"{path} has no processor config, and the original has one.")
     for name in originals:
         needed = bool(_OTHER_SETTINGS.fullmatch(name))
-        if needed and name not in files:
+        if (needed or name == "modules.json") and name not in files:  # it lists sentence-transformers' modules
             yield Difference(f"{path} has no {name}, and the original has one.")
         elif (needed or name in (*_PROCESSORS, "generation_config.json")) and name in files and not same(name):
             try:

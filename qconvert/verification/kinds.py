@@ -31,7 +31,10 @@ def kind_of(source: Checkpoint) -> str:
     if re.search(r"For\w*Classification", name):
         labels = config.get("id2label")
         one_score = (len(labels) if isinstance(labels, dict) else config.get("num_labels")) == 1
-        return "reranker" if one_score and "Sequence" in name else "classifier"
+        if one_score and "Sequence" in name and not _has_processor(source):
+            return "reranker"
+        # A softmax hides the errors of a regression, and that of a single score is always 1.
+        return "module" if one_score or config.get("problem_type") == "regression" else "classifier"
     if pooling_mode(source):
         return "embedding"
     if name.endswith("ForCTC") or (config.get("is_encoder_decoder") and _has_processor(source)):
@@ -48,6 +51,11 @@ def pooling_mode(source: Checkpoint) -> str | None:
     flags = (key.split("_")[2] for key, on in settings.items() if key.startswith("pooling_mode_") and on)
     mode = settings.get("pooling_mode") or next(flags, None)
     return None if mode is None else str(mode)
+
+
+def dense_folders(source: Checkpoint) -> list[str]:
+    """The folders of sentence-transformers' layers that follow the pooling, in order."""
+    return sorted(match[1] for name in source.side_files if (match := re.fullmatch(r"(\d_Dense)/config\.json", name)))
 
 
 def _has_processor(source: Checkpoint) -> bool:

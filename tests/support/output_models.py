@@ -80,8 +80,8 @@ def reranker():
     return text_classifier(labels=1)
 
 
-def image_classifier():
-    model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=12, **VISION))
+def image_classifier(labels=12):
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=labels, **VISION))
     return _saved(model, transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_model
+from safetensors.torch import save_file, save_model
 from typer.testing import CliRunner
 
 import qconvert
@@ -111,12 +111,48 @@ def test_embeddings_are_pooled_as_the_model_says(mode, pool):
     assert "--min-similarity is 0.9999" in message
 
 
+def test_dense_layers_follow_the_pooling():
+    (folder := models.embedding() / "2_Dense").mkdir()
+    (folder / "config.json").write_text('{"activation_function": "torch.nn.modules.activation.Tanh"}')
+    weight, bias = torch.randn(4, 64) / 8, torch.randn(4)
+    save_file({"linear.weight": weight, "linear.bias": bias}, folder / "model.safetensors")
+    Path("one.txt").write_text("w1 w2 w3")
+    report = qconvert.verify(convert(scheme="int3"), "source", text="one.txt")
+    tokens = models.tokenizer()("w1 w2 w3", return_tensors="pt")
+    pair = (transformers.BertModel.from_pretrained(path, add_pooling_layer=False) for path in ("source", "out"))
+    vectors = (torch.tanh(weight @ model(**tokens)[0][0].mean(0) + bias) for model in pair)
+    assert report.outputs.similarity == pytest.approx(torch.cosine_similarity(*vectors, dim=0).item(), abs=1e-5)
+
+
+def test_a_model_that_gives_an_image_one_score_is_measured_by_its_error():
+    models.image_classifier(labels=1)
+    report = qconvert.verify(convert(**models.RUINED), "source", samples=models.image_folder(), max_output_error=0.1)
+    assert output_problems(report) and report.outputs.agreement is None
+    assert qconvert.verify(convert("good"), "source", samples="images", max_output_error=0.1).ok
+
+
+def test_a_ruined_vae_fails(monkeypatch):
+    config = models.pipeline() / "vae/config.json"  # a random denoiser's large latents would swamp the VAE's blocks
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"scaling_factor": 100}))
+    monkeypatch.setattr("qconvert.verification.outputs.diffusion._STEPS", 2)
+    report = qconvert.verify(convert(set="vae=int2:tensor"), "source", text="SELF", max_samples=1, max_output_error=0.1)
+    assert output_problems(report) and max(step.error for step in report.outputs.steps) < 0.1
+    monkeypatch.setattr(running, "memory_for_weights", lambda _: 0)
+    assert qconvert.verify("out", "source", text="self", max_samples=1).outputs == report.outputs
+
+
 def test_json_lines_are_scored_as_their_text():
     models.language()
     output, text = convert(), Path(models.text_file()).read_text()
     Path("data.jsonl").write_text(json.dumps({"text": "w1 w2", "body": text}) + "\n")
     plain = qconvert.verify(output, "source", text="text.txt")
     assert qconvert.verify(output, "source", text="data.jsonl", column="body").divergence == plain.divergence
+
+
+def test_a_pipelines_load_command_names_its_variant():
+    diffusers.DDPMPipeline(models.unet(), diffusers.DDPMScheduler()).save_pretrained("source", variant="fp16")
+    report = qconvert.quantize("source", "out", scheme="int8", method="rtn")
+    assert qconvert.verify("out").loading == report.loading == ["qconvert.from_pretrained('out', variant='fp16')"]
 
 
 def test_a_pipeline_shows_both_images_and_counts_its_text_encoder():
@@ -213,5 +249,7 @@ def test_rank_correlation_and_word_error_rate():
     assert measures.rank_correlation(scores, scores.exp()) == 1
     assert measures.rank_correlation(scores, torch.tensor([[2.0, 1, 3, 5, 4]])) == pytest.approx(1 - 6 * 4 / 120)
     assert measures.rank_correlation(scores, torch.zeros(1, 5)) == 0
+    many = torch.randperm(100_000)[None].double()  # comparing all pairs would take 80 GB
+    assert measures.rank_correlation(many, -many) == pytest.approx(-1)
     assert measures.word_error_rate(["The cat sat down."], ["the bat sat right down"]) == 2 / 4
     assert measures.word_error_rate(["今天天气", "a"], ["今天天汽", ""]) == 2 / 5

@@ -68,6 +68,14 @@ def test_a_changed_or_missing_tokenizer(theirs):
     assert any("has no tokenizer" in note for note in qconvert.verify(theirs).notes)
 
 
+def test_missing_modules_of_sentence_transformers():
+    output = qconvert.quantize(source := models.embedding(), method="rtn").path
+    (source / "2_Dense").mkdir()
+    for name in ("modules.json", "2_Dense/config.json"):
+        (source / name).write_text("{}")
+        assert f"has no {name}" in messages(qconvert.verify(output, source))
+
+
 def test_the_same_settings_in_another_spelling_pass():
     source = models.language()
     output = qconvert.quantize(source, method="rtn").path

@@ -1,5 +1,6 @@
 """Helpers for a pipeline's components, and for merging their reports."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,13 @@ def kept_report(source: Checkpoint, why: str) -> Report:
     model = ModelInfo(source.tensors, source.config)
     tensors = [TensorReport(t, rule_for(t, model).role, t.nbytes, kept=why) for t in source.tensors.values()]
     return Report(path=source.path, layout=None, tensors=tensors)
+
+
+def load_command(path: Path, files: Iterable[str]) -> str:
+    """The Python call that loads a pipeline. Files such as `model.fp16.safetensors` need the `variant` argument."""
+    variants = (re.search(r"model\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)$", name) for name in files)
+    variant = next((f", variant={match[1]!r}" for match in variants if match), "")
+    return f"qconvert.from_pretrained({str(path)!r}{variant})"
 
 
 def joined_tensors(reports: Mapping[str, Report]) -> list[TensorReport]:

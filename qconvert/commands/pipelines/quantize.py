@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from qconvert.checkpoint.pipeline import Pipeline, PipelineManifest, open_pipeli
 from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike, folder_name, pointer_warnings
 from qconvert.checkpoint.staging import Staging
-from qconvert.commands.pipelines.components import joined_notes, joined_tensors, kept_report, own_files
+from qconvert.commands.pipelines.components import joined_notes, joined_tensors, kept_report, load_command, own_files
 from qconvert.containers.files import require_valid_names, stream, whole_file
 from qconvert.convert.card import model_card
 from qconvert.convert.model import default_name, quantize_model
@@ -131,11 +130,7 @@ def _plans(
 
 
 def _load_command(path: Path, plans: Mapping[str, Plan], copied: Sequence[str]) -> str:
-    """The Python call that loads the output. Files such as `model.fp16.safetensors` need the `variant` argument."""
-    names = [*(name for plan in plans.values() for name in plan.manifest.shards), *copied]
-    variants = (re.search(r"model\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)$", name) for name in names)
-    variant = next((f", variant={match[1]!r}" for match in variants if match), "")
-    return f"qconvert.from_pretrained({str(path)!r}{variant})"
+    return load_command(path, [*(name for plan in plans.values() for name in plan.manifest.shards), *copied])
 
 
 def _convert_component(

@@ -16,6 +16,7 @@ from qconvert.commands.pipelines.components import (
     joined_notes,
     joined_tensors,
     kept_report,
+    load_command,
     own_files,
 )
 from qconvert.containers.files import stream
@@ -56,11 +57,11 @@ def verify_pipeline(
     reports: dict[str, Report] = {}
     differences = list(pipeline_differences(path, open_pipeline(original))) if original and not problems else []
     try:
-        models = list(open_pipeline(path).models)
+        models = open_pipeline(path).models
     except (QConvertError, FileNotFoundError):
         if not problems:  # otherwise the damaged index has already been reported
             raise
-        models = []
+        models = {}
     originals = open_pipeline(original).models if original else {}
     problems += [
         Problem("missing", f"{c} is in the original, but not in the output.") for c in originals if c not in models
@@ -103,7 +104,7 @@ def verify_pipeline(
         notes=[*joined_notes(reports), *notes, *warnings],
         problems=list(dict.fromkeys(problems + changed)),
         compared=original is not None,
-        loading=[f"qconvert.from_pretrained({str(path)!r})"],
+        loading=[load_command(path, (name for files in models.values() for name in files))],
         runtimes=["diffusers"]
         if all(r.layout in (None, *RUNTIMES["diffusers"].layouts) for r in reports.values())
         else [],

@@ -3,7 +3,8 @@
 import inspect
 import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from qconvert.containers.files import read_json
 from qconvert.errors import QConvertError, require_extra, transformers_errors
 from qconvert.execution.device import Device
 from qconvert.formatting import plural
+from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.readers.checkpoint import NotQuantizedError, open_quantized
 from qconvert.readers.source import open_source
 from qconvert.reports.outputs import ImagePair, OutputComparison, StepError
@@ -32,6 +34,7 @@ _OWN_PROMPTS = (
     "A close-up portrait of an old sailor with a grey beard",
 )
 _DENOISERS = ("unet", "transformer", "prior", "decoder")
+_VAE = "vae"
 _LATENTS = ("sample", "hidden_states", "x")
 
 Inputs = dict[str, Any]
@@ -98,6 +101,8 @@ class _Generation:
 
     image: bytes | None
     steps: list[tuple[Inputs, Tensor]]
+    decodings: list[tuple[Any, Inputs, Tensor]]
+    """The arguments, the keywords and the output of each call of the VAE's `decode`."""
 
 
 def pipelines(
@@ -121,7 +126,12 @@ def pipelines(
             steps.append(StepError(float(torch.as_tensor(inputs[0].get("timestep", math.nan)).flatten()[0]), error))
         both = zip(prompts, before, after, strict=True)
         images = [ImagePair(prompt, a.image, b.image) for prompt, a, b in both if a.image and b.image]
-        return _comparison(f"{plural(len(prompts), 'prompt')} at {len(steps)} timesteps", steps, images)
+        inputs_used = f"{plural(len(prompts), 'prompt')} at {len(steps)} timesteps"
+        decodings = [call for generation in before for call in generation.decodings]
+        if not (decodings and quantized.has_quantized_vae):
+            return _comparison(inputs_used, steps, images)
+        error = relative_error([output for *_, output in decodings], quantized.decode(decodings))
+        return _comparison(f"{inputs_used}, and in the VAE", steps, images, error)
 
     return run
 
@@ -136,6 +146,8 @@ class _Pipeline:
         whole = fits(stored.values(), device)
         self._models = {name: LoadedModel(model, "module", device, whole) for name, model in stored.items()}
         self._denoiser = next(self._models[name] for name in _DENOISERS if name in self._models)
+        vae = stored[_VAE].weights.tensors.values() if _VAE in stored else ()
+        self.has_quantized_vae = any(isinstance(tensor, QuantizedTensor) for tensor in vae)
         modules = {name: model.module for name, model in self._models.items()}
         verbosity, bars = diffusers.logging.get_verbosity(), diffusers.logging.is_progress_bar_enabled()
         diffusers.logging.set_verbosity_error()
@@ -160,6 +172,31 @@ class _Pipeline:
     def denoise(self, inputs: Sequence[Inputs]) -> list[Tensor]:
         return self._denoiser.map(lambda given: float_tensors(self._denoiser.module(**given))[0], inputs, "a prompt")
 
+    def decode(self, calls: Sequence[tuple[Any, Inputs, Tensor]]) -> list[Tensor]:
+        vae = self._models[_VAE]
+        return vae.map(lambda call: float_tensors(vae.module.decode(*call[0], **call[1]))[0], calls, "a prompt")
+
+    @contextmanager
+    def _recorded_decodings(self) -> Iterator[list[tuple[Any, Inputs, Tensor]]]:
+        """Pipelines call `decode`, which forward hooks do not see."""
+        calls: list[tuple[Any, Inputs, Tensor]] = []
+        vae: Any = self._models[_VAE].module if _VAE in self._models else None
+        if not hasattr(vae, "decode"):
+            yield calls
+            return
+
+        def decode(*arguments: Any, **keywords: Any) -> Any:
+            given = self._denoiser.on_device((arguments, keywords))
+            output = type(vae).decode(vae, *arguments, **keywords)
+            calls.append((*given, float_tensors(output)[0].clone()))
+            return output
+
+        vae.decode = decode
+        try:
+            yield calls
+        finally:
+            del vae.decode
+
     def _generate(self, item: tuple[int, str]) -> _Generation:
         (seed, prompt), steps = item, []
         names = list(inspect.signature(type(self._denoiser.module).forward).parameters)[1:]
@@ -171,10 +208,10 @@ class _Pipeline:
         accepted = inspect.signature(self._pipeline.__call__).parameters
         settings = {"prompt": prompt, "class_labels": [seed], "num_inference_steps": _STEPS, "output_type": "pil"}
         settings["generator"] = torch.Generator().manual_seed(seed)
-        with self._denoiser.module.register_forward_hook(record, with_kwargs=True):
+        with self._denoiser.module.register_forward_hook(record, with_kwargs=True), self._recorded_decodings() as calls:
             output = self._pipeline(**{key: value for key, value in settings.items() if key in accepted})
         images = output["frames"][0] if "frames" in output else output.get("images")
-        return _Generation(_png(images[len(images) // 2]) if images else None, spread(steps, len(_TIMESTEPS)))
+        return _Generation(_png(images[len(images) // 2]) if images else None, spread(steps, len(_TIMESTEPS)), calls)
 
 
 def _component(folder: Path) -> StoredModel:
@@ -191,6 +228,9 @@ def _png(image: Any) -> bytes:
     return file.getvalue()
 
 
-def _comparison(inputs: str, steps: Sequence[StepError], images: Sequence[ImagePair]) -> OutputComparison:
-    worst = float(torch.tensor([step.error for step in steps], dtype=torch.float64).max())  # NaN if any is
+def _comparison(
+    inputs: str, steps: Sequence[StepError], images: Sequence[ImagePair], vae_error: float = 0.0
+) -> OutputComparison:
+    errors = [vae_error, *(step.error for step in steps)]
+    worst = float(torch.tensor(errors, dtype=torch.float64).max())  # NaN if any is
     return OutputComparison("diffusion", inputs, error=worst, steps=steps, images=images)

@@ -43,9 +43,16 @@ def cosines(before: Sequence[Tensor], after: Sequence[Tensor]) -> Tensor:
 
 def rank_correlation(before: Tensor, after: Tensor) -> float:
     """The mean of Spearman's correlation between the rows of two matrices of scores. Ties share a rank."""
-    ranks = [(scores[:, :, None] - scores[:, None, :]).sign().sum(dim=2).double() for scores in (before, after)]
+    ranks = [_centered_ranks(scores.contiguous()) for scores in (before, after)]
     same = (ranks[0] == ranks[1]).all(dim=1)
     return float(torch.where(same, 1.0, torch.cosine_similarity(ranks[0], ranks[1])).mean())
+
+
+def _centered_ranks(scores: Tensor) -> Tensor:
+    """For each score, the number of lower scores in its row less the number of higher ones."""
+    ordered = scores.sort(dim=1).values
+    lower, not_higher = (torch.searchsorted(ordered, scores, right=right) for right in (False, True))
+    return (lower + not_higher - scores.shape[1]).double()
 
 
 def word_error_rate(references: Iterable[str], hypotheses: Iterable[str]) -> float:

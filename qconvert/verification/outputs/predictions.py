@@ -105,7 +105,7 @@ def raw_outputs(pair: ModelPair, given: Samples | Iterable[object], limit: int) 
         results = pair.with_each(run_all)
         before, after = ([torch.cat([t.flatten() for t in tensors]) for tensors, _ in side] for side in results)
         similarities, agreement = cosines(before, after), None
-        if all(has_scores for _, has_scores in results[0]):
+        if all(has_scores and tensors[0].shape[-1] > 1 for tensors, has_scores in results[0]):
             agreement = _top1_agreement(*([tensors[0] for tensors, _ in side] for side in results))
         return OutputComparison(
             "module", f"{len(batches)} batch{'es' * (len(batches) != 1)}", similarity=float(similarities.mean()),

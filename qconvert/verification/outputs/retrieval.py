@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.samples import Samples
-from qconvert.errors import QConvertError
+from qconvert.errors import QConvertError, transformers_errors
+from qconvert.execution.device import Device
 from qconvert.formatting import plural
+from qconvert.readers.source import open_source
 from qconvert.reports.outputs import OutputComparison
-from qconvert.verification.kinds import pooling_mode
+from qconvert.verification.kinds import dense_folders, pooling_mode
 from qconvert.verification.outputs.measures import cosines, rank_correlation
 from qconvert.verification.outputs.running import LoadedModel, ModelPair
 
@@ -27,7 +30,10 @@ def embeddings(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], Ou
     def embed_all(model: LoadedModel) -> Tensor:
         mode, batches = pooling_mode(model.stored.config), model.on_device(model.stored.batches(samples, limit))
         vectors = model.map(lambda batch: _embed(model.module, batch, samples.kind, mode), batches, "the samples")
-        return torch.nn.functional.normalize(torch.stack(vectors).double())
+        pooled = torch.stack(vectors).double()
+        for folder in dense_folders(model.stored.files):
+            pooled = _dense(pooled, model.stored.files.path / folder)
+        return torch.nn.functional.normalize(pooled)
 
     def run() -> OutputComparison:
         before, after = pair.with_each(embed_all)
@@ -52,6 +58,16 @@ def _embed(model: Any, batch: dict[str, Tensor], kind: str, mode: str | None) ->
         by_mode = {"cls": states[0], "lasttoken": states[-1], "max": states.amax(dim=0)}
         vector = by_mode.get(mode or "", states.mean(dim=0))
     return vector.flatten().cpu()  # type: ignore[no-any-return]
+
+
+def _dense(vectors: Tensor, folder: Path) -> Tensor:
+    """A Dense module of sentence-transformers: a linear layer and an activation from `torch.nn`."""
+    layer, cpu = open_source(folder), Device(torch.device("cpu"))
+    activation = str((layer.config or {}).get("activation_function", "Tanh")).rpartition(".")[2]
+    with transformers_errors(f"The Dense layer in {folder} cannot be applied"):
+        weights = {name: cpu.load(tensor)[0].double() for name, tensor in layer.tensors.items()}
+        outputs = torch.nn.functional.linear(vectors, weights["linear.weight"], weights.get("linear.bias"))
+        return getattr(torch.nn, activation)()(outputs)  # type: ignore[no-any-return]
 
 
 def reranking(pair: ModelPair, dataset: TextDataset, limit: int) -> Callable[[], OutputComparison]:
