@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from qconvert.checkpoint.entry import TRANSPOSED, ManifestEntry
@@ -114,7 +115,10 @@ class Manifest:
         """The JSON file. `facts` describe the conversion, and `measurements` are added to the entries by name."""
         document: Json = {"format": KEY, "producer": f"qconvert {__version__}", **self.to_json()}
         tensors = {name: entry | measurements[name] for name, entry in document.pop("tensors").items()}
-        return json_bytes(document | facts | {"side_files": dict(sorted(side_files.items())), "tensors": tensors})
+        head = json_bytes(document | facts | {"side_files": dict(sorted(side_files.items()))})
+        # msgspec indents ten times faster, but refuses the unpaired surrogates that users' text may have.
+        tail = msgspec.json.format(json.dumps({"tensors": tensors}).encode())
+        return head.removesuffix(b"\n}\n") + b"," + tail.removeprefix(b"{") + b"\n"
 
     def metadata(self, entries: Sequence[ManifestEntry], carried: Mapping[str, str]) -> dict[str, str]:
         """The header metadata of the shard that holds `entries`. `carried` is that of the source's shard."""

@@ -20,6 +20,7 @@ from qconvert.convert.resume import ResumeState
 from qconvert.convert.writer import write_output
 from qconvert.execution.context import RunContext
 from qconvert.formatting import plural
+from qconvert.planning.collector import collector_paused
 from qconvert.planning.gguf import mix_named
 from qconvert.planning.jobs import TensorResult
 from qconvert.planning.memory import check_memory
@@ -40,7 +41,8 @@ if TYPE_CHECKING:
 def quantize_model(
     src: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext, base: PathLike | None = None
 ) -> QuantizeReport:
-    source, executor = open_source(src, base), run.executor
+    with collector_paused():
+        source, executor = open_source(src, base), run.executor
     plan, inputs = make_plan(source, options.recipe, options.max_memory, options.imatrix), input_files(source)
     uses_text = isinstance(options.calibration.data, TextDataset | None)
     check_memory(plan, uses_text, lambda: executor.device.torch.type)
@@ -76,10 +78,11 @@ def quantize_model(
             check_companion(file, text, options.overwrite)
             write_side_output(file, text, options.overwrite)
 
-    tensors = [
-        TensorReport.of(result.entry, list(job.outputs.values()), result.error, output_error=result.output_error)
-        for job, result in zip(plan.jobs, results, strict=True)
-    ]
+    with collector_paused():
+        tensors = [
+            TensorReport.of(result.entry, list(job.outputs.values()), result.error, output_error=result.output_error)
+            for job, result in zip(plan.jobs, results, strict=True)
+        ]
     tensors += [TensorReport.of(job.entry, [job.output], None) for job in plan.scale_jobs]
     return QuantizeReport(
         path=destination.path,

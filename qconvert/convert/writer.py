@@ -75,7 +75,8 @@ def write_output(
     scales_written = [TensorResult(entry) for entry in write_runtime_scales(plan, runner, staging)]
     side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
     if has_card:
-        side_files[CARD] = staging.write(Path(CARD), card_of_plan(plan, options, results))
+        with collector_paused():
+            side_files[CARD] = staging.write(Path(CARD), card_of_plan(plan, options, results))
     about = runner.batches.about if runner else None
     _write_headers_and_manifest(plan, results + scales_written, vectors, side_files, about, staging)
     return results

@@ -15,7 +15,7 @@ from qconvert.fields import Json
 from qconvert.models.architectures import ARCHITECTURES, CONV1D_MODULES, architecture_of
 
 _SMALL_CONVOLUTION, _SMALL_FRACTION = 2**17, 0.03
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
 class ModelInfo:
@@ -213,7 +213,7 @@ RULES = (
 
 
 def rule_for(tensor: TensorSpec, model: ModelInfo) -> Rule:
-    key = _EXPERT_NUMBER.sub("", tensor.name), tensor.dtype, tensor.shape  # a layer's experts share their rule
+    key = EXPERT_NUMBER.sub("", tensor.name), tensor.dtype, tensor.shape  # a layer's experts share their rule
     if key not in model.rules:
         model.rules[key] = next(rule for rule in RULES if rule.test(tensor, model))
     return model.rules[key]

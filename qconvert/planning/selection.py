@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry, matrix_shape, placed_view
 from qconvert.checkpoint.placement import Placement
@@ -66,11 +67,16 @@ class NameIndex:
     """Finds tensors by a glob on their own name, or on that of any module above them."""
 
     def __init__(self, tensors: Iterable[str]) -> None:
-        self._by_prefix: dict[str, list[str]] = defaultdict(list)
-        for name in tensors:
+        self._tensors = list(tensors)
+
+    @cached_property
+    def _by_prefix(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name in self._tensors:
             parts = name.split(".")
             for count in range(1, len(parts) + 1):
-                self._by_prefix[".".join(parts[:count])].append(name)
+                found[".".join(parts[:count])].append(name)
+        return found
 
     def find(self, glob: str) -> set[str]:
         if glob in self._by_prefix:
@@ -98,7 +104,8 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
         name: qspec for name, qspec in repacking.items() if isinstance(qspec, QuantSpec) and name not in overridden
     }
     to_quantize = [name for name, choice in choices.items() if not choice.kept and name not in repacked]
-    requested = {name: recipe.settings.overridden_by(overridden.get(name, TensorSettings())) for name in to_quantize}
+    requested = dict.fromkeys(to_quantize, recipe.settings)
+    requested |= {name: recipe.settings.overridden_by(own) for name, own in overridden.items() if name in requested}
     schemes = {
         settings: _checked_scheme(settings, deployment, custom) for settings in dict.fromkeys(requested.values())
     }

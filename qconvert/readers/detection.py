@@ -16,6 +16,7 @@ from qconvert.fields import Json
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party import IMPORTERS, Importer, TensorStore
 from qconvert.models.architectures import CONV1D_MODULES, architecture_of
+from qconvert.models.roles import EXPERT_NUMBER
 from qconvert.models.transformers_limits import IMPORT_HINT
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -134,7 +135,8 @@ def _quantization_config(checkpoint: Checkpoint) -> Json:
 
 def _find_importer(checkpoint: Checkpoint, settings: Json) -> Importer | None:
     suspect, method = _looks_quantized(checkpoint.tensors), settings.get("quant_method")
-    names, metadata = "\n".join(checkpoint.tensors), checkpoint.shards[0].metadata
+    names = "\n".join({EXPERT_NUMBER.sub("0", name) for name in checkpoint.tensors})
+    metadata = checkpoint.shards[0].metadata
     for importer in IMPORTERS:
         named = importer.mark and re.search(rf"(^|\.)({importer.mark})$", names, re.MULTILINE)
         marked = named or importer.metadata_key in metadata
