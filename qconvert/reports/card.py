@@ -75,6 +75,8 @@ def dequantized_card(file: Path) -> bytes | None:
     if not _SECTION.search(text):
         return None
     metadata |= {"tags": _topic_tags(metadata) or None, "base_model_relation": None}
+    if metadata.get("library_name") == "mlx":
+        del metadata["library_name"]
     return _serialized(metadata, _SECTION.sub("", text))
 
 

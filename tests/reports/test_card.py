@@ -148,6 +148,12 @@ def test_converting_the_output_again_leaves_nothing_stale():
     assert "quantized" not in card_of("floats").content.lower() and card_of("floats").text.strip() == TEXT.strip()
 
 
+def test_a_dequantized_mlx_model_is_not_marked_as_mlx():
+    qconvert.quantize(source(), "out", layout="mlx")
+    dequantize("out", "floats")
+    assert card_of("out").data.library_name == "mlx" and "mlx" not in card_of("floats").content
+
+
 def test_verify_adds_the_measured_outputs_once_and_only_if_they_pass():
     Path("private.txt").write_text(text(200))
     qconvert.quantize(folder := text_model()[1], "out", scheme="int8")
