@@ -90,7 +90,7 @@ class TensorConverter:
         )
 
     def _importance(self, jobs: Sequence[TensorJob]) -> Tensor | None:
-        """For the matrix that the method gets, whose columns are scaled and reordered."""
+        """For the folded matrix, with its columns in the stored order."""
         if not (given := [job.importance for job in jobs if job.importance is not None]):
             return None
         squares, fold = torch.from_numpy(np.concatenate(given)).to(self.device.torch), self.fold(*jobs)

@@ -25,9 +25,10 @@ class MethodOptions:
     optional_low_rank: bool = False
     """Whether the weight must be accurate without its low-rank factors, since a runtime may not load the adapter."""
     importance: Tensor | None = None
-    """The mean squared input of each column of the matrix that the method gets, from an importance matrix.
+    """The mean squared input of each column of the matrix that the method gets, from an importance matrix or a norm.
 
     It is [in], or [experts, in] if the rows are split evenly among experts. Rows that have `stats` ignore it.
+    `quantize_matrix` takes it without the transform's column scales, and applies those.
     """
     embedding: bool = False
     """Whether the matrix is an output head or a tied embedding. Its damping is the median of the Hessian's diagonal."""

@@ -61,6 +61,8 @@ def _transformed(
     elif transform is None:
         transform = data_free_transform([matrix], qspec, kernels)
     matrix = transform.apply(matrix)
+    if options.importance is not None and transform.column_scale is not None:
+        options = replace(options, importance=options.importance * transform.column_scale.float().square())
     if options.stats:
         matrix = matrix.to(torch.float32, copy=True)
         options = replace(options, stats=[stats.transformed(transform) for stats in options.stats])

@@ -35,13 +35,13 @@ _MIN_CONTRAST = 2
 def head_importance(
     names: Iterable[str], choices: Mapping[str, TensorChoice], model: ModelInfo, tensors: Mapping[str, TensorLocation]
 ) -> dict[str, Importance]:
-    """For those of the named tensors that act as the head, and that get a data-free search without a transform."""
+    """For those of the named tensors that act as the head, and that get a data-free search without a rotation."""
     widths = {
         name: choice.qspec.shape[1]
         for name in names
         if (choice := choices.get(name)) and choice.qspec
         if (choice.method, choice.rounding) == ("search", "nearest")
-        and not (choice.qspec.column_scale or choice.qspec.hadamard)
+        and not choice.qspec.hadamard
         and (choice.role == "head" or is_tied_embedding(tensors[name], model))
     }  # fmt: skip
     if not widths or (squares := _mean_squares(model, tensors)) is None:

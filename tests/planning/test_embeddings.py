@@ -131,12 +131,14 @@ def test_bad_values_are_refused(source_file):
         ("mlx", "nvfp4", False),
         ("compressed-tensors", "int4-sym", False),
         ("native", "int3", True),
+        ("native", "int4", False),
     ],
 )
 def test_the_heads_columns_are_weighted_by_the_final_norm(layout, scheme, tied):
     config = llama_config(layers=1, hidden=128, inner=128, vocab=256) | {"tie_word_embeddings": tied}
     tensors = {name: tensor for name, tensor in llama_tensors(config).items() if not (tied and name == HEAD)}
-    head, options = EMBEDDING if tied else HEAD, {"layout": layout, "embeddings": scheme, "balance": False}
+    head, options = EMBEDDING if tied else HEAD, {"layout": layout, "embeddings": scheme}
+    options["balance"] = layout == "native" and not tied
     errors = []
     for gain in (1, 100):
         tensors["model.norm.weight"][5::64] = gain
