@@ -59,7 +59,7 @@ $(VENV)/.dev: $(VENV)/.run
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
-	$(BIN)/pip install --quiet --editable ".[dev]" llmcompressor==0.15.0 auto-round==0.16.1 termcolor
+	$(BIN)/pip install --quiet --editable ".[dev]" llmcompressor==0.15.0 auto-round==0.16.1 matplotlib termcolor
 	$(BIN)/pip install --quiet --no-deps hqq==0.2.8 scikit-image==0.26.0 gemlite==0.6.0
 	touch $@
 

@@ -160,8 +160,8 @@ class Recipe:
         if self.has_budget and (self.settings.scheme or self.settings.group_size):
             raise QConvertError("A budget picks schemes and group sizes itself. Drop yours, or pin tensors with --set.")
         if self.has_budget and not TARGETS[self.layout].stores_transforms:
-            remedy = "Use --set to mix them" if self.runtime else "Use --layout native"
-            raise QConvertError(f"A budget mixes schemes, which --layout {self.layout} cannot hold. {remedy}.")
+            remedy = "Use --set to mix schemes" if self.runtime else "Use --layout native"
+            raise QConvertError(f"A budget is not supported with --layout {self.layout}. {remedy}.")
         custom = self.custom_schemes()
         for settings in self._all_settings:
             if settings.scheme is not None and self.layout != "gguf" and not _names_gguf_type(settings, custom):

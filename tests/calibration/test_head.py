@@ -95,7 +95,8 @@ def test_the_blocks_do_not_change_and_no_logits_are_computed(monkeypatch):
             return call(self)
 
     monkeypatch.setattr(Call, "__call__", watched)
-    report = quantize(folder, skip=(), **text)
+    with Widths():  # restores torch's global mode flags, which the modes of the paused threads leave set
+        report = quantize(folder, skip=(), **text)
     assert widths and len(WORDS) + 2 not in widths and list(fallbacks(report)) == ["mtp.fc.weight"]
     found = qconvert.load_state_dict(report.path)
     assert [name for name in without if not torch.equal(found[name], without[name])] == [EMBEDDING]

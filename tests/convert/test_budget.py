@@ -53,11 +53,20 @@ def test_a_budget_beats_a_fixed_mix_of_the_same_size(source):
     assert sum(t.error.relative**2 for t in fitted.quantized) < 0.8 * sum(t.error.relative**2 for t in blind.quantized)
 
 
+def without_card(folder):
+    """The card gives the command as it was typed, and the manifest has the card's checksum."""
+    files = contents(folder)
+    manifest = json.loads(files.pop("qconvert.json"))
+    del files["README.md"], manifest["side_files"]["README.md"]
+    return files, manifest
+
+
 def test_the_written_recipe_repeats_the_run_without_the_budget(source):
     qconvert.quantize(source, target_bits=3.7, hadamard=True, dry_run=True, write_recipe="plan.toml")
     direct = qconvert.quantize(source, "direct", target_bits=3.7, hadamard=True).path
     assert "target" not in Path("plan.toml").read_text()
-    assert contents(qconvert.quantize(source, "repeated", recipe="plan.toml").path) == contents(direct)
+    repeated = qconvert.quantize(source, "repeated", recipe="plan.toml").path
+    assert without_card(repeated) == without_card(direct)
     assert sum(len(o["match"]) for o in json.loads((direct / "qconvert.json").read_text())["recipe"]["override"]) == 14
 
 

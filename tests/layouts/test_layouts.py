@@ -292,7 +292,7 @@ def test_the_adapter_is_part_of_the_checkpoint(layout, folder, source_folder):
     without = stored(Path("bare"))
     assert all(torch.equal(tensor, without[name]) for name, tensor in stored(report.path).items())
     assert qconvert.verify("out", source_folder).error.relative == pytest.approx(report.error.relative)
-    assert contents(dequantize("out", "plain").path).keys() == contents(source_folder).keys()
+    assert contents(dequantize("out", "plain").path).keys() == contents(source_folder).keys() | {"README.md"}
 
     def kinds():
         return {problem.kind for problem in qconvert.verify("out").problems}
