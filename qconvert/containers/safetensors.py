@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+import msgspec
 
 from qconvert.containers.dtypes import DTYPE_BITS
 from qconvert.containers.limits import MAX_AXES, MAX_HEADER_BYTES, check_json
@@ -150,7 +150,7 @@ def _describe_file(start: bytes) -> str:
     return next((description for magic, description in _OTHER_FORMATS if text.startswith(magic)), unknown)
 
 
-class _TensorJson(Struct):
+class _TensorJson(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -205,7 +205,7 @@ def build_header(
     for spec in ordered:
         offsets = [position, position := position + spec.nbytes]
         document[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": offsets}
-    text = json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()
+    text = msgspec.json.encode(document)
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         raise QConvertError(
