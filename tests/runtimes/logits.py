@@ -69,8 +69,9 @@ def llama_cpp_logits(file, text, *options):
 
 
 def llama_cpp_embedding(file, text):
-    """The token ids and the pooled embedding."""
-    ids = run(llama_cpp("llama-tokenize"), "-m", file, "-p", text, "--ids", "--no-escape")
-    options = ("--embd-normalize", "-1", "--embd-output-format", "array", "--no-warmup", *_EXACT)
-    printed = run(llama_cpp("llama-embedding"), "-m", file, "-p", text, *options)
-    return json.loads(ids), torch.tensor(json.loads(printed)[0])
+    """The token ids and the pooled embedding. llama-embedding can exit before it prints, so this reads saved files."""
+    folder = file.with_name("embedding")
+    options = ("--embedding", "--embd-normalize", "-1", "--save-logits", "--logits-output-dir", folder, *_EXACT)
+    run(llama_cpp("llama-debug"), "-m", file, "-p", text, *options)
+    (ids,), (values,) = folder.glob("*-tokens.bin"), folder.glob("*-embeddings.bin")
+    return np.fromfile(ids, "<i4").tolist(), torch.from_numpy(np.fromfile(values, "<f4"))

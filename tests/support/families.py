@@ -201,6 +201,10 @@ def load_family(name, folder, dtype=torch.float32, **options):
     model_class = getattr(transformers, FAMILIES[name].model_class)
     model, info = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     assert not any(info.values()), info
+    for module in model.modules():
+        # bitsandbytes' kernel for processors with AVX512-BF16 refuses layers whose rows are not a multiple of 32.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     return model.eval()
 
 
