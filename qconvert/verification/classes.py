@@ -18,7 +18,7 @@ def model_class(source: Checkpoint, kind: str) -> Any:
     name, config_class = architecture(source.config), _config_class(source)
     named = getattr(transformers, name, None)
     if kind == "language":
-        suits = bool(re.search(f"{GENERATIVE}|MaskedLM", name))
+        suits = has_language_head(source)
         mappings = [
             transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
             transformers.MODEL_FOR_MASKED_LM_MAPPING,
@@ -33,6 +33,11 @@ def model_class(source: Checkpoint, kind: str) -> Any:
     if found is None:
         raise QConvertError(f"transformers has no class that runs {source.path}. {FROM_PYTHON}.")
     return found
+
+
+def has_language_head(source: Checkpoint) -> bool:
+    """Whether the class that the config names predicts tokens."""
+    return bool(re.search(f"{GENERATIVE}|MaskedLM", architecture(source.config)))
 
 
 def is_bare_decoder(source: Checkpoint) -> bool:

@@ -37,6 +37,27 @@ def save(family, vocabulary=20):
     Path("text.txt").write_text(TEXT)
 
 
+@pytest.mark.parametrize(
+    ("name", "tied", "kind"),
+    [
+        ("Model", True, "embedding"),
+        ("ForCausalLM", False, "embedding"),
+        ("ForSequenceClassification", True, "reranker"),
+    ],
+)
+def test_max_kl_checks_the_language_model_in_an_embedding_model_or_a_reranker(name, tied, kind):
+    save("llama")
+    config = transformers.AutoConfig.from_pretrained("source", tie_word_embeddings=tied, num_labels=1)
+    getattr(transformers, f"Llama{name}")(config).save_pretrained("source")
+    Path("source/1_Pooling").mkdir()
+    Path("source/1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    Path("text.txt").write_text(TEXT.replace(" p ", " p\n\n"))
+    output = qconvert.quantize("source").path
+    assert qconvert.verify(output, "source", text="text.txt").outputs.kind == kind
+    report = qconvert.verify(output, "source", text="text.txt", max_kl=0)
+    assert report.divergence.kl > 0 and [problem.kind for problem in report.problems] == ["kl"]
+
+
 @pytest.mark.parametrize("family", MODELS)
 def test_fewer_bits_diverge_more(family):
     save(family)

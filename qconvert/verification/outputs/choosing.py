@@ -7,7 +7,7 @@ from qconvert.checkpoint.source import CONFIG, Checkpoint
 from qconvert.errors import QConvertError, require_extra
 from qconvert.execution.device import Device
 from qconvert.readers.quantized import QuantizedCheckpoint
-from qconvert.verification.classes import FROM_PYTHON, is_bare_decoder, model_class
+from qconvert.verification.classes import FROM_PYTHON, has_language_head, is_bare_decoder, model_class
 from qconvert.verification.kinds import kind_of, pooling_mode
 from qconvert.verification.options import OutputOptions
 from qconvert.verification.outputs import diffusion, language, predictions, retrieval
@@ -58,4 +58,6 @@ def _kind(source: Checkpoint, options: OutputOptions) -> str:
         return "module"
     if (kind := kind_of(source)) != "diffusion":
         require_extra("transformers", "Running the model")
+    if kind in ("embedding", "reranker") and "max_kl" in options.limits:  # it asks for the language model inside
+        return "language" if has_language_head(source) or is_bare_decoder(source) else kind
     return "language" if kind == "embedding" and not pooling_mode(source) and is_bare_decoder(source) else kind
