@@ -1,4 +1,4 @@
-"""Formatting of sizes, counts, lists and paths for messages."""
+"""Formatting of sizes, counts, lists, paths and users' text for messages."""
 
 import os
 from collections.abc import Sequence
@@ -23,6 +23,11 @@ def plural(count: int, noun: str) -> str:
 
 def short_list(names: Sequence[str], limit: int) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
+
+
+def printable(text: str) -> str:
+    """Text with control and right-to-left characters escaped, since they could disguise it."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def shell_path(path: str | os.PathLike[str]) -> str:

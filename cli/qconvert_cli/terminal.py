@@ -13,6 +13,7 @@ from rich.text import Text
 
 from qconvert import QConvertError
 from qconvert.execution.scheduler import Progress
+from qconvert.formatting import printable
 
 VERIFICATION_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -25,7 +26,7 @@ def console(stderr: bool = False) -> Console:
 
 def escaped(text: object, style: str = "") -> Text:
     """Text with control characters escaped, so that the terminal does not interpret them."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)), style)
+    return Text(printable(str(text)), style)
 
 
 def print_json(document: Any) -> None:

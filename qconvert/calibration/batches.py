@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +35,14 @@ class Batches:
     """Keywords that spare the model most of the logits. The calls lack them if the head is calibrated."""
 
 
-def user_batches(model: torch.nn.Module, given: Iterable[object], plan: Plan, device: torch.device) -> Batches:
+def as_arguments(batch: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A mapping is passed as keyword arguments, a tuple or list as positional ones, and anything else as is."""
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    return tuple(batch) if isinstance(batch, tuple | list) else (batch,), {}
+
+
+def user_batches(model: torch.nn.Module, given: Iterable[object], plan: Plan, device: torch.device) -> Batches:
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
 
     def to_device(tensor: Tensor) -> Tensor:
@@ -50,8 +57,7 @@ def user_batches(model: torch.nn.Module, given: Iterable[object], plan: Plan, de
             break
         if isinstance(batch, str):
             raise QConvertError("`calibration` takes a text file or batches of tensors, not a list of strings.")
-        arguments = () if isinstance(batch, Mapping) else tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-        keywords = dict(batch) if isinstance(batch, Mapping) else {}
+        arguments, keywords = as_arguments(batch)
         try:
             inspect.signature(model.forward).bind(*arguments, **keywords)
         except TypeError as error:

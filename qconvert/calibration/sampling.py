@@ -82,8 +82,6 @@ def decoder_inputs(
     limit: int | None,
 ) -> list[dict[str, Tensor]]:  # fmt: skip
     """For each input of an encoder-decoder model, the tokens that its decoder reads: the model's own greedy output."""
-    import transformers
-
     model: Any = weights.model
     name, length = type(model).__name__, min(length, _MAX_DECODER_TOKENS)
     if not model.can_generate():  # DETR, for example, whose decoder reads learned queries
@@ -94,11 +92,18 @@ def decoder_inputs(
             f"{format_at_least(sampling_bytes(weights, length))} on {device}. Raise --max-memory, or change --device."
         )
     with transformers_errors(f"Generating with {name} from the samples failed"), weights.materialized(model):
-        if (folder / "generation_config.json").is_file():  # Whisper's names its language and task tokens
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        load_generation_config(model, folder)
         greedy = {"do_sample": False, "num_beams": 1, "max_length": length, "use_cache": True}
         outputs = (model.generate(**keywords, **greedy, return_dict_in_generate=True) for keywords in inputs)
         return [{"decoder_input_ids": output.sequences[:, :-1]} for output in outputs]
+
+
+def load_generation_config(model: Any, folder: Path) -> None:
+    """For a model that was built from its config alone. Whisper keeps its prompt and its suppressed tokens there."""
+    import transformers
+
+    if (folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
 
 def last_logits_only(model: Any) -> dict[str, int]:

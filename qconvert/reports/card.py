@@ -12,7 +12,7 @@ from qconvert import _os
 from qconvert.checkpoint.folder import CARD
 from qconvert.checkpoint.hub_cache import origin
 from qconvert.errors import QConvertError
-from qconvert.formatting import format_bytes, plural
+from qconvert.formatting import format_bytes, plural, printable
 from qconvert.reports.outputs import OutputComparison
 from qconvert.reports.report import Report
 from qconvert.version import __version__
@@ -161,13 +161,9 @@ def _paragraphs(conversion: Conversion) -> Iterator[str]:
 
 def _text(text: str) -> str:
     """Escape Markdown and HTML."""
-    return re.sub(r"[\\`*_\[\]<>&|~$]", r"\\\g<0>", _printable(text))
+    return re.sub(r"[\\`*_\[\]<>&|~$]", r"\\\g<0>", printable(text))
 
 
 def _code(text: str) -> str:
     """A code block. It is indented, so that no text can end it."""
-    return "\n".join(f"    {_printable(line)}".rstrip() for line in text.split("\n"))
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return "\n".join(f"    {printable(line)}".rstrip() for line in text.split("\n"))

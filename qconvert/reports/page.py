@@ -10,7 +10,7 @@ from pathlib import Path
 
 from qconvert.checkpoint.destination import check_side_output, write_side_output
 from qconvert.errors import QConvertError
-from qconvert.formatting import format_bytes, plural
+from qconvert.formatting import format_bytes, plural, printable
 from qconvert.reports.quality import REFERENCE_KL, REFERENCE_SETUP
 from qconvert.reports.report import TensorReport, VerifyReport
 from qconvert.schemes.error_bounds import HISTOGRAM_REACH, ErrorMetrics, Histogram
@@ -73,10 +73,8 @@ def _svg_paths(histogram: Histogram, width: int, height: int) -> tuple[str, str]
 
 
 def _visible(value: object) -> object:
-    """Text with control and right-to-left characters escaped, since they could disguise it. Markup is left alone."""
-    if not isinstance(value, str) or hasattr(value, "__html__"):
-        return value
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in value)
+    """Markup is left alone."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
 def _png_url(data: bytes) -> str:

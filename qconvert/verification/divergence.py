@@ -1,7 +1,7 @@
 """KL divergence and perplexity of a quantized model against its original. Needs the transformers extra."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -89,11 +89,6 @@ class TextEvaluator(TextTask):
             raise QConvertError(f"The checkpoint lacks {missing[0]} of {self.model_class.__name__}.")
         with transformers_errors(f"The model cannot be put on {self.device}"):
             return model.to(self.device).eval()
-
-    def loaded(self, load: Callable[..., Any]) -> Any:
-        """The model that `load(model_class, config, dtype=...)` returns, ready for evaluation."""
-        with transformers_errors(f"transformers cannot run {self.model_class.__name__} quantized on {self.device}"):
-            return load(self.model_class, self.config, dtype=self.dtype).to(self.device).eval()
 
     def predictions(self, model: Any, sequences: Tensor) -> Iterator[Prediction]:
         for sequence in sequences.to(self.device):

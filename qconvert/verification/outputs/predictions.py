@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.calibration.batches import as_arguments
 from qconvert.calibration.samples import Samples
+from qconvert.calibration.sampling import load_generation_config
 from qconvert.errors import QConvertError, transformers_errors
 from qconvert.formatting import plural
 from qconvert.readers.source import model_folder
@@ -49,7 +51,11 @@ def transcripts(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], O
 
     def transcribe_all(model: LoadedModel) -> list[str]:
         tokenizer, module = model.stored.open("AutoTokenizer"), model.module
-        _load_generation_config(model)
+        with (
+            model_folder(model.stored.files) as folder,
+            transformers_errors(f"The generation config in {folder} is bad"),
+        ):
+            load_generation_config(module, folder)
 
         def transcribe(batch: dict[str, Tensor]) -> str:
             if not module.can_generate():
@@ -72,17 +78,8 @@ def transcripts(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], O
     return run
 
 
-def _load_generation_config(model: LoadedModel) -> None:
-    """Whisper keeps its prompt and its suppressed tokens there."""
-    import transformers
-
-    with model_folder(model.stored.files) as folder, transformers_errors(f"The generation config in {folder} is bad"):
-        if (folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():
-            model.module.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-
-
 def raw_outputs(pair: ModelPair, given: Samples | Iterable[object], limit: int) -> Callable[[], OutputComparison]:
-    """A mapping is passed as keyword arguments, a tuple or list as positional ones, and anything else as is."""
+    """All floating-point tensors in the outputs are compared."""
     batches = pair.original.batches(given, limit) if isinstance(given, Samples) else list(islice(given, limit))
     if not batches:
         raise QConvertError("`samples` contains no batches.")
@@ -91,8 +88,7 @@ def raw_outputs(pair: ModelPair, given: Samples | Iterable[object], limit: int) 
 
     def run_all(model: LoadedModel) -> list[tuple[list[Tensor], bool]]:
         def call(batch: Any) -> tuple[list[Tensor], bool]:
-            arguments = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
-            keywords = dict(batch) if isinstance(batch, Mapping) else {}
+            arguments, keywords = as_arguments(batch)
             output = model.module(*model.on_device(arguments), **model.on_device(keywords))
             if isinstance(output, Mapping) and "logits" in output:
                 others = [value for key, value in output.items() if key != "logits"]
