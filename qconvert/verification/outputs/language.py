@@ -17,14 +17,12 @@ from qconvert.reports.outputs import Example, OutputComparison
 from qconvert.reports.report import Divergence
 from qconvert.verification.divergence import SEQUENCE_COUNT, Prediction, TextTask, pooled_divergence, token_sums
 from qconvert.verification.options import OutputOptions
-from qconvert.verification.outputs.running import LoadedModel, ModelPair, lacks_vision
+from qconvert.verification.outputs.running import Batch, LoadedModel, ModelPair, lacks_vision
 
 _GENERATED_COUNT, _GENERATED_LENGTH = 16, 256
 _SEED = 1_000_003
 """Not calibration's seed, so that a model is not measured on the text that it was calibrated on."""
 _EXAMPLES, _PROMPT_TOKENS, _NEW_TOKENS = 3, 32, 32
-
-Batch = dict[str, Tensor]
 
 
 def on_text(

@@ -22,22 +22,22 @@ from qconvert.verification.outputs.measures import (
     require_same_shapes,
     word_error_rate,
 )
-from qconvert.verification.outputs.running import LoadedModel, ModelPair
+from qconvert.verification.outputs.running import Batch, LoadedModel, ModelPair
 
 _EXAMPLES, _MAX_TOKENS = 3, 224
 
 
 def classes(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], OutputComparison]:
     """A model that classifies tokens or frames has a prediction for each of them."""
-    count = len(pair.original.batches(samples, limit))
 
-    def classify_all(model: LoadedModel) -> Tensor:
-        batches = model.on_device(model.stored.batches(samples, limit))
+    def classify_all(model: LoadedModel, batches: list[Batch]) -> Tensor:
         logits = model.map(lambda batch: model.module(**batch).logits.flatten(0, -2).cpu(), batches, "the samples")
         return torch.cat(logits).double().log_softmax(dim=1)
 
+    count, run_both = pair.on_samples(samples, limit, classify_all)
+
     def run() -> OutputComparison:
-        before, after = pair.with_each(classify_all)
+        before, after = run_both()
         require_same_shapes([before], [after])
         inputs, kl = plural(count, f"{samples.kind} sample"), float(kl_divergence(before, after).mean())
         return OutputComparison("classifier", inputs, kl, agreement=_top1_agreement([before], [after]))
@@ -47,9 +47,8 @@ def classes(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], Outpu
 
 def transcripts(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], OutputComparison]:
     """The original's transcripts are the references."""
-    count = len(pair.original.batches(samples, limit))
 
-    def transcribe_all(model: LoadedModel) -> list[str]:
+    def transcribe_all(model: LoadedModel, batches: list[Batch]) -> list[str]:
         tokenizer, module = model.stored.open("AutoTokenizer"), model.module
         with (
             model_folder(model.stored.files) as folder,
@@ -57,17 +56,19 @@ def transcripts(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], O
         ):
             load_generation_config(module, folder)
 
-        def transcribe(batch: dict[str, Tensor]) -> str:
+        def transcribe(batch: Batch) -> str:
             if not module.can_generate():
                 return str(tokenizer.decode(module(**batch).logits[0].argmax(dim=-1)))  # CTC needs its blanks
             inputs = {"pixel_values": batch["pixel_values"]} if "pixel_values" in batch else batch  # with no prompt
             tokens = module.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=_MAX_TOKENS)
             return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
 
-        return model.map(transcribe, model.on_device(model.stored.batches(samples, limit)), "the samples")
+        return model.map(transcribe, batches, "the samples")
+
+    count, run_both = pair.on_samples(samples, limit, transcribe_all)
 
     def run() -> OutputComparison:
-        before, after = pair.with_each(transcribe_all)
+        before, after = run_both()
         if not any(map(str.strip, before)):
             raise QConvertError("The original found no words in the samples, so there is nothing to compare.")
         examples = [Example(f"Sample {n}", *both) for n, both in enumerate(zip(before, after, strict=True), 1)]

@@ -17,7 +17,7 @@ from qconvert.readers.source import open_source
 from qconvert.reports.outputs import OutputComparison
 from qconvert.verification.kinds import dense_folders, pooling_mode
 from qconvert.verification.outputs.measures import cosines, rank_correlation
-from qconvert.verification.outputs.running import LoadedModel, ModelPair
+from qconvert.verification.outputs.running import Batch, LoadedModel, ModelPair
 
 _MIN_RANKED = 4
 _CANDIDATES, _QUERY_CHARACTERS, _MAX_TOKENS = 8, 60, 512
@@ -25,18 +25,19 @@ _CANDIDATES, _QUERY_CHARACTERS, _MAX_TOKENS = 8, 60, 512
 
 def embeddings(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], OutputComparison]:
     """Each sample ranks all the others by their similarity to it."""
-    count = len(pair.original.batches(samples, limit))
 
-    def embed_all(model: LoadedModel) -> Tensor:
-        mode, batches = pooling_mode(model.stored.config), model.on_device(model.stored.batches(samples, limit))
+    def embed_all(model: LoadedModel, batches: list[Batch]) -> Tensor:
+        mode = pooling_mode(model.stored.config)
         vectors = model.map(lambda batch: _embed(model.module, batch, samples.kind, mode), batches, "the samples")
         pooled = torch.stack(vectors).double()
         for folder in dense_folders(model.stored.files):
             pooled = _dense(pooled, model.stored.files.path / folder)
         return torch.nn.functional.normalize(pooled)
 
+    count, run_both = pair.on_samples(samples, limit, embed_all)
+
     def run() -> OutputComparison:
-        before, after = pair.with_each(embed_all)
+        before, after = run_both()
         similarities, others = cosines(list(before), list(after)), ~torch.eye(count, dtype=torch.bool)
         scores = ((vectors @ vectors.T)[others].view(count, -1) for vectors in (before, after))
         agreement = rank_correlation(*scores) if count >= _MIN_RANKED else None
@@ -45,7 +46,7 @@ def embeddings(pair: ModelPair, samples: Samples, limit: int) -> Callable[[], Ou
     return run
 
 
-def _embed(model: Any, batch: dict[str, Tensor], kind: str, mode: str | None) -> Tensor:
+def _embed(model: Any, batch: Batch, kind: str, mode: str | None) -> Tensor:
     """One sample's vector. A batch of one has no padding."""
     if tower := getattr(model, f"get_{kind}_features", None) if hasattr(model, "get_text_features") else None:
         accepted = inspect.signature(tower).parameters  # CLIP's processor gives the inputs of both towers

@@ -30,6 +30,7 @@ from qconvert.verification.pairing import is_head
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Tree = TypeVar("Tree")
+Batch = dict[str, Tensor]
 
 _MEMORY_SHARE = 0.6
 """The share of the device's memory that the weights may take. The rest is for hidden states and logits."""
@@ -63,7 +64,7 @@ class StoredModel:
             config = original
         return cls(weights, config, weights if weights.is_folder else original, checkpoint if activations else None)
 
-    def batches(self, samples: Samples, limit: int) -> list[dict[str, Tensor]]:
+    def batches(self, samples: Samples, limit: int) -> list[Batch]:
         with model_folder(self.files) as folder:
             return samples.batches(folder, limit)
 
@@ -141,6 +142,24 @@ class ModelPair:
 
     def with_each(self, function: Callable[[LoadedModel], Result]) -> tuple[Result, Result]:
         return self.with_original(function), self.with_quantized(function)
+
+    def on_samples(
+        self, samples: Samples, limit: int, function: Callable[[LoadedModel, list[Batch]], Result]
+    ) -> tuple[int, Callable[[], tuple[Result, Result]]]:
+        """The number of samples, and a `with_each` that gives each model the batches of its own processor.
+
+        The original's batches are made now, so that a bad sample is refused before any other work.
+        """
+        batches = self.original.batches(samples, limit)
+
+        def run() -> tuple[Result, Result]:
+            before = self.with_original(lambda model: function(model, model.on_device(batches)))
+            after = self.with_quantized(
+                lambda model: function(model, model.on_device(model.stored.batches(samples, limit)))
+            )
+            return before, after
+
+        return len(batches), run
 
     def _load(self, stored: StoredModel) -> LoadedModel:
         return LoadedModel(stored, self.kind, self.device, fits([stored], self.device), self.template)
