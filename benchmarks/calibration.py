@@ -1,7 +1,7 @@
 """GPTQ on transformer blocks of an 8B model, compared with llm-compressor, and on a block of Qwen3-30B-A3B.
 
 The time per block comes from the difference between a deeper and a shallower model, which excludes setup time.
-`python -m benchmarks.calibration FOLDER` measures only the memory limit and the experts, which needs no other tool.
+`python -m benchmarks.calibration FOLDER` measures only the memory limit, trellis codes and the experts.
 """
 
 import gc
@@ -27,6 +27,7 @@ RUNS = {
     "qconvert, with balance, Hadamard and drift": ("hadamard = true", 0.5, 1.0),
 }
 LIMIT, MAX_SLOWDOWN = 7 * 10**9, 1.5
+MAX_TRELLIS_SECONDS = 30
 MOE_LENGTH = 512
 """The experts are measured with qconvert's default length, because routing the tokens takes most of the time."""
 
@@ -136,6 +137,14 @@ def _limit_rows(folder: Path) -> Iterator[tuple[str, ...]]:
         yield name, *(f"{value:.2f}" for value in found[:3]), f"{slowdown:.2f}x", "yes" if same else "NO", met
 
 
+def _trellis_rows(folder: Path) -> Iterator[tuple[str, ...]]:
+    """The time includes the setup, which does not grow with the number of blocks."""
+    for scheme in ("trellis2", "trellis3", "trellis4"):
+        found = _measure(partial(_quantize, folder, f'scheme = "{scheme}"', 0.5, SEQUENCES, LENGTH))
+        per_block = found.seconds / DEPTHS[0]
+        yield scheme, f"{per_block:.1f}", f"{found.allocated_gb:.2f}", verdict(per_block <= MAX_TRELLIS_SECONDS)
+
+
 def _expert_rows(folder: Path) -> Iterator[tuple[str, ...]]:
     import torch
 
@@ -171,6 +180,7 @@ def _memory_and_experts(scratch: Path) -> None:
         ("--max-memory", "Time, s", "Peak allocated, GB", "Peak reserved, GB", "Slowdown", "Same bytes", ""),
         _limit_rows(dense),
     )
+    print_table("Trellis codes with GPTQ", ("Scheme", "Per block, s", "Peak allocated, GB", ""), _trellis_rows(dense))
     synthetic.write(moe := scratch / "moe", 1, moe=True)
     _write_text(scratch, [moe])
     print_table(

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import qconvert
 from benchmarks.table import print_table, verdict
 
 PROMPT, NEW, LAYERS = 128, 64, 32
@@ -27,8 +28,6 @@ def _load(name: str, folder: Path) -> Any:
 
     options: dict[str, Any] = {"dtype": torch.bfloat16, "device_map": "cuda"}
     if name == "qconvert":
-        import qconvert
-
         return qconvert.from_pretrained(folder / "converted", **options)
     if name != "bf16":  # without double quantization, which is faster
         options["quantization_config"] = BitsAndBytesConfig(
@@ -69,7 +68,7 @@ def _worker(name: str, folder: Path) -> None:
     def generate() -> float:
         """The call in docs/guides/loading.md. Its time includes the prompt's."""
         inputs, start = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}, time.perf_counter()
-        output = model.generate(**inputs, max_new_tokens=256, cache_implementation="static")
+        output = qconvert.generate(model, **inputs, max_new_tokens=256)
         return (len(output[0].tolist()) - PROMPT) / (time.perf_counter() - start)
 
     tokens_per_second(eager)

@@ -23,6 +23,7 @@ from qconvert.schemes.scheme import QuantSpec, Shape2
 SHAPES = (14336, 4096), (4096, 4096)
 BATCH_SIZES = 1, 16, 128, 512, 4096
 ROUNDS = 45
+TRELLIS_SCHEMES = "trellis2", "trellis3", "trellis4"
 Layer = Callable[[Tensor], Tensor]
 
 
@@ -106,6 +107,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Tensor], Layer]] = {
     "nf4, column scales, rank 32": partial(quantized_layer, "nf4", column_scale=True, rank=32),
     "nf4, fp8 activations": partial(quantized_layer, "nf4", activations="fp8"),
     **{name: partial(quantized_layer, name) for name in ("int2", "int3", "int5", "int6", "int7")},
+    **{name: partial(quantized_layer, name, column_scale=True, hadamard=64) for name in TRELLIS_SCHEMES},
     "int8-row": partial(quantized_layer, "int8-row"),
     "int8-row, int8 activations": partial(quantized_layer, "int8-row", activations="int8"),
     "fp8, fp8 activations": partial(quantized_layer, "fp8", activations="fp8"),
@@ -116,6 +118,7 @@ SPEED_TARGETS = [
     ("int4:128", ["Marlin int4", "Machete int4"], {1: 1.15, 16: 1.0, 128: 0.85, 512: 0.75, 4096: 0.95}),
     *((f"int{bits}", ["bf16 cuBLAS"], {1: 2.5, 16: 2.0, 128: 1.0, 512: 0.6, 4096: 0.9}) for bits in (2, 3)),
     *((f"int{bits}", ["bf16 cuBLAS"], {1: 1.6, 16: 1.4, 128: 0.9, 512: 0.6, 4096: 0.9}) for bits in (5, 6, 7)),
+    *((name, ["bf16 cuBLAS"], {1: 1.5, 16: 1.2, 128: 0.6, 512: 0.5, 4096: 0.85}) for name in TRELLIS_SCHEMES),
     ("nf4", ["bitsandbytes NF4"], {1: 1.3, 16: 2.0, 128: 1.6, 4096: 1.05}),
     ("nf4, column scales", ["bitsandbytes NF4"], {1: 1.3, 16: 2.0, 128: 1.6, 4096: 1.05}),
     ("int8-row, int8 activations", ["bf16 cuBLAS"], {4096: 1.25}),
@@ -131,7 +134,7 @@ def _measure(shape: Shape2) -> dict[str, dict[int, float]]:
         x = torch.randn(tokens, shape[1], device="cuda", dtype=torch.bfloat16)
         exact = x @ matrices[0].T
         for name, layers in implementations.items():
-            if not (layers[0](x) - exact).norm() < (0.6 if name == "int2" else 0.25) * exact.norm():
+            if not (layers[0](x) - exact).norm() < (0.6 if name in ("int2", "trellis2") else 0.25) * exact.norm():
                 raise RuntimeError(f"{name} gives a wrong result at batch size {tokens}")
         for name, time in microseconds(implementations, x).items():
             latencies[name][tokens] = time

@@ -4,7 +4,7 @@ The names in `__all__` are the public interface. Everything else in this package
 Importing it does not import torch. It lets transformers and diffusers open converted models.
 """
 
-from qconvert.commands.load import dequantize_model, from_pretrained, load_into, load_state_dict
+from qconvert.commands.load import dequantize_model, from_pretrained, generate, load_into, load_state_dict
 from qconvert.commands.quantize import quantize
 from qconvert.commands.verify import verify
 from qconvert.errors import IntegrityError, QConvertError
@@ -17,6 +17,7 @@ __all__ = [
     "__version__",
     "dequantize_model",
     "from_pretrained",
+    "generate",
     "load_into",
     "load_state_dict",
     "quantize",

@@ -113,6 +113,8 @@ class ManifestEntry:
     @property
     def format_version(self) -> int:
         """The oldest version of the format that can describe it."""
+        if self.qspec and self.qspec.scheme.is_trellis:
+            return 4
         if self.placement or (self.qspec and self.qspec.scheme.offset):
             return 3
         return 2 if self.split or (self.fold and self.fold.columns and self.view == TRANSPOSED) else 1

@@ -22,7 +22,7 @@ from qconvert.fields import Json, get_field, validate
 from qconvert.schemes.scheme import Scheme
 from qconvert.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """The newest version. A checkpoint gets the oldest one that can describe it, so that more releases can read it."""
 FOLDER_MANIFEST = "qconvert.json"
 MANIFEST_SUFFIX = ".manifest.json"

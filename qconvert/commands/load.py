@@ -1,4 +1,4 @@
-"""The public loaders: `load_state_dict`, `load_into`, `from_pretrained` and `dequantize_model`."""
+"""The public loaders: `load_state_dict`, `load_into`, `from_pretrained`, and two functions for their models."""
 
 from __future__ import annotations
 
@@ -152,6 +152,17 @@ def dequantize_model(model: Model) -> Model:
 
     dequantize_in_place(inner)
     return model
+
+
+def generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A transformers model's `generate`, made fast on a GPU. The first call is slow, because it compiles the model.
+
+    The cache is static by default. On an NVIDIA GPU, logits processors and stopping criteria may see one extra token.
+    """
+    require_extra("transformers", "qconvert.generate")
+    from qconvert.integrations import transformers_generate
+
+    return transformers_generate.generate(model, *arguments, **keywords)
 
 
 def unwrapped(model: object, function: str) -> torch.nn.Module:

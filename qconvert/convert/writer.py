@@ -50,9 +50,13 @@ def write_output(
         from qconvert.convert.converter import TensorConverter
         from qconvert.convert.precompile import precompile
         from qconvert.convert.prepass import fold_vectors
+        from qconvert.convert.trellis_time import announce_trellis_time
 
         if not run.executor.remote:
             precompile(plan.jobs, plan.target, run.executor.device)
+            announce_trellis_time(
+                [job for job in plan.jobs if job.entry.name not in state.results], run.executor.device
+            )
         if prepass := state.restored.get(PREPASS):
             stage.advance(prepass_bytes)
         else:

@@ -349,6 +349,11 @@ def as_ints(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, _I32.as_pointer())
 
 
+@_primitive(types.CPointer(types.uint8))
+def as_bytes(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, _I8.as_pointer())
+
+
 @_primitive(types.int64)
 def load_word(builder: Builder, pointer: Value, index: Value) -> Value:
     """The 8 bytes from `pointer[index]` on."""

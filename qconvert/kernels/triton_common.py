@@ -61,6 +61,15 @@ def tile_position(columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -
 
 
 @triton.jit
+def masked_load(pointer: tl.tensor, offset: tl.tensor, LENGTH: tl.constexpr, IN_BOUNDS: tl.constexpr) -> tl.tensor:
+    if IN_BOUNDS:
+        tile = tl.load(pointer + offset)
+    else:
+        tile = tl.load(pointer + offset, offset < LENGTH, other=0.0)
+    return tile
+
+
+@triton.jit
 def load_rows(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Load a tile as float32, with zeros where it is out of bounds."""
     mask = (row[:, None] < rows) & (column < columns)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -38,7 +39,7 @@ class NativeCodec(Codec):
             parts["up"], parts["down"] = ("BF16", (rows, qspec.rank)), ("BF16", (qspec.rank, columns))
         # The codes are stored flat, under the weight's own name. A loader that does not know this layout
         # then fails on the shape. If the name were missing, it would silently use random weights.
-        codes = TensorSpec(name, "U8", (rows * packed_width(columns, scheme.grid.bits),))
+        codes = TensorSpec(name, "U8", (math.prod(scheme.codes_shape(qspec.shape)),))
         return {"codes": codes} | {key: TensorSpec(f"{name}_{key}", *part) for key, part in parts.items()}
 
     def write(self, weight: QuantizedWeight, kernels: Kernels) -> dict[str, Tensor]:
@@ -60,7 +61,7 @@ class NativeCodec(Codec):
         scale: Tensor | QuantizedWeight = parts["scale"]
         if isinstance(nested := qspec.scheme.scale, Scheme):
             scale = QuantizedWeight(nested, qspec.scheme.scale_shape(qspec.shape), parts["scale"], parts["scale_scale"])
-        codes = parts["codes"].view(qspec.shape[0], -1)
+        codes = parts["codes"].view(qspec.scheme.codes_shape(qspec.shape))
         zero, transform = parts.get("zero"), InputTransform.from_tensors(qspec, parts)
         return QuantizedWeight(
             qspec.scheme, qspec.shape, codes, scale, zero, transform, parts.get("up"), parts.get("down")

@@ -15,14 +15,16 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels, reference
 from qconvert.kernels.quantize.blocks import GPTQ_BLOCK_COLUMNS, ErrorWeights, shape_of
+from qconvert.kernels.trellis.reference import pack as pack_trellis
 from qconvert.methods.activation_stats import ActivationStats, panels
 from qconvert.methods.batching import experts_per_batch
 from qconvert.methods.options import MethodOptions
-from qconvert.methods.quantizers import quantizer_for
+from qconvert.methods.quantizers import quantizer_for, trellis
 from qconvert.methods.quantizers.affine import without_offsets
 from qconvert.methods.quantizers.scaled import with_scales
 from qconvert.methods.rounding import search
 from qconvert.schemes.gguf import gguf_type
+from qconvert.schemes.grids import TrellisGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.weights.quantized import QuantizedWeight
 
@@ -107,7 +109,10 @@ def gptq_many(
         parts = _decompositions(own, group_size or 1)
         if own.drift and any(stats.drift is not None for stats in own.stats):
             _correct_drift(matrix, parts := list(parts), own)
-        weight = search(matrix, qspec, kernels, own)
+        if qspec.scheme.is_trellis:  # its codes are too slow to find twice
+            weight = trellis.round_except(matrix, qspec.scheme, kernels, [stats.rows for stats in own.stats])
+        else:
+            weight = search(matrix, qspec, kernels, own)
         if own.stats and group_size:
             weight = search_with_feedback(matrix, weight, parts, kernels)
         elif own.stats:
@@ -211,8 +216,12 @@ def _problems(target: Tensor, weight: QuantizedWeight, parts: Parts, kernels: Ke
         zeros = reference.value_of(kernels.unpack(weight.zero, scales.shape[1], grid.bits), grid)
     target = without_offsets(target, weight.offsets(kernels), scheme)
     for rows, decomposition in parts:
-        zero = None if zeros is None else zeros[block_row[rows]]
-        yield _Problem(target[rows], scales[block_row[rows]], zero, decomposition, weight.codes[rows])
+        if not scheme.is_trellis:
+            zero = None if zeros is None else zeros[block_row[rows]]
+            yield _Problem(target[rows], scales[block_row[rows]], zero, decomposition, weight.codes[rows])
+        elif len(packed := weight.codes[bands := trellis.bands_within(rows, len(target))]):
+            own_target, own_scales = trellis.band_rows(target, bands), trellis.band_rows(scales, bands)
+            yield _Problem(own_target, own_scales, None, decomposition, packed)
 
 
 def _solve(problems: Iterable[_Problem], scheme: Scheme, kernels: Kernels) -> None:
@@ -224,7 +233,7 @@ def _solve(problems: Iterable[_Problem], scheme: Scheme, kernels: Kernels) -> No
 
 def _solve_together(batch: Sequence[_Problem], scheme: Scheme, kernels: Kernels) -> None:
     """Round problems of one shape with error feedback. They are stacked on a first axis of experts."""
-    rows, columns = shape = shape_of(batch[0].target)
+    _, columns = shape = shape_of(batch[0].target)
     order, upper = _stacked([p.decomposition.order for p in batch]), _stacked([p.decomposition.upper for p in batch])
     expert = torch.arange(len(batch), device=order.device)[:, None]
     # Transposed to [experts, in, rows], so that each column is contiguous.
@@ -232,16 +241,20 @@ def _solve_together(batch: Sequence[_Problem], scheme: Scheme, kernels: Kernels)
     scale = _stacked([p.scale for p in batch]).mT.contiguous()
     zero = _stacked([p.zero for p in batch if p.zero is not None]).mT.contiguous() if scheme.zero else None
     current, codes = original.clone(), torch.empty_like(original, dtype=torch.uint8)
-    groups = order // scheme.block_for(shape)[1]
+    groups, grid = order // scheme.block_for(shape)[1], scheme.grid
     for start in range(0, columns, GPTQ_BLOCK_COLUMNS):
         block = slice(start, stop := start + GPTQ_BLOCK_COLUMNS)
-        params = scale[expert, groups[:, block]], None if zero is None else zero[expert, groups[:, block]]
         inputs = original[:, block].contiguous(), current[:, block].contiguous(), upper[:, block, block].contiguous()
-        codes[:, block], error = kernels.gptq_block(*inputs, *params, scheme.grid)
+        if isinstance(grid, TrellisGrid):
+            codes[:, block], error = trellis.gptq_block(*inputs, scale, grid, kernels)
+        else:
+            params = scale[expert, groups[:, block]], None if zero is None else zero[expert, groups[:, block]]
+            codes[:, block], error = kernels.gptq_block(*inputs, *params, grid)
         current[:, stop:].baddbmm_(upper[:, block, stop:].mT, error)
     del original, current
-    packed = kernels.pack(codes[expert, order.argsort()].mT.contiguous().view(-1, columns), scheme.grid.bits)
-    for problem, own in zip(batch, packed.split(rows), strict=True):  # type: ignore[no-untyped-call]
+    codes = codes[expert, order.argsort()].mT.contiguous().view(-1, columns)
+    packed = pack_trellis(codes, grid, kernels) if isinstance(grid, TrellisGrid) else kernels.pack(codes, grid.bits)
+    for problem, own in zip(batch, packed.chunk(len(batch)), strict=True):
         problem.packed.copy_(own)
 
 

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from qconvert.kernels.matmul import reference
 from qconvert.kernels.matmul.constants import ExpertStrides, is_8bit_operand, supports_cpu_matmul, supports_fused_matmul
+from qconvert.kernels.matmul.numba_trellis import NumbaTrellisMatmul
 from qconvert.kernels.matmul.parts import Parts
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.quantize import kernels_for, numba_ops, runs_triton
+from qconvert.kernels.trellis.reference import decode_rows
 from qconvert.layouts.native import NATIVE
+from qconvert.schemes.grids import TrellisGrid
 from qconvert.schemes.scheme import QuantSpec, Scheme
-from qconvert.weights.quantized import QuantizedWeight
+from qconvert.weights.quantized import QuantizedWeight, saturating_cast
 from qconvert.weights.transform import InputTransform
 
 if TYPE_CHECKING:
@@ -56,6 +59,7 @@ class Matmul:
         self._by_strides: dict[ExpertStrides, TritonMatmul] = {}
         self._kernels = self._kernels_of(ExpertStrides()) if self._gpu else None
         self._fused = supports_fused_matmul(qspec)
+        self._has_gemv = self._fused or qspec.scheme.is_trellis
         self._has_dequantize_kernel = self._kernels is not None and self._fused and qspec.hadamard <= 128
         self._activations = None if qspec.activations == "fp8" and gpu and not gpu.has_fp8 else qspec.activations
         self._stored_as_8bit = is_8bit_operand(qspec)
@@ -64,14 +68,16 @@ class Matmul:
 
     def _kernels_of(self, stack: ExpertStrides) -> TritonMatmul:
         from qconvert.kernels.matmul.triton_ops import TritonMatmul
+        from qconvert.kernels.matmul.triton_trellis import TritonTrellisMatmul
 
         assert self._gpu
         if stack not in self._by_strides:
-            self._by_strides[stack] = TritonMatmul(self._qspec, self._device, self._gpu, stack)
+            kind = TritonTrellisMatmul if self._qspec.scheme.is_trellis else TritonMatmul
+            self._by_strides[stack] = kind(self._qspec, self._device, self._gpu, stack)
         return self._by_strides[stack]
 
     @cached_property
-    def _numba(self) -> NumbaMatmul | None:
+    def _numba(self) -> NumbaMatmul | NumbaTrellisMatmul | None:
         """None unless the CPU's kernel applies. A tiny model is not worth the second that Numba takes to start."""
         rows, columns = self._qspec.shape
         large = columns >= numba_ops.MIN_WIDTH or rows * columns >= numba_ops.MIN_WEIGHTS
@@ -79,9 +85,9 @@ class Matmul:
             return None
         from qconvert.kernels.matmul.numba_ops import NumbaMatmul
 
-        return NumbaMatmul(self._qspec)
+        return (NumbaTrellisMatmul if self._qspec.scheme.is_trellis else NumbaMatmul)(self._qspec)
 
-    def _numba_for(self, tokens: int, dtype: torch.dtype) -> NumbaMatmul | None:
+    def _numba_for(self, tokens: int, dtype: torch.dtype) -> NumbaMatmul | NumbaTrellisMatmul | None:
         uses_8bit = self._activations is not None and tokens > self._8bit_above
         return self._numba if 0 < tokens <= _CPU_TOKENS and dtype in _FLOATS and not uses_8bit else None
 
@@ -103,12 +109,17 @@ class Matmul:
         shape = (*index.shape, self._qspec.shape[1])
         if not index.numel():
             return index.new_empty(shape, dtype=dtype)
-        selected = _select_rows(self._weight(parts), index.reshape(-1))
-        return selected.decode(_kernels_for(self._device), dtype).view(shape)
+        weight, index = self._weight(parts), index.reshape(-1)
+        if isinstance(grid := weight.scheme.grid, TrellisGrid):
+            scale = parts.scale.index_select(0, index)  # first, because it rejects a negative index
+            core = decode_rows(weight.codes, index, shape[-1], grid).mul_(scale)
+            selected = replace(weight, up=None if parts.up is None else parts.up[index])
+            return saturating_cast(selected.apply_corrections(core), dtype).view(shape)
+        return _select_rows(weight, index).decode(_kernels_for(self._device), dtype).view(shape)
 
     def _uses_gemv(self, tokens: int) -> bool:
         uses_8bit = self._activations is not None and tokens > self._8bit_above
-        return self._fused and 0 < tokens <= self._gemv_tokens and not uses_8bit
+        return self._has_gemv and 0 < tokens <= self._gemv_tokens and not uses_8bit
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         rows, columns = self._qspec.shape
@@ -178,10 +189,10 @@ class Matmul:
         """A few tokens take one gemv launch, and many one grouped gemm. Other cases run each expert in turn."""
         count, (rows, columns) = len(parts.codes), self._qspec.shape
         capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-        if self._kernels and self._fused and x.dtype in _FLOATS and len(x) and not backward:
+        if self._kernels and self._has_gemv and x.dtype in _FLOATS and len(x) and not backward:
             kernels = self._kernels_of(ExpertStrides(*(0 if part is None else part.stride(0) for part in parts)))
             x, expert = x.contiguous(), expert.contiguous()
-            groups = x.dtype in _16BIT_FLOATS and not (self._qspec.rank or self._activations)
+            groups = self._fused and x.dtype in _16BIT_FLOATS and not (self._qspec.rank or self._activations)
             per_expert = _GEMV_TOKENS_PER_EXPERT if groups else max(2, 4 * self._gemv_tokens)
             if len(x) <= _MAX_GRID_SIZE and (len(x) <= per_expert * count or (capturing and not groups)):
                 return kernels.gemv(x, len(x), parts, None, expert)

@@ -168,7 +168,7 @@ class StackedExperts(Packed):
 def chunk_qspec(qspec: QuantSpec, count: int) -> QuantSpec | None:
     """The QuantSpec of each of `count` equal row chunks, or None if the chunks do not align with the scale blocks."""
     rows, columns = qspec.shape
-    if rows % count or qspec.rank > rows // count:
+    if rows % count or (count > 1 and rows // count % qspec.scheme.band_rows) or qspec.rank > rows // count:
         return None
     scheme: Scheme | str = qspec.scheme
     while isinstance(scheme, Scheme):

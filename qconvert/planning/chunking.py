@@ -60,7 +60,8 @@ def _row_step(source: TensorLocation, entry: ManifestEntry, target: Target) -> i
     height, nested = qspec.scheme.block[0], qspec.scheme.scale
     # A scale that spans all rows is computed in a prepass, so it does not prevent splitting.
     band = 1 if height == WHOLE else height * (abs(nested.block[0]) if isinstance(nested, Scheme) else 1)
-    step = math.lcm(band, entry.layer_shape[0] if entry.split else 1 if target.stores_transforms else _PACKED_ROWS)
+    step = math.lcm(band, qspec.scheme.band_rows)
+    step = math.lcm(step, entry.layer_shape[0] if entry.split else 1 if target.stores_transforms else _PACKED_ROWS)
     if entry.placement:  # an importance matrix has a row for each expert of a stack, so chunks hold whole experts
         expert_rows = qspec.shape[0] // source.shape[0] if len(source.shape) == 3 else 1
         step = math.lcm(step, entry.placement.row_step, expert_rows)

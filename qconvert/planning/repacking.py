@@ -115,6 +115,8 @@ def _outer_scales_agree(tensor: QuantizedTensor, deployment: Deployment) -> bool
 
 def _equivalent_schemes(scheme: Scheme) -> Iterator[Scheme]:
     """The schemes that can represent the same values with the same codes, most similar first."""
+    if scheme.is_trellis:
+        return iter([scheme])
     grids = [(scheme.grid, scheme.zero)]
     if isinstance(scheme.grid, IntGrid) and scheme.grid.signed:
         grids.append((IntGrid(scheme.grid.bits, signed=False), True))

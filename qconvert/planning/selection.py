@@ -319,6 +319,9 @@ def quantized_choice(
     balance, rounding = settings.balance, settings.rounding or "nearest"
     if rounding == "stochastic" and method.calibration == "required":
         raise QConvertError(f"Stochastic rounding would undo the gains of --method {method.name}. Drop one of them.")
+    if rounding == "stochastic" and scheme.is_trellis:
+        raise QConvertError(f"{scheme.name} has no stochastic rounding. Drop it, or use another scheme.")
+    hadamard = scheme.is_trellis if settings.hadamard is None else settings.hadamard
     has_inputs = choice.role != "embedding" or is_tied_embedding(choice.tensor, deployment.model)
     if recipe.calibration and method.calibration != "never" and rounding == "nearest" and has_inputs:
         rounding = CALIBRATED
@@ -329,7 +332,7 @@ def quantized_choice(
         # or a Hadamard rotation limit that cost, but with per-channel scales it affects the whole row.
         # With calibration, the scales also remove the outliers that ruin int8 activations.
         smooths = rounding == CALIBRATED and settings.activations == "int8"
-        balance = bool(settings.hadamard or smooths or (scheme.grouped and scheme.block[1] <= _MAX_BALANCED_GROUP))
+        balance = bool(hadamard or smooths or (scheme.grouped and scheme.block[1] <= _MAX_BALANCED_GROUP))
     is_matmul = choice.role not in ("embedding", "convolution")
     # Runtimes fuse experts, so a LoRA adapter cannot target them. Nor does it have a place for the vocabulary.
     is_inner = ".experts." not in choice.tensor.name and choice.role not in ("embedding", "head")
@@ -339,7 +342,7 @@ def quantized_choice(
         shape,
         rank=min(settings.rank or 0, *shape) if supports_rank else 0,
         column_scale=balance and target.stores_transforms,
-        hadamard=HADAMARD_SIZE if settings.hadamard else 0,
+        hadamard=HADAMARD_SIZE if hadamard else 0,
         activations=_activations(settings, scheme, deployment) if is_matmul else None,
         column_order=choice.placement.column_order if choice.placement else (),
     )

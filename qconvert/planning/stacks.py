@@ -68,7 +68,7 @@ def _is_stackable(entry: ManifestEntry, target: Target) -> bool:
     heights = [height for height in (scheme.block[0], *nested) if height != WHOLE]
     return (
         rows > 1
-        and rows % math.lcm(target.codec.packed_rows, *heights) == 0
+        and rows % math.lcm(target.codec.packed_rows, scheme.band_rows, *heights) == 0
         and (scheme.block[0] == 1 or not nested)
         and not entry.qspec.rank
         and entry.rounding != "stochastic"  # the random numbers depend on the tensor's name

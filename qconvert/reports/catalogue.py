@@ -20,6 +20,7 @@ TYPICAL_ERRORS = {
     "int3-sym": 0.184, "int4-sym": 0.0917, "int5-sym": 0.0457, "int6-sym": 0.0227, "int7-sym": 0.0115,
     "int8-sym": 0.00577, "int8-row": 0.0087, "int8-global": 0.0105, "dynamic8": 0.0107, "fp8": 0.026,
     "fp8-e5m2": 0.0515, "fp8-block": 0.0262, "mxfp8": 0.0265, "mxfp4": 0.112, "nvfp4": 0.0827,
+    "trellis2": 0.271, "trellis3": 0.136, "trellis4": 0.0685,
     "affine2": 0.342, "affine3": 0.17, "affine4": 0.0824, "affine5": 0.0403, "affine6": 0.0201, "affine8": 0.00531,
     "Q2_K": 0.273, "Q3_K": 0.147, "Q4_K": 0.0715, "Q5_K": 0.0354, "Q6_K": 0.0172, "IQ4_XS": 0.0753, "IQ4_NL": 0.0747,
     "Q4_0": 0.0824, "Q4_1": 0.0707, "Q5_0": 0.0405, "Q5_1": 0.0344, "Q8_0": 0.005, "MXFP4": 0.112,
@@ -45,7 +46,9 @@ class SchemeInfo:
 
 def _describe(scheme: Scheme) -> str:
     grid, (rows, columns) = scheme.grid, scheme.block
-    if isinstance(grid, IntGrid):
+    if scheme.is_trellis:
+        numbers = "trellis codes, which are slow to find"
+    elif isinstance(grid, IntGrid):
         numbers = "symmetric integers" if grid.signed else "integers with a zero point" if scheme.zero else "integers"
     else:
         numbers = (

@@ -16,6 +16,7 @@ CALIBRATED = "calibrated"
 """The rounding mode of a tensor that was quantized to minimize its layer's output error, as GPTQ does."""
 MAX_TUNED_ERROR = 0.5
 """The largest acceptable relative change in a norm weight that was tuned."""
+_TRELLIS_MARGIN = 2.5
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,10 @@ def rounding_bound(scheme: Scheme, rounding: str) -> Callable[[float], float]:
 @lru_cache(maxsize=64)
 def _error_envelopes(scheme: Scheme) -> list[tuple[float, float]]:
     """Pairs (a, b) such that rounding any v to the grid moves it by at most hypot(a, b * v)."""
+    if (
+        scheme.is_trellis
+    ):  # a scale is the row's RMS over `max_value`, and the error is about 1.1 / 2 ** bits of the RMS
+        return [(_TRELLIS_MARGIN * scheme.grid.max_value / 2**scheme.grid.bits, 0.0)]
     values, top = levels(scheme.grid), scheme.grid.max_value
     gaps = [((high - low) / 2, abs(high + low) / 2) for low, high in pairwise(values)]
     if scheme.zero or scheme.offset:  # weights may fall anywhere on the grid

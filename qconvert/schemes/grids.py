@@ -124,7 +124,51 @@ class TableGrid:
         return {"kind": "table", "values": list(self.table)}
 
 
-Grid = IntGrid | FloatGrid | TableGrid
+TRELLIS_RUN = 64
+TRELLIS_WINDOW = 14
+TRELLIS_MULTIPLIER = 0x65A24E8B
+TRELLIS_MAX = 510
+TRELLIS_RMS = 147.8
+"""The largest value of a `TrellisGrid`, and the RMS of its values."""
+TRELLIS_GAINS = tuple(n / 32 for n in (8, 13, 18, 22, 25, 28, 31, 34, 37, 41, 46, 53, 64, 88, 128, 192))
+
+
+@dataclass(frozen=True)
+class TrellisGrid:
+    """A trellis code, after QTIP (arXiv 2406.11235). A weight's value depends on its own code and on the next few.
+
+    The codes of TRELLIS_RUN consecutive rows of one column form a circular stream of bits, called a run. A weight is
+    `values[window] * gain`. Its window is the TRELLIS_WINDOW bits from its code on, and each run has a 4-bit gain code.
+    """
+
+    bits: int
+    signed = True
+    max_value = TRELLIS_MAX
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.bits <= 4:
+            raise ValueError("a trellis has 2 to 4 bits")
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        """By window: the sum of a hash's four bytes, which is nearly Gaussian and takes a GPU two instructions."""
+        hashes = (window * TRELLIS_MULTIPLIER % 2**32 for window in range(1 << TRELLIS_WINDOW))
+        return tuple(sum(each.to_bytes(4)) - TRELLIS_MAX for each in hashes)
+
+    @property
+    def run_words(self) -> int:
+        """The 16-bit words in a run."""
+        return TRELLIS_RUN * self.bits // 16
+
+    def band_bytes(self, columns: int) -> int:
+        """The size of the runs and the gain codes of TRELLIS_RUN rows."""
+        return 2 * (self.run_words * columns + -(-columns // 4))
+
+    def to_json(self) -> Json:
+        return {"kind": "trellis", "bits": self.bits}
+
+
+Grid = IntGrid | FloatGrid | TableGrid | TrellisGrid
 
 
 def levels(grid: Grid) -> list[float]:
@@ -161,7 +205,14 @@ class _TableJson(_GridJson, tag="table"):
         return TableGrid(self.values)
 
 
-GridJson = _IntJson | _FloatJson | _TableJson
+class _TrellisJson(_GridJson, tag="trellis"):
+    bits: int
+
+    def build(self) -> Grid:
+        return TrellisGrid(self.bits)
+
+
+GridJson = _IntJson | _FloatJson | _TableJson | _TrellisJson
 
 
 def _dynamic_values(signed: bool = True) -> tuple[float, ...]:

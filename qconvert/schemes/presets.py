@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qconvert.errors import QConvertError, suggest
 from qconvert.schemes.gguf import is_gguf_name
-from qconvert.schemes.grids import DYNAMIC, E2M1, E4M3, E5M2, FP4, INT8, NF4, FloatGrid, IntGrid
+from qconvert.schemes.grids import DYNAMIC, E2M1, E4M3, E5M2, FP4, INT8, NF4, FloatGrid, IntGrid, TrellisGrid
 from qconvert.schemes.mlx import AFFINE_SCHEMES
 from qconvert.schemes.scheme import WHOLE, Scheme
 
@@ -34,6 +34,7 @@ _UNNAMED_PRESETS = {
     "mxfp8": Scheme(E4M3, (1, 32), "E8M0"),
     "mxfp4": Scheme(E2M1, (1, 32), "E8M0"),
     "nvfp4": Scheme(E2M1, (1, 16), Scheme(E4M3, TENSOR, "F32")),
+    **{f"trellis{bits}": Scheme(TrellisGrid(bits), ROW, "BF16") for bits in (2, 3, 4)},
 }
 PRESETS = {name: replace(scheme, name=name) for name, scheme in _UNNAMED_PRESETS.items()}
 

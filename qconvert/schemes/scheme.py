@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from msgspec import Struct
 
 from qconvert.fields import Json, validate
-from qconvert.schemes.grids import Grid, GridJson
+from qconvert.schemes.grids import TRELLIS_RUN, Grid, GridJson, TrellisGrid
 
 Shape2 = tuple[int, int]
 WHOLE = -1
@@ -51,8 +52,12 @@ class Scheme:
             raise ValueError("a block has two dimensions, each a positive number or -1")
         if self.grid.signed + self.zero + bool(self.offset) > 1:
             raise ValueError("only an unsigned grid can have a zero point or an offset, and it cannot have both")
+        if self.is_trellis and (self.block, self.scale) != ((1, WHOLE), "BF16"):
+            raise ValueError("a trellis has one BF16 scale for each row, and takes no block size")
         for storage in (self.scale, self.offset or self.scale):
             if isinstance(storage, Scheme):
+                if storage.is_trellis:
+                    raise ValueError("scales cannot be stored as trellis codes")
                 if storage.zero or storage.offset or isinstance(storage.scale, Scheme):
                     raise ValueError("the scheme of the scales cannot have a zero point or quantized scales")
             elif storage not in SCALE_BITS:
@@ -64,9 +69,18 @@ class Scheme:
         return self.block[0] == 1 and self.block[1] != WHOLE
 
     @property
+    def is_trellis(self) -> bool:
+        return isinstance(self.grid, TrellisGrid)
+
+    @property
     def has_zero(self) -> bool:
         """Whether every block has a code for 0. The native layout and qconvert's layers need that."""
         return self.zero or (self.grid.signed and 0 in self.grid.values)
+
+    @property
+    def band_rows(self) -> int:
+        """The number of rows whose codes are chosen and packed together."""
+        return TRELLIS_RUN if self.is_trellis else 1
 
     @property
     def super_block(self) -> int:
@@ -83,6 +97,12 @@ class Scheme:
         rows, columns = self.block_for(shape)
         return ceil_div(shape[0], rows), ceil_div(shape[1], columns)
 
+    def codes_shape(self, shape: Shape2) -> Shape2:
+        """The shape of a matrix's packed codes: the number of bands, and the bytes in each."""
+        if isinstance(self.grid, TrellisGrid):
+            return ceil_div(shape[0], TRELLIS_RUN), self.grid.band_bytes(shape[1])
+        return shape[0], packed_width(shape[1], self.grid.bits)
+
     def stored_bytes(self, shape: Shape2) -> int:
         rows, columns = blocks = self.scale_shape(shape)
         scales = sum(
@@ -91,7 +111,7 @@ class Scheme:
             if storage
         )
         zeros = rows * packed_width(columns, self.grid.bits) if self.zero else 0
-        return shape[0] * packed_width(shape[1], self.grid.bits) + scales + zeros
+        return math.prod(self.codes_shape(shape)) + scales + zeros
 
     def to_json(self) -> Json:
         scale, offset = (each.to_json() if isinstance(each, Scheme) else each for each in (self.scale, self.offset))

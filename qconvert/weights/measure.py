@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import broadcast_blocks, shape_of, to_blocks
+from qconvert.kernels.trellis.reference import row_sizes
 from qconvert.schemes.error_bounds import (
     HISTOGRAM_BINS,
     HISTOGRAM_REACH,
@@ -149,8 +150,11 @@ def _squared_scale_sums(
     """Per row, the sum over its weights of their squared min-max scales, mapped back to the source's units."""
     scheme, (rows, columns) = weight.scheme, weight.shape
     matrix = source if fold.rows is None and fold.columns is None else fold.apply(source)
-    low, high = ranges or kernels.ranges(to_blocks(weight.transform.apply(matrix), scheme))
-    span = high.double() - low if scheme.zero or scheme.offset else torch.maximum(high, -low).double()
+    if scheme.is_trellis:
+        span = row_sizes(weight.transform.apply(matrix), kernels)
+    else:
+        low, high = ranges or kernels.ranges(to_blocks(weight.transform.apply(matrix), scheme))
+        span = high.double() - low if scheme.zero or scheme.offset else torch.maximum(high, -low).double()
     if has_integer_scales(scheme):
         span = _spans_in_super_blocks(span.view(-1, scheme.scale_shape(weight.shape)[1]), scheme)
 

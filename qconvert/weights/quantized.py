@@ -11,6 +11,8 @@ from qconvert.containers.dtypes import TORCH_NAMES
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import add_blocks
 from qconvert.kernels.quantize.reference import largest_finite
+from qconvert.kernels.trellis import trellis_kernels
+from qconvert.schemes.grids import TrellisGrid
 from qconvert.schemes.scheme import Scheme, Shape2
 from qconvert.weights.transform import InputTransform
 
@@ -55,16 +57,19 @@ class QuantizedWeight:
 
     def decode(self, kernels: Kernels, dtype: torch.dtype = torch.float32) -> Tensor:
         """The dequantized matrix [out, in]. It is computed in float32 and clamped to the range of `dtype`."""
-        zero = self.zero
-        if zero is not None:
-            zero = kernels.unpack(zero, self.scheme.scale_shape(self.shape)[1], self.scheme.grid.bits)
         core_only = self.up is None and self.offset is None and not self.transform
-        matrix = kernels.dequantize(
-            self.codes, self.shape[1], self.scheme, self.scales(kernels), zero, dtype if core_only else torch.float32
-        )
+        matrix = self.decode_codes(self.scales(kernels), kernels, dtype if core_only else torch.float32)
         if (offsets := self.offsets(kernels)) is not None:
             add_blocks(matrix, offsets, self.scheme)
         return matrix if core_only else saturating_cast(self.apply_corrections(matrix), dtype)
+
+    def decode_codes(self, scales: Tensor, kernels: Kernels, dtype: torch.dtype) -> Tensor:
+        """`(grid[codes] - grid[zero]) * scales`, for any float32 scales."""
+        grid, columns = self.scheme.grid, self.shape[1]
+        if isinstance(grid, TrellisGrid):
+            return trellis_kernels(kernels).dequantize(self.codes, columns, grid, scales, dtype)
+        zero = None if self.zero is None else kernels.unpack(self.zero, scales.shape[1], grid.bits)
+        return kernels.dequantize(self.codes, columns, self.scheme, scales, zero, dtype)
 
     def apply_corrections(self, matrix: Tensor) -> Tensor:
         """Add the low-rank correction to the float32 core `matrix`, and undo the transform. May overwrite it."""

@@ -14,14 +14,15 @@ from qconvert.layouts.native import NATIVE
 from qconvert.methods.options import MethodOptions
 from qconvert.methods.quantize_matrix import quantize_matrix
 from qconvert.schemes.grids import levels
-from qconvert.schemes.presets import PRESETS, parse_scheme
+from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import QuantSpec, Scheme
 from qconvert.targets import TARGETS
 from qconvert.weights.measure import measure
 from qconvert.weights.quantized import TORCH_DTYPES
 from tests.support.checkpoints import relative_error
+from tests.support.weights import SCALAR_PRESETS
 
-NAMES = [*PRESETS, "fp3-e1m1", "fp3-e2m0", "fp4-e3m1", "fp6-e3m2", "fp6-e2m3", "fp7-e5m1", "fp7-e2m5"]
+NAMES = [*SCALAR_PRESETS, "fp3-e1m1", "fp3-e2m0", "fp4-e3m1", "fp6-e3m2", "fp6-e2m3", "fp7-e5m1", "fp7-e2m5"]
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

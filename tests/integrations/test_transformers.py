@@ -290,3 +290,12 @@ def test_a_config_that_does_not_fit_is_refused():
         qconvert.from_pretrained(path, num_hidden_layers=3)
     with pytest.raises(qconvert.QConvertError, match=r"experts.gate_up_proj is \[4, 256, 64\] in the checkpoint"):
         qconvert.from_pretrained(path, intermediate_size=64)
+
+
+def test_generate_gives_transformers_own_tokens_with_any_cache():
+    model = qconvert.from_pretrained(language_model("llama"))
+    options = {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True}
+    expected, found = model.generate(TOKENS, **options), qconvert.generate(model, TOKENS, **options)
+    assert isinstance(found.past_key_values, transformers.StaticCache)
+    own = qconvert.generate(model, TOKENS, past_key_values=transformers.DynamicCache(), **options)
+    assert torch.equal(found.sequences, expected.sequences) and torch.equal(own.sequences, expected.sequences)

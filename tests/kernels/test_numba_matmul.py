@@ -6,15 +6,14 @@ import torch
 from qconvert.kernels.matmul.constants import supports_cpu_matmul
 from qconvert.nn.matmul import Matmul
 from qconvert.nn.operators import Operators
-from qconvert.schemes.presets import PRESETS
 from tests.kernels.test_matmul import EXTRAS, TOLERANCES, make_inputs, worst_error
 from tests.support.optional import require
-from tests.support.weights import quantized, stacked
+from tests.support.weights import SCALAR_PRESETS, quantized, stacked
 
 require("numba")
 
 SCHEMES = [
-    *PRESETS, "fp4:16", "int4:96", "int3:20", "int5:4", "int4-sym:row", "int6:tensor", "nf4:7x32", "int7:5x48",
+    *SCALAR_PRESETS, "fp4:16", "int4:96", "int3:20", "int5:4", "int4-sym:row", "int6:tensor", "nf4:7x32", "int7:5x48",
     "fp3-e2m0", "fp5-e2m2", "fp6-e3m2", "fp7-e5m1", "fp5-e2m3",
 ]  # fmt: skip
 SHAPE = 29, 1216

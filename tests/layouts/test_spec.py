@@ -27,8 +27,8 @@ def case(request):
     return request.param
 
 
-TO_DAMAGE = [case for case in CASES if case.parent.name != "v3" or case.name == "mlx"]
-"""One case covers version 3's safetensors files, because these tests decode each case many times."""
+TO_DAMAGE = [case for case in CASES if case.parent.name not in ("v3", "v4") or case.name == "mlx"]
+"""One case covers the safetensors files of versions 3 and 4, because these tests decode each case many times."""
 DAMAGED = pytest.mark.parametrize("case", TO_DAMAGE, ids=case_id, indirect=True)
 
 
@@ -129,7 +129,7 @@ def test_manifest_fits_the_schema(manifest):
 
 # Edits that are invalid in both a manifest and a header, each with the decoder's error message.
 INVALID_HEADERS = {
-    "higher version": (lambda d: d.update(format_version=4), "format version"),
+    "higher version": (lambda d: d.update(format_version=5), "format version"),
     "unknown layout": (lambda d: d.update(layout="other"), "unknown layout"),
     "short id": (lambda d: d.update(id="abc"), "conversion id"),
     "absolute shard": (lambda d: d.update(shards=["/model.safetensors"]), "shards"),

@@ -27,7 +27,7 @@ def error(matrix, scheme, method="search", **extras):
 
 @pytest.mark.parametrize("scheme", PRESETS)
 def test_search_beats_rtn_and_matches_the_listed_error(scheme):
-    matrix = torch.randn(128, WIDTH)
+    matrix = torch.randn(64, 512) if PRESETS[scheme].is_trellis else torch.randn(128, WIDTH)
     searched = error(matrix, scheme)
     assert searched < error(matrix, scheme, "rtn") * 1.005
     assert searched == pytest.approx(TYPICAL_ERRORS[scheme], rel=0.06)

@@ -105,6 +105,17 @@ def test_compiled_generate_with_a_static_cache(kind, options):
     assert_near(torch.stack(answer.logits, dim=1), logits(model, answer.sequences)[:, -7:-1], LIMIT)
 
 
+def test_generate_stops_one_token_late_and_returns_the_same_tokens():
+    torch.compiler.reset()
+    model, lengths = qconvert.from_pretrained(language_model("llama"), device_map="cuda"), []
+    options = {"inputs": TOKENS[:1].to(GPU), "max_new_tokens": 12, "do_sample": False, "disable_compile": True}
+    options["eos_token_id"] = model.generate(**options)[0, -6].item()
+    options["logits_processor"] = [lambda tokens, scores: lengths.append(tokens.shape[1]) or scores]
+    found = qconvert.generate(model, **options)
+    assert lengths[-1] == found.shape[1]
+    assert torch.equal(model.generate(**options), found) and lengths[-1] == found.shape[1] - 1
+
+
 def test_lora_gradients_under_autocast():
     peft = require("peft")
     base = qconvert.from_pretrained(path := language_model("llama"), device_map="cuda")

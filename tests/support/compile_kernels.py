@@ -16,16 +16,19 @@ from qconvert.kernels.matmul import launcher
 from qconvert.kernels.matmul.constants import ExpertStrides
 from qconvert.kernels.matmul.tiles import GpuInfo
 from qconvert.kernels.matmul.triton_ops import TritonMatmul
+from qconvert.kernels.matmul.triton_trellis import TritonTrellisMatmul
 from qconvert.kernels.optim import triton_ops as optim_ops
 from qconvert.kernels.optim.rules import Hyperparameters, UpdateStep
 from qconvert.kernels.quantize import triton_launch, triton_ops
 from qconvert.kernels.switchback.triton_ops import TritonSwitchBack
+from qconvert.kernels.trellis import triton_ops as trellis_ops
 from qconvert.methods.balance import column_scales
 from qconvert.methods.rounding import round_to_nearest, round_with_search
 from qconvert.nn.matmul import Matmul
 from qconvert.schemes.gguf import GGUF_TYPES
+from qconvert.schemes.grids import TrellisGrid
 from qconvert.schemes.presets import parse_scheme
-from tests.support.weights import quantized, stacked
+from tests.support.weights import quantized, random_trellis, stacked
 
 
 class FakeDriver:
@@ -59,7 +62,7 @@ def compile_only(function, grid, *arguments, **constants):
 
 
 driver.set_active(FakeDriver())
-triton_ops.launch = triton_launch.launch = launcher.dispatch = compile_only
+triton_ops.launch = trellis_ops.launch = triton_launch.launch = launcher.dispatch = compile_only
 gpu = GpuInfo(1, divmod(int(sys.argv[1]), 10))
 weight = torch.zeros(16, 1024, dtype=torch.bfloat16)
 schemes = [parse_scheme(name) for name in ("nf4", "int8-row", "int8-global", "mxfp4", "fp5-e2m3:5x7")]
@@ -93,6 +96,14 @@ for scheme in ("mxfp4", "nvfp4", "int7:16"):  # these need the most shared memor
     kernels.pipelined_gemm(weight.new_zeros(512, 1024), 512, parts, weight.new_zeros(64))
 qspec, parts, _ = quantized("nf4", (64, 1024), "cpu")
 Matmul(qspec, weight.device, gpu).routed(weight, torch.zeros(16, dtype=torch.int32), stacked([parts] * 2), False)
+
+grid, runs, error_weights = TrellisGrid(3), torch.zeros(1, 2, 64), torch.ones(1, 64, dtype=torch.int32)
+trellis_ops.encode_with_feedback(runs, runs, runs, error_weights, grid)
+qspec, parts, _ = random_trellis(grid.bits, (64, 1024), "cpu", column_scale=True, rank=8)
+trellis_ops.dequantize(parts.codes, 1024, grid, parts.scale.float(), weight.dtype)
+kernels = TritonTrellisMatmul(qspec, weight.device, gpu, ExpertStrides())
+kernels.gemv(weight[:1], 1, parts, None, None)
+kernels.gemm(weight.new_zeros(128, 1024), 128, parts, None)
 
 steps = TritonSwitchBack(gpu)
 for rowwise in (False, True):

@@ -13,17 +13,17 @@ from safetensors.torch import save_file
 
 import qconvert
 from qconvert.schemes.gguf import GGUF_TYPES
-from qconvert.schemes.presets import PRESETS
 from qconvert.training import tune
 from tests.support.checkpoints import llama_config, llama_tensors, write_folder
 from tests.support.gguf_models import config_of
 from tests.support.tokenizers import save_tokenizer
+from tests.support.weights import SCALAR_PRESETS
 
 FORMATS = Path(__file__).parents[2] / "formats"
 
 _VOCABULARY = 264
 """The bytes and a few special tokens. A GGUF file includes its tokenizer."""
-SCHEMES = [*PRESETS, "fp6-e3m2", "fp5-e2m3", "int3:5x7", "int4:column", "mine"]
+SCHEMES = [*SCALAR_PRESETS, "fp6-e3m2", "fp5-e2m3", "int3:5x7", "int4:column", "mine"]
 EVERY_SCHEME = "\n".join(
     [
         "balance = false",
@@ -170,8 +170,23 @@ def version_3_cases():
     )
 
 
+def version_4_cases():
+    torch.manual_seed(0)
+    shapes = {"trellis2": (64, 48), "trellis3": (70, 37), "trellis4": (9, 130)}
+    tensors = {f"layers.{i}.weight": torch.randn(shape) for i, shape in enumerate(shapes.values())}
+    tensors["layers.1.weight"] *= torch.logspace(-2, 0, 37) ** 2  # for small and large gains
+    schemes = _overrides(dict(zip(tensors, shapes, strict=True)))
+    plain = '\n[[override]]\nmatch = "layers.1"\nbalance = false\nhadamard = false'
+    yield (
+        "trellis",
+        {n: t.bfloat16() for n, t in tensors.items()},
+        None,
+        f'{schemes}{plain}\n[[override]]\nmatch = "layers.2"\nrank = 2',
+    )
+
+
 def main():
-    versions = {"v1": version_1_cases, "v2": version_2_cases, "v3": version_3_cases}
+    versions = {"v1": version_1_cases, "v2": version_2_cases, "v3": version_3_cases, "v4": version_4_cases}
     cases = [(version, *case) for version, cases in versions.items() for case in cases()]
     for version, name, tensors, config, recipe in cases:
         case = FORMATS / version / name

@@ -41,7 +41,9 @@ GRID_KEYS = {
     "int": {"kind", "bits", "signed"},
     "table": {"kind", "values"},
     "float": {"kind", "exponent", "mantissa", "signed", "reserved"},
+    "trellis": {"kind", "bits"},
 }
+TRELLIS_GAINS = np.array([8, 13, 18, 22, 25, 28, 31, 34, 37, 41, 46, 53, 64, 88, 128, 192], np.float32) / 32
 
 
 class Tensor(NamedTuple):
@@ -179,8 +181,24 @@ def blocks(scheme: Json, n: int, k: int) -> tuple[int, int, Any]:
     return math.ceil(n / height), math.ceil(k / width), np.ix_(np.arange(n) // height, np.arange(k) // width)
 
 
+def trellis_matrix(parts: Parts, b: int, n: int, k: int) -> np.ndarray:
+    """Do step 1 for a trellis grid."""
+    bands, run_bytes = math.ceil(n / 64), 8 * b
+    stored = take(parts, "codes", "U8", bands * (run_bytes * k + 2 * math.ceil(k / 4))).reshape(bands, -1)
+    runs = stored[:, : run_bytes * k].reshape(bands, 4 * b, k, 2).transpose(0, 2, 1, 3).reshape(bands, k, run_bytes)
+    positions = (b * np.arange(64)[:, None] + np.arange(14)) % (64 * b)
+    windows = np.unpackbits(runs, axis=2, bitorder="little")[..., positions] @ (1 << np.arange(14))
+    hashes = windows * 0x65A24E8B % 2**32
+    values = sum(hashes >> shift & 255 for shift in (0, 8, 16, 24)) - 510
+    gains = TRELLIS_GAINS[codes_in(stored[:, run_bytes * k :], 4, k)]
+    matrix = (values.astype(np.float32) * gains[..., None]).transpose(0, 2, 1).reshape(-1, k)
+    return matrix[:n] * take(parts, "scale", "BF16", n, 1)
+
+
 def native_matrix(parts: Parts, scheme: Json, n: int, k: int, codes: str = "codes", scale: str = "scale") -> np.ndarray:
     """Do step 1 for the native layout, on weights or on quantized scales."""
+    if scheme["grid"]["kind"] == "trellis":
+        return trellis_matrix(parts, scheme["grid"]["bits"], n, k)
     r, c, spread = blocks(scheme, n, k)
     if isinstance(scheme["scale"], dict):
         scales = native_matrix(parts, scheme["scale"], r, c, "scale", "scale_scale")
@@ -469,7 +487,7 @@ def read_description(file: Path, stored: dict[str, Tensor], metadata: dict[str, 
     """Return a weights file's description, after the checks that need no other shard. Adds its adapter's parts."""
     require(metadata.get("qconvert.checksum") == metadata_checksum(metadata), "wrong metadata checksum")
     description = json.loads(metadata["qconvert"])
-    require(description["format_version"] in (1, 2, 3), "unknown format version")
+    require(description["format_version"] in (1, 2, 3, 4), "unknown format version")
     require(description["layout"] in LAYOUTS, "unknown layout")
     for scheme in description["schemes"].values():
         check_scheme(scheme)

@@ -86,6 +86,7 @@ def supports_fused_matmul(qspec: QuantSpec) -> bool:
     scheme, group_size = qspec.scheme, qspec.scheme.block[1]
     return (
         qspec.shape[1] % 32 == 0
+        and not scheme.is_trellis
         and (group_size == WHOLE or group_size % 16 == 0)
         and (not isinstance(scheme.scale, Scheme) or scheme.scale.grid.bits == 8)
     )
@@ -106,6 +107,8 @@ def supports_cpu_matmul(qspec: QuantSpec) -> bool:
     """Whether the Numba kernel supports this weight. Nested scales must have 8 bits, and one scale in each row."""
     scheme, columns, nested = qspec.scheme, qspec.shape[1], qspec.scheme.scale
     blocks = scheme.scale_shape(qspec.shape)
+    if scheme.is_trellis:
+        return columns % 16 == 0
     return (
         columns % 64 == 0
         and scheme.block_for(qspec.shape)[1] % 4 == 0

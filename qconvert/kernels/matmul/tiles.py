@@ -9,7 +9,7 @@ from qconvert.kernels.matmul.constants import codes_per_thread, supports_gemm
 from qconvert.schemes.grids import IntGrid
 from qconvert.schemes.scheme import QuantSpec, ceil_div, next_power_of_2
 
-MAX_GEMM_TOKENS = 256
+MAX_GEMM_TOKENS, MAX_TRELLIS_GEMM_TOKENS = 256, 128
 """Above this, dequantizing the weight once and calling cuBLAS is faster than the gemm kernel."""
 
 
@@ -79,6 +79,16 @@ def for_gemm(rows: int, tokens: int, gpu: GpuInfo) -> Tile:
 def for_grouped_gemm(tokens_per_expert: int) -> Tile:
     """A tile holds more than the mean number of tokens, so that most experts are decoded once."""
     return Tile(64, min(max(next_power_of_2(tokens_per_expert * 3 // 2), 16), 128), 128, 4, 3)
+
+
+def for_trellis_gemv(qspec: QuantSpec) -> Tile:
+    """Each thread decodes 8 columns of all 16 rows."""
+    width = max(min(1024, next_power_of_2(qspec.shape[1])), 256)
+    return Tile(16, 1, width, width // 256, 2)
+
+
+def for_trellis_gemm(tokens: int) -> Tile:
+    return Tile(64, max(next_power_of_2(tokens), 16), 128, 4, 3 if tokens <= 32 else 2)
 
 
 def steps_per_split(tile: Tile, programs: int, columns: int, gpu: GpuInfo) -> int:

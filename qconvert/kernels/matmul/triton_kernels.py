@@ -16,19 +16,8 @@ from qconvert.kernels.matmul.triton_dequantize import (
     zero_value,
 )
 from qconvert.kernels.matmul.triton_inputs import load_input, quantize_8bit, rotate
-from qconvert.kernels.triton_common import INTERPRETED, allow_next_kernel, wait_for_prior_kernel
-
-
-@triton.jit
-def _expert_of(experts: tl.tensor, token: tl.tensor, num_experts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The token's expert index, and whether that index is in range."""
-    if experts is None:
-        expert, valid = 0, True
-    else:
-        expert = tl.load(experts + token).to(tl.int64)
-        valid = (expert >= 0) & (expert < num_experts)
-        expert = tl.where(valid, expert, 0)
-    return expert, valid
+from qconvert.kernels.matmul.triton_steps import add_low_rank_and_bias, expert_of, matmul_add, wait_for_dot
+from qconvert.kernels.triton_common import INTERPRETED, allow_next_kernel, masked_load, wait_for_prior_kernel
 
 
 @triton.jit(do_not_specialize=["num_experts"])
@@ -39,7 +28,7 @@ def prepare_input(
     """Transform one token into `out`, quantized to 8 bits if `scales` is given. Grid axis 1 computes `x_down`."""
     wait_for_prior_kernel()
     token, rank = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    expert, _ = _expert_of(experts, token, num_experts)
+    expert, _ = expert_of(experts, token, num_experts)
     column = tl.arange(0, COLUMNS)
     mask = column < SPEC.columns
     x_row = load_input(x + token * SPEC.columns, parts, expert, 0, SPEC, COLUMNS // 8, 8)
@@ -65,7 +54,7 @@ def gemv(
     # The last tile overlaps the previous one, so that no tile needs a mask.
     row = tl.minimum(tl.program_id(0) * ROWS, rows - ROWS).to(tl.int64) + tl.arange(0, ROWS)
     wait_for_prior_kernel()
-    expert, valid = _expert_of(experts, token, num_experts)
+    expert, valid = expert_of(experts, token, num_experts)
     VECTOR: tl.constexpr = 16 if SPEC.weights.bits == 8 else 32
     acc = tl.zeros((ROWS, CHUNKS), tl.float32)
     for start in range(0, SPEC.columns, CHUNKS * CHUNK):
@@ -85,50 +74,6 @@ def gemv(
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)
     tl.store(y + token * rows + row, tl.where(valid, result, 0.0))
-
-
-@triton.jit
-def _masked_load(pointer: tl.tensor, offset: tl.tensor, LENGTH: tl.constexpr, IN_BOUNDS: tl.constexpr) -> tl.tensor:
-    if IN_BOUNDS:
-        tile = tl.load(pointer + offset)
-    else:
-        tile = tl.load(pointer + offset, offset < LENGTH, other=0.0)
-    return tile
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    if INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, acc, out_dtype=acc.dtype)
-
-
-@triton.jit
-def _wait_for_dot(acc: tl.tensor) -> tl.tensor:
-    """Consume a `tl.dot` result, so that the loop waits for it before the next iteration.
-
-    On Hopper, Triton 3.6 otherwise writes the next left operand into registers that the tensor cores are still reading.
-    """
-    if not INTERPRETED:
-        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], acc.dtype, True, 1)
-    return acc
-
-
-@triton.jit
-def _add_low_rank_and_bias(
-    acc: tl.tensor, parts: tl.tuple, x_down: tl.tensor, bias: tl.tensor, row: tl.tensor, token: tl.tensor,
-    RANK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Add the low-rank branch and the bias to a [rows, tokens] tile."""
-    if x_down is not None:
-        for first in tl.range(0, RANK, 32, num_stages=1):
-            rank = first + tl.arange(0, 32)
-            up = _masked_load(parts.up + row[:, None] * RANK, rank[None, :], RANK, RANK % 32 == 0)
-            x_down_tile = _masked_load(x_down + token[None, :] * RANK, rank[:, None], RANK, RANK % 32 == 0)
-            acc = _wait_for_dot(_dot(up.to(x_down_tile.dtype), x_down_tile, acc))
-    if bias is not None:
-        acc += tl.load(bias + row).to(tl.float32)[:, None]
-    return acc
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -168,12 +113,12 @@ def gemm(
     x += token[None, :] * SPEC.columns
     for i in range(STEPS):
         step = split * STEPS + i
-        byte = _masked_load(codes, step * BYTES + tl.arange(0, BYTES)[None, :], SPEC.columns * FORMAT.bits // 8, EVEN)
+        byte = masked_load(codes, step * BYTES + tl.arange(0, BYTES)[None, :], SPEC.columns * FORMAT.bits // 8, EVEN)
         word = tl.load(scratch + step * SPANS + tl.arange(0, SPANS)[None, :])
-        x_tile = _masked_load(x, step * COLUMNS + tl.arange(0, COLUMNS)[:, None], SPEC.columns, EVEN)
-        acc = _wait_for_dot(_dot(decode_tile(byte, word, luts[0], x_tile.dtype, FORMAT, UNPACK), x_tile, acc))
+        x_tile = masked_load(x, step * COLUMNS + tl.arange(0, COLUMNS)[:, None], SPEC.columns, EVEN)
+        acc = wait_for_dot(matmul_add(decode_tile(byte, word, luts[0], x_tile.dtype, FORMAT, UNPACK), x_tile, acc))
     if split == 0:
-        acc = _add_low_rank_and_bias(acc, parts, x_down, bias, row, token, SPEC.rank)
+        acc = add_low_rank_and_bias(acc, parts, x_down, bias, row, token, SPEC.rank)
     y += (split * tokens + out_token[None, :]).to(tl.int64) * rows + out_row[:, None]
     tl.store(y, acc, (out_row[:, None] < rows) & (out_token[None, :] < tokens))
 
@@ -198,9 +143,9 @@ def grouped_gemm(
         acc = tl.zeros((ROWS, TOKENS), tl.float32)
         for start in range(0, SPEC.columns, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[:, None]
-            x_tile = _masked_load(x + token * SPEC.columns, column, SPEC.columns, SPEC.columns % COLUMNS == 0)
+            x_tile = masked_load(x + token * SPEC.columns, column, SPEC.columns, SPEC.columns % COLUMNS == 0)
             weights = load_weight(parts, luts, expert, row, start, SPEC, CHUNKS, CHUNK).to(x_tile.dtype)
-            acc = _wait_for_dot(_dot(weights, x_tile, acc))
+            acc = wait_for_dot(matmul_add(weights, x_tile, acc))
         tl.store(y + token * rows + out_row[:, None], acc, (out_row[:, None] < rows) & (slot[None, :] < end))
         first += TOKENS
 
@@ -281,7 +226,7 @@ def dequantize(
             rank = first + tl.arange(0, 32)
             up = tl.load(parts.up + row[:, None] * SPEC.rank + rank[None, :], rank[None, :] < SPEC.rank, other=0.0)
             down = parts.down + rank[:, None] * SPEC.columns + column
-            tile = _wait_for_dot(_dot(up, tl.load(down, (rank[:, None] < SPEC.rank) & mask, other=0.0), tile))
+            tile = wait_for_dot(matmul_add(up, tl.load(down, (rank[:, None] < SPEC.rank) & mask, other=0.0), tile))
     tile = rotate(tile, start, SPEC)
     if parts.column_scale is not None:
         tile *= column_scale
@@ -337,14 +282,14 @@ def gemm_8bit(
     acc = tl.zeros((ROWS, TOKENS), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, SPEC.columns, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
-        weight = _masked_load(codes + row[:, None] * SPEC.columns, column[None, :], SPEC.columns, EVEN)
-        x_tile = _masked_load(x + token[None, :] * SPEC.columns, column[:, None], SPEC.columns, EVEN)
+        weight = masked_load(codes + row[:, None] * SPEC.columns, column[None, :], SPEC.columns, EVEN)
+        x_tile = masked_load(x + token[None, :] * SPEC.columns, column[:, None], SPEC.columns, EVEN)
         if weight.dtype == tl.uint8:
-            acc = _wait_for_dot(_dot(_signed(weight), x_tile, acc))
+            acc = wait_for_dot(matmul_add(_signed(weight), x_tile, acc))
         else:
-            acc = _dot(weight, x_tile, acc)
+            acc = matmul_add(weight, x_tile, acc)
     scale = tl.load(scales + row * ROWWISE).to(tl.float32)
     result = acc.to(tl.float32) * scale[:, None] * tl.load(x_scales + token)[None, :]
-    result = _add_low_rank_and_bias(result, parts, x_down, bias, row, token, SPEC.rank)
+    result = add_low_rank_and_bias(result, parts, x_down, bias, row, token, SPEC.rank)
     y += out_token[None, :].to(tl.int64) * rows + out_row[:, None]
     tl.store(y, result, (out_row[:, None] < rows) & (out_token[None, :] < tokens))

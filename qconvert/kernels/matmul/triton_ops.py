@@ -40,13 +40,16 @@ class TritonMatmul:
     def __init__(self, qspec: QuantSpec, device: torch.device, gpu: GpuInfo, strides: ExpertStrides) -> None:
         self._qspec, self._gpu, self._constants = qspec, gpu, MatmulConstants.of(qspec, strides)
         self._rows, self._columns = qspec.shape
-        scheme, nested = qspec.scheme, qspec.scheme.scale
-        grids = scheme.grid, nested.grid if isinstance(nested, Scheme) else scheme.grid
-        self._luts = tuple(tables(grid, device).values for grid in grids)
+        self._luts = self._lookup_tables(device)
         self._launcher: Callable[..., Launcher] = partial(Launcher, pdl=gpu.has_pdl)
         self._launchers: dict[tuple[object, ...], Launcher] = {}
         self._pipelines: dict[tuple[object, ...], tuple[Launcher, Launcher]] = {}
         self._row_size = max(next_power_of_2(self._columns), 1024)
+
+    def _lookup_tables(self, device: torch.device) -> tuple[Tensor, ...]:
+        scheme, nested = self._qspec.scheme, self._qspec.scheme.scale
+        grids = scheme.grid, nested.grid if isinstance(nested, Scheme) else scheme.grid
+        return tuple(tables(grid, device).values for grid in grids)
 
     def _span(self, columns: int) -> int:
         """The largest number of consecutive columns, up to `columns`, that always share a scale."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qconvert.kernels.quantize import Kernels
 from qconvert.kernels.quantize.blocks import ErrorWeights
-from qconvert.methods.quantizers import affine, scaled, super_blocks
+from qconvert.methods.quantizers import affine, scaled, super_blocks, trellis
 from qconvert.schemes.error_bounds import has_integer_scales
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.quantized import QuantizedWeight
@@ -36,6 +36,8 @@ class Quantizer(Protocol):
 
 
 def quantizer_for(scheme: Scheme) -> Quantizer:
+    if scheme.is_trellis:
+        return trellis
     if has_integer_scales(scheme):
         return super_blocks
     if scheme.offset:

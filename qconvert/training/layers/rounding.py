@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from qconvert.errors import QConvertError
 from qconvert.kernels.quantize import Kernels, kernels_for
 from qconvert.kernels.quantize.blocks import broadcast_blocks, shape_of, to_blocks
 from qconvert.kernels.quantize.reference import MANTISSA_BITS, SMALLEST_SCALE, nearest, safe_reciprocal
@@ -15,8 +16,14 @@ from qconvert.schemes.grids import Grid, levels
 from qconvert.schemes.presets import parse_scheme
 from qconvert.schemes.scheme import Scheme
 
-scheme_of = cache(parse_scheme)
 _kernels_for = cache(kernels_for)
+
+
+@cache
+def scheme_of(name: str) -> Scheme:
+    if (scheme := parse_scheme(name)).is_trellis:
+        raise QConvertError(f"{scheme.name} is too slow to encode at every training step. Use `qconvert tune`.")
+    return scheme
 
 
 def fake_quantize(matrix: Tensor, scheme_name: str, seed: Tensor | None) -> Tensor:

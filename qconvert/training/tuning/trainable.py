@@ -68,15 +68,14 @@ class TrainedWeight:
         self.offsets = [self._scale, *self._extras.values()]
 
         self.latent, self.latent_unit = None, 0.0
-        if source is not None:
+        if source is not None and not scheme.is_trellis:  # one trellis code cannot change alone
             values = self._grid_values(weight.codes)
             self.latent = self._initial_latent(source, scales, values).requires_grad_()
             self.latent_unit = error * values.square().mean().sqrt().item()
 
     def _grid_values(self, codes: Tensor) -> Tensor:
         """The codes' grid values [out, in], minus the zero point and before scaling."""
-        weight = self._weight
-        return self._kernels.dequantize(codes, weight.shape[1], weight.scheme, self._ones, self._zero, torch.float32)
+        return replace(self._weight, codes=codes).decode_codes(self._ones, self._kernels, torch.float32)
 
     def _codes(self, values: Tensor) -> Tensor:
         return self._kernels.encode(values.detach(), self._weight.scheme, self._ones, self._zero)
