@@ -43,8 +43,7 @@ def placed_view(placement: Placement, shape: tuple[int, ...]) -> str | None:
     )
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True, gc=False):
     """One of the stored tensors that make up a weight, such as its codes or its scales."""
 
     name: str

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import msgspec
@@ -57,6 +57,16 @@ def _metadata_checksum(metadata: Mapping[str, str]) -> str:
     return checksum("".join(f"{k}\0{v}\0" for k, v in sorted(metadata.items()) if k != CHECKSUM_KEY).encode())
 
 
+def _compact_json(document: Json) -> str:
+    """As `json` writes it. msgspec is much faster, but spells the schemes' floats, DEL and non-ASCII text otherwise."""
+    dumps = partial(json.dumps, separators=(",", ":"))
+    with suppress(UnicodeError):
+        text = msgspec.json.encode(document | {"schemes": msgspec.Raw(dumps(document["schemes"]))}).decode("ascii")
+        if "\x7f" not in text:
+            return text
+    return dumps(document)
+
+
 def format_version(entries: Sequence[ManifestEntry]) -> int:
     return max((entry.format_version for entry in entries), default=1)
 
@@ -95,7 +105,7 @@ class Manifest:
         vocabulary = self.layout != "native" and any(e.qspec and e.role in ("embedding", "head") for e in self.entries)
         return 3 if vocabulary or self.dropped or self.layout in ("gguf", "mlx") else format_version(self.entries)
 
-    def _document(self, entries: Sequence[ManifestEntry]) -> Json:
+    def _head(self, entries: Sequence[ManifestEntry]) -> Json:
         schemes = {entry.qspec.scheme.name: entry.qspec.scheme for entry in entries if entry.qspec}
         return {
             "format_version": self.format_version,
@@ -105,20 +115,24 @@ class Manifest:
             **({"adapter": self.adapter} if self.adapter else {}),
             **({"dropped": list(self.dropped)} if self.dropped else {}),
             "schemes": {name: scheme.to_json() for name, scheme in sorted(schemes.items())},
-            "tensors": {entry.name: entry.to_json() for entry in entries},
         }
+
+    def _document(self, entries: Sequence[ManifestEntry]) -> Json:
+        return self._head(entries) | {"tensors": {entry.name: entry.to_json() for entry in entries}}
 
     def to_json(self) -> Json:
         return self._document(self.entries)
 
-    def to_bytes(self, facts: Json, side_files: Mapping[str, str], measurements: Mapping[str, Json]) -> bytes:
-        """The JSON file. `facts` describe the conversion, and `measurements` are added to the entries by name."""
-        document: Json = {"format": KEY, "producer": f"qconvert {__version__}", **self.to_json()}
-        tensors = {name: entry | measurements[name] for name, entry in document.pop("tensors").items()}
-        head = json_bytes(document | facts | {"side_files": dict(sorted(side_files.items()))})
-        # msgspec indents ten times faster, but refuses the unpaired surrogates that users' text may have.
-        tail = msgspec.json.format(json.dumps({"tensors": tensors}).encode())
-        return head.removesuffix(b"\n}\n") + b"," + tail.removeprefix(b"{") + b"\n"
+    def file_pieces(self, facts: Json, side_files: Mapping[str, str], measurements: Iterable[Json]) -> Iterator[bytes]:
+        """The JSON file, entry by entry. `facts` describe the conversion, and each entry has its `measurements`."""
+        document = {"format": KEY, "producer": f"qconvert {__version__}", **self._head(self.entries), **facts}
+        head = json_bytes(document | {"side_files": dict(sorted(side_files.items()))})
+        start = head.removesuffix(b"\n}\n") + b',\n  "tensors": {'
+        for entry, measured in zip(self.entries, measurements, strict=True):
+            member = json_bytes({entry.name: entry.to_json() | measured}).removeprefix(b"{").removesuffix(b"\n}\n")
+            yield start + member.replace(b"\n", b"\n  ")
+            start = b","
+        yield b"\n  }\n}\n"
 
     def metadata(self, entries: Sequence[ManifestEntry], carried: Mapping[str, str]) -> dict[str, str]:
         """The header metadata of the shard that holds `entries`. `carried` is that of the source's shard."""
@@ -129,7 +143,7 @@ class Manifest:
         document = self._document(entries)
         if used := sorted({name for entry in entries if entry.fold for name in entry.fold.vectors}):
             document["folds"] = {name: base64.b64encode(self.folds[name]).decode() for name in used}
-        metadata = {**others, KEY: json.dumps(document, separators=(",", ":"))}
+        metadata = {**others, KEY: _compact_json(document)}
         return metadata | {CHECKSUM_KEY: _metadata_checksum(metadata)}
 
     def adapter_metadata(self) -> dict[str, str]:

@@ -2,14 +2,14 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from qconvert import _os
 from qconvert.checkpoint.journal import Journal
-from qconvert.containers.files import Sink, checksum, stream, whole_file
+from qconvert.containers.files import Sink, checksum, joining_small_writes, stream, whole_file
 from qconvert.containers.safetensors import TensorLocation
 
 SINGLE_FILE = Path("weights.safetensors")
@@ -74,6 +74,7 @@ class StagedFiles:
 
     @contextmanager
     def writing(self, name: Path, offset: int = 0) -> Iterator[Sink]:
+        """What is written must not overlap, and may not reach the file before the block ends."""
         descriptor = self._open(file := self._folder / name)
 
         def write(position: int, data: memoryview) -> None:
@@ -82,14 +83,21 @@ class StagedFiles:
                 self._written(file)
 
         try:
-            yield write
+            with joining_small_writes(write) as sink:
+                yield sink
         finally:
             os.close(descriptor)
 
     def write(self, name: Path, data: bytes) -> str:
-        with self.writing(name) as sink:
-            sink(0, memoryview(data))
+        self.write_pieces(name, [data])
         return checksum(data)
+
+    def write_pieces(self, name: Path, pieces: Iterable[bytes]) -> None:
+        position = 0
+        with self.writing(name) as sink:
+            for piece in pieces:
+                sink(position, memoryview(piece))
+                position += len(piece)
 
     def copy(self, source: TensorLocation, target: TensorLocation) -> str:
         with self.writing(target.file, target.offset) as sink:

@@ -5,11 +5,13 @@ import re
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 
+import msgspec
 import xxhash
 
 from qconvert.containers.limits import MAX_TEXT_BYTES, check_json
@@ -19,6 +21,8 @@ from qconvert.fields import Json
 
 CHUNK_BYTES = 4 * 2**20
 """Small enough to be hashed while it is still in the CPU cache."""
+_SMALL_WRITE_BYTES = 2**15
+"""Copying this much takes less time than a system call."""
 
 _INVALID_PATH_CHARS = re.compile(r"[\\\0\ud800-\udfff]")
 """Surrogates are how Python represents bytes of a file name that are not valid UTF-8."""
@@ -95,6 +99,38 @@ def stream_all(
     return checksums
 
 
+@contextmanager
+def joining_small_writes(sink: Sink) -> Iterator[Sink]:
+    """Hold back small writes, in any order, and pass on each run of adjacent ones as a single write."""
+    held: dict[int, bytes] = {}
+    held_bytes = 0
+
+    def flush() -> None:
+        runs: list[tuple[int, bytearray]] = []
+        end = None
+        for position in sorted(held):
+            if position != end:
+                runs.append((position, run := bytearray()))
+            run += (data := held.pop(position))
+            end = position + len(data)
+        for start, run in runs:
+            sink(start, memoryview(run))
+
+    def write(position: int, data: memoryview) -> None:
+        nonlocal held_bytes
+        if data.nbytes > _SMALL_WRITE_BYTES:
+            sink(position, data)
+        elif data.nbytes:
+            held[position] = bytes(data)
+            held_bytes += data.nbytes
+            if held_bytes > CHUNK_BYTES:
+                flush()
+                held_bytes = 0
+
+    yield write
+    flush()
+
+
 def read_floats(tensor: TensorLocation) -> list[float]:
     """The values of a small tensor, without torch. Empty unless it is a float of 16 bits or more."""
     data, code = read_bytes(tensor), {"F64": "d", "F32": "f", "F16": "e", "BF16": "f"}.get(tensor.dtype)
@@ -146,7 +182,10 @@ def read_json(file: Path) -> Json:
 
 
 def json_bytes(document: Json) -> bytes:
-    return json.dumps(document, indent=2).encode() + b"\n"
+    try:
+        return msgspec.json.format(json.dumps(document).encode()) + b"\n"  # several times faster
+    except msgspec.DecodeError:  # it refuses NaN and unpaired surrogates
+        return json.dumps(document, indent=2).encode() + b"\n"
 
 
 def safe_relative_path(name: str, named_by: Path) -> str:

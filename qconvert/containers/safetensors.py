@@ -45,7 +45,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        return self.size * DTYPE_BITS[self.dtype] // 8
+        return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def _describe_file(start: bytes) -> str:
     return next((description for magic, description in _OTHER_FORMATS if text.startswith(magic)), unknown)
 
 
-class _TensorJson(msgspec.Struct):
+class _TensorJson(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -203,8 +203,7 @@ def build_header(
     document: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
     position = 0
     for spec in ordered:
-        offsets = [position, position := position + spec.nbytes]
-        document[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": offsets}
+        document[spec.name] = _TensorJson(spec.dtype, spec.shape, (position, position := position + spec.nbytes))
     text = msgspec.json.encode(document)
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
@@ -213,7 +212,6 @@ def build_header(
         )
     data = 8 + len(text)
     locations = {
-        s.name: TensorLocation(s.name, s.dtype, s.shape, file, data + document[s.name]["data_offsets"][0])
-        for s in ordered
+        s.name: TensorLocation(s.name, s.dtype, s.shape, file, data + document[s.name].data_offsets[0]) for s in ordered
     }
     return len(text).to_bytes(8, "little") + text, locations

@@ -10,7 +10,6 @@ from qconvert.checkpoint.folder import CARD
 from qconvert.checkpoint.hub_cache import origin
 from qconvert.checkpoint.merged import MergedCheckpoint
 from qconvert.convert.options import QuantizeOptions
-from qconvert.planning.jobs import TensorResult
 from qconvert.planning.plan import Plan
 from qconvert.planning.recipe import CalibrationConfig, Recipe
 from qconvert.reports.card import REPOSITORY, Conversion, quantized_card, read_card
@@ -22,11 +21,7 @@ _FLAG_KEYS = (
 )  # fmt: skip
 
 
-def card_of_plan(plan: Plan, options: QuantizeOptions, results: Sequence[TensorResult]) -> bytes:
-    tensors = [
-        TensorReport.of(result.entry, list(job.outputs.values()), result.error)
-        for job, result in zip(plan.jobs, results, strict=True)
-    ]
+def card_of_plan(plan: Plan, options: QuantizeOptions, tensors: Sequence[TensorReport]) -> bytes:
     report, source = Report(path=Path(), layout=plan.target.name, tensors=tensors), plan.source
     loading = plan.deployment.load_commands(REPOSITORY, plan.manifest.entries)
     if isinstance(source, MergedCheckpoint):

@@ -1,6 +1,7 @@
 """Converting a tensor, or a stack of small ones: read it, quantize it, check its error and write it."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -110,10 +111,11 @@ class TensorConverter:
         """With several jobs, each part has a leading axis for them. Their outputs are in the same file."""
         entry, leading = jobs[0].entry, (len(jobs),) if jobs[1:] else ()
         constants = self.target.codec_for(entry).constants(entry, entry.qspec) if entry.qspec else {}
-        checksums = {}
-        for key, target in jobs[0].outputs.items():
-            offsets = [job.outputs[key].offset for job in jobs]
-            with self.staging.writing(target.file) as sink:
+        checksums, files = {}, {target.file for target in jobs[0].outputs.values()}
+        with ExitStack() as opened:  # all parts share a file's sink, which joins adjacent writes
+            sinks = {file: opened.enter_context(self.staging.writing(file)) for file in files}
+            for key, target in jobs[0].outputs.items():
+                sink, offsets = sinks[target.file], [job.outputs[key].offset for job in jobs]
                 if key in constants:
                     for offset in offsets:
                         sink(offset, memoryview(constants[key].data))

@@ -17,7 +17,7 @@ from qconvert.checkpoint.publishing import Output
 from qconvert.checkpoint.source import PathLike
 from qconvert.convert.options import QuantizeOptions
 from qconvert.convert.resume import ResumeState
-from qconvert.convert.writer import write_output
+from qconvert.convert.writer import tensor_reports, write_output
 from qconvert.execution.context import RunContext
 from qconvert.formatting import plural
 from qconvert.planning.collector import collector_paused
@@ -69,7 +69,7 @@ def quantize_model(
             executor.require([*plan.source.files, staging.path(Path())])
             state = ResumeState(plan, options.recipe, staging, run)
             calibrated = plan.recipe.kv_cache or any(job.calibrated for job in plan.jobs)
-            results = write_output(plan, options, staging, state, runner() if calibrated else None, run)
+            results, tensors = write_output(plan, options, staging, state, runner() if calibrated else None, run)
             if calibrated:
                 notes += [*runner().batches.notes, *_fallbacks(results), *executor.single_device_note("Calibration")]
             notes += [*state.notes, *_out_of_memory_note(executor.out_of_memory & plan.source.tensors.keys())]
@@ -78,11 +78,8 @@ def quantize_model(
             check_companion(file, text, options.overwrite)
             write_side_output(file, text, options.overwrite)
 
-    with collector_paused():
-        tensors = [
-            TensorReport.of(result.entry, list(job.outputs.values()), result.error, output_error=result.output_error)
-            for job, result in zip(plan.jobs, results, strict=True)
-        ]
+    if options.dry_run:
+        tensors = tensor_reports(plan, results)
     tensors += [TensorReport.of(job.entry, [job.output], None) for job in plan.scale_jobs]
     return QuantizeReport(
         path=destination.path,

@@ -23,6 +23,7 @@ from qconvert.fields import Json
 from qconvert.planning.collector import collector_paused
 from qconvert.planning.jobs import JobGroup, TensorResult
 from qconvert.planning.plan import Plan
+from qconvert.reports.report import TensorReport
 from qconvert.targets import Target
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ if TYPE_CHECKING:
 def write_output(
     plan: Plan, options: QuantizeOptions, staging: Staging, state: ResumeState, runner: SequentialRunner | None,
     run: RunContext,
-) -> list[TensorResult]:  # fmt: skip
-    """Run every job that is not finished, and write the other files, the headers and the manifest."""
+) -> tuple[list[TensorResult], list[TensorReport]]:  # fmt: skip
+    """Run every job that is not finished, and write the other files. Returns each job's result and its report."""
     prepass_bytes = sum(plan.source.tensors[n].nbytes for group in plan.smoothing.groups for n in group.consumers)
     for shard in () if run.executor.remote else plan.shards:
         staging.reserve(shard.file, shard.size)
@@ -76,14 +77,22 @@ def write_output(
         side_files = dict(zip(copied, wait_for_files(), strict=True))
 
     results = [state.results[job.entry.name] for job in plan.jobs]
+    tensors = tensor_reports(plan, results)
     scales_written = [TensorResult(entry) for entry in write_runtime_scales(plan, runner, staging)]
     side_files |= {name: staging.write(Path(name), data) for name, data in plan.written_files.items()}
     if has_card:
-        with collector_paused():
-            side_files[CARD] = staging.write(Path(CARD), card_of_plan(plan, options, results))
+        side_files[CARD] = staging.write(Path(CARD), card_of_plan(plan, options, tensors))
     about = runner.batches.about if runner else None
     _write_headers_and_manifest(plan, results + scales_written, vectors, side_files, about, staging)
-    return results
+    return results, tensors
+
+
+@collector_paused()
+def tensor_reports(plan: Plan, results: Sequence[TensorResult]) -> list[TensorReport]:
+    return [
+        TensorReport.of(result.entry, list(job.outputs.values()), result.error, output_error=result.output_error)
+        for job, result in zip(plan.jobs, results, strict=True)
+    ]
 
 
 def copy_files(root: Path, names: Sequence[str], staging: Staging, stage: Stage) -> Callable[[], list[str]]:
@@ -126,5 +135,5 @@ def _write_headers_and_manifest(
         **({"imatrix": plan.imatrix_checksum} if plan.imatrix_checksum else {}),
         "quantization_config": plan.target.config(entries),
     }
-    measurements = {result.entry.name: result.measurements() for result in results}
-    staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(facts, side_files, measurements))
+    pieces = manifest.file_pieces(facts, side_files, map(TensorResult.measurements, results))
+    staging.write_pieces(Path(FOLDER_MANIFEST), pieces)

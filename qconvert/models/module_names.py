@@ -4,6 +4,7 @@ import re
 
 HEAD, EMBEDDING = "lm_head", "embed_tokens"
 """The only names under which runtimes are known to load a quantized output head and token embedding."""
+_VOCABULARY_WEIGHT = re.compile(rf"(?:[a-z_]+\.)*({HEAD}|{EMBEDDING})\.weight")
 
 
 def module_of(name: str) -> str:
@@ -12,7 +13,7 @@ def module_of(name: str) -> str:
 
 def vocabulary_layer(name: str) -> str | None:
     """`HEAD` or `EMBEDDING`, if this is the weight of that layer."""
-    match = re.fullmatch(rf"(?:[a-z_]+\.)*({HEAD}|{EMBEDDING})\.weight", name)
+    match = _VOCABULARY_WEIGHT.fullmatch(name)
     return match[1] if match else None
 
 

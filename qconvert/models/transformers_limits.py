@@ -5,6 +5,7 @@ The tables describe transformers 5.17, and tests/models/test_transformers_limits
 
 import re
 from collections.abc import Collection, Iterator
+from functools import cache
 
 from qconvert.fields import Json
 
@@ -81,7 +82,7 @@ def reads_weight_directly(name: str, tensor_names: Collection[str], config: Json
     patterns = [_READ_IN_ANY_MODEL, *(_READ_BY_MODEL_TYPE[kind] for kind in model_types & _READ_BY_MODEL_TYPE.keys())]
     if "bloom" in model_types and config.get("slow_but_exact"):
         patterns.append(_BLOOM_SLICES)
-    if any(re.search(rf"(^|\.)({pattern})$", module) for pattern in patterns):
+    if re.search(rf"(^|\.)({'|'.join(patterns)})$", module):
         return "the model reads this weight without calling its layer"
     return None
 
@@ -105,8 +106,14 @@ def _model_types(config: Json, towers: bool) -> Iterator[str]:
     Without `towers`, this omits a language model's vision and audio encoders, which are not quantized by default.
     """
     if isinstance(kind := config.get("model_type"), str):
-        yield re.sub(r"(_text|_vision|_vision_encoder)+(_model)?$|_audio_model$", "", re.sub(r"[-.]", "_", kind))
+        yield _without_suffix(kind)
     for key, part in config.items():
-        is_tower = "text_config" in config and re.search("vision|visual|audio|encoder", key)
-        if isinstance(part, dict) and (towers or not is_tower):
-            yield from _model_types(part, towers)
+        if isinstance(part, dict):
+            is_tower = "text_config" in config and re.search("vision|visual|audio|encoder", key)
+            if towers or not is_tower:
+                yield from _model_types(part, towers)
+
+
+@cache
+def _without_suffix(model_type: str) -> str:
+    return re.sub(r"(_text|_vision|_vision_encoder)+(_model)?$|_audio_model$", "", re.sub(r"[-.]", "_", model_type))

@@ -13,5 +13,9 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        # Move the new objects to the oldest generation, so that each younger one does not scan them in turn.
+        if not gc.get_freeze_count():  # what the program has frozen must stay so
+            gc.freeze()
+            gc.unfreeze()
         if enabled:
             gc.enable()

@@ -169,9 +169,9 @@ def make_plan(
         target.name, names, PLACEHOLDER_CHECKSUM, entries, placeholder_folds, adapter_file, tuple(arrangement.dropped)
     )
     locations: dict[str, TensorLocation] = {}
-    shards, by_shard, adapter_specs, lora = [], _by_shard(entries), set(in_adapter), None
+    shards, by_shard, adapter_names, lora = [], _by_shard(entries), {spec.name for spec in in_adapter}, None
     for index, header in enumerate(headers):
-        parts = (spec for entry in by_shard[index] for spec in specs[entry.name].values() if spec not in adapter_specs)
+        parts = (s for entry in by_shard[index] for s in specs[entry.name].values() if s.name not in adapter_names)
         file, stored = Path(names[index]) if names else SINGLE_FILE, stored_tensors(parts)
         laid_out = deployment.arrangement.container.lay_out(file, stored, manifest, by_shard[index], header.metadata)
         locations |= laid_out.locations
@@ -235,17 +235,19 @@ def _manifest_entries(
         for name, tensor in header.tensors.items():
             if (c := choices.get(name)) is None:
                 continue
+            parts: dict[str, Part] = {}
             entry = ManifestEntry(
-                TensorSpec(name, tensor.dtype, tensor.shape), index, c.role, {},
+                TensorSpec(name, tensor.dtype, tensor.shape), index, c.role, parts,
                 c.qspec and _with_unique_name(c.qspec, schemes_by_name), c.kept, c.view, c.rounding,
                 smoothing.folds.get(name), split=c.split, placement=c.placement,
             )  # fmt: skip
             specs[name] = target.stored_specs(entry)
-            for part in specs[name].values():
+            for key, part in specs[name].items():
+                parts[key] = Part(part.name)
                 if (first := owners.setdefault(part.name, (entry, part)))[0].name != name:
                     _require_same_stack(*first, entry, part)
                     entry = replace(entry, shard=first[0].shard)
-            entries.append(replace(entry, parts={key: Part(part.name) for key, part in specs[name].items()}))
+            entries.append(entry)
     return entries, specs
 
 

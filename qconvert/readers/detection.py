@@ -155,8 +155,10 @@ def _looks_quantized(tensors: Mapping[str, TensorLocation]) -> str | None:
     marked = re.compile(rf"(^|\.)({marks}|\w+_scale_inv|qzeros|weight\._\w+)$|\.quant_state\.")
     for name, tensor in tensors.items():
         stem = name.removesuffix("weight")
-        scaled = any(other in tensors for other in (f"{name}_scale", *(stem + s for s in _SCALES if stem != name)))
-        if marked.search(name) or DTYPE_BITS[tensor.dtype] < 8 or (scaled and tensor.dtype not in FLOAT_DTYPES):
+        scaled = tensor.dtype not in FLOAT_DTYPES and (
+            f"{name}_scale" in tensors or (stem != name and any(stem + scale in tensors for scale in _SCALES))
+        )
+        if marked.search(name) or DTYPE_BITS[tensor.dtype] < 8 or scaled:
             return f"{name} ({tensor.dtype})"
     return None
 

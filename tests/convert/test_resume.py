@@ -157,10 +157,13 @@ def test_the_command_stopped_by_ctrl_c(source_folder):
 
 
 @pytest.mark.parametrize(
-    ("call", "count"), [("pwrite", 1), ("pwrite", 30), ("pwrite", 61), ("fsync", 1), ("replace", 1)]
+    ("call", "share"), [("pwrite", 0), ("pwrite", 0.5), ("pwrite", 1), ("fsync", 0), ("replace", 0)]
 )
-def test_a_disk_that_stays_full_until_space_is_made(call, count, source_file, monkeypatch):
-    qconvert.quantize(source_file, "whole")
+def test_a_disk_that_stays_full_until_space_is_made(call, share, source_file, monkeypatch):
+    with monkeypatch.context() as patch:
+        writes = counted(patch, os, "pwrite")
+        qconvert.quantize(source_file, "whole")
+    count = max(1, int(share * len(writes)))
     real, calls = getattr(os, call), itertools.count(1)
 
     def failing(*arguments):

@@ -7,6 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from qconvert.checkpoint.entry import Part
 from qconvert.checkpoint.manifest import Manifest, manifest_beside
 from qconvert.containers.files import checksum
 from qconvert.containers.safetensors import read_header
@@ -113,7 +114,7 @@ def forge(file, change):
     tensors = resave(file, change)
 
     def with_new_checksum(part):
-        return replace(part, checksum=checksum(tensors[part.name].view(torch.uint8).numpy().tobytes()))
+        return Part(part.name, checksum(tensors[part.name].view(torch.uint8).numpy().tobytes()))
 
     entries = [
         replace(r, parts={key: with_new_checksum(part) for key, part in r.parts.items()})

@@ -115,8 +115,8 @@ def rewrite(
         else staging.copy_file(converted.path / name, Path(name))
         for name in side_files(converted)
     }
-    measurements = {result.entry.name: result.measurements() for result in results}
-    staging.write(Path(FOLDER_MANIFEST), manifest.to_bytes(fields, copied, measurements))
+    pieces = manifest.file_pieces(fields, copied, map(TensorResult.measurements, results))
+    staging.write_pieces(Path(FOLDER_MANIFEST), pieces)
     return results
 
 
