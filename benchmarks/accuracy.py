@@ -15,6 +15,7 @@ import torch
 import qconvert
 from benchmarks.accuracy_peers import BASELINE, PEERS
 from benchmarks.calibration_peers import CALIBRATING_PEERS
+from benchmarks.evaluator import TextEvaluator, divergence
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.execution.device import open_device
@@ -22,7 +23,6 @@ from qconvert.planning.plan import make_plan
 from qconvert.planning.recipe import CalibrationConfig, Recipe
 from qconvert.reports.report import TuneReport
 from qconvert.training import tune
-from qconvert.verification.divergence import TextEvaluator, divergence
 from qconvert.weights.views import from_matrix, to_matrix
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"

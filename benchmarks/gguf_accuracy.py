@@ -20,10 +20,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qconvert
+from benchmarks.evaluator import TextEvaluator, divergence
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import open_checkpoint
 from qconvert.execution.device import open_device
-from qconvert.verification.divergence import TextEvaluator, divergence
 from tests.runtimes.programs import llama_cpp, llama_cpp_source
 
 SMOLLM2, GPT2, MLX = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "MLX 4-bit"

@@ -37,28 +37,33 @@ class _EarlyExit(BaseException):
     """Exits a block once all the expected activations are recorded."""
 
 
-class Observer(TorchDispatchMode):
-    """Records activations of `pending` weights. `staged` skips those whose input depends on another pending one."""
-
-    def __init__(
-        self, block: MaterializedBlock, pending: Collection[str], staged: bool, stop_after: int | None, outputs: bool
-    ) -> None:
+class _Recorder(TorchDispatchMode):
+    def __init__(self, block: MaterializedBlock, pending: Collection[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._block, self._pending, self._staged, self._stop_after = block, pending, staged, stop_after
-        self._outputs = outputs
+        self._block, self._pending = block, pending
         self._activations: list[Activation] = []
-        self._inputs: dict[object, tuple[Tensor, Tensor]] = {}
-        self._downstream: set[int] = set()
-        self._unread: dict[int, tuple[Tensor, Activation]] = {}
-        """Matmul outputs that no operator has read yet, by storage address."""
 
     def activations(self, call: Call) -> list[Activation]:
-        """Run the block, stopping early once `stop_after` activations are recorded."""
+        """Run the block, stopping early once the expected activations are recorded."""
         with suppress(_EarlyExit):
             copied = call.copied()
             with self:
                 copied()
         return self._activations
+
+
+class Observer(_Recorder):  # type: ignore[no-untyped-call]
+    """Records activations of `pending` weights. `staged` skips those whose input depends on another pending one."""
+
+    def __init__(
+        self, block: MaterializedBlock, pending: Collection[str], staged: bool, stop_after: int | None, outputs: bool
+    ) -> None:
+        super().__init__(block, pending)
+        self._staged, self._stop_after, self._outputs = staged, stop_after, outputs
+        self._inputs: dict[object, tuple[Tensor, Tensor]] = {}
+        self._downstream: set[int] = set()
+        self._unread: dict[int, tuple[Tensor, Activation]] = {}
+        """Matmul outputs that no operator has read yet, by storage address."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.is_view or func is aten._unsafe_view.default:
@@ -96,20 +101,8 @@ class Observer(TorchDispatchMode):
             self._unread[storage_address(result)] = result, self._activations[-1]
 
 
-class HeadObserver(TorchDispatchMode):
+class HeadObserver(_Recorder):  # type: ignore[no-untyped-call]
     """Records the input of the first matmul with one of the `pending` weights, and exits before the logits exist."""
-
-    def __init__(self, block: MaterializedBlock, pending: Collection[str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._block, self._pending = block, pending
-        self._activations: list[Activation] = []
-
-    def activations(self, call: Call) -> list[Activation]:
-        with suppress(_EarlyExit):
-            copied = call.copied()
-            with self:
-                copied()
-        return self._activations
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (first := _INPUT_ARG_INDEX.get(func)) is not None:

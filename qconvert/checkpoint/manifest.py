@@ -14,7 +14,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from qconvert.checkpoint.entry import TRANSPOSED, ManifestEntry
-from qconvert.containers.files import checksum, json_bytes, safe_relative_path
+from qconvert.containers.files import checksum, json_bytes, read_json, safe_relative_path
 from qconvert.containers.gguf import is_gguf, read_gguf
 from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
@@ -71,7 +71,7 @@ def format_version(entries: Sequence[ManifestEntry]) -> int:
     return max((entry.format_version for entry in entries), default=1)
 
 
-def require_known_version(document: Json, where: Path) -> None:
+def _require_known_version(document: Json, where: Path) -> None:
     version = get_field(document, "format_version", int)
     if version > FORMAT_VERSION:
         raise QConvertError(
@@ -80,6 +80,16 @@ def require_known_version(document: Json, where: Path) -> None:
         )
     if version < 1:
         raise ValueError("'format_version' is below 1")
+
+
+def read_manifest_json(file: Path) -> Json:
+    """The manifest file of a model or a pipeline. Raises ValueError if it is damaged."""
+    try:
+        document = read_json(file)
+    except QConvertError as error:
+        raise ValueError("it is not a JSON object") from error
+    _require_known_version(document, file)
+    return document
 
 
 @dataclass(frozen=True)
@@ -155,7 +165,7 @@ class Manifest:
             raise IntegrityError(f"{header.file} has a damaged header: its metadata fails its checksum.")
         try:
             document = json.loads(header.metadata[KEY])
-            require_known_version(document, header.file)
+            _require_known_version(document, header.file)
             raw = validate(document, _ManifestJson)
             schemes = {name: Scheme.from_json(scheme, name) for name, scheme in raw.schemes.items()}
             entries = [ManifestEntry.from_json(name, entry, schemes) for name, entry in raw.tensors.items()]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qconvert.checkpoint import folder
 from qconvert.checkpoint.inputs import InputFiles
-from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, require_known_version
+from qconvert.checkpoint.manifest import FOLDER_MANIFEST, KEY, read_manifest_json
 from qconvert.containers.files import json_bytes, read_json, safe_relative_path, stream, whole_file
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import validate
@@ -100,12 +100,7 @@ class PipelineManifest:
         if not (file := path / FOLDER_MANIFEST).exists():
             return None
         try:
-            try:
-                document = read_json(file)
-            except QConvertError as error:
-                raise ValueError("it is not a JSON object") from error
-            require_known_version(document, file)
-            manifest = validate(document, cls)
+            manifest = validate(read_manifest_json(file), cls)
             for name in (*manifest.components, *manifest.shards, *manifest.side_files):
                 safe_relative_path(name, file)
             return manifest

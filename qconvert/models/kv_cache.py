@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from qconvert.models.roles import ModelInfo
 from qconvert.models.smoothing import transformer_blocks
 
-KEY_SCALE, VALUE_SCALE = SCALE_NAMES = ("k_scale", "v_scale")
+SCALE_NAMES = ("k_scale", "v_scale")
 _OUTPUT = re.compile(r"(self_attn|mixer)\.(o_proj|dense)")
 
 

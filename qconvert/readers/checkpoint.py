@@ -28,7 +28,13 @@ from qconvert.layouts.third_party.gguf import GGUF
 from qconvert.models.roles import ModelInfo, rule_for
 from qconvert.readers.detection import detect_third_party
 from qconvert.readers.gguf import GgufContents, read_contents, shard_headers
-from qconvert.readers.manifest_checks import add_entries, manifest_mismatches, open_adapter, open_shard, read_manifest
+from qconvert.readers.manifest_checks import (
+    add_entries,
+    add_low_rank_file,
+    manifest_mismatches,
+    open_shard,
+    read_manifest,
+)
 from qconvert.readers.quantized import QuantizedCheckpoint
 from qconvert.reports.report import Problem
 from qconvert.targets import TARGETS
@@ -89,7 +95,7 @@ def open_quantized(where: PathLike) -> QuantizedCheckpoint:
             checkpoint.vectors.update(manifest.folds)
             checkpoint.dropped = manifest.dropped
             if manifest.adapter and not checkpoint.headers[1:]:
-                open_adapter(file.parent / manifest.adapter, manifest, checkpoint)
+                add_low_rank_file(file.parent / manifest.adapter, manifest, checkpoint)
             checkpoint.problems += add_entries(header, manifest, checkpoint)
     if checkpoint.adapter and not checkpoint.problems:
         claimed = {part.name for parts in checkpoint.parts.values() for part in parts.values()}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from qconvert.checkpoint.manifest import (
     Manifest,
-    require_known_version,
+    read_manifest_json,
 )
 from qconvert.checkpoint.placement import locate_part, stored_tensor
-from qconvert.containers.files import read_json, safe_relative_path
+from qconvert.containers.files import safe_relative_path
 from qconvert.containers.safetensors import Header, read_header
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.fields import Json, get_field
@@ -24,11 +24,7 @@ _METRICS = "error", "output_error", "fallback"
 
 def read_manifest(file: Path, checkpoint: QuantizedCheckpoint) -> Json | None:
     try:
-        try:
-            manifest_json = read_json(file)
-        except QConvertError as error:
-            raise ValueError("it is not a JSON object") from error
-        require_known_version(manifest_json, file)
+        manifest_json = read_manifest_json(file)
         for name in (*get_field(manifest_json, "shards", list[str]), *get_field(manifest_json, "side_files", dict)):
             safe_relative_path(name, file)
         for key, kind in (("id", str), ("tensors", dict), ("schemes", dict)):
@@ -65,7 +61,8 @@ def open_shard(file: Path, checkpoint: QuantizedCheckpoint) -> tuple[Header, Man
     return header, manifest
 
 
-def open_adapter(file: Path, manifest: Manifest, checkpoint: QuantizedCheckpoint) -> None:
+def add_low_rank_file(file: Path, manifest: Manifest, checkpoint: QuantizedCheckpoint) -> None:
+    """Add the header of the LoRA adapter that holds the low-rank factors to `checkpoint`."""
     if not (header := _read_header(file, "adapter", checkpoint.problems)):
         return
     if header.metadata != manifest.adapter_metadata():

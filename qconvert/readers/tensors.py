@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import IntegrityError, QConvertError
 from qconvert.execution.device import Device
-from qconvert.execution.scheduler import Scheduler
 from qconvert.kernels.quantize import Kernels
 from qconvert.layouts.placement import kept_tensor
 from qconvert.layouts.stacks import join_parts
@@ -94,15 +92,6 @@ class TensorReader:
             else:
                 return from_matrix(self.converted.weight(entry, parts, kernels).decode(kernels, dtype), entry)
             return from_matrix(_to_float16(matrix, entry) if casts_to_half else saturating_cast(matrix, dtype), entry)
-
-
-def read_state_dict(converted: QuantizedCheckpoint, device: Device, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """Every tensor, dequantized."""
-    read, entries = partial(TensorReader(converted, device).tensor, dtype=dtype), converted.model_entries
-    with Scheduler(0, None) as scheduler:
-        tensors = scheduler.start(read, entries.values(), lambda entry: entry.source.nbytes, device.threads)()
-    device.wait()
-    return dict(zip(entries, tensors, strict=True))
 
 
 def _to_float16(tensor: Tensor, entry: ManifestEntry) -> Tensor:

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import qconvert
+from qconvert.calibration.dataset import TextDataset
 from qconvert.checkpoint.source import open_checkpoint
-from qconvert.verification.divergence import TextEvaluator
+from qconvert.verification.divergence import TextTask
 from tests.support.optional import require
 
 transformers = require("transformers")
@@ -85,7 +86,8 @@ def test_activation_quantization_adds_divergence():
 
 def test_each_sequence_starts_with_the_bos_token():
     save("llama")
-    windows = TextEvaluator(open_checkpoint("source"), torch.device("cpu")).windows(TEXT)
+    dataset = TextDataset("the text", "", lambda: iter([TEXT]), True, len(TEXT))
+    windows = TextTask(open_checkpoint("source")).sequences(dataset, 32)
     assert windows.shape == (5, 33)
     assert windows[:, :2].tolist() == [[1, 4]] * 5
 
