@@ -12,12 +12,14 @@ from qconvert.containers.safetensors import TensorSpec
 from qconvert.errors import explained_os_errors
 from qconvert.layouts.third_party.gguf import UnknownModelError
 from qconvert.models.roles import ModelInfo, rule_for
+from qconvert.planning.collector import collector_paused
 from qconvert.readers.checkpoint import NotQuantizedError, open_quantized
 from qconvert.readers.detection import UnreadableError
 from qconvert.reports.report import Report, TensorReport
 
 
 @with_hub_notes
+@collector_paused()
 def inspect_checkpoint(path: PathLike) -> Report:
     with explained_os_errors():
         if is_pipeline(path := locate(path)):

@@ -20,7 +20,7 @@ from qconvert.convert.runtime_scales import write_runtime_scales
 from qconvert.execution.context import RunContext, Stage
 from qconvert.execution.executor import TaskBatch
 from qconvert.fields import Json
-from qconvert.planning.collector import collector_paused
+from qconvert.planning.collector import OBJECTS_PER_JOB, collecting_only_new, collector_paused
 from qconvert.planning.jobs import JobGroup, TensorResult
 from qconvert.planning.plan import Plan
 from qconvert.reports.report import TensorReport
@@ -72,7 +72,8 @@ def write_output(
             converter = TensorConverter(runner.device, plan.target, vectors, scales, staging)
             calibrate(plan, runner, converter, state, stage.advance)
         convert = partial(_convert, plan.target, vectors, scales, staging)
-        stage.compute(convert, state.remaining(job for job in plan.jobs if not job.copied))()
+        with collecting_only_new(OBJECTS_PER_JOB * len(plan.jobs)):
+            stage.compute(convert, state.remaining(job for job in plan.jobs if not job.copied))()
         wait_for_copies()
         side_files = dict(zip(copied, wait_for_files(), strict=True))
 

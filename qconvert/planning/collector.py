@@ -1,8 +1,12 @@
-"""Pausing Python's garbage collector, which takes a quarter of the time when a checkpoint has 100,000 tensors."""
+"""Limiting Python's garbage collector, which takes a quarter of the time when a checkpoint has 100,000 tensors."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+OBJECTS_PER_JOB = 20
+"""About how many objects that the collector tracks a plan has for each tensor."""
+_MANY_OBJECTS = 50_000
 
 
 @contextmanager
@@ -13,9 +17,22 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        # Move the new objects to the oldest generation, so that each younger one does not scan them in turn.
-        if not gc.get_freeze_count():  # what the program has frozen must stay so
-            gc.freeze()
-            gc.unfreeze()
-        if enabled:
-            gc.enable()
+        with collecting_only_new(gc.get_count()[0]):  # or each young generation would scan what was built
+            if enabled:
+                gc.enable()
+
+
+@contextmanager
+def collecting_only_new(built: int) -> Iterator[None]:
+    """The collector skips the objects that exist now. Afterwards they are in its oldest generation.
+
+    That also delays freeing the program's own garbage, so it is done only if many objects were just `built`.
+    """
+    if built < _MANY_OBJECTS or gc.get_freeze_count():  # what the program has frozen must stay so
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

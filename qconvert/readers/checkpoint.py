@@ -26,6 +26,7 @@ from qconvert.layouts.placement import RearrangedTensor
 from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.layouts.third_party.gguf import GGUF
 from qconvert.models.roles import ModelInfo, rule_for
+from qconvert.planning.collector import collector_paused
 from qconvert.readers.detection import detect_third_party
 from qconvert.readers.gguf import GgufContents, read_contents, shard_headers
 from qconvert.readers.manifest_checks import (
@@ -44,6 +45,7 @@ class NotQuantizedError(QConvertError):
     """The checkpoint is readable, but it is not quantized."""
 
 
+@collector_paused()
 def open_quantized(where: PathLike) -> QuantizedCheckpoint:
     """Open a file or folder. Damage is collected in the result's `problems` instead of being raised."""
     path = locate(where)
