@@ -42,6 +42,8 @@ RUNS: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] = {
         {"scheme": "int8-row", "activations": "int8", "hadamard": True},
         (8.1, 0.009, 0.009),
     ),
+    "-s trellis3": ({"scheme": "trellis3"}, (3.17, 0.37, 0.39)),
+    "-s trellis4": ({"scheme": "trellis4"}, None),
     "--method rtn": ({"method": "rtn"}, None),
     "--no-balance": ({"balance": False}, None),
     "--layout awq": ({"layout": "awq"}, None),
@@ -68,6 +70,10 @@ CALIBRATED: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] 
         {"layout": "compressed-tensors", "activations": "int8", "method": "gptq"},
         (8.1, 0.030, math.inf),
     ),
+    **{
+        f"-s trellis{bits} --method gptq": ({"scheme": f"trellis{bits}", "method": "gptq"}, (bits + 0.17, *limits))
+        for bits, limits in {2: (0.31, 0.80), 3: (0.070, 0.155), 4: (0.018, 0.039)}.items()
+    },
     "--method search": ({}, None),
     "-s int4 --rank 32 --method search": ({"scheme": "int4", "rank": 32}, None),
     "--target-bits 3.7 --method search": ({"target_bits": 3.7}, None),
@@ -90,8 +96,8 @@ class Bench:
     """One model, with the unquantized model's predictions on WikiText and on code."""
 
     def __init__(self, model: str, wiki: Path, code: Path | None) -> None:
-        self._source = open_checkpoint(model)
-        self._evaluator = TextEvaluator(self._source, open_device("auto").torch)
+        self.source = open_checkpoint(model)
+        self._evaluator = TextEvaluator(self.source, open_device("auto").torch)
         stdlib = Path(sysconfig.get_path("stdlib"))
         files = [code] if code else [stdlib / f"{name}.py" for name in CODE_MODULES]
         texts = wiki.read_text(encoding="utf-8"), "".join(file.read_text(encoding="utf-8") for file in files)
@@ -99,7 +105,7 @@ class Bench:
         self._weights = self._evaluator.original_weights()
         original = self._evaluator.model(self._weights)
         self._expected = [list(self._evaluator.predictions(original, sequences)) for sequences in self._sequences]
-        self.entries = [job.entry for job in make_plan(self._source, Recipe()).jobs if job.entry.qspec]
+        self.entries = [job.entry for job in make_plan(self.source, Recipe()).jobs if job.entry.qspec]
 
     def _score(self, model: Any) -> Scores:
         wiki, code = (
@@ -107,6 +113,10 @@ class Bench:
             for expected, sequences in zip(self._expected, self._sequences, strict=True)
         )
         return wiki, code
+
+    def score(self, path: Path) -> Scores:
+        """Score the decoded weights of any checkpoint."""
+        return self._score(self._loaded(path, {}))
 
     def peer(self, name: str) -> Scores:
         """Score another library on the same tensors that qconvert quantizes."""
@@ -120,23 +130,23 @@ class Bench:
     def calibrating_peer(self, name: str, text: Path) -> Scores:
         """Score another library's calibrated method, with as many calibration sequences as qconvert uses."""
         sequences = self._evaluator.windows(text.read_text(encoding="utf-8"), CalibrationConfig().windows)
-        model = CALIBRATING_PEERS[name][1](_transformers_model(self._source.path, "cpu"), self._source.path, sequences)
+        model = CALIBRATING_PEERS[name][1](_transformers_model(self.source.path, "cpu"), self.source.path, sequences)
         return self._score(model.to(self._evaluator.device, torch.float32))
 
     def bits(self, **options: Any) -> float:
-        return qconvert.quantize(self._source.path, dry_run=True, **options).bits_per_weight or 0.0
+        return qconvert.quantize(self.source.path, dry_run=True, **options).bits_per_weight or 0.0
 
     def ours(self, **options: Any) -> tuple[float, Scores]:
         """Quantize, reload from disk, and return the bits per weight and the scores."""
         with tempfile.TemporaryDirectory() as scratch:
-            report = qconvert.quantize(self._source.path, Path(scratch) / "model", **options)
+            report = qconvert.quantize(self.source.path, Path(scratch) / "model", **options)
             return report.bits_per_weight or 0.0, self._score(self._loaded(report.path, options))
 
     def tuned(self, options: Mapping[str, Any], **training: Any) -> tuple[Scores, Scores, TuneReport]:
         """Score a quantized model before and after `tune`."""
         with tempfile.TemporaryDirectory() as scratch:
-            untuned = qconvert.quantize(self._source.path, Path(scratch) / "rough", **options).path
-            report = tune(untuned, self._source.path, Path(scratch) / "tuned", **training)
+            untuned = qconvert.quantize(self.source.path, Path(scratch) / "rough", **options).path
+            report = tune(untuned, self.source.path, Path(scratch) / "tuned", **training)
             before, after = (self._score(self._loaded(path, options)) for path in (untuned, report.path))
             return before, after, report
 

@@ -20,6 +20,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qconvert
+from benchmarks import plots
 from benchmarks.evaluator import TextEvaluator, divergence
 from benchmarks.table import print_table, verdict
 from qconvert.checkpoint.source import open_checkpoint
@@ -60,6 +61,10 @@ def _call(*command: object) -> None:
     result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True)
     if result.returncode:
         sys.exit(f"{command[0]} failed:\n{result.stderr.decode(errors='replace')[-2000:]}")
+
+
+def weights_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.glob("*.safetensors") if path.is_dir() else [path]))
 
 
 class Peers:
@@ -125,9 +130,7 @@ class Bench:
     def score(self, path: Path) -> dict[str, float]:
         expected = self._expected
         weights = qconvert.load_state_dict(path, dtype=torch.float32, device=self._evaluator.device)
-        files = path.glob("*.safetensors") if path.is_dir() else [path]
-        kl = divergence(expected, self._predictions(weights)).kl
-        return {"bytes": sum(file.stat().st_size for file in files), "kl": kl}
+        return {"bytes": weights_bytes(path), "kl": divergence(expected, self._predictions(weights)).kl}
 
 
 def measure(bench: Bench, peers: Peers, scheme: str, run: str, calibration: Path | None) -> dict[str, float]:
@@ -167,10 +170,7 @@ def print_results(results: Results) -> None:
 
 def plot(results: Results, file: Path) -> None:
     """One panel for each model. Lines join a run's GGUF files, and squares are MLX models."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(5.5 * len(results), 4.5), layout="constrained")
+    figure = plots.new_figure(5.5 * len(results), 4.5)
     for axes, (model, schemes) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
         for (run, label), color in zip(RUNS.items(), ("0.6", "0.2", "C0", "C2", "C3"), strict=True):
             points = {
@@ -184,14 +184,8 @@ def plot(results: Results, file: Path) -> None:
         for name, runs in schemes.items():
             worst = max(runs.values(), key=lambda result: result["kl"])
             axes.annotate(name, (worst["bytes"] / 1e6, worst["kl"]), (5, 3), textcoords="offset points", size=8)
-        axes.set(title=model, xlabel="File size (MB)", ylabel="KL divergence (lower is better)", yscale="log")
-        axes.yaxis.set(major_formatter="{x:g}", major_locator=matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
-        axes.minorticks_off()
-        axes.margins(0.12)
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize=8)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "qconvert"}):
-        figure.savefig(file, metadata={"Date": None} if file.suffix == ".svg" else None)
+        plots.finish_axes(axes, model)
+    plots.save(figure, file)
 
 
 def main() -> None:
