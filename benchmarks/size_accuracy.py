@@ -18,7 +18,8 @@ from benchmarks.accuracy_peers import BASELINE
 from benchmarks.gguf_accuracy import Peers, weights_bytes
 from benchmarks.table import print_table
 
-GPTQ = {"method": "gptq"}
+GPTQ: dict[str, Any] = {"method": "gptq"}
+MIXES = "Q2_K", "Q4_0", "IQ4_NL", "Q4_K_M", "Q6_K"
 AUTO_ROUND = "AutoRound int4"
 
 
@@ -41,14 +42,18 @@ def _sizes(*megabytes: int, **options: Any) -> dict[str, dict[str, Any]]:
 SERIES = {
     "bitsandbytes": Series("bitsandbytes NF4", "X", "0.1", {"NF4": {"layout": "bnb"}}),
     "autoround": Series(AUTO_ROUND, "P", "0.1", {"int4": {"layout": "compressed-tensors", "scheme": "int4"}}),
-    "llama": Series("llama-quantize --imatrix", "s--", "0.5", _schemes("Q2_K", "Q4_0", "IQ4_NL", "Q4_K_M", "Q6_K")),
-    "gguf": Series("qconvert GGUF --method gptq", "s-", "C2", _schemes("Q2_K", "Q4_0", "IQ4_NL", "Q4_K_M", "Q6_K", layout="gguf", **GPTQ)),
+    "llama": Series("llama-quantize --imatrix", "s--", "0.5", _schemes(*MIXES)),
+    "gguf": Series("qconvert GGUF --method gptq", "s-", "C2", _schemes(*MIXES, layout="gguf", **GPTQ)),
     "scalar": Series("qconvert -s SCHEME", "o:", "C0", _schemes("int3", "nf4", "int5", "int6")),
     "trellis": Series("qconvert -s trellis*", "^:", "C9", _schemes("trellis3", "trellis4")),
-    "trellis-gptq": Series("qconvert -s trellis* --method gptq", "^:", "C1", _schemes("trellis2", "trellis3", "trellis4", **GPTQ)),
+    "trellis-gptq": Series(
+        "qconvert -s trellis* --method gptq", "^:", "C1", _schemes("trellis2", "trellis3", "trellis4", **GPTQ)
+    ),
     "budget": Series("qconvert --target-size --embeddings auto", "o-", "C0", _sizes(70, 80, 100, 120)),
-    "budget-gptq": Series("the same with --method gptq --hadamard", "o-", "C3", _sizes(50, 65, 80, 100, 120, hadamard=True, **GPTQ)),
-}  # fmt: skip
+    "budget-gptq": Series(
+        "the same with --method gptq --hadamard", "o-", "C3", _sizes(50, 65, 80, 100, 120, hadamard=True, **GPTQ)
+    ),
+}
 
 
 def measure(bench: Bench, series: str, options: dict[str, Any], calibration: Path, peers: Peers) -> dict[str, float]:
