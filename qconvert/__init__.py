@@ -7,13 +7,14 @@ Importing it does not import torch. It lets transformers and diffusers open conv
 from qconvert.commands.load import dequantize_model, from_pretrained, generate, load_into, load_state_dict
 from qconvert.commands.quantize import quantize
 from qconvert.commands.verify import verify
-from qconvert.errors import IntegrityError, QConvertError
+from qconvert.errors import IntegrityError, QConvertError, QualityError
 from qconvert.integrations.registration import register as _register
 from qconvert.version import __version__
 
 __all__ = [
     "IntegrityError",
     "QConvertError",
+    "QualityError",
     "__version__",
     "dequantize_model",
     "from_pretrained",

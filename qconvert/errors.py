@@ -17,6 +17,10 @@ class IntegrityError(QConvertError):
     """A quantized checkpoint is damaged, or has changed since qconvert wrote it."""
 
 
+class QualityError(QConvertError):
+    """No mix of schemes is within `max_kl` of the original. The message says what can be reached."""
+
+
 class OutOfMemory(QConvertError):
     """The device is out of memory. The same work may succeed in smaller chunks, or later."""
 

@@ -8,7 +8,7 @@ import typer
 import qconvert
 from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.models.gguf.mixes import MIXES
-from qconvert.planning.recipe import KEEP, KV_CACHE_FORMATS, CalibrationConfig
+from qconvert.planning.recipe import AUTO, KEEP, KV_CACHE_FORMATS, CalibrationConfig
 from qconvert.schemes.presets import PRESETS
 from qconvert.targets import TARGETS
 from qconvert.targets.runtimes import RUNTIMES
@@ -41,7 +41,8 @@ EXAMPLES = examples(
     "quantize HuggingFaceTB/SmolLM2-135M --runtime vllm",
     "quantize ./model --runtime ollama",
     "quantize ./model -s Q4_K_M --method gptq -o model.gguf",
-    "quantize ./model --target-size 6GB --dry-run",
+    "quantize ./model --target-size 6GB --embeddings auto --dry-run",
+    "quantize ./model --max-kl 0.02",
 )
 
 
@@ -101,9 +102,10 @@ def quantize(
         str | None,
         option(
             FORMAT,
-            "Scheme for the token embedding and the output head. Default: keep, but GGUF and MLX quantize them.",
-            metavar="SCHEME|keep",
-            completions=(KEEP, *PRESETS),
+            "Scheme for the token embedding and the output head; auto lets a budget choose. "
+            "Default: keep, but GGUF, MLX and --max-kl quantize them.",
+            metavar="SCHEME|auto|keep",
+            completions=(AUTO, KEEP, *PRESETS),
         ),
     ] = None,
     method: Annotated[
@@ -146,6 +148,12 @@ def quantize(
     ] = None,
     target_size: Annotated[
         str | None, option(SELECTION, "Mix schemes to fit a total size, such as 6GB.", metavar="SIZE")
+    ] = None,
+    max_kl: Annotated[
+        float | None,
+        option(
+            SELECTION, "Find the smallest mix within this KL divergence of the original, such as 0.02.", metavar="X"
+        ),
     ] = None,
     recipe: Annotated[
         Path | None, option(SELECTION, "Read options from a recipe file. Flags override it.", metavar="FILE.toml")

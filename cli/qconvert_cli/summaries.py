@@ -112,6 +112,8 @@ def quantized(report: QuantizeReport, source: str, base: str | None) -> None:
     _sizes(report)
     if report.layout == "gguf" and report.file_bytes:
         print_line("File", f"{format_bytes(report.file_bytes)}, with its metadata")
+    if found := report.divergence:
+        print_line("Held out", f"KL {found.kl:.3g}, over {found.tokens:,} tokens")
     print_errors(report)
     print_notes(report)
     if not report.dry_run and report.layout:

@@ -11,7 +11,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from qconvert import QConvertError
+from qconvert import QConvertError, QualityError
 from qconvert.execution.scheduler import Progress
 from qconvert.formatting import printable
 
@@ -44,7 +44,8 @@ def handle_errors(as_json: bool) -> Iterator[None]:
         console(stderr=True).print(Text.assemble(("Error: ", "bold red"), escaped(message)), soft_wrap=True)
         if as_json:
             print_json({"ok": False, "message": message})
-        raise typer.Exit(INTERRUPTED if interrupted else BAD_INPUT) from None
+        code = VERIFICATION_FAILED if isinstance(error, QualityError) else BAD_INPUT
+        raise typer.Exit(INTERRUPTED if interrupted else code) from None
 
 
 @contextmanager

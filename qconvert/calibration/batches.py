@@ -33,6 +33,8 @@ class Batches:
     notes: list[str] = field(default_factory=list)
     fewer_logits: Mapping[str, int] = field(default_factory=dict)
     """Keywords that spare the model most of the logits. The calls lack them if the head is calibrated."""
+    is_text: bool = False
+    """Whether each call's keywords are token ids [sequences, length], apart from `fewer_logits`."""
 
 
 def as_arguments(batch: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -108,4 +110,4 @@ def text_batches(
         for ids in batched(subset.to(device), TOKENS_PER_BATCH[device.type])
     ]
     notes = [f"Calibrated on {sequences.description()}.", *sequences.notes]
-    return Batches(calls, sequences.about(), notes, last_logits_only(model))
+    return Batches(calls, sequences.about(), notes, last_logits_only(model), is_text=True)

@@ -131,6 +131,25 @@ def _forward(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any,
 
 
 @contextmanager
+def intercepted(
+    model: nn.Module, blocks: Sequence[nn.Module], handler: Callable[..., Any]
+) -> Iterator[list[nn.Module]]:
+    """Call `handler(module, forward, *arguments, **keywords)` in place of each module that contains no block."""
+    inside = {module for block in blocks for module in block.modules()}
+    modules = [module for module in model.modules() if module in inside or inside.isdisjoint(module.modules())]
+    overrides = {module: vars(module).get("forward") for module in modules}
+    for module in modules:
+        vars(module)["forward"] = partial(handler, module, module.forward)
+    try:
+        yield modules
+    finally:
+        for module, forward in overrides.items():
+            del vars(module)["forward"]
+            if forward:
+                vars(module)["forward"] = forward
+
+
+@contextmanager
 def run_in_lockstep(
     model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence[Call], device: torch.device, with_original: bool
 ) -> Iterator[PausedGroups]:
@@ -138,25 +157,17 @@ def run_in_lockstep(
 
     A module is a block, or a part of the model that contains no block. The caller must advance the paused batches.
     """
-    inside = {module for block in blocks for module in block.modules()}
-    pausing = [module for module in model.modules() if module in inside or inside.isdisjoint(module.modules())]
-    overrides = {module: vars(module).get("forward") for module in pausing}
-    for module in pausing:
-        vars(module)["forward"] = partial(_forward, module, module.forward)
     new_thread = partial(ForwardThread, device=device)
     pairs = [BatchPair(new_thread(b), new_thread(b) if with_original else None, _token_mask(b)) for b in batches]
     threads = [thread for pair in pairs for thread in (pair.quantized, pair.original) if thread]
-    try:
-        for thread in threads:
-            thread.advance()
-        yield _paused_groups(pairs, {module: number for number, module in enumerate(pausing)})
-    finally:
-        for thread in threads:
-            thread.abandon()
-        for module, forward in overrides.items():
-            del vars(module)["forward"]
-            if forward:
-                vars(module)["forward"] = forward
+    with intercepted(model, blocks, _forward) as pausing:
+        try:
+            for thread in threads:
+                thread.advance()
+            yield _paused_groups(pairs, {module: number for number, module in enumerate(pausing)})
+        finally:
+            for thread in threads:
+                thread.abandon()
 
 
 def _paused_groups(pairs: list[BatchPair], order: Mapping[nn.Module, int]) -> PausedGroups:

@@ -74,7 +74,7 @@ class Observer(_Recorder):  # type: ignore[no-untyped-call]
         if func in _ADDITIONS and len(finished) == 1 and len(read & self._downstream) == 1:
             _add_residual(*finished[0], args, result)
         downstream = not read.isdisjoint(self._downstream)
-        for weight, x, flat_x, flat_y in _matmuls(func, args, result):
+        for weight, x, flat_x, flat_y in matmuls(func, args, result):
             row_ranges = self._block.row_ranges(weight)
             if any(row_range.name in self._pending for row_range in row_ranges):
                 if not (self._staged and storage_address(x) in self._downstream):
@@ -130,7 +130,7 @@ _Operands = tuple[Tensor, Tensor, Callable[[], Tensor], Callable[[], Tensor]]
 """A weight, its input, and functions that give the input as [tokens, in] and the output as [tokens, out]."""
 
 
-def _matmuls(func: Any, args: Sequence[Any], result: Any) -> Iterator[_Operands]:
+def matmuls(func: Any, args: Sequence[Any], result: Any) -> Iterator[_Operands]:
     if func is aten.convolution.default and not args[6] and args[8] == 1:
         x, weight = args[:2]
         yield weight, x, lambda: _patches(x, weight.shape[2:], *args[3:6]), lambda: result.movedim(1, -1).flatten(0, -2)

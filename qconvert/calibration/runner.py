@@ -11,6 +11,7 @@ from qconvert.calibration.blockwise_model import BlockwiseModel, MaterializedBlo
 from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.empty_model import build, disable_kv_cache, meta_copy
 from qconvert.calibration.forward_threads import Call, PausedGroups, run_in_lockstep
+from qconvert.calibration.gradients import Gradients, output_gradients
 from qconvert.calibration.hessians import BlockInputs
 from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.calibration.offloading import Offloader
@@ -101,12 +102,17 @@ class SequentialRunner:
             if self._limited:  # the jobs that come next may use all of the limit
                 offloader.evict(weights.embeddings())
 
-    def for_each_block(self, jobs: Mapping[str, TensorJob], visit: Visit, with_original: bool) -> list[TensorJob]:
-        """Call `visit` on each block that holds some of `jobs`, and return the jobs that it did not complete."""
+    def for_each_block(
+        self, jobs: Mapping[str, TensorJob], visit: Visit, with_original: bool, calls: Sequence[Call] = ()
+    ) -> list[TensorJob]:
+        """Call `visit` on each block that holds some of `jobs`, and return the jobs that it did not complete.
+
+        By default all batches run, and otherwise the given `calls`.
+        """
         weights, remaining = self._weights, dict(jobs)
         heads = {name for name, job in jobs.items() if is_head(job.entry)}
         unvisited = {entry.name for binding in weights.bindings for entry in binding.source.entries}
-        with self._paused(self.batches.calls, with_original) as paused:
+        with self._paused(calls or self.batches.calls, with_original) as paused:
             for module, pairs in paused:
                 with weights.materialized(module) as block:
                     if pending := {name: job for name, job in remaining.items() if name in block.names}:
@@ -129,6 +135,11 @@ class SequentialRunner:
         if jobs and len(remaining) == len(jobs):
             raise QConvertError("The calibration input reached none of the weights that are to be quantized.")
         return list(remaining.values())
+
+    def gradients(self, calls: Sequence[Call], spare_bytes: int | None) -> Gradients:
+        with self._running():
+            self._offloader.restore(self._weights.embeddings())
+            return output_gradients(self._weights, calls, self.batches.is_text, spare_bytes, self.device.torch)
 
     def parent_of_layer(self, weight: str) -> torch.nn.Module | None:
         """The module above the layer that holds a tensor of the checkpoint, whatever the model calls them."""

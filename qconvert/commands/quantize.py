@@ -5,13 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from qconvert.calibration.dataset import TextDataset
 from qconvert.calibration.inputs import CalibrationInputs
 from qconvert.checkpoint.destination import check_side_output
 from qconvert.checkpoint.manifest import GGUF_SUFFIX
 from qconvert.checkpoint.pipeline import is_pipeline
-from qconvert.checkpoint.source import PathLike, local_path, locate
+from qconvert.checkpoint.source import Checkpoint, PathLike, local_path, locate
 from qconvert.commands.hub_notes import with_hub_notes
 from qconvert.commands.pipelines.quantize import quantize_pipeline
 from qconvert.convert.model import quantize_model
@@ -26,6 +28,8 @@ from qconvert.reports.report import QuantizeReport
 
 if TYPE_CHECKING:
     import torch
+
+    from qconvert.verification.held_out import HeldOut
 
 
 @with_hub_notes
@@ -54,6 +58,7 @@ def quantize(
     set: str | Iterable[str] | Mapping[str, str] = (),
     target_bits: float | None = None,
     target_size: int | str | None = None,
+    max_kl: float | None = None,
     recipe: PathLike | None = None,
     layout: str | None = None,
     runtime: str | None = None,
@@ -76,7 +81,8 @@ def quantize(
     The keywords are the flags of `qconvert quantize`. A keyword that is None takes its value from the recipe
     file, or else its default: the layout's default scheme (nf4), the method "search", the layout "native".
     `calibration` may also be batches of inputs, and `model` the module that takes them, which is left unchanged.
-    `progress` is called with the bytes done and the total bytes. Raises QConvertError on bad input.
+    `progress` is called with the bytes done and the total bytes. Raises QConvertError on bad input, and its subclass
+    QualityError if `max_kl` cannot be met.
     """
     started = time.perf_counter()
     with explained_os_errors():
@@ -100,6 +106,7 @@ def quantize(
             embeddings=embeddings,
             target_bits=target_bits,
             target_size=target_size,
+            max_kl=max_kl,
         )
         merged.check_runtime()
         if merged.layout != "gguf" and _names_gguf(output):
@@ -118,8 +125,15 @@ def quantize(
                 require_no_base(src, base)
                 report = quantize_pipeline(src, output, options, run)
             else:
-                report = quantize_model(src, output, options, run, base)
+                report = quantize_model(src, output, options, run, base, partial(_held_out, options))
     return replace(report, seconds=time.perf_counter() - started)
+
+
+def _held_out(options: QuantizeOptions, source: Checkpoint) -> HeldOut:
+    from qconvert.verification.held_out import HeldOut
+
+    data = options.calibration.data
+    return HeldOut(source, data if isinstance(data, TextDataset) else None, options.max_memory)
 
 
 def _names_gguf(*paths: PathLike | None) -> bool:

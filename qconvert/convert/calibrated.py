@@ -49,7 +49,7 @@ def calibrate(
     plan: Plan, runner: SequentialRunner, converter: TensorConverter, state: ResumeState, advance: Callable[[int], None]
 ) -> None:
     """Run the calibrated jobs. This changes the converter's fold vectors, so all other jobs must come afterwards."""
-    state.journal.check_inputs({"the calibration": _fingerprint(runner.batches.calls)})
+    state.journal.check_inputs({"the calibration": fingerprint(runner.batches.calls)})
     calibrator = _Calibrator(plan, converter, state, advance)
     jobs = {job.entry.name: job for job in plan.jobs if job.calibrated}
     for unreached in runner.for_each_block(jobs, calibrator.visit, with_original=bool(calibrator.drift)):
@@ -57,7 +57,7 @@ def calibrate(
             state.record(JournalStep(calibrator.convert([(unreached, [])])))
 
 
-def _fingerprint(calls: Sequence[Call]) -> dict[str, str]:
+def fingerprint(calls: Sequence[Call]) -> dict[str, str]:
     """Checksums of the model's inputs and module classes. The weights are checked with the source."""
     data, model = new_checksum(), new_checksum()
     for path, leaf in tree_flatten_with_path([(call.arguments, call.keywords) for call in calls])[0]:

@@ -17,7 +17,7 @@ from qconvert.reports.report import Report, TensorReport
 
 _FLAG_KEYS = (
     "runtime", "layout", "scheme", "group_size", "activations", "embeddings", "method", "rank", "tensor_parallel",
-    "kv_cache", "target_bits", "target_size",
+    "kv_cache", "target_bits", "target_size", "max_kl",
 )  # fmt: skip
 
 

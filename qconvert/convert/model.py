@@ -5,19 +5,23 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache, partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.calibration.dataset import TextDataset
 from qconvert.checkpoint.destination import Destination, check_companion, write_side_output
-from qconvert.checkpoint.inputs import InputFiles
 from qconvert.checkpoint.merged import input_files
 from qconvert.checkpoint.publishing import Output
-from qconvert.checkpoint.source import PathLike
+from qconvert.checkpoint.source import Checkpoint, PathLike
+from qconvert.checkpoint.staging import Staging
+from qconvert.convert.budget.max_kl import first_estimate
 from qconvert.convert.options import QuantizeOptions
-from qconvert.convert.resume import ResumeState
+from qconvert.convert.resume import ResumeState, input_facts
+from qconvert.convert.within_kl import HeldOutText, convert_within_kl
 from qconvert.convert.writer import tensor_reports, write_output
+from qconvert.errors import QConvertError
 from qconvert.execution.context import RunContext
 from qconvert.formatting import plural
 from qconvert.planning.collector import collector_paused
@@ -25,7 +29,7 @@ from qconvert.planning.gguf import mix_named
 from qconvert.planning.jobs import TensorResult
 from qconvert.planning.memory import check_memory
 from qconvert.planning.plan import Plan, make_plan
-from qconvert.planning.recipe import Recipe
+from qconvert.planning.recipe import CalibrationConfig, Recipe
 from qconvert.planning.repacking import REPACK
 from qconvert.planning.selection import scheme_name_for
 from qconvert.readers.source import open_source
@@ -36,58 +40,161 @@ from qconvert.targets import TARGETS
 
 if TYPE_CHECKING:
     from qconvert.calibration.runner import SequentialRunner
+    from qconvert.convert.budget.fitting import Mixer
+    from qconvert.convert.budget.losses import Scores, Trial
+
+_SCORING_CALIBRATION = CalibrationConfig(windows=16, length=256)
+"""The text that `--max-kl` generates to score the layers, if the conversion itself needs none."""
 
 
 def quantize_model(
-    src: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext, base: PathLike | None = None
-) -> QuantizeReport:
+    src: Path, output: PathLike | None, options: QuantizeOptions, run: RunContext, base: PathLike | None = None,
+    held_out: Callable[[Checkpoint], HeldOutText] | None = None,
+) -> QuantizeReport:  # fmt: skip
+    """`--max-kl` needs `held_out`."""
     with collector_paused():
-        source, executor = open_source(src, base), run.executor
-    plan, inputs = make_plan(source, options.recipe, options.max_memory, options.imatrix), input_files(source)
-    uses_text = isinstance(options.calibration.data, TextDataset | None)
-    check_memory(plan, uses_text, lambda: executor.device.torch.type)
+        source = open_source(src, base)
+    plan = make_plan(source, options.recipe, options.max_memory, options.imatrix)
+    conversion = _Conversion(plan, options, run)
+    conversion.check_memory(plan)
     name = default_name(plan.source.name, plan.recipe, plan.repacks)
     destination = Destination.choose(output, name, plan.is_folder, plan.deployment.arrangement.container.suffix)
-    companions = plan.deployment.companion_files(destination.path)
-    runner = cache(partial(_open_runner, plan, options, run))
     if options.recipe.has_budget:
         if not options.dry_run:  # fitting a budget is slow, so a bad destination is refused first
-            _output(destination, inputs, plan, options.overwrite).check()
-        with inputs.unchanged():
-            plan = _fit_budget(plan, runner, run)
-        check_memory(plan, uses_text, lambda: executor.device.torch.type)
+            conversion.output(plan, destination, options.overwrite).check()
+        run.executor.require(plan.source.files)
+        run.executor.open()
+        from qconvert.convert.budget.fitting import Mixer, fit_size
+
+        mixer = Mixer(plan, options.imatrix, conversion.scores)
+        text = held_out(source) if held_out and options.recipe.max_kl else None
+        if text and not options.dry_run:
+            return conversion.publish(plan, destination, partial(conversion.within_kl, mixer, text))
+        with conversion.inputs.unchanged():
+            plan = _estimated_plan(mixer) if text else fit_size(mixer)
+        conversion.check_memory(plan)
     if options.write_recipe:
         write_side_output(options.write_recipe, plan.resolved_recipe().to_toml(), options.overwrite)
+    if options.dry_run:
+        results = [TensorResult(job.entry) for job in plan.jobs]
+        return _report(plan, destination, results, tensor_reports(plan, results))
+    return conversion.publish(plan, destination, partial(conversion.write, plan))
 
-    results, device, notes = [TensorResult(job.entry) for job in plan.jobs], None, [*plan.source.notes, *plan.notes]
-    if not options.dry_run:
-        publisher = _output(destination, inputs, plan, options.overwrite)
+
+class _Conversion:
+    """What the stages of one command share. `plan` is the one before any budget."""
+
+    def __init__(self, plan: Plan, options: QuantizeOptions, run: RunContext) -> None:
+        self._plan, self._options, self._run, self.inputs = plan, options, run, input_files(plan.source)
+
+    def check_memory(self, plan: Plan) -> None:
+        uses_text = isinstance(self._options.calibration.data, TextDataset | None)
+        check_memory(plan, uses_text, lambda: self._run.executor.device.torch.type)
+
+    @cached_property
+    def _runner(self) -> SequentialRunner:
+        return self._open_runner(self._plan)
+
+    def _open_runner(self, plan: Plan) -> SequentialRunner:
+        device = self._run.executor.device  # first, so that the GPU starts while torch is imported
+        from qconvert.calibration.runner import SequentialRunner
+
+        return SequentialRunner(plan, device, self._options.calibration, self._run.progress)
+
+    def scores(self, trials: list[Trial]) -> Scores:
+        from qconvert.convert.budget.calibrated import output_losses
+        from qconvert.convert.budget.losses import Scores, weight_losses
+
+        plan, notes = self._plan, []
+        if plan.recipe.calibration and trials:
+            return output_losses(trials, plan, self._runner)
+        if plan.recipe.max_kl and trials:
+            plan = replace(plan, recipe=replace(plan.recipe, calibration=_SCORING_CALIBRATION))
+            try:
+                self.check_memory(plan)
+                runner = self._open_runner(plan)
+            except QConvertError:
+                notes = ["The layers were scored by their weights alone: the model cannot generate a text in memory."]
+            else:
+                return output_losses(trials, plan, runner)
+        return Scores(weight_losses(trials, self._run, plan.in_flight), measured=False, notes=notes)
+
+    def output(self, plan: Plan, destination: Destination, overwrite: bool) -> Output:
+        names = [*plan.manifest.shards, plan.manifest.adapter, *plan.written_files, *plan.copied_files]
+        with self.inputs.unchanged():
+            side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
+        return Output(destination, self.inputs, names, plan.weights_bytes + side_bytes, overwrite)
+
+    def publish(
+        self, plan: Plan, destination: Destination, write: Callable[[Destination, Staging], QuantizeReport]
+    ) -> QuantizeReport:
+        overwrite, companions = self._options.overwrite, plan.deployment.companion_files(destination.path)
+        publisher = self.output(plan, destination, overwrite)
         for file, text in companions.items():
             publisher.check()  # its own refusal comes first
-            check_companion(file, text, options.overwrite)
-        with publisher.staged(options.resume) as staging:
-            executor.require([*plan.source.files, staging.path(Path())])
-            state = ResumeState(plan, options.recipe, staging, run)
-            calibrated = plan.recipe.kv_cache or any(job.calibrated for job in plan.jobs)
-            results, tensors = write_output(plan, options, staging, state, runner() if calibrated else None, run)
-            if calibrated:
-                notes += [*runner().batches.notes, *_fallbacks(results), *executor.single_device_note("Calibration")]
-            notes += [*state.notes, *_out_of_memory_note(executor.out_of_memory & plan.source.tensors.keys())]
-            device = executor.description
+            check_companion(file, text, overwrite)
+        with publisher.staged(self._options.resume) as staging:
+            report = write(destination, staging)
         for file, text in companions.items():
-            check_companion(file, text, options.overwrite)
-            write_side_output(file, text, options.overwrite)
+            check_companion(file, text, overwrite)
+            write_side_output(file, text, overwrite)
+        return report
 
-    if options.dry_run:
-        tensors = tensor_reports(plan, results)
+    def write(self, plan: Plan, destination: Destination, staging: Staging) -> QuantizeReport:
+        options, executor, notes = self._options, self._run.executor, []
+        executor.require([*plan.source.files, staging.path(Path())])
+        state = ResumeState(plan, options.recipe, staging, self._run)
+        runner = self._runner if plan.recipe.kv_cache or any(job.calibrated for job in plan.jobs) else None
+        results, tensors = write_output(plan, options, staging, state, runner, self._run)
+        if runner:
+            notes += [*runner.batches.notes, *_fallbacks(results), *executor.single_device_note("Calibration")]
+        notes += [*state.notes, *_out_of_memory_note(executor.out_of_memory & plan.source.tensors.keys())]
+        return _report(plan, destination, results, tensors, notes, executor.description)
+
+    def within_kl(self, mixer: Mixer, text: HeldOutText, destination: Destination, staging: Staging) -> QuantizeReport:
+        from qconvert.convert.calibrated import fingerprint
+
+        def convert(plan: Plan, inner: Destination) -> QuantizeReport:
+            self.check_memory(plan)
+            with self.output(plan, inner, overwrite=True).staged(resume=True) as staged:
+                return self.write(plan, destination, staged)
+
+        executor, journal, seen = self._run.executor, staging.journal, []
+        journal.check_inputs(input_facts(self._plan, self._options.recipe) | executor.facts)
+        if self._plan.recipe.calibration:
+            batches = self._runner.batches
+            journal.check_inputs({"the calibration": fingerprint(batches.calls)})
+            if batches.is_text:
+                seen = [ids for call in batches.calls for ids in call.tensors()]
+        with text.measuring(seen, executor.device) as meter:
+            return convert_within_kl(mixer, convert, meter, staging)
+
+
+def _estimated_plan(mixer: Mixer) -> Plan:
+    """The first plan that `--max-kl` would try."""
+    mix = first_estimate(mixer.options, mixer.plan.recipe.max_kl or 0)
+    plan = mixer.plan_with(mix.schemes)
+    note = (
+        f"The KL divergence of this mix is estimated at {mix.loss:.2g}, and was not measured. "
+        "A real run measures it, and may then choose a larger or a smaller mix."
+    )
+    return replace(plan, notes=[*plan.notes, *mixer.notes, note])
+
+
+def _report(
+    plan: Plan, destination: Destination, results: Sequence[TensorResult], tensors: list[TensorReport],
+    notes: Sequence[str] = (), device: str | None = None,
+) -> QuantizeReport:  # fmt: skip
+    """Without a `device`, it is that of a dry run."""
     tensors += [TensorReport.of(job.entry, [job.output], None) for job in plan.scale_jobs]
+    warnings = [*_repacking_note(plan, results), *_too_coarse_warning(results), *expected_loss_warning(tensors)]
     return QuantizeReport(
         path=destination.path,
         layout=plan.target.name,
         loading=plan.deployment.load_commands(str(destination.path), plan.manifest.entries),
         tensors=tensors,
-        notes=[*notes, *_repacking_note(plan, results), *_too_coarse_warning(results), *expected_loss_warning(tensors)],
-        dry_run=options.dry_run,
+        notes=[*plan.source.notes, *plan.notes, *notes, *warnings],
+        dry_run=device is None,
         device=device,
         file_bytes=None if plan.is_folder else plan.weights_bytes,
     )
@@ -99,35 +206,9 @@ def default_name(source: str, recipe: Recipe, repacks: bool = False) -> str:
     scheme = scheme or ("repacked" if repacks else scheme_name_for(recipe.settings, TARGETS[recipe.layout]))
     if recipe.layout == "gguf":
         mix = mix_named(scheme_name_for(recipe.settings, TARGETS["gguf"]))
-        return re.sub(r"(?i)[.-](b?f16|f32)$", "", source) + f".{mix.name}"
+        return re.sub(r"(?i)[.-](b?f16|f32)$", "", source) + f".{scheme if recipe.has_budget else mix.name}"
     suffix = "" if recipe.layout == "native" else f"-{recipe.layout}"
     return f"{source}.{scheme.strip().lower().replace(':', '-')}{suffix}"
-
-
-def _output(destination: Destination, inputs: InputFiles, plan: Plan, overwrite: bool) -> Output:
-    names = [*plan.manifest.shards, plan.manifest.adapter, *plan.written_files, *plan.copied_files]
-    with inputs.unchanged():
-        side_bytes = sum((plan.source.path / name).stat().st_size for name in plan.copied_files)
-    return Output(destination, inputs, names, plan.weights_bytes + side_bytes, overwrite)
-
-
-def _open_runner(plan: Plan, options: QuantizeOptions, run: RunContext) -> SequentialRunner:
-    device = run.executor.device  # first, so that the GPU starts while torch is imported
-    from qconvert.calibration.runner import SequentialRunner
-
-    return SequentialRunner(plan, device, options.calibration, run.progress)
-
-
-def _fit_budget(plan: Plan, runner: Callable[[], SequentialRunner], run: RunContext) -> Plan:
-    run.executor.require(plan.source.files)
-    run.executor.open()
-    from qconvert.convert.budget import fit_budget, weight_losses
-
-    if not plan.recipe.calibration:
-        return fit_budget(plan, partial(weight_losses, run, plan.in_flight))
-    from qconvert.convert.budget_calibrated import output_losses
-
-    return fit_budget(plan, lambda jobs: output_losses(runner(), jobs))
 
 
 def _repacking_note(plan: Plan, results: Sequence[TensorResult]) -> list[str]:

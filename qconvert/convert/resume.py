@@ -41,15 +41,7 @@ class ResumeState:
         """Restores the journal's steps whose staged bytes are intact. Refuses a journal of any other conversion."""
         self._plan, self._staging, self.journal = plan, staging, staging.journal
         self._jobs = {job.entry.name: job for job in plan.jobs}
-        self.journal.check_inputs(
-            {
-                "qconvert's version": __version__,
-                "the source": _source_stamps(plan),
-                "the options": requested.to_json() | {"max_memory": plan.max_memory},
-                "the importance matrix": plan.imatrix_checksum,
-                "the plan": checksum(json_bytes(plan.resolved_recipe().to_json())),
-            }
-        )
+        self.journal.check_inputs(input_facts(plan, requested))
         self.restored = self._restore(run)
         """The steps of earlier runs, by their keys."""
         self.results = {result.entry.name: result for step in self.restored.values() for result in step.results}
@@ -111,6 +103,17 @@ class ResumeState:
             lambda _, results: self.record(JournalStep(results)),
             lambda group: self._files(group.jobs),
         )
+
+
+def input_facts(plan: Plan, requested: Recipe) -> Json:
+    """What must not change before a run is resumed."""
+    return {
+        "qconvert's version": __version__,
+        "the source": _source_stamps(plan),
+        "the options": requested.to_json() | {"max_memory": plan.max_memory},
+        "the importance matrix": plan.imatrix_checksum,
+        "the plan": checksum(json_bytes(plan.resolved_recipe().to_json())),
+    }
 
 
 def _is_intact(staging: StagedFiles, item: tuple[TensorJob, Json]) -> bool:

@@ -62,5 +62,7 @@ def _check_pipeline_recipe(recipe: Recipe) -> None:
         raise QConvertError(f"diffusers cannot load a {recipe.layout} pipeline. Use --layout {known}, {remedy}")
     if recipe.target_size is not None:
         raise QConvertError(f"--target-size needs one model, not a pipeline. Use --target-bits, {remedy}")
+    if recipe.max_kl is not None:
+        raise QConvertError(f"--max-kl needs a language model, not a pipeline. Use --target-bits, {remedy}")
     if recipe.calibration:
         raise QConvertError(f"Calibration needs one model, not a pipeline. Use --method search, {remedy}")

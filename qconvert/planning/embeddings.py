@@ -1,6 +1,7 @@
 """`--embeddings`, which quantizes the token embedding and the output head."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.errors import QConvertError
@@ -22,17 +23,24 @@ def vocabulary_matrices(deployment: Deployment) -> list[str]:
 
 def selected_embeddings(deployment: Deployment, recipe: Recipe) -> list[str]:
     """The tensors that `--embeddings`, or the layout's default for it, asks to quantize."""
-    if recipe.embeddings == KEEP or not (recipe.embeddings or deployment.target.quantizes_embeddings):
+    if recipe.embeddings == KEEP or not (
+        recipe.embeddings or recipe.mixes_embeddings or deployment.target.quantizes_embeddings
+    ):
         return []
-    if not (names := vocabulary_matrices(deployment)) and recipe.embeddings:
+    if not (names := vocabulary_matrices(deployment)) and recipe.embeddings_scheme:
         raise QConvertError("--embeddings found no token embedding and no output head. --set picks tensors by name.")
     return names
 
 
-def kept_embeddings_note(
-    deployment: Deployment, recipe: Recipe, entries: Sequence[ManifestEntry], output_bytes: int
-) -> Iterator[str]:
-    """Suggest the flag if it would save much, with a scheme that the output's runtimes can load."""
+class Saving(NamedTuple):
+    scheme: str
+    kept: int
+    """The bytes of the unquantized embedding and head."""
+    saved: int
+
+
+def embeddings_saving(deployment: Deployment, recipe: Recipe, entries: Sequence[ManifestEntry]) -> Saving | None:
+    """What `--embeddings` would save with a scheme that loses little, if it is not given and the runtimes allow it."""
     model, target = deployment.model, deployment.target
     kept = [
         entry
@@ -41,12 +49,8 @@ def kept_embeddings_note(
         and entry.kept == rule_for(entry.source, model).kept
         and is_vocabulary_matrix(entry.source, model)
     ]
-    if (
-        recipe.embeddings
-        or target.quantizes_embeddings
-        or sum(entry.source.nbytes for entry in kept) <= _NOTABLE_SHARE * output_bytes
-    ):
-        return
+    if recipe.embeddings or target.quantizes_embeddings or not kept:
+        return None
     in_use = next(entry.qspec.scheme for entry in entries if entry.qspec)
     candidates = {name: parse_scheme(target.aliases.get(name, name)) for name in _SUGGESTED_SCHEMES}
     if in_use.name.partition(":")[0] in PRESETS:  # some layouts allow no other scheme than that of the other layers
@@ -60,9 +64,15 @@ def kept_embeddings_note(
             if not deployment.check_tensor(ManifestEntry(entry.source, 0, entry.role, {}, qspec), scheme):
                 saved += entry.source.nbytes - scheme.stored_bytes(qspec.shape)
         if saved > 0:
-            share = sum(entry.source.nbytes for entry in kept) / output_bytes
-            yield (
-                f"The embedding and the head are not quantized, and take {share:.0%} of the output. "
-                f"--embeddings {name} would save {format_bytes(saved)}."
-            )
-            return
+            return Saving(name, sum(entry.source.nbytes for entry in kept), saved)
+    return None
+
+
+def kept_embeddings_note(
+    deployment: Deployment, recipe: Recipe, entries: Sequence[ManifestEntry], output_bytes: int
+) -> Iterator[str]:
+    if (found := embeddings_saving(deployment, recipe, entries)) and found.kept > _NOTABLE_SHARE * output_bytes:
+        yield (
+            f"The embedding and the head are not quantized, and take {found.kept / output_bytes:.0%} of the output. "
+            f"--embeddings {found.scheme} would save {format_bytes(found.saved)}."
+        )

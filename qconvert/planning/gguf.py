@@ -15,7 +15,7 @@ from qconvert.layouts.quantized_tensor import QuantizedTensor
 from qconvert.models.gguf.diffusion import is_block_matrix, is_layer_weight
 from qconvert.models.gguf.mixes import MIXES, Mix, fallback, is_quantizable, tensor_types
 from qconvert.models.roles import rule_for
-from qconvert.planning.recipe import KEEP, Recipe, TensorSettings
+from qconvert.planning.recipe import AUTO, KEEP, Recipe, TensorSettings
 from qconvert.planning.repacking import REPACK, requantized_note
 from qconvert.planning.selection import SKIPPED, NameIndex, TensorChoice, quantized_choice, require_calibration_used
 from qconvert.schemes.gguf import FLOAT_TYPES, GGUF_TYPES, gguf_type
@@ -97,12 +97,14 @@ class _Selection:
         self._from_mix = {name for name, shape in self._shapes.items() if takes_mix(name, shape)}
         self._settings: dict[str, TensorSettings] = {}
         self._skipped: set[str] = set()
+        self._pinned: set[str] = set()
+        self._sources, self._stored = NameIndex(self._placements), NameIndex(self._shapes)
         self._substituted: Counter[tuple[str, str]] = Counter()
         self._apply_options()
 
     def _apply_options(self) -> None:
         recipe = self._recipe
-        if recipe.embeddings:
+        if recipe.embeddings and recipe.embeddings != AUTO:
             if not (found := [name for name in _EMBEDDINGS if name in self._shapes]):
                 raise QConvertError("--embeddings found no token embedding. --set picks tensors by name.")
             self._set(
@@ -125,8 +127,8 @@ class _Selection:
 
     def _matching(self, glob: str, option: str) -> list[str]:
         """The file's tensors that a glob names, in the source's spelling or else in GGUF's."""
-        sources = NameIndex(self._placements)
-        if not sources.find(glob) and (found := NameIndex(self._shapes).find(glob)):
+        sources = self._sources
+        if not sources.find(glob) and (found := self._stored.find(glob)):
             return sorted(found)
         return sorted(
             {piece.name for name in sources.matching(glob, option) for piece in self._placements[name].pieces}
@@ -134,6 +136,7 @@ class _Selection:
 
     def _set(self, names: list[str], type: str) -> None:
         self._from_mix.difference_update(names)
+        self._pinned.update(names)
         for name in names:
             self._types[name] = type and fallback(type, self._shapes[name][-1])
             if self._types[name] != type:
@@ -150,11 +153,13 @@ class _Selection:
             reason = self._reason_to_keep(placement, type, rule.kept)
             return TensorChoice(tensor, rule.role, reason, placement=replace(placement, dtype=dtype))
 
-        choice = TensorChoice(tensor, rule.role, None, view=view, placement=placement)
         requested = next((self._settings[name] for name in stored if name in self._settings), None)
-        if requested is None and (kept_type := _repackable_type(tensor, choice)) and _bits(kept_type) <= _bits(type):
-            return replace(choice, qspec=QuantSpec(GGUF_TYPES[kept_type], choice.shape), method=REPACK)
         settings = self._recipe.settings.overridden_by(requested or TensorSettings())
+        pinned = not self._pinned.isdisjoint(stored)
+        choice = TensorChoice(tensor, rule.role, None, view=view, pinned=pinned, placement=placement, settings=settings)
+        held = repackable_type(tensor, choice)
+        if held and (_bits(held) <= _bits(type) if requested is None else requested == TensorSettings(held)):
+            return _repacked(choice, held)
         return quantized_choice(choice, settings, GGUF_TYPES[type], self._recipe, self._deployment)
 
     def _reason_to_keep(self, placement: Placement, type: str, by_default: str | None) -> str:
@@ -187,7 +192,20 @@ class _Selection:
             yield requantized_note(f"{quantized.name} is already {quantized.scheme_name}")
 
 
-def _repackable_type(tensor: TensorSpec, choice: TensorChoice) -> str | None:
+def gguf_choice_with(choice: TensorChoice, type: str, recipe: Recipe, deployment: Deployment) -> TensorChoice | None:
+    """A quantized tensor's choice if an override gave it `type`. None if its width does not allow that."""
+    if deployment.target.check_tensor(choice.entry(None), GGUF_TYPES[type]):
+        return None
+    if type == repackable_type(choice.tensor, choice):
+        return _repacked(choice, type)
+    return quantized_choice(choice, choice.settings, GGUF_TYPES[type], recipe, deployment)
+
+
+def _repacked(choice: TensorChoice, type: str) -> TensorChoice:
+    return replace(choice, qspec=QuantSpec(GGUF_TYPES[type], choice.shape), method=REPACK)
+
+
+def repackable_type(tensor: TensorSpec, choice: TensorChoice) -> str | None:
     """The GGUF type that holds a quantized source's codes as they are, as for gpt-oss's MXFP4 experts."""
     if not isinstance(tensor, QuantizedTensor) or not tensor.qspec or tensor.view != choice.view:
         return None

@@ -44,12 +44,16 @@ def head_importance(
         and not choice.qspec.hadamard
         and (choice.role == "head" or is_tied_embedding(tensors[name], model))
     }  # fmt: skip
-    if not widths or (squares := _mean_squares(model, tensors)) is None:
-        return {}
-    return {name: squares[None] for name, width in widths.items() if width == len(squares)}
+    found = {name: head_input_squares(model, tensors, width) for name, width in widths.items()}
+    return {
+        name: squares[None]
+        for name, squares in found.items()
+        if squares is not None and _MIN_CONTRAST * squares.mean() < squares.max()
+    }
 
 
-def _mean_squares(model: ModelInfo, tensors: Mapping[str, TensorLocation]) -> Importance | None:
+def head_input_squares(model: ModelInfo, tensors: Mapping[str, TensorLocation], width: int) -> Importance | None:
+    """The mean square of each of a head's `width` inputs, or None if its norm is not found."""
     import numpy as np
 
     norms = [name for name in tensors if _FINAL_NORM.fullmatch(name)]
@@ -57,13 +61,13 @@ def _mean_squares(model: ModelInfo, tensors: Mapping[str, TensorLocation]) -> Im
         return None
     weight = _values(tensors[norms[0]])
     bias = _values(tensor) if (tensor := tensors.get(norms[0].removesuffix("weight") + "bias")) else [0.0] * len(weight)
-    if not weight or len(bias) != len(weight):
+    if not len(weight) == len(bias) == width:
         return None
     text = text if isinstance(text := model.config.get("text_config"), dict) else {}
     offset = bool(_PLUS_ONE_NORMS.fullmatch(str(text.get("model_type", model.config.get("model_type")))))
     with np.errstate(all="ignore"):
         squares: Importance = (np.array(weight, np.float32) + offset) ** 2 + np.array(bias, np.float32) ** 2
-        return squares if _MIN_CONTRAST * squares.mean() < squares.max() else None
+        return squares if 0 < squares.mean() < np.inf else None
 
 
 def _values(vector: TensorLocation) -> list[float]:

@@ -103,7 +103,7 @@ class Plan:
 
     def resolved_recipe(self) -> Recipe:
         """The recipe with its defaults spelled out, so that it means the same to later releases."""
-        if self.repacks:
+        if self.repacks or self.recipe.has_budget:
             return self.recipe
         defaults = TensorSettings(
             scheme_name_for(self.recipe.settings, self.target), method=DEFAULT_METHOD, rounding="nearest"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
@@ -28,6 +29,9 @@ from qconvert.targets.runtimes import RUNTIMES, check_runtime_options
 KV_CACHE_FORMATS = ("fp8",)
 KEEP = "keep"
 """The value of `--embeddings` that leaves them unquantized."""
+AUTO = "auto"
+"""The value of `--embeddings` that lets a budget choose their schemes."""
+_BUDGETS = ("target_bits", "target_size", "max_kl")
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -139,7 +143,8 @@ class Recipe:
     """Whether the user chose the layout. If not, the runtime does."""
     kv_cache: str | None = None
     embeddings: str | None = None
-    """The scheme of the token embedding and the output head, or KEEP. None is the layout's default."""
+    """The scheme of the token embedding and the output head, or KEEP or AUTO. None is the default."""
+    max_kl: float | None = None
 
     def __post_init__(self) -> None:
         _lower_case(self, "layout", "runtime", "kv_cache")
@@ -155,12 +160,17 @@ class Recipe:
         check_option("kv_cache", self.kv_cache, str, among=KV_CACHE_FORMATS)
         check_option("seed", self.seed, int, low=0)
         check_option("target_bits", self.target_bits, float, low=1)
-        if self.target_bits is not None and self.target_size is not None:
-            raise QConvertError("Give --target-bits or --target-size, not both.")
+        check_option("max_kl", self.max_kl, float)
+        if self.max_kl is not None and not 0 < self.max_kl < math.inf:
+            raise QConvertError(f"--max-kl takes a positive number of nats per token, such as 0.02, not {self.max_kl}.")
+        if len(given := [f"--{key.replace('_', '-')}" for key in _BUDGETS if getattr(self, key) is not None]) > 1:
+            raise QConvertError(f"Give {given[0]} or {given[1]}, not both.")
         if self.has_budget and (self.settings.scheme or self.settings.group_size):
             raise QConvertError("A budget picks schemes and group sizes itself. Drop yours, or pin tensors with --set.")
-        if self.has_budget and not TARGETS[self.layout].stores_transforms:
-            remedy = "Use --set to mix schemes" if self.runtime else "Use --layout native"
+        if self.has_budget and not TARGETS[self.layout].budget_schemes:
+            loaded = RUNTIMES[self.runtime].layouts if self.runtime else TARGETS
+            layouts = " or ".join(name for name in loaded if TARGETS[name].budget_schemes)
+            remedy = f"Use --layout {layouts}" if layouts else "Use --set to mix schemes"
             raise QConvertError(f"A budget is not supported with --layout {self.layout}. {remedy}.")
         custom = self.custom_schemes()
         for settings in self._all_settings:
@@ -181,7 +191,7 @@ class Recipe:
 
     def _respelled(self, settings: TensorSettings) -> TensorSettings:
         name = (settings.scheme or "").strip().lower()
-        if name in self.tables or name == KEEP:
+        if name in self.tables or name in (KEEP, AUTO):
             return replace(settings, scheme=name)
         _refuse_other_option(name)
         scheme, activations = respell(name, settings.activations)
@@ -191,12 +201,22 @@ class Recipe:
 
     @property
     def _all_settings(self) -> list[TensorSettings]:
-        embeddings = [TensorSettings(self.embeddings)] if self.embeddings not in (None, KEEP) else []
+        embeddings = [TensorSettings(self.embeddings)] if self.embeddings_scheme else []
         return [self.settings, *embeddings, *(override.settings for override in self.overrides)]
 
     @property
     def has_budget(self) -> bool:
-        return self.target_bits is not None or self.target_size is not None
+        return any(getattr(self, key) is not None for key in _BUDGETS)
+
+    @property
+    def embeddings_scheme(self) -> str | None:
+        return None if self.embeddings in (KEEP, AUTO) else self.embeddings
+
+    @property
+    def mixes_embeddings(self) -> bool:
+        """Whether a budget chooses the schemes of the token embedding and the output head."""
+        by_default = self.max_kl is not None or TARGETS[self.layout].quantizes_embeddings
+        return self.has_budget and (self.embeddings == AUTO if self.embeddings else by_default)
 
     def for_model(self, model: ModelInfo | None) -> Recipe:
         """The recipe with the layout that its runtime prefers for this model, or for a pipeline if that is None."""
@@ -235,6 +255,8 @@ class Recipe:
     def check_runtime(self) -> None:
         """Call it once the flags are applied, since a recipe file may leave the runtime and the layout to them."""
         check_runtime_options(self.layout, self.runtime, self.tensor_parallel)
+        if self.embeddings == AUTO and not self.has_budget:
+            raise QConvertError("--embeddings auto needs --target-size, --target-bits or --max-kl. Or name a scheme.")
         if not self.kv_cache:
             return
         servers = [name for name, runtime in RUNTIMES.items() if runtime.quantizes_kv_cache]
@@ -266,11 +288,11 @@ class Recipe:
         if "target_size" in options:
             options["target_size"] = parse_size(options["target_size"])
         # A flag clears conflicting options: a budget excludes a scheme, and a scheme resets the group size.
-        current, budget = self.settings, options.keys() & {"target_bits", "target_size"}
+        current, budget = self.settings, options.keys() & set(_BUDGETS)
         if budget or settings.scheme:
             current = replace(current, scheme=None, group_size=None)
         if budget or settings.scheme or settings.group_size:
-            options = {"target_bits": None, "target_size": None} | options
+            options = dict.fromkeys(_BUDGETS) | options
         return replace(
             self,
             settings=current.overridden_by(settings),
@@ -288,6 +310,7 @@ class Recipe:
             "seed": self.seed,
             "target_bits": self.target_bits,
             "target_size": self.target_size,
+            "max_kl": self.max_kl,
             "skip": list(self.skip),
             "calibration": self.calibration and self.calibration.to_json(),
             "tables": dict(self.tables),
@@ -310,7 +333,16 @@ class Recipe:
 
     @classmethod
     def _from_json(cls, document: Json) -> Recipe:
-        scalar_keys = ("layout", "runtime", "tensor_parallel", "kv_cache", "embeddings", "seed", "target_bits")
+        scalar_keys = (
+            "layout",
+            "runtime",
+            "tensor_parallel",
+            "kv_cache",
+            "embeddings",
+            "seed",
+            "target_bits",
+            "max_kl",
+        )
         overrides = tuple(
             Override(_strings("match", entry.get("match")), _parse_settings(entry, "match"))
             for entry in get_field(document, "override", list[Json], [])

@@ -3,8 +3,8 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from qconvert.checkpoint.entry import ROWS_FIRST, ManifestEntry, matrix_shape, placed_view
@@ -47,6 +47,8 @@ class TensorChoice:
     """Whether an override set its scheme, so that a budget must not change it."""
     split: tuple[str, ...] = ()
     placement: Placement | None = None
+    settings: TensorSettings = field(default_factory=TensorSettings)
+    """What the recipe asks for this tensor."""
 
     @property
     def shape(self) -> Shape2:
@@ -115,7 +117,7 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
     embeddings = [name for name in selected_embeddings(deployment, recipe) if name in requested]
     _keep_unsupported(choices, requested, schemes, deployment, embeddings)
     refused = [name for name in embeddings if choices[name].kept]
-    if recipe.embeddings and refused and refused == embeddings:
+    if recipe.embeddings_scheme and refused and refused == embeddings:
         raise QConvertError(
             f"--layout {target.name} cannot hold {refused[0]} quantized: {choices[refused[0]].kept}. "
             f"Drop --embeddings{deployment.native_layout_hint()}."
@@ -134,6 +136,21 @@ def choose(deployment: Deployment, recipe: Recipe) -> tuple[dict[str, TensorChoi
     _check_choices(choices, deployment)
     require_calibration_used(choices, recipe)
     return {name: c if c.qspec else replace(c, view=ROWS_FIRST, split=()) for name, c in choices.items()}, notes
+
+
+def choices_with_scheme(
+    choices: Sequence[TensorChoice], scheme: str, recipe: Recipe, deployment: Deployment
+) -> list[TensorChoice]:
+    """Some quantized tensors' choices if an override gave them `scheme`. Empty unless all of them can have it."""
+    changed = {choice.tensor.name: choice for choice in choices}
+    requested = {name: replace(choice.settings, scheme=scheme) for name, choice in changed.items()}
+    try:
+        schemes = {settings: _checked_scheme(settings, deployment, {}) for settings in set(requested.values())}
+        _assign_qspecs(changed, requested, schemes, recipe, deployment)
+    except QConvertError:
+        return []
+    refused = any(not c.qspec or deployment.check_tensor(c.entry(c.qspec), c.qspec.scheme) for c in changed.values())
+    return [] if refused else list(changed.values())
 
 
 def require_calibration_used(choices: Mapping[str, TensorChoice], recipe: Recipe) -> None:
@@ -205,7 +222,7 @@ def _rank_inputs(choice: TensorChoice, deployment: Deployment) -> int:
     return choice.shape[1] if inputs % min(deployment.target.group_sizes) else int(inputs)
 
 
-def _tied_weights(model: ModelInfo) -> Callable[[set[str]], set[str]]:
+def tied_weights(model: ModelInfo) -> Callable[[set[str]], set[str]]:
     """A function that extends a set of names with the tensors tied to them, which torch.save files can have."""
     locations: dict[str, object] = {}
     sharing = defaultdict(set)
@@ -221,7 +238,7 @@ def _apply_rules_and_globs(
 ) -> tuple[dict[str, TensorChoice], dict[str, TensorSettings]]:
     """Each tensor's choice without its QuantSpec, and the settings of the tensors that an override matches."""
     model = deployment.model
-    names, tied = NameIndex(model.tensors), _tied_weights(model)
+    names, tied = NameIndex(model.tensors), tied_weights(model)
     rules = {name: rule_for(tensor, model) for name, tensor in model.tensors.items()}
     kept = {name: rule.kept for name, rule in rules.items()}
     if repacked:
@@ -229,8 +246,8 @@ def _apply_rules_and_globs(
         kept |= {name: outcome if isinstance(outcome, str) else None for name, outcome in repacked.items()}
     overridden: dict[str, TensorSettings] = {}
     for name in tied(set(selected_embeddings(deployment, recipe))):
-        if recipe.embeddings:
-            overridden[name], kept[name] = TensorSettings(recipe.embeddings), None
+        if recipe.embeddings_scheme:
+            overridden[name], kept[name] = TensorSettings(recipe.embeddings_scheme), None
         elif not repacked:
             kept[name] = None
     for override in recipe.overrides:
@@ -346,4 +363,4 @@ def quantized_choice(
         activations=_activations(settings, scheme, deployment) if is_matmul else None,
         column_order=choice.placement.column_order if choice.placement else (),
     )
-    return replace(choice, qspec=qspec, method=method.name, rounding=rounding, balance=balance)
+    return replace(choice, qspec=qspec, method=method.name, rounding=rounding, balance=balance, settings=settings)

@@ -146,10 +146,16 @@ class QuantizeReport(Report):
     """Commands or code that load the output: one line for each runtime, and one for its adapter, if it has one."""
     file_bytes: int | None = None
     """The size of the output with its header, if it is a single file."""
+    divergence: Divergence | None = None
+    """With `max_kl`, what was measured on held-out text."""
 
     def to_dict(self) -> Json:
         run = {"dry_run": self.dry_run, "device": self.device, "seconds": self.seconds, "loading": list(self.loading)}
-        return run | {"file_bytes": self.file_bytes} | super().to_dict()
+        return (
+            run
+            | {"file_bytes": self.file_bytes, "text": self.divergence and self.divergence.to_dict()}
+            | super().to_dict()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +199,9 @@ class Divergence:
     top1_agreement: float
     tokens: int
 
+    def to_dict(self) -> Json:
+        return {key: value if isinstance(value, int) else json_number(value) for key, value in vars(self).items()}
+
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport(Report):
@@ -214,9 +223,7 @@ class VerifyReport(Report):
         return not self.problems
 
     def to_dict(self) -> Json:
-        text = self.divergence and {
-            key: value if isinstance(value, int) else json_number(value) for key, value in vars(self.divergence).items()
-        }
+        text = self.divergence and self.divergence.to_dict()
         problems = [vars(problem) for problem in self.problems]
         verdict = {"ok": self.ok, "compared": self.compared, "problems": problems, "text": text}
         outputs = {"outputs": self.outputs and self.outputs.to_dict(), "output_check": self.output_check}

@@ -57,6 +57,8 @@ class Target:
     """Scheme names that mean something else to its users, such as "int8" for "int8-row"."""
     activations: ClassVar[Mapping[str, str]] = {}
     """The values of `--activations` that it supports, each with the scheme that goes with it."""
+    budget_schemes: tuple[str, ...] = ()
+    """The schemes that a budget chooses from. Each has a fast kernel in its runtimes. Empty if it takes no budget."""
     group_sizes: tuple[int, ...] = ()
     """If not empty, the group size must be one of these, and must divide each layer's input dimension."""
     views: tuple[str, ...] = (ROWS_FIRST,)

@@ -35,6 +35,11 @@ class CompressedTensorsTarget(Target):
     default_scheme = "int4-sym"
     activations: ClassVar = {"int8": "int8-row", "fp8": "fp8"}
     group_sizes = (128, 64, 32)
+    # Marlin's formats. It has none of 2, 3, 5, 6 or 7 bits, and no zero points at 8.
+    budget_schemes = (
+        "int4-sym:128", "int4:128", "int4-sym:64", "int4:64", "int4-sym:32", "int4:32", "int8-row", "int8-sym:128",
+        "int8-sym:64", "int8-sym:32",
+    )  # fmt: skip
     adapter_folder = "adapter"  # beside config.json, from_pretrained would attach it to packed layers, and fail
     fuses = True
     vocabulary_layers = (HEAD, EMBEDDING)

@@ -25,6 +25,9 @@ class GgufTarget(Target):
     name = "gguf"
     codec = GgufCodec()
     default_scheme = "Q4_K_M"
+    budget_schemes = (
+        "Q2_K", "Q3_K", "IQ4_XS", "Q4_0", "IQ4_NL", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0",
+    )  # fmt: skip
     views = VIEWS
     single_file = True
     quantizes_embeddings = True

@@ -29,6 +29,7 @@ class MlxTarget(Target):
     default_scheme = "affine4"
     aliases: ClassVar = {f"int{bits}{block}": f"affine{bits}{block}" for bits in AFFINE_BITS for block in _BLOCKS}
     group_sizes = AFFINE_GROUP_SIZES
+    budget_schemes = tuple(f"affine{bits}:{size}" for bits in AFFINE_BITS for size in AFFINE_GROUP_SIZES)
     quantizes_embeddings = True
     stores_global_scale = False
 

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from qconvert.convert.budget import Option, allocate
-from tests.support.checkpoints import contents, llama_config, llama_tensors, write_folder
+from qconvert.convert.budget.allocation import Option, allocate
+from tests.support.checkpoints import contents, gguf_source, llama_config, llama_tensors, write_folder
+from tests.support.families import save_family
 
 
 @pytest.fixture
@@ -25,8 +26,8 @@ def test_a_bit_budget_is_never_overshot_and_nearly_used(bits, source):
 
 
 def test_a_size_budget_counts_the_whole_weights_files(source):
-    output = qconvert.quantize(source, target_size="240kB").path
-    assert 0.98 * 240_000 <= sum(file.stat().st_size for file in output.glob("*.safetensors")) <= 240_000
+    output = qconvert.quantize(source, target_size="280kB").path
+    assert 0.98 * 280_000 <= sum(file.stat().st_size for file in output.glob("*.safetensors")) <= 280_000
     assert qconvert.verify(output, source).ok
 
 
@@ -51,6 +52,87 @@ def test_a_budget_beats_a_fixed_mix_of_the_same_size(source):
     blind = qconvert.quantize(source, "blind", set=["*.0.*=int3", "*.1.self_attn=int3"])
     assert blind.bits_per_weight >= fitted.bits_per_weight
     assert sum(t.error.relative**2 for t in fitted.quantized) < 0.8 * sum(t.error.relative**2 for t in blind.quantized)
+
+
+def schemes(report):
+    return {tensor.name: tensor.scheme.split()[0] for tensor in report.quantized}
+
+
+def tiny(**config):
+    config = llama_config(layers=1, hidden=128, inner=256, vocab=1024) | config
+    return write_folder(Path("tiny"), llama_tensors(config), config)
+
+
+def test_embeddings_take_part_on_request_and_otherwise_get_a_note():
+    source = tiny()
+    kept = qconvert.quantize(source, target_size="620kB", dry_run=True)
+    assert any("--embeddings auto would save" in note and "bits per weight" in note for note in kept.notes)
+    with pytest.raises(qconvert.QConvertError, match=r"cannot be met.*--embeddings auto would save"):
+        qconvert.quantize(source, target_size="300kB", dry_run=True)
+    report = qconvert.quantize(source, target_size="300kB", embeddings="auto")
+    assert {"model.embed_tokens.weight", "lm_head.weight"} <= schemes(report).keys()
+    assert 0.98 * 300_000 <= (report.path / "model.safetensors").stat().st_size <= 300_000
+    assert qconvert.verify(report.path, source).ok
+    roomy = qconvert.quantize(source, target_size="590kB", embeddings="auto", dry_run=True)
+    assert ("lm_head.weight" in schemes(roomy)) != ("model.embed_tokens.weight" in schemes(roomy))
+
+
+def test_a_small_estimated_gain_does_not_replace_the_uniform_scheme():
+    names = [f"layers.{index}.weight" for index in range(6)]
+    save_file({name: torch.randn(64 + 32 * index, 256) for index, name in enumerate(names)}, "m.safetensors")
+    uniform = qconvert.quantize("m.safetensors", scheme="int6-sym", dry_run=True)
+    report = qconvert.quantize("m.safetensors", target_size=uniform.file_bytes + 8, dry_run=True)
+    assert schemes(report) == schemes(uniform)
+
+
+def test_compressed_tensors_mixes_fused_layers_together_in_groups_that_each_rank_holds():
+    report = qconvert.quantize(tiny(), runtime="vllm", tensor_parallel=2, target_bits=5.5, dry_run=True)
+    found = {name.split(".")[-2]: scheme for name, scheme in schemes(report).items()}
+    assert found["q_proj"] == found["k_proj"] == found["v_proj"] and found["gate_proj"] == found["up_proj"]
+    assert {scheme[:4] for scheme in found.values()} == {"int4", "int8"} and report.bits_per_weight <= 5.5
+    assert not found["o_proj"].endswith(":128")
+
+
+def test_experts_share_a_symmetric_scheme_that_all_default_runtimes_load():
+    source = save_family("qwen3_moe", Path("moe"))
+    report = qconvert.quantize(source, layout="compressed-tensors", target_bits=5, method="rtn", dry_run=True)
+    [scheme] = {scheme for name, scheme in schemes(report).items() if ".experts." in name}
+    assert "-sym" in scheme and not any("cannot load" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("layout", ["gguf", "mlx"])
+def test_gguf_and_mlx_mix_their_own_types_with_the_embeddings(layout):
+    source = gguf_source(Path("model"))
+    options = {"layout": layout, "method": "rtn", "set": f"*.k_proj={'Q8_0' if layout == 'gguf' else 'int8'}"}
+    report = qconvert.quantize(source, target_bits=4.6, **options)
+    found = schemes(report)
+    assert 4.4 < report.bits_per_weight <= 4.6 and len(set(found.values())) > 2
+    assert "model.embed_tokens.weight" in found and found["model.layers.0.self_attn.k_proj.weight"] in (
+        "Q8_0",
+        "affine8",
+    )
+    assert qconvert.verify(report.path, source).ok
+
+
+def test_gguf_keeps_an_mxfp4_sources_codes_if_they_fit():
+    first = qconvert.quantize(gguf_source(Path("model")), "first", scheme="mxfp4", method="rtn").path
+    report = qconvert.quantize(first, "again.gguf", target_bits=6, method="rtn")
+    assert any(note.startswith("7 tensors repacked") for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"embeddings": "auto"}, "needs --target-size"),
+        ({"target_bits": 4, "layout": "awq", "runtime": "vllm"}, "Use --layout compressed-tensors"),
+        ({"max_kl": 0.1, "target_bits": 4}, "not both"),
+        ({"max_kl": 0}, "positive number"),
+        ({"max_kl": float("nan")}, "positive number"),
+    ],
+)
+def test_bad_options_are_refused(options, message, source):
+    with pytest.raises(qconvert.QConvertError, match=message):
+        qconvert.quantize(source, **options)
 
 
 def without_card(folder):
@@ -78,7 +160,7 @@ def test_allocation_is_close_to_the_best_possible(seed):
         n: [Option(10 * bits, s * 4.0**-bits, str(bits)) for bits in range(2, 7)] for n, s in sensitivities.items()
     }
     budget = rng.randint(110, 280)
-    chosen = [options[name][int(bits) - 2] for name, bits in allocate(options, budget).items()]
+    chosen = [options[name][int(bits) - 2] for name, bits in allocate(options, budget).schemes.items()]
     fitting = (mix for mix in itertools.product(*options.values()) if sum(o.nbytes for o in mix) <= budget)
     assert sum(option.nbytes for option in chosen) <= budget
     assert sum(option.loss for option in chosen) == pytest.approx(min(sum(o.loss for o in mix) for mix in fitting))

@@ -170,7 +170,6 @@ def test_notes_describe_only_what_happens(source):
         ({"activations": "int8"}, "does not support --activations"),
         ({"group_size": 64}, "Drop --group-size"),
         ({"kv_cache": "fp8"}, "--kv-cache"),
-        ({"target_bits": 4}, "A budget"),
         ({"tensor_parallel": 2}, "--tensor-parallel"),
         ({"scheme": "nf4"}, "cannot write 'nf4'.*Q4_K_M"),
         ({"scheme": "IQ2_XXS"}, "cannot write 'IQ2_XXS'"),

@@ -59,6 +59,10 @@ _EXPERTS = {"skip": "*.experts.*"}
 _VARIANTS = [
     ("llama3", "int4-sym", "int8-attention", {"set": "*self_attn*=int8-row"}),
     ("llama3", "int4-sym", "int8-gate-up", {"set": ["*gate_proj*=int8-row", "*up_proj*=int8-row"]}),
+    *(
+        (family, "int4-sym", "budget", {"scheme": None, "target_bits": 5.5, "embeddings": "auto", "tensor_parallel": 2})
+        for family in ("llama3", "qwen3_moe")
+    ),
     ("llama3", "nvfp4", "fp8-down", {"set": "*down_proj*=fp8"}),
     ("qwen3_5", "int4-sym", "int8-delta-net", {"set": "*linear_attn*=int8-row"}),
     ("qwen3_5", "nvfp4", "skip-z", {"skip": "*in_proj_z*"}),

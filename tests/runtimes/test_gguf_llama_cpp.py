@@ -75,6 +75,13 @@ def test_the_default_mix_agrees(name, folder_of):
     assert distance(name, folder_of(name), decoded(name)) < tolerance()
 
 
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe"])
+def test_a_budgets_mix_agrees(name, folder_of):
+    report = qconvert.quantize(folder_of(name), FILE, target_bits=4.9, method="rtn")
+    assert len({tensor.scheme for tensor in report.quantized}) > 2
+    assert distance(name, folder_of(name), decoded(name)) < tolerance()
+
+
 @pytest.mark.parametrize("name", ["llama3", "mixtral-fused", "qwen3_vl_moe", "qwen3_5", "phi3", "gpt2", "gpt_oss"])
 def test_chunks_of_reordered_tensors_go_to_the_same_places(name, folder_of):
     options = {"scheme": "Q4_0", "embeddings": "Q8_0", "method": "rtn"}

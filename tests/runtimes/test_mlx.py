@@ -132,6 +132,13 @@ def test_mlx_lm_gives_the_logits_of_the_decoded_weights(runtime, original, tmp_p
     assert getattr(before, "rope_parameters", {}).items() <= getattr(after, "rope_parameters", {}).items()
 
 
+def test_a_budgets_mix_runs(runtime, original, tmp_path):
+    source = original("qwen2_moe")
+    report = qconvert.quantize(source, tmp_path / "out", runtime="mlx", target_bits=4.8, method="rtn")
+    assert len({tensor.scheme for tensor in report.quantized}) > 2
+    assert_same_logits(runtime, report.path, source, tmp_path)
+
+
 @pytest.mark.parametrize("scheme", ["mxfp4", "mxfp8", "nvfp4"])
 def test_float_modes_run_with_experts_and_affine_routers(runtime, original, tmp_path, scheme):
     source = original("qwen2_moe")

@@ -62,6 +62,14 @@ class Runtime(ABC):
         """Why it cannot load the whole output, and what would work. With `--runtime`, every refusal is fatal."""
         return None
 
+    def has_fast_kernel(self, entry: ManifestEntry) -> bool:
+        """Whether it runs a tensor fast in the entry's scheme, which is one of the layout's `budget_schemes`."""
+        return True
+
+    def uniform_tensors(self, entries: Entries, deployment: Deployment) -> list[str]:
+        """The names of any tensors that it loads only if they all have one scheme, although it does not fuse them."""
+        return []
+
     def notes(self, entries: Entries, deployment: Deployment) -> Iterator[str]:
         yield from ()
 

@@ -32,6 +32,13 @@ class Server(Runtime):
         """There are no weight-only FP8 kernels for block scales or for experts."""
         return "fp8" if scheme.grid == E4M3 and (scheme.block == FP8_BLOCK or model.has_experts) else None
 
+    def has_fast_kernel(self, entry: ManifestEntry) -> bool:
+        """Weight-only experts have fused kernels for symmetric integers in groups."""
+        qspec = entry.qspec
+        if not qspec or qspec.activations or not experts_module(entry.name):
+            return True
+        return qspec.scheme.grouped and not qspec.scheme.zero
+
     def check_source(self, deployment: Deployment) -> Refusal | None:
         if is_diffusers(deployment.model):
             return Refusal("it is a diffusers model. Use --runtime diffusers or comfyui")

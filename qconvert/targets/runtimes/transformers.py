@@ -80,6 +80,12 @@ class Transformers(Runtime):
             return _check_compressed_experts(experts)
         return _wrong_experts(layout) if any(entry.qspec for entry in experts) else None
 
+    def uniform_tensors(self, entries: Entries, deployment: Deployment) -> list[str]:
+        """If it can load the experts at all, it decodes them all with one scheme."""
+        if deployment.target.name != "compressed-tensors" or any(entry.split for entry in entries):
+            return []
+        return [entry.name for entry in entries if experts_module(entry.name)]
+
     def load_commands(self, path: str, entries: Entries, deployment: Deployment) -> list[str]:
         layout, config, corrected = deployment.target.name, deployment.model.config, max_rank(entries) > 0
         if layout == "native":

@@ -19,7 +19,7 @@ from qconvert.verification.divergence import SEQUENCE_COUNT, Prediction, TextTas
 from qconvert.verification.options import OutputOptions
 from qconvert.verification.outputs.running import Batch, LoadedModel, ModelPair, lacks_vision
 
-_GENERATED_COUNT, _GENERATED_LENGTH = 16, 256
+GENERATED_COUNT, _GENERATED_LENGTH = 16, 256
 _SEED = 1_000_003
 """Not calibration's seed, so that a model is not measured on the text that it was calibrated on."""
 _EXAMPLES, _PROMPT_TOKENS, _NEW_TOKENS = 3, 32, 32
@@ -47,14 +47,14 @@ def on_text(
             return task.predict(model.module, model.on_device(sequence))
 
         def run_original(model: LoadedModel) -> tuple[Tensor, list[str]]:
-            sequences = _sampled(model, task, options.max_samples or _GENERATED_COUNT) if given is None else given
+            sequences = sampled_text(model, task, options.max_samples or GENERATED_COUNT) if given is None else given
             scores.record(model, predict, list(sequences), "the text")
             return sequences, continuations(model, sequences)
 
         def run_quantized(model: LoadedModel) -> tuple[Divergence, list[str]]:
             return scores.compare(model, predict, list(sequences), "the text"), continuations(model, sequences)
 
-        with _stored_scores() as scores:
+        with stored_scores() as scores:
             sequences, before = pair.with_original(run_original)
             found, after = pair.with_quantized(run_quantized)
         examples = list(map(Example, _decoded(task.tokenizer, _prompts(sequences)), before, after))
@@ -96,7 +96,7 @@ def on_samples(
             found = scores.compare(model, _predict_answer, answered, "the samples")
             return found, answers(model, batches[: _EXAMPLES * options.examples])
 
-        with _stored_scores() as scores:
+        with stored_scores() as scores:
             answered = pair.with_original(run_original)
             found, after = pair.with_quantized(run_quantized)
         texts = (_decoded(tokenizer, tokens) for tokens in ([answer for _, answer in answered], after))
@@ -143,12 +143,12 @@ class _StoredScores:
 
 
 @contextmanager
-def _stored_scores() -> Iterator[_StoredScores]:
+def stored_scores() -> Iterator[_StoredScores]:
     with tempfile.TemporaryDirectory(prefix="qconvert-") as scratch:
         yield _StoredScores(Path(scratch))
 
 
-def _sampled(model: LoadedModel, task: TextTask, count: int) -> Tensor:
+def sampled_text(model: LoadedModel, task: TextTask, count: int) -> Tensor:
     """Token ids [count, length] that the model samples at temperature 1, each after a random first token."""
     device = model.device.torch
     highest = min(len(task.tokenizer), model.module.get_input_embeddings().weight.shape[0])
