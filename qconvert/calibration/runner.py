@@ -149,11 +149,14 @@ class SequentialRunner:
         return None
 
     def run_weights_of(self, checkpoint: Checkpoint) -> None:
-        """Run every batch through the model, which from now on has the weights of another checkpoint."""
+        """Run every batch through the model with the weights of another checkpoint."""
         calls = [replace(call, keywords={**call.keywords, **self.batches.fewer_logits}) for call in self.batches.calls]
+        original = self._weights.source
         with self._running():
             self._weights.switch_to(checkpoint)
         with self._paused(calls, with_original=False) as paused:
             for module, pairs in paused:
                 with self._weights.materialized(module):
                     self._offloader.advance([pair.quantized for pair in pairs])
+        with self._running():  # `--max-kl` may calibrate again
+            self._weights.switch_to(original)

@@ -61,7 +61,9 @@ def allocate(options: Options, budget: int) -> Mix:
 
 def upgrades_of(options: Options, floor: Mapping[str, Option]) -> Options:
     """For each unit that has a `floor`, only that option and the larger ones. `allocate` then never makes it worse."""
-    return {name: [o for o in by_scheme if name not in floor or o >= floor[name]] for name, by_scheme in options.items()}
+    return {
+        name: [o for o in by_scheme if name not in floor or o >= floor[name]] for name, by_scheme in options.items()
+    }
 
 
 def smallest_within(options: Options, max_loss: float) -> Mix:
