@@ -11,9 +11,14 @@ from torch import Tensor
 from qconvert.kernels.quantize import Kernels
 from qconvert.models.smoothing import SmoothingGroup
 
-_ITERATIONS = 2
 _OUTLIER_CAP = 16.0
 """Caps a squared weight, relative to its row's mean, so that one outlier cannot dominate its column's scale."""
+_TYPICAL_CAP = 0.5
+"""The cap in the second pass, which measures a column by its typical weights. A column that reads a massive activation
+is small in most rows and huge in a few, so its mean square looks ordinary.
+"""
+_MAX_CORRECTION = 2.0
+"""Limits the second pass: a column's huge weights grow with it, and coarsen the other weights of their groups."""
 _MAX_SCALE = 16.0
 _TOLERATED_RATIO = 1.5
 """A large column is scaled down only by its excess over this factor, because in some models (GPT-2) the slightly
@@ -31,18 +36,21 @@ def chunked_column_scales(chunks: Iterable[Tensor], kernels: Kernels, matrices: 
 
     The only chunk may instead be a stack of several `matrices`. The result is then [matrices, in].
     """
-    factors = _refine_factors(chunks, None, kernels, matrices)
-    for _ in range(_ITERATIONS - 1):
-        factors = _refine_factors(chunks, factors, kernels, matrices)
+    factors = _refine_factors(chunks, None, _OUTLIER_CAP, kernels, matrices)
+    # Under so low a cap, a column's measured magnitude changes with about the cube root of its true one.
+    correction = _refine_factors(chunks, factors, _TYPICAL_CAP, kernels, matrices).div_(factors).pow_(3)
+    factors.mul_(correction.clamp_(1 / _MAX_CORRECTION, _MAX_CORRECTION)).clamp_(1 / _MAX_SCALE, _MAX_SCALE)
     return (factors.clamp(1 / _TOLERATED_RATIO, 1) / factors).squeeze(0)
 
 
-def _refine_factors(chunks: Iterable[Tensor], factors: Tensor | None, kernels: Kernels, matrices: int) -> Tensor:
-    """One iteration, which refines the factors that multiply the columns."""
+def _refine_factors(
+    chunks: Iterable[Tensor], factors: Tensor | None, cap: float, kernels: Kernels, matrices: int
+) -> Tensor:
+    """One pass over the weights, which refines the factors that multiply the columns."""
     total = None
     for chunk in chunks:
         factors = chunk.new_ones(matrices, chunk.shape[1], dtype=torch.float32) if factors is None else factors
-        squares = kernels.column_energies(chunk, factors, _OUTLIER_CAP)
+        squares = kernels.column_energies(chunk, factors, cap)
         total = squares if total is None else total.add_(squares)
     assert factors is not None and total is not None
     return kernels.balance_factors(factors, total.float(), _MAX_SCALE)

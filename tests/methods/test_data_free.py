@@ -67,6 +67,27 @@ def test_balance_helps_where_small_columns_meet_large_inputs(device):
     assert relative_error(balanced, matrix @ inputs) < 0.3 * relative_error(plain, matrix @ inputs)
 
 
+def with_massive_channel(typical, device):
+    """Column 0 is like one that reads a massive activation: small in most rows, and huge in a few."""
+    matrix = torch.randn(2048, 256, device=device)
+    matrix[:, 0] *= typical
+    matrix[::32, 0] = 8
+    return matrix
+
+
+@pytest.mark.parametrize("method", ["search", "rtn"])
+@pytest.mark.parametrize("scheme", ["nf4", "int4"])
+def test_balance_protects_a_small_column_whose_outliers_make_it_look_ordinary(scheme, method, device):
+    matrix = with_massive_channel(0.4, device)
+    plain, balanced = (decoded(matrix, scheme, method, column_scale=on) - matrix for on in (False, True))
+    assert balanced[:, 0].norm() < 0.65 * plain[:, 0].norm()
+    assert balanced.norm() < 1.2 * plain.norm()
+
+
+def test_balance_limits_how_far_it_inflates_outliers(device):
+    assert 0.3 < column_scales(with_massive_channel(0.01, device), kernels_for(device))[0] < 0.4
+
+
 @pytest.mark.parametrize("width", [1, 7, 64, 131, 203, 576])
 def test_the_rotation_is_orthogonal_and_its_own_inverse(width):
     rotation = rotate(torch.eye(width), 64)

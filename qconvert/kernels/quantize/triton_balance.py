@@ -45,7 +45,7 @@ def row_normalizers(
 @triton.jit(do_not_specialize=["rows"])
 def column_energies(
     weight: tl.tensor, row_scale: tl.tensor, factors: tl.tensor, sums: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    CAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    cap: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write one row of partial sums per band of rows. Unlike atomic adds, summing them afterwards is deterministic."""
     tiles = tl.cdiv(columns, COLUMNS)
@@ -53,7 +53,7 @@ def column_energies(
     matrix, row, end = _band(band, rows, ROWS)
     x = load_rows(weight, row, column[None, :], end, columns) * tl.load(row_scale + row, row < end, other=0.0)[:, None]
     x *= tl.load(factors + matrix * columns + column, column < columns, other=0.0)[None, :]
-    tl.store(sums + band.to(tl.int64) * columns + column, tl.sum(tl.minimum(x * x, CAP), 0), column < columns)
+    tl.store(sums + band.to(tl.int64) * columns + column, tl.sum(tl.minimum(x * x, cap), 0), column < columns)
 
 
 @triton.jit

@@ -259,7 +259,7 @@ def column_energies(weight: Tensor, factors: Tensor, cap: float) -> Tensor:
     )  # fmt: skip
     launch(
         triton_balance.column_energies, count * bands * ceil_div(columns, 128), weight, row_scale, factors, sums,
-        rows, columns, CAP=cap, ROWS=64, COLUMNS=128,
+        rows, columns, cap, ROWS=64, COLUMNS=128,
     )  # fmt: skip
     return sums.sum(dim=1, dtype=torch.float64)
 
