@@ -59,7 +59,7 @@ class Matmul:
         self._by_strides: dict[ExpertStrides, TritonMatmul] = {}
         self._kernels = self._kernels_of(ExpertStrides()) if self._gpu else None
         self._fused = supports_fused_matmul(qspec)
-        self._has_gemv = self._fused or qspec.scheme.is_trellis
+        self._has_matmuls = self._fused or qspec.scheme.is_trellis
         self._has_dequantize_kernel = self._kernels is not None and self._fused and qspec.hadamard <= 128
         self._activations = None if qspec.activations == "fp8" and gpu and not gpu.has_fp8 else qspec.activations
         self._stored_as_8bit = is_8bit_operand(qspec)
@@ -119,7 +119,7 @@ class Matmul:
 
     def _uses_gemv(self, tokens: int) -> bool:
         uses_8bit = self._activations is not None and tokens > self._8bit_above
-        return self._has_gemv and 0 < tokens <= self._gemv_tokens and not uses_8bit
+        return self._has_matmuls and 0 < tokens <= self._gemv_tokens and not uses_8bit
 
     def linear(self, x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         rows, columns = self._qspec.shape
@@ -189,10 +189,10 @@ class Matmul:
         """A few tokens take one gemv launch, and many one grouped gemm. Other cases run each expert in turn."""
         count, (rows, columns) = len(parts.codes), self._qspec.shape
         capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-        if self._kernels and self._has_gemv and x.dtype in _FLOATS and len(x) and not backward:
+        if self._kernels and self._has_matmuls and x.dtype in _FLOATS and len(x) and not backward:
             kernels = self._kernels_of(ExpertStrides(*(0 if part is None else part.stride(0) for part in parts)))
             x, expert = x.contiguous(), expert.contiguous()
-            groups = self._fused and x.dtype in _16BIT_FLOATS and not (self._qspec.rank or self._activations)
+            groups = x.dtype in _16BIT_FLOATS and not (self._qspec.rank or self._activations)
             per_expert = _GEMV_TOKENS_PER_EXPERT if groups else max(2, 4 * self._gemv_tokens)
             if len(x) <= _MAX_GRID_SIZE and (len(x) <= per_expert * count or (capturing and not groups)):
                 return kernels.gemv(x, len(x), parts, None, expert)

@@ -107,12 +107,15 @@ def test_triton_matmuls(bits, shape, extras, device, triton_kernels):
         assert worst_error(matmul.linear(x, parts, bias), expected) < 1.5 * TOLERANCES[dtype]
 
 
-def test_routed_experts(device, triton_kernels):
-    qspecs, parts, matrices = zip(*(random_trellis(3, (20, 96), device, **EXTRAS) for _ in range(2)), strict=True)
+@pytest.mark.parametrize(("tokens", "dtype", "rank"), [(3, torch.float32, 5), (200 if GPU else 6, torch.float16, 0)])
+def test_routed_experts(tokens, dtype, rank, device, triton_kernels):
+    """The index 2 means no expert."""
+    extras = EXTRAS | {"rank": rank}
+    qspecs, parts, matrices = zip(*(random_trellis(3, (20, 96), device, **extras) for _ in range(2)), strict=True)
     matmul = Matmul(qspecs[0], device, GpuInfo.of(device) if GPU else GpuInfo(2, (9, 0)))
-    x, expert = torch.randn(3, 96, device=device), torch.tensor([1, 2, 0], device=device)
-    expected = torch.stack([matrices[1] @ x[0].double(), 0 * matrices[0][:, 0], matrices[0] @ x[2].double()])
-    assert torch.allclose(matmul.routed(x, expert, stacked(parts), False).double(), expected, atol=1e-4)
+    x, expert = torch.randn(tokens, 96, device=device).to(dtype), torch.arange(1, tokens + 1, device=device) % 3
+    expected = (torch.stack([*matrices, 0 * matrices[0]])[expert] @ x.double()[..., None])[..., 0]
+    assert worst_error(matmul.routed(x, expert, stacked(parts), False), expected) < 2 * TOLERANCES[dtype]
 
 
 @grids

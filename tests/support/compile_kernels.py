@@ -104,6 +104,8 @@ trellis_ops.dequantize(parts.codes, 1024, grid, parts.scale.float(), weight.dtyp
 kernels = TritonTrellisMatmul(qspec, weight.device, gpu, ExpertStrides())
 kernels.gemv(weight[:1], 1, parts, None, None)
 kernels.gemm(weight.new_zeros(128, 1024), 128, parts, None)
+edges = torch.zeros(2, dtype=torch.int64)
+kernels.grouped_gemm(weight[:1], stacked([parts]), edges[:1], edges[:1], edges)
 
 steps = TritonSwitchBack(gpu)
 for rowwise in (False, True):

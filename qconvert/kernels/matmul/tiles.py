@@ -77,7 +77,10 @@ def for_gemm(rows: int, tokens: int, gpu: GpuInfo) -> Tile:
 
 
 def for_grouped_gemm(tokens_per_expert: int) -> Tile:
-    """A tile holds more than the mean number of tokens, so that most experts are decoded once."""
+    """A tile holds more than the mean number of tokens, so that most experts are decoded once.
+
+    The trellis kernel needs these 64 rows.
+    """
     return Tile(64, min(max(next_power_of_2(tokens_per_expert * 3 // 2), 16), 128), 128, 4, 3)
 
 

@@ -143,6 +143,13 @@ class TritonMatmul:
             self._reduce_split_k(out, y, tokens)
         return y
 
+    def _grouped_gemm(self, tile: Tile) -> Launcher:
+        chunk = self._span(codes_per_thread(self._qspec.scheme.grid.bits))
+        return self._launcher(
+            triton_kernels.grouped_gemm, tile.warps, tile.stages, SPEC=self._constants, ROWS=tile.rows,
+            TOKENS=tile.tokens, CHUNKS=tile.columns // chunk, CHUNK=chunk,
+        )  # fmt: skip
+
     def grouped_gemm(self, x: Tensor, parts: Parts, experts: Tensor, order: Tensor, edges: Tensor) -> Tensor:
         """The tensor-core matmul for a stack of experts without low-rank branches, on float16 and bfloat16 inputs."""
         count, y = len(parts.codes), x.new_zeros((len(x), self._rows))
@@ -151,11 +158,7 @@ class TritonMatmul:
             self._prepare((len(x), 1, 1), raw, experts, parts, x, None, None, count)
         tile = tiles.for_grouped_gemm(ceil_div(len(x), count))
         if (key := (tile,)) not in self._launchers:
-            chunk = self._span(codes_per_thread(self._qspec.scheme.grid.bits))
-            self._launchers[key] = self._launcher(
-                triton_kernels.grouped_gemm, tile.warps, tile.stages, SPEC=self._constants, ROWS=tile.rows,
-                TOKENS=tile.tokens, CHUNKS=tile.columns // chunk, CHUNK=chunk,
-            )  # fmt: skip
+            self._launchers[key] = self._grouped_gemm(tile)
         self._launchers[key](
             (ceil_div(self._rows, tile.rows), count, 1), x, order, edges, parts, self._luts, y, self._rows
         )

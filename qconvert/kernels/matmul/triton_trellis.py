@@ -10,6 +10,7 @@ from torch import Tensor
 from qconvert.kernels.matmul import tiles
 from qconvert.kernels.matmul.launcher import Launcher
 from qconvert.kernels.matmul.parts import Parts
+from qconvert.kernels.matmul.tiles import Tile
 from qconvert.kernels.matmul.triton_ops import Gemm, TritonMatmul
 from qconvert.kernels.matmul.triton_steps import add_low_rank_and_bias, expert_of, matmul_add, wait_for_dot
 from qconvert.kernels.trellis.constants import trellis_tables
@@ -50,29 +51,57 @@ def trellis_gemv(
     tl.store(y + token * rows + out_row, tl.where(valid, result, 0.0), out_row < rows)
 
 
+@triton.jit
+def _multiply_band(
+    x: tl.tensor, codes: tl.tensor, gains: tl.tensor, first_step: tl.tensor, SPEC: tl.constexpr, COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """This program's band of 64 rows, without their scales, times the tokens that `x` [1, tokens] points to."""
+    EVEN: tl.constexpr = SPEC.columns % (COLUMNS * STEPS) == 0
+    LAST: tl.constexpr = (SPEC.columns - 1) // COLUMNS * COLUMNS  # the last steps may lie beyond this tile
+    BITS: tl.constexpr = SPEC.weights.bits
+    tile, acc = tl.program_id(0) * 4 + tl.arange(0, 4)[:, None], tl.zeros((64, x.shape[1]), tl.float32)
+    following = load_gain_codes(codes, tile, first_step * COLUMNS, SPEC.columns, BITS, COLUMNS)
+    for step in range(STEPS):
+        first = (first_step + step) * COLUMNS
+        x_tile = masked_load(x, first + tl.arange(0, COLUMNS)[:, None], SPEC.columns, EVEN)
+        gain_codes = following
+        following = load_gain_codes(codes, tile, tl.minimum(first + COLUMNS, LAST), SPEC.columns, BITS, COLUMNS)
+        values = decode_rows(codes, gains, gain_codes, tile, tl.minimum(first, LAST), SPEC.columns, BITS, COLUMNS)
+        acc = wait_for_dot(matmul_add(as_tile(values, x_tile.dtype), x_tile, acc))
+    return acc
+
+
+@triton.jit
+def trellis_grouped_gemm(
+    x: tl.tensor, order: tl.tensor, edges: tl.tensor, parts: tl.tuple, luts: tl.tuple, y: tl.tensor, rows: tl.tensor,
+    SPEC: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Like `triton_kernels.grouped_gemm`."""
+    STEPS: tl.constexpr = (SPEC.columns + COLUMNS - 1) // COLUMNS
+    expert, row = tl.program_id(1).to(tl.int64), tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+    wait_for_prior_kernel()
+    codes = parts.codes + expert * SPEC.strides.codes
+    first, end = tl.load(edges + expert), tl.load(edges + expert + 1)
+    while first < end:
+        slot = first + tl.arange(0, TOKENS)[None, :]
+        token = tl.load(order + tl.minimum(slot, end - 1))
+        acc = _multiply_band(x + token * SPEC.columns, codes, luts[0], 0, SPEC, COLUMNS, STEPS)
+        scale = tl.load(parts.scale + expert * SPEC.strides.scale + row, row < rows).to(tl.float32)
+        tl.store(y + token * rows + row, acc * scale, (row < rows) & (slot < end))
+        first += TOKENS
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def trellis_gemm(
     x: tl.tensor, parts: tl.tuple, gains: tl.tensor, x_down: tl.tensor, bias: tl.tensor, y: tl.tensor, rows: tl.tensor,
     tokens: tl.tensor, SPEC: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Multiply tokens by one band of 64 rows on tensor cores. Grid axis 2 is the split-K partition."""
-    EVEN: tl.constexpr = SPEC.columns % (COLUMNS * STEPS) == 0
-    LAST: tl.constexpr = (SPEC.columns - 1) // COLUMNS * COLUMNS  # the last partition may reach beyond this tile
-    BITS: tl.constexpr = SPEC.weights.bits
-    tile, split = tl.program_id(0) * 4 + tl.arange(0, 4)[:, None], tl.program_id(2)
+    """Multiply tokens by one band on tensor cores. Grid axis 2 is the split-K partition."""
     out_row, out_token = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    row, token = tl.minimum(out_row, rows - 1).to(tl.int64), tl.minimum(out_token, tokens - 1)
+    row, token, split = tl.minimum(out_row, rows - 1).to(tl.int64), tl.minimum(out_token, tokens - 1), tl.program_id(2)
     wait_for_prior_kernel()
-    acc = tl.zeros((64, TOKENS), tl.float32)
-    x += token[None, :] * SPEC.columns
-    following = load_gain_codes(parts.codes, tile, split * STEPS * COLUMNS, SPEC.columns, BITS, COLUMNS)
-    for step in range(STEPS):
-        first = (split * STEPS + step) * COLUMNS
-        x_tile = masked_load(x, first + tl.arange(0, COLUMNS)[:, None], SPEC.columns, EVEN)
-        start, gain_codes = tl.minimum(first, LAST), following
-        following = load_gain_codes(parts.codes, tile, tl.minimum(first + COLUMNS, LAST), SPEC.columns, BITS, COLUMNS)
-        values = decode_rows(parts.codes, gains, gain_codes, tile, start, SPEC.columns, BITS, COLUMNS)
-        acc = wait_for_dot(matmul_add(as_tile(values, x_tile.dtype), x_tile, acc))
+    acc = _multiply_band(x + token[None, :] * SPEC.columns, parts.codes, gains, split * STEPS, SPEC, COLUMNS, STEPS)
     acc *= tl.load(parts.scale + row).to(tl.float32)[:, None]
     if split == 0:
         acc = add_low_rank_and_bias(acc, parts, x_down, bias, row, token, SPEC.rank)
@@ -81,7 +110,7 @@ def trellis_gemm(
 
 
 class TritonTrellisMatmul(TritonMatmul):
-    """Replaces the two matmuls that decode the weight. `supports_fused_matmul` keeps callers from the others."""
+    """Replaces the three matmuls that decode the weight. `supports_fused_matmul` keeps callers from the others."""
 
     def _lookup_tables(self, device: torch.device) -> tuple[Tensor, ...]:
         return (trellis_tables(self._qspec.scheme.grid, device).gains,)
@@ -106,6 +135,10 @@ class TritonTrellisMatmul(TritonMatmul):
 
     def fused_gemm(self, tokens: int, dtype: torch.dtype) -> Gemm | None:
         return self.gemm if tokens <= tiles.MAX_TRELLIS_GEMM_TOKENS else None
+
+    def _grouped_gemm(self, tile: Tile) -> Launcher:
+        constants = {"SPEC": self._constants, "TOKENS": tile.tokens, "COLUMNS": tile.columns}
+        return self._launcher(trellis_grouped_gemm, tile.warps, tiles.for_trellis_gemm(tile.tokens).stages, **constants)
 
     def gemm(self, x: Tensor, tokens: int, parts: Parts, bias: Tensor | None) -> Tensor:
         rows, x_down, tile = self._rows, self._new_x_down(x, tokens), tiles.for_trellis_gemm(tokens)

@@ -81,6 +81,7 @@ def as_tile(rows: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
     WIDTH: tl.constexpr = rows[0].shape[1]
     tile = tl.permute(tl.reshape(stack(rows), (TILES, WIDTH, 16)), (0, 2, 1))
     even, odd = tl.split(tl.reshape(tile, (16 * TILES, WIDTH // 4, 2, 2)))
-    (first, third), (second, fourth) = tl.split(even), tl.split(odd)
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
     columns = first.to(DTYPE), second.to(DTYPE), third.to(DTYPE), fourth.to(DTYPE)
     return tl.reshape(stack(columns), (16 * TILES, WIDTH))
