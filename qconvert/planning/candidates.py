@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from qconvert.methods import DEFAULT_METHOD, METHODS
 from qconvert.models.gguf.mixes import MIXES
 from qconvert.models.roles import is_tied_embedding, is_vocabulary_matrix
 from qconvert.planning.gguf import gguf_choice_with, repackable_type
@@ -117,9 +118,23 @@ def _candidates(jobs: Sequence[TensorJob], plan: Plan) -> dict[str, Sequence[Can
 def _with_scheme(choices: Sequence[TensorChoice], scheme: str, plan: Plan) -> Sequence[TensorChoice]:
     """Empty if some of the tensors cannot have the scheme."""
     if plan.target.name != "gguf":
-        return choices_with_scheme(choices, scheme, plan.recipe, plan.deployment)
+        found = choices_with_scheme(choices, scheme, plan.recipe, plan.deployment)
+        return found if all(_may_choose(choice) for choice in found) else []
     found = [new for choice in choices if (new := gguf_choice_with(choice, scheme, plan.recipe, plan.deployment))]
     return found if len(found) == len(choices) else []
+
+
+def allows_trellis(settings: TensorSettings) -> bool:
+    """Trellis codes take long to find and need a rotation, so a budget uses them only along with such an option."""
+    return METHODS[settings.method or DEFAULT_METHOD].error_feedback if settings.hadamard is None else settings.hadamard
+
+
+def _may_choose(choice: TensorChoice) -> bool:
+    """The experts of one tensor have a fast kernel only if they share no band."""
+    assert choice.qspec
+    scheme, experts = choice.qspec.scheme, choice.tensor.shape[0] if len(choice.tensor.shape) == 3 else 0
+    shared_band = choice.role == "expert" and experts and choice.shape[0] // experts % scheme.band_rows
+    return not scheme.is_trellis or (allows_trellis(choice.settings) and not shared_band)
 
 
 def recipe_with(plan: Plan, units: Sequence[Unit], schemes: Mapping[str, str]) -> Recipe:

@@ -16,7 +16,7 @@ CALIBRATED = "calibrated"
 """The rounding mode of a tensor that was quantized to minimize its layer's output error, as GPTQ does."""
 MAX_TUNED_ERROR = 0.5
 """The largest acceptable relative change in a norm weight that was tuned."""
-_TRELLIS_MARGIN = 2.5
+_TRELLIS_MARGIN = 2.25
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,11 @@ def error_limit_for_bits(bits: int) -> float:
     return max(0.25, 1.5 / bits)
 
 
+def trellis_error(scheme: Scheme) -> float:
+    """The relative error of trellis codes on Gaussian weights. No code can do better than `2 ** -bits`."""
+    return math.ldexp(1.1, -scheme.grid.bits)
+
+
 def has_integer_scales(scheme: Scheme) -> bool:
     """Whether the scales, and any offsets, are small integers times a unit for each super-block, as in K-quants."""
     nested = scheme.scale
@@ -133,10 +138,8 @@ def rounding_bound(scheme: Scheme, rounding: str) -> Callable[[float], float]:
 @lru_cache(maxsize=64)
 def _error_envelopes(scheme: Scheme) -> list[tuple[float, float]]:
     """Pairs (a, b) such that rounding any v to the grid moves it by at most hypot(a, b * v)."""
-    if (
-        scheme.is_trellis
-    ):  # a scale is the row's RMS over `max_value`, and the error is about 1.1 / 2 ** bits of the RMS
-        return [(_TRELLIS_MARGIN * scheme.grid.max_value / 2**scheme.grid.bits, 0.0)]
+    if scheme.is_trellis:  # the scale that it is measured in is the row's RMS over `max_value`
+        return [(_TRELLIS_MARGIN * trellis_error(scheme) * scheme.grid.max_value, 0.0)]
     values, top = levels(scheme.grid), scheme.grid.max_value
     gaps = [((high - low) / 2, abs(high + low) / 2) for low, high in pairwise(values)]
     if scheme.zero or scheme.offset:  # weights may fall anywhere on the grid

@@ -18,7 +18,7 @@ class NativeTarget(Target):
     budget_schemes = (
         "int2-sym", "int2", "int2:32", "int3-sym:128", "int3-sym", "int3", "int3-sym:32", "int3:32", "nf4:128", "nf4",
         "int4", "nf4:32", "nf4:16", "int5-sym:128", "int5-sym", "int5", "int6-sym:128", "int6-sym", "int6", "int7-sym",
-        "int7", "int8-row", "int8-sym", "int8",
+        "int7", "int8-row", "int8-sym", "int8", "trellis2", "trellis3", "trellis4",
     )  # fmt: skip
     stores_transforms = True
     activations: ClassVar = dict.fromkeys(ACTIVATIONS, default_scheme)

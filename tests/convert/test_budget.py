@@ -85,6 +85,13 @@ def test_a_small_estimated_gain_does_not_replace_the_uniform_scheme():
     assert schemes(report) == schemes(uniform)
 
 
+def test_a_scheme_that_just_misses_the_budget_is_kept_in_most_layers():
+    save_file({f"layers.{index}.weight": torch.randn(64, 512) for index in range(6)}, "m.safetensors")
+    bits = qconvert.quantize("m.safetensors", scheme="nf4", dry_run=True).bits_per_weight - 0.002
+    report = qconvert.quantize("m.safetensors", target_bits=bits, dry_run=True)
+    assert report.bits_per_weight <= bits and [*schemes(report).values()].count("nf4") == 5
+
+
 def test_compressed_tensors_mixes_fused_layers_together_in_groups_that_each_rank_holds():
     report = qconvert.quantize(tiny(), runtime="vllm", tensor_parallel=2, target_bits=5.5, dry_run=True)
     found = {name.split(".")[-2]: scheme for name, scheme in schemes(report).items()}

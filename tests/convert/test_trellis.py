@@ -120,6 +120,14 @@ def test_chunks_and_a_resumed_run_give_the_same_bytes(source_folder, monkeypatch
     assert all(chunked[name] == data for name, data in whole.items() if name.endswith(".safetensors"))
 
 
+@pytest.mark.parametrize(("options", "chosen"), [({"hadamard": True}, True), ({}, False)], ids=str)
+def test_a_budget_chooses_trellis_codes_along_with_a_rotation_and_otherwise_mentions_them(options, chosen):
+    save_file({f"{i}.a.weight": torch.randn(128, 512) for i in range(3)}, "a.safetensors")
+    report = qconvert.quantize("a.safetensors", "out.safetensors", target_bits=3.25, dry_run=True, **options)
+    assert [tensor.scheme.startswith("trellis3") for tensor in report.quantized] == [chosen] * 3
+    assert any("trellis" in note for note in report.notes) != chosen
+
+
 def test_an_older_release_asks_for_an_upgrade(file, monkeypatch):
     path = qconvert.quantize(file, "out.safetensors", set="0.b=trellis2").path
     monkeypatch.setattr(manifest, "FORMAT_VERSION", 3)

@@ -10,13 +10,15 @@ from qconvert.convert.budget.allocation import Mix, Option, Options, allocate, u
 from qconvert.convert.budget.losses import Scores, Trial, trials_of
 from qconvert.errors import QConvertError
 from qconvert.formatting import format_bytes
-from qconvert.planning.candidates import find_units, recipe_with
+from qconvert.planning.candidates import allows_trellis, find_units, recipe_with
 from qconvert.planning.embeddings import embeddings_saving
 from qconvert.planning.importance import ImportanceSource
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.recipe import AUTO
 
 _TOLERANCE = 0.02
+_NEAR_MISS = 0.005
+"""A uniform scheme that exceeds the budget by at most this fraction still counts, with a few layers made smaller."""
 _MEASURED_MARGIN, _HEURISTIC_MARGIN = 0.05, 0.15
 """The estimated gain below which no layer is made worse than in the best uniform scheme, since estimates err."""
 
@@ -85,7 +87,7 @@ def fit_size(mixer: Mixer) -> Plan:
     notes = [*fitted.notes, *mixer.notes]
     if (used := size(fitted)) < limit * (1 - _TOLERANCE):
         notes.append(f"The result takes only {_describe(used, plan)}: no larger mix of schemes that fits is better.")
-    return replace(fitted, notes=[*notes, *_embeddings_note(plan, fitted)])
+    return replace(fitted, notes=[*notes, *_embeddings_note(plan, fitted), *_trellis_note(plan, fitted)])
 
 
 def _best_uniform(mixer: Mixer, budget: int, fits: Callable[[dict[str, str]], bool]) -> Mapping[str, Option]:
@@ -94,6 +96,10 @@ def _best_uniform(mixer: Mixer, budget: int, fits: Callable[[dict[str, str]], bo
     for scheme in mixer.plan.target.budget_schemes:
         floor = {name: option for name in layers for option in mixer.options[name] if option.scheme == scheme}
         mix = allocate({**mixer.options, **{name: [option] for name, option in floor.items()}}, budget)
+        if budget < mix.nbytes <= budget * (1 + _NEAR_MISS):
+            smaller = {name: [o for o in mixer.options[name] if o <= option] for name, option in mix.chosen.items()}
+            mix = allocate(smaller, budget)
+            floor = {name: mix.chosen[name] for name in floor}
         if floor and mix.nbytes <= budget:
             ranked.append((len(floor) < len(layers), mix.loss, floor))
     floors = (floor for *_, floor in sorted(ranked, key=lambda row: row[:2]))
@@ -123,6 +129,13 @@ def _hint(plan: Plan) -> str:
     if saved := _saving(plan):
         return f" Kept tensors take {kept} of that. --embeddings auto would save {format_bytes(saved)} or more."
     return f" Kept tensors take {kept} of that; --set can quantize them."
+
+
+def _trellis_note(plan: Plan, fitted: Plan) -> list[str]:
+    narrow = any(job.entry.qspec and job.qspec.scheme.grid.bits <= 4 for job in fitted.jobs)
+    if not narrow or "trellis4" not in plan.target.budget_schemes or allows_trellis(plan.recipe.settings):
+        return []
+    return ["With --hadamard, the budget can also choose trellis codes, which lose less but take much longer to find."]
 
 
 def _embeddings_note(plan: Plan, fitted: Plan) -> list[str]:

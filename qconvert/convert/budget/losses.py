@@ -32,6 +32,7 @@ from qconvert.planning.head_importance import head_input_squares
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan
 from qconvert.planning.repacking import REPACK
+from qconvert.schemes.error_bounds import trellis_error
 from qconvert.schemes.scheme import QuantSpec
 from qconvert.weights.transform import InputTransform
 
@@ -220,6 +221,8 @@ class _Problem:
 
     def loss(self, qspec: QuantSpec, method: str, kernels: Kernels) -> float:
         """A method that needs calibration rounds about as the search does. Its error feedback is in the costs."""
+        if qspec.scheme.is_trellis:  # its error is predictable, and a sample has too few adjacent rows to measure it
+            return trellis_error(qspec.scheme) ** 2 * float((self.matrix.double().square_() * self.costs).sum())
         quantize = METHODS[DEFAULT_METHOD if METHODS[method].calibration == "required" else method].quantize
         qspec = replace(qspec, shape=(len(self.matrix), qspec.shape[1]), rank=0)
         decoded = quantize(self.matrix, qspec, kernels, MethodOptions(importance=self.importance)).decode(kernels)
