@@ -94,6 +94,11 @@ def for_trellis_gemm(tokens: int) -> Tile:
     return Tile(64, max(next_power_of_2(tokens), 16), 128, 4, 3 if tokens <= 32 else 2)
 
 
+def trellis_steps_per_split(tile: Tile, programs: int, columns: int, gpu: GpuInfo) -> int:
+    """A program does not decode while it multiplies, so each SM gets as many programs as fit on it."""
+    return _steps(tile, columns, (7 if tile.tokens <= 64 else 2) * gpu.sm_count // programs)
+
+
 def steps_per_split(tile: Tile, programs: int, columns: int, gpu: GpuInfo) -> int:
     """The number of column tiles in each split-K partition, chosen so that every SM gets eight warps."""
     return _steps(tile, columns, 8 * gpu.sm_count // (programs * tile.warps))

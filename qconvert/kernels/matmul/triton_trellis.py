@@ -147,7 +147,7 @@ class TritonTrellisMatmul(TritonMatmul):
             ceil_div(rows, 64),
             ceil_div(tokens, tile.tokens),
         )
-        steps = tiles.steps_per_split(tile, row_tiles * token_tiles, self._columns, self._gpu)
+        steps = tiles.trellis_steps_per_split(tile, row_tiles * token_tiles, self._columns, self._gpu)
         splits = ceil_div(self._columns, steps * tile.columns)
         y = x.new_empty((*x.shape[:-1], rows))
         out = y if splits == 1 else x.new_empty((splits, tokens, rows), dtype=torch.float32)
