@@ -160,6 +160,10 @@ def generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
     The cache is static by default. On an NVIDIA GPU, logits processors and stopping criteria may see one extra token.
     """
     require_extra("transformers", "qconvert.generate")
+    if not hasattr(model, "generate"):
+        raise QConvertError(
+            f"The first argument of generate must be a model that generates text, not a {type(model).__name__}."
+        )
     from qconvert.integrations import transformers_generate
 
     return transformers_generate.generate(model, *arguments, **keywords)

@@ -18,6 +18,7 @@ from qconvert.convert.budget.max_kl import search, smallest_passing
 from qconvert.errors import QualityError
 from qconvert.formatting import format_bytes
 from qconvert.planning.plan import Plan
+from qconvert.reports.quality import expected_loss_warning, large_kl_warning
 from qconvert.reports.report import Divergence, QuantizeReport
 
 if TYPE_CHECKING:
@@ -90,7 +91,9 @@ def convert_within_kl(
     _move_to_top(path_of(key), key, staging)
     tries = ", ".join(f"{tried.kl:.3g}" for tried in attempts)
     note = f"The KL divergence was measured on {text}. The conversions that were tried gave {tries}."
-    return replace(report, divergence=found[key], notes=[*report.notes, *mixer.notes, note])
+    guessed = expected_loss_warning(report.tensors)  # the measurement replaces it
+    notes = [*(other for other in report.notes if other not in guessed), *mixer.notes, note]
+    return replace(report, divergence=found[key], notes=[*notes, *large_kl_warning(best.kl)])
 
 
 def _move_to_top(output: Path, key: str, staging: Staging) -> None:

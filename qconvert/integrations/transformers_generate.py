@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from transformers.generation.utils import DeferredStopCheck
 
+_CACHES = ("past_key_values", "cache_params", "cache_implementation")
+_ASSISTANTS = ("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp")
+"""The settings of assisted generation, which refuses a static cache."""
+
 _deferring = ContextVar("deferring", default=False)
 _is_supported = DeferredStopCheck.is_supported
 
@@ -23,8 +27,16 @@ def _is_supported_on_cuda(device: torch.device, *arguments: Any, **keywords: Any
 DeferredStopCheck.is_supported = staticmethod(_is_supported_on_cuda)
 
 
+def _takes_static_cache(model: Any, settings: dict[str, Any]) -> bool:
+    """The cache type in a checkpoint's own generation config does not count, because the caller did not choose it."""
+    assisted = any((vars(model.generation_config) | settings).get(key) for key in _ASSISTANTS)
+    return not assisted and all(settings.get(key) is None for key in _CACHES)
+
+
 def generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
-    if "past_key_values" not in keywords:
+    config = arguments[1] if arguments[1:] else keywords.get("generation_config")
+    configured = {key: value for key, value in vars(config).items() if value is not None} if config else {}
+    if _takes_static_cache(model, configured | keywords):
         keywords.setdefault("cache_implementation", "static")
     token = _deferring.set(True)
     try:

@@ -47,13 +47,16 @@ class Unit:
 def find_units(plan: Plan) -> list[Unit]:
     """The units whose scheme is open. One that has a pinned member, or no candidate, stays as it is in `plan`."""
     units, known = [], dict[object, Mapping[str, Sequence[Candidate]]]()
+    model = plan.deployment.model
+    # Something has to stay quantized.
+    has_layers = any(job.entry.qspec and not is_vocabulary_matrix(job.source, model) for job in plan.jobs)
     for jobs in _same_scheme_sets(plan):
         if any(job.choice.pinned for job in jobs):
             continue
-        is_vocabulary = all(is_vocabulary_matrix(job.source, plan.deployment.model) for job in jobs)
+        is_vocabulary = all(is_vocabulary_matrix(job.source, model) for job in jobs)
         if (key := tuple(map(_signature, jobs))) not in known:
             known[key] = _candidates(jobs, plan)
-            if known[key] and is_vocabulary and plan.recipe.target_bits is None:
+            if known[key] and is_vocabulary and has_layers and plan.recipe.target_bits is None:
                 known[key] = {**known[key], KEEP: [Candidate(None, "", job.source.nbytes) for job in jobs]}
         if known[key]:
             units.append(Unit(jobs, known[key], is_vocabulary))
@@ -102,7 +105,7 @@ def _candidates(jobs: Sequence[TensorJob], plan: Plan) -> dict[str, Sequence[Can
         type for job in jobs[:1] if target.name == "gguf" and (type := repackable_type(job.source, job.choice))
     ]
     for scheme in (*target.budget_schemes, *repackable):
-        if not (choices := _with_scheme([job.choice for job in jobs], scheme, plan)):
+        if scheme in plan.recipe.tables or not (choices := _with_scheme([job.choice for job in jobs], scheme, plan)):
             continue
         entries = [replace(job.entry, qspec=choice.qspec) for job, choice in zip(jobs, choices, strict=True)]
         refusing = deployment.refusals(entries).keys()

@@ -411,7 +411,8 @@ def _parse_assignment(text: str) -> tuple[str, str]:
 def _table_scheme(name: str, table: Json) -> Scheme:
     """A user-defined lookup table. Its block and scale format default to those of nf4."""
     try:
-        if name in PRESETS or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        reserved = name in PRESETS and not PRESETS[name].is_trellis  # a recipe may be older than those presets
+        if reserved or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
             raise ValueError("its name must be new, and consist of lowercase letters, digits, '-' and '_'")
         grid = TableGrid(tuple(get_field(table, "values", list[Any])))
         _reject_unknown_keys(table, "values", "block", "scale")

@@ -171,3 +171,8 @@ def test_allocation_is_close_to_the_best_possible(seed):
     fitting = (mix for mix in itertools.product(*options.values()) if sum(o.nbytes for o in mix) <= budget)
     assert sum(option.nbytes for option in chosen) <= budget
     assert sum(option.loss for option in chosen) == pytest.approx(min(sum(o.loss for o in mix) for mix in fitting))
+
+
+def test_a_budget_that_has_only_the_embeddings_to_choose_for_quantizes_them(source_folder):
+    report = qconvert.quantize(source_folder, target_size="1GB", embeddings="auto", skip="*.layers.*", dry_run=True)
+    assert {tensor.role for tensor in report.quantized} == {"embedding", "head"}

@@ -53,6 +53,15 @@ def test_the_reported_kl_is_that_of_the_published_model():
     assert not list(Path().glob(".*partial")) and not any(path.is_dir() for path in Path("out").iterdir())
 
 
+@pytest.mark.parametrize("initializer_range", [0.02, 1.0])
+def test_a_warning_about_quality_follows_the_measured_kl(initializer_range):
+    _, folder = source(**SMALL | {"initializer_range": initializer_range})
+    report = qconvert.quantize(folder, "out", max_kl=100.0)
+    warnings = [note for note in report.notes if note.startswith("WARNING")]
+    assert len(warnings) == (report.divergence.kl > 0.5) == (initializer_range == 1)
+    assert not any("Measure it" in note for note in warnings)
+
+
 def test_a_single_file_is_published_with_its_manifest():
     folder = gguf_source(Path("model"), max_position_embeddings=16)
     report = qconvert.quantize(folder, "out.gguf", max_kl=100.0, method="rtn")

@@ -128,6 +128,15 @@ def test_a_budget_chooses_trellis_codes_along_with_a_rotation_and_otherwise_ment
     assert any("trellis" in note for note in report.notes) != chosen
 
 
+def test_a_recipes_own_table_may_have_the_name_of_a_trellis_scheme(file):
+    Path("recipe.toml").write_text("[tables.trellis3]\nvalues = [-1.0, 0.0, 0.5, 1.0]")
+    report = qconvert.quantize(file, "out.safetensors", scheme="trellis3", recipe="recipe.toml")
+    assert json.loads(Path("out.manifest.json").read_text())["format_version"] == 1 and qconvert.verify(report.path).ok
+    save_file({"0.a.weight": torch.randn(128, 512)}, file)
+    fitted = qconvert.quantize(file, recipe="recipe.toml", target_bits=3.25, hadamard=True, dry_run=True)
+    assert not fitted.quantized[0].scheme.startswith("trellis3")
+
+
 def test_an_older_release_asks_for_an_upgrade(file, monkeypatch):
     path = qconvert.quantize(file, "out.safetensors", set="0.b=trellis2").path
     monkeypatch.setattr(manifest, "FORMAT_VERSION", 3)

@@ -299,3 +299,10 @@ def test_generate_gives_transformers_own_tokens_with_any_cache():
     assert isinstance(found.past_key_values, transformers.StaticCache)
     own = qconvert.generate(model, TOKENS, past_key_values=transformers.DynamicCache(), **options)
     assert torch.equal(found.sequences, expected.sequences) and torch.equal(own.sequences, expected.sequences)
+    config = transformers.GenerationConfig(cache_implementation="dynamic", **options)
+    assert isinstance(qconvert.generate(model, TOKENS, config).past_key_values, transformers.DynamicCache)
+    for assistant in ({"assistant_model": model}, {"prompt_lookup_num_tokens": 2}):
+        assisted = qconvert.generate(model, TOKENS[:1], **options, **assistant)
+        assert torch.equal(assisted.sequences, expected.sequences[:1])
+    with pytest.raises(qconvert.QConvertError, match="not a str"):
+        qconvert.generate("converted", TOKENS)
