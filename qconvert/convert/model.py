@@ -110,11 +110,13 @@ class _Conversion:
             return output_losses(trials, plan, self._runner)
         if plan.recipe.max_kl and trials:
             plan = replace(plan, recipe=replace(plan.recipe, calibration=_SCORING_CALIBRATION))
+            why = "running the model block by block does not fit in --max-memory"
             try:
                 self.check_memory(plan)
+                why = "the model could not generate a text block by block"
                 runner = self._open_runner(plan)
             except QConvertError:
-                notes = ["The layers were scored by their weights alone: the model cannot generate a text in memory."]
+                notes = [f"The layers were scored by their weights alone: {why}."]
             else:
                 return output_losses(trials, plan, runner)
         return Scores(weight_losses(trials, self._run, plan.in_flight), measured=False, notes=notes)

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from qconvert.checkpoint.entry import ManifestEntry
 from qconvert.methods import METHODS
 from qconvert.methods.batching import expert_bytes, experts_per_batch
+from qconvert.models.roles import is_tied_embedding
 from qconvert.planning.head_calibration import head_chunk_rows, is_head
 from qconvert.planning.jobs import TensorJob
 from qconvert.planning.plan import Plan
@@ -63,11 +64,12 @@ def calibration_memory(plan: Plan, device_type: str, uses_text: bool) -> Calibra
     drift = feedback and config.drift > 0
     itemsize = 4 if runs_in_float32(plan.model_entries, device_type) else 2
 
+    observed = {job.entry.name for job in plan.jobs if job.calibrated or _is_scored(job, plan)}
     blocks: dict[str, list[TensorJob]] = defaultdict(list)
     resident, embeddings = 0, 0
     for job in plan.jobs:
         numbered = re.match(r"(.*?\.)??\d+\.", job.entry.name)
-        if numbered or job.calibrated or job.entry.role == "head":
+        if numbered or job.entry.name in observed or job.entry.role == "head":
             blocks[numbered[0] if numbered else job.entry.name].append(job)
         if not numbered and job.entry.role == "embedding":
             embeddings += itemsize * job.source.size
@@ -78,7 +80,7 @@ def calibration_memory(plan: Plan, device_type: str, uses_text: bool) -> Calibra
     unfused = device_type == "cuda" and itemsize == 4
     heads = (plan.source.config or {}).get("num_attention_heads") if unfused else 0
     scores = 12 * batch_tokens * config.length * heads if isinstance(heads, int) else 0
-    sizes = [_Block(jobs, itemsize, batch_tokens, drift, scores) for jobs in blocks.values()]
+    sizes = [_Block(jobs, observed, itemsize, batch_tokens, drift, scores) for jobs in blocks.values()]
     # A GPU moves the embeddings to the host while it calibrates a block, and back to run the model's own code.
     staying = 0 if device_type == "cuda" else embeddings
     peak = max((max(block.calibrating + staying, block.running + embeddings) for block in sizes), default=0)
@@ -87,11 +89,19 @@ def calibration_memory(plan: Plan, device_type: str, uses_text: bool) -> Calibra
     return CalibrationMemory(resident + peak, states, device_type)
 
 
+def _is_scored(job: TensorJob, plan: Plan) -> bool:
+    """A budget collects the inputs of every layer, even if the conversion does not use them."""
+    has_inputs = job.entry.role != "embedding" or is_tied_embedding(job.source, plan.deployment.model)
+    return bool(plan.recipe.has_budget and job.entry.qspec and has_inputs)
+
+
 class _Block:
     """The peaks of one block, in bytes. The factors are counts of live tensors, which a test checks."""
 
-    def __init__(self, jobs: Sequence[TensorJob], itemsize: int, tokens: int, drift: bool, scores: int) -> None:
-        self._jobs = [job for job in jobs if job.calibrated]
+    def __init__(
+        self, jobs: Sequence[TensorJob], observed: Set[str], itemsize: int, tokens: int, drift: bool, scores: int
+    ) -> None:
+        self._jobs = [job for job in jobs if job.entry.name in observed]
         layers = [job for job in self._jobs if not is_head(job.entry)]
         weights = itemsize * sum(job.source.size for job in jobs)
         shapes = [_layer_shape(job) for job in layers] or [(job.qspec.shape[1],) * 2 for job in self._jobs]

@@ -84,6 +84,13 @@ def test_a_dry_run_estimates_and_writes_a_recipe_without_the_limit():
     assert qconvert.quantize(folder, recipe="plan.toml", dry_run=True).stored_bytes == report.stored_bytes
 
 
+@pytest.mark.parametrize(("max_memory", "fits"), [("2MB", False), ("50MB", True)])
+def test_layers_are_scored_on_text_only_if_their_inputs_fit_in_memory(max_memory, fits):
+    _, folder = source(**SMALL)
+    report = qconvert.quantize(folder, max_kl=0.01, max_memory=max_memory, dry_run=True)
+    assert any("does not fit in --max-memory" in note for note in report.notes) != fits
+
+
 def test_a_resumed_run_does_not_repeat_measured_conversions(monkeypatch):
     _, folder = source(**SMALL)
     options = {"max_kl": 0.01, "calibration": "text.txt", "calibration_windows": 8}
