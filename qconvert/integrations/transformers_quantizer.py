@@ -34,12 +34,14 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         if self._adapter:
             self._adapter.device_map = device_map
 
-    def update_tp_plan(self, config: Any) -> Any:
+    def update_attn_implementation(self, config: Any) -> Any:
         """The only hook that sees the config before transformers looks for the weight files."""
         for key, hint in IMPORT_HINT.items():
             if getattr(config, key, None) == hint:
                 delattr(config, key)
         return config
+
+    update_tp_plan = update_attn_implementation  # the hook that transformers 5.17 calls there
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, device_map: Any = None, **kwargs: Any
