@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.generation.utils import DeferredStopCheck
 
-_CACHES = ("past_key_values", "cache_params", "cache_implementation")
+_CACHES = ("past_key_values", "cache", "cache_params", "cache_implementation")
 _ASSISTANTS = ("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp")
 """The settings of assisted generation, which refuses a static cache."""
 
