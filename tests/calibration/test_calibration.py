@@ -88,7 +88,7 @@ def test_each_method_helps_in_each_kind_of_layout(method, options):
     with torch.no_grad():  # some channels are much larger, as in trained models
         for name, parameter in model.named_parameters():
             if "layernorm" in name:
-                parameter[::8] *= 4
+                parameter[::8] *= 8
     model.save_pretrained(folder)
     data_free = qconvert.quantize(folder, "data_free", **options)
     text = {"calibration": "text.txt", "recipe": recipe(sampled=0)}  # sampled text would differ between devices

@@ -69,13 +69,13 @@ def fit_size(mixer: Mixer) -> Plan:
     # Header sizes depend on the mix, so start as if they were empty, then take off the excess, or bisect.
     headers = least - sum(part.nbytes for job in lowest.jobs for part in job.outputs.values())
     budget = least_in_units + limit - least + (headers if recipe.target_size else 0)
-    floor = _best_uniform(mixer, budget, lambda schemes: size(mixer.plan_with(smallest | schemes)) <= limit)
+    uniform_loss, floor = _best_uniform(mixer, budget, lambda chosen: size(mixer.plan_with(smallest | chosen)) <= limit)
     upgrades = upgrades_of(mixer.options, floor)
     margin = _MEASURED_MARGIN if mixer.scores.measured else _HEURISTIC_MARGIN
     low, high, found = allocate(upgrades, 0).nbytes - 1, budget, None
     while low < high:
         free, cautious = allocate(mixer.options, budget), allocate(upgrades, budget)
-        mix = free if free.loss < (1 - margin) * cautious.loss else cautious
+        mix = free if free.loss < min(cautious.loss, (1 - margin) * uniform_loss) else cautious
         if (excess := size(tried := mixer.plan_with(mix.schemes)) - limit) > 0:
             high = min(budget, mix.nbytes) - 1
         elif -excess <= limit * _TOLERANCE / 4:
@@ -90,8 +90,8 @@ def fit_size(mixer: Mixer) -> Plan:
     return replace(fitted, notes=[*notes, *_embeddings_note(plan, fitted), *_trellis_note(plan, fitted)])
 
 
-def _best_uniform(mixer: Mixer, budget: int, fits: Callable[[dict[str, str]], bool]) -> Mapping[str, Option]:
-    """The layers' options in the best single scheme that fits. Embeddings, and layers that refuse it, stay open."""
+def _best_uniform(mixer: Mixer, budget: int, fits: Callable[[dict[str, str]], bool]) -> tuple[float, dict[str, Option]]:
+    """The loss of the best single scheme that fits, and its options. Embeddings, and layers that refuse it, get none."""
     layers, ranked = [unit.name for unit in mixer.units if not unit.is_vocabulary], []
     for scheme in mixer.plan.target.budget_schemes:
         floor = {name: option for name in layers for option in mixer.options[name] if option.scheme == scheme}
@@ -102,8 +102,8 @@ def _best_uniform(mixer: Mixer, budget: int, fits: Callable[[dict[str, str]], bo
             floor = {name: mix.chosen[name] for name in floor}
         if floor and mix.nbytes <= budget:
             ranked.append((len(floor) < len(layers), mix.loss, floor))
-    floors = (floor for *_, floor in sorted(ranked, key=lambda row: row[:2]))
-    return next((floor for floor in floors if fits(Mix(floor).schemes)), {})
+    best_first = sorted(ranked, key=lambda row: row[:2])
+    return next(((loss, floor) for _, loss, floor in best_first if fits(Mix(floor).schemes)), (math.inf, {}))
 
 
 def _weight_count(plan: Plan) -> int:
