@@ -9,13 +9,13 @@ from qconvert.schemes.error_bounds import CALIBRATED
 REFERENCE_SETUP = "SmolLM2-135M on WikiText-2"
 REFERENCE_KL = {
     "int8": 0.005,
-    "int4 with GPTQ": 0.033,
+    "int4 with GPTQ": 0.034,
     "llama.cpp Q4_K_M": 0.061,
-    "qconvert nf4": 0.109,
+    "qconvert nf4": 0.094,
     "bitsandbytes NF4": 0.192,
     "llama.cpp Q4_0": 0.197,
     "mlx-lm 4-bit": 0.372,
-    "int3": 0.594,
+    "int3": 0.592,
 }
 """The KL divergence of common formats, in nats per token."""
 

@@ -9,6 +9,10 @@ from safetensors.torch import save_file
 
 import qconvert
 from qconvert.convert.budget.allocation import Option, allocate
+from qconvert.convert.budget.losses import _Problem
+from qconvert.kernels.quantize import reference
+from qconvert.schemes.presets import parse_scheme
+from qconvert.schemes.scheme import QuantSpec
 from tests.support.checkpoints import contents, gguf_source, llama_config, llama_tensors, write_folder
 from tests.support.families import save_family
 
@@ -176,3 +180,11 @@ def test_allocation_is_close_to_the_best_possible(seed):
 def test_a_budget_that_has_only_the_embeddings_to_choose_for_quantizes_them(source_folder):
     report = qconvert.quantize(source_folder, target_size="1GB", embeddings="auto", skip="*.layers.*", dry_run=True)
     assert {tensor.role for tensor in report.quantized} == {"embedding", "head"}
+
+
+def test_a_coarse_scheme_gets_no_credit_for_rounding_the_one_costly_weight_well():
+    matrix, costs = torch.randn(16, 64), torch.full((16, 64), 1e-9, dtype=torch.float64)
+    coarse, fine = (QuantSpec(parse_scheme(name), (16, 64)) for name in ("int2-sym", "int6-sym"))
+    matrix[0, 0], matrix[0, 1], costs[0, 1] = 4.0, 4.0 * 0.999, 1.0  # next to the largest, which sets the scale
+    problem = _Problem(matrix, costs, None)
+    assert problem.loss(coarse, "rtn", reference) > 100 * problem.loss(fine, "rtn", reference)

@@ -91,7 +91,7 @@ def fit_size(mixer: Mixer) -> Plan:
 
 
 def _best_uniform(mixer: Mixer, budget: int, fits: Callable[[dict[str, str]], bool]) -> tuple[float, dict[str, Option]]:
-    """The loss of the best single scheme that fits, and its options. Embeddings, and layers that refuse it, get none."""
+    """The loss of the best single scheme that fits, and its options. Embeddings and layers that refuse it get none."""
     layers, ranked = [unit.name for unit in mixer.units if not unit.is_vocabulary], []
     for scheme in mixer.plan.target.budget_schemes:
         floor = {name: option for name in layers for option in mixer.options[name] if option.scheme == scheme}

@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from qconvert.planning.importance import Importance
 
 _SAMPLED_WEIGHTS, _MIN_SAMPLED_ROWS = 2**16, 16
+_ROW_MEAN_SHARE = 0.25
+"""The part of a weight's squared error that is replaced by its row's mean. One weight can dominate a layer's loss, and
+a coarse scheme that rounds it well by chance in the sample need not do so in the conversion."""
 _LAYERS_SENSITIVITY = 10.0
 """A typical model's KL divergence, divided by the squared relative error of all its layers."""
 _LOOKUP_SENSITIVITY = 1.0
@@ -200,6 +203,7 @@ def _sample(trial: Trial, measured: Measured, chunks: Iterable[Tensor], kernels:
         return None
     drawn, counts = torch.arange(height), torch.ones_like(norms)
     if count < height:
+        shares = shares + shares.mean()  # half of the draws are uniform, so that the ordinary rows are seen too
         cumulative = shares.cumsum(0)
         drawn = torch.searchsorted(cumulative, (torch.arange(count) + 0.5) * cumulative[-1] / count)
         counts = cumulative[-1] / count / shares[drawn]
@@ -226,7 +230,9 @@ class _Problem:
         quantize = METHODS[DEFAULT_METHOD if METHODS[method].calibration == "required" else method].quantize
         qspec = replace(qspec, shape=(len(self.matrix), qspec.shape[1]), rank=0)
         decoded = quantize(self.matrix, qspec, kernels, MethodOptions(importance=self.importance)).decode(kernels)
-        return float(((decoded - self.matrix).double().square_() * self.costs).sum().nan_to_num(math.inf))
+        errors = (decoded - self.matrix).double().square_()
+        errors.lerp_(errors.mean(dim=1, keepdim=True), _ROW_MEAN_SHARE)
+        return float((errors * self.costs).sum().nan_to_num(math.inf))
 
 
 def _problem(trial: Trial, measured: Measured, sample: _Sample, transform: InputTransform) -> _Problem:
