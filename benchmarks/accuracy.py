@@ -53,6 +53,8 @@ RUNS: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] = {
     "-s int6": ({"scheme": "int6"}, None),
     "-s int8-row": ({"scheme": "int8-row"}, None),
     "-s fp8": ({"scheme": "fp8"}, None),
+    "--target-bits 4.17": ({"target_bits": 4.17}, None),
+    "--max-kl 0.02": ({"max_kl": 0.02}, (7.0, 0.03, math.inf)),  # 7 bits a weight make 118 MB
 }
 _INT4 = {"scheme": "int4", "layout": "compressed-tensors"}
 _INT4_FLAGS = "-s int4 --layout compressed-tensors --method"
@@ -76,7 +78,7 @@ CALIBRATED: dict[str, tuple[dict[str, Any], tuple[float, float, float] | None]] 
     },
     "--method search": ({}, None),
     "-s int4 --rank 32 --method search": ({"scheme": "int4", "rank": 32}, None),
-    "--target-bits 3.7 --method search": ({"target_bits": 3.7}, None),
+    "--target-bits 4.17 --method gptq --hadamard": ({"target_bits": 4.17, "method": "gptq", "hadamard": True}, None),
 }
 # The options of `quantize`, the options of `tune`, and the target: the fraction of the WikiText KL that may remain.
 TUNED: dict[str, tuple[dict[str, Any], dict[str, Any], float | None]] = {
